@@ -1,0 +1,51 @@
+"""Flushing files to the disk, and dropping them from the page cache."""
+
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from shardbench.errors import RunError
+from shardbench.files import fsync
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in _files(folder))
+
+
+def make_durable(folder: Path) -> None:
+    """Flushes every file under `folder`, and the folder entries that lead to them."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fsync, [*folder.rglob("*"), folder, folder.parent]))
+
+
+def evict(folder: Path) -> None:
+    """Drops durable files from this node's page cache. It needs no privilege."""
+    for path in _files(folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
+
+
+def prepare(folder: Path, needed: int, setting: str) -> None:
+    """Makes a scratch folder, and checks that `needed` bytes fit there."""
+    if variable := re.search(r"\$\{?([A-Z_][A-Z0-9_]*)\b", str(folder)):
+        raise RunError("failed", f"{setting} uses ${variable[1]}, which is not set on this node")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError("failed", f"{setting}: cannot make {folder}: {error.strerror}") from None
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise RunError(
+            "failed",
+            f"{setting}: the run needs {needed / 1e9:.1f} GB in {folder.parent}, "
+            f"and {free / 1e9:.1f} GB are free",
+        )

@@ -1,0 +1,1 @@
+"""Text to tokens to samples. Never imports torch."""

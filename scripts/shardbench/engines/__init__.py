@@ -1,0 +1,1 @@
+"""Ways to train a model. `protocol` says what an engine does, and `registry` lists them."""

@@ -1,0 +1,98 @@
+"""Settings as a DeepSpeed configuration."""
+
+from typing import Any
+
+from shardbench.engines.protocol import ADAMW, Setup
+from shardbench.errors import RunError
+from shardbench.experiment import costs
+from shardbench.experiment.settings import Settings
+
+_OFFLOADS = ("offload_param", "offload_optimizer")
+
+
+def flat_config(setup: Setup) -> dict[str, Any]:
+    """Dotted keys: ours, then the tuning, then the user's."""
+    settings = setup.settings
+    keys: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": settings.micro_batch,
+        "gradient_accumulation_steps": settings.accumulation,
+        "train_batch_size": settings.global_batch,
+        "gradient_clipping": settings.clip,  # DeepSpeed's own default is 1.0
+        "bf16.enabled": settings.precision == "bf16",
+        "fp16.enabled": settings.precision == "fp16",
+        "zero_optimization.stage": settings.zero_stage,
+    }
+    for offload in _OFFLOADS:
+        place = getattr(settings, offload)
+        if place != "none":
+            keys[f"zero_optimization.{offload}.device"] = place
+        if place == "nvme":
+            keys[f"zero_optimization.{offload}.nvme_path"] = str(setup.swap_folder)
+    if settings.offload_param == "nvme":
+        keys |= _parameters_on_nvme(settings)
+    if uses_deepspeed_adam(setup):
+        keys |= {"optimizer.type": "AdamW", "optimizer.params": {"lr": settings.lr, **ADAMW}}
+    else:
+        keys |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    if settings.tuned:
+        keys |= _tuning(setup)
+    return keys | _users_keys(settings)
+
+
+def uses_deepspeed_adam(setup: Setup) -> bool:
+    """Stock runs and offloaded optimizers on a GPU use DeepSpeed's compiled Adam.
+
+    The others use torch's fused one, which needs no compiler.
+    """
+    settings = setup.settings
+    wanted = not settings.tuned or settings.offload_optimizer != "none"
+    return settings.optimizer == "adamw" and setup.device.type == "cuda" and wanted
+
+
+def _parameters_on_nvme(settings: Settings) -> dict[str, Any]:
+    largest_shard = -(-costs.largest_parameter(settings.model) // settings.ranks)
+    return {
+        # By default the first billion parameters of each rank stay in host memory.
+        "zero_optimization.offload_param.max_in_cpu": 0,
+        # Each gathered parameter holds a buffer, and DeepSpeed fails when they run out. So release
+        # parameters after use, and have room for a block, the next one and the embedding.
+        "zero_optimization.offload_param.buffer_size": largest_shard,
+        "zero_optimization.offload_param.buffer_count": 16,
+        "zero_optimization.stage3_max_reuse_distance": 0,
+    }
+
+
+def _tuning(setup: Setup) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        "timers.throughput.enabled": False,  # it waits for the device twice a step
+    }
+    if setup.settings.zero_stage == 3:
+        # The replacement for F.linear that this installs cannot be compiled.
+        keys["zero_optimization.memory_efficient_linear"] = False
+    return keys
+
+
+def _users_keys(settings: Settings) -> dict[str, Any]:
+    """Without those that tune an offload which is off, so that one block serves a whole grid."""
+    unused = tuple(f"zero_optimization.{o}." for o in _OFFLOADS if getattr(settings, o) == "none")
+    return {key: value for key, value in settings.deepspeed.items() if not key.startswith(unused)}
+
+
+def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return nested
+
+
+def check_users_keys(settings: Settings, in_force: dict[str, Any]) -> None:
+    for key, asked in _users_keys(settings).items():
+        actual: Any = in_force
+        for part in key.split("."):
+            actual = actual.get(part) if isinstance(actual, dict) else None
+        if actual != asked:
+            raise RunError("failed", f"deepspeed.{key} is {asked!r}, but {actual!r} is in force")

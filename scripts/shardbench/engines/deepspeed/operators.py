@@ -1,0 +1,61 @@
+"""Builds DeepSpeed's C++ operators once, before anything is timed."""
+
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from filelock import FileLock
+
+from shardbench.engines.deepspeed.config import uses_deepspeed_adam
+from shardbench.engines.protocol import Setup
+from shardbench.errors import RunError
+from shardbench.files import digest_value
+from shardbench.records.provenance import cpu_info
+
+_NEEDS = {
+    "AsyncIOBuilder": "NVMe offload needs a C++ compiler and libaio's headers (libaio-dev)",
+    "CPUAdamBuilder": "an offloaded AdamW needs a C++ compiler and the CUDA toolkit",
+    "FusedAdamBuilder": "stock DeepSpeed's AdamW needs a C++ compiler and the CUDA toolkit",
+}
+
+
+def load(setup: Setup) -> None:
+    builders = ["AsyncIOBuilder"] if setup.settings.uses_nvme else []
+    if uses_deepspeed_adam(setup):
+        offloaded = setup.settings.offload_optimizer != "none"
+        builders.append("CPUAdamBuilder" if offloaded else "FusedAdamBuilder")
+    for builder in builders:
+        _load(builder, setup.device)
+
+
+def _cache(device: torch.device) -> Path:
+    """One folder for each installation and kind of node: operators are built with -march=native."""
+    if "TORCH_EXTENSIONS_DIR" not in os.environ:
+        chip = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        software = [sys.version, torch.__version__, deepspeed.__version__, deepspeed.__file__]
+        key = digest_value([software, cpu_info("flags") or cpu_info("Features"), chip])
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(root / "shardbench" / "operators" / key)
+    return Path(os.environ["TORCH_EXTENSIONS_DIR"])
+
+
+def _load(name: str, device: torch.device) -> None:
+    cache = _cache(device)
+    cache.mkdir(parents=True, exist_ok=True)
+    builder = get_accelerator().create_op_builder(name)
+    operators = [builder.name, "pin_memory"] if name == "AsyncIOBuilder" else [builder.name]
+    # torch guards a build with a plain file, which outlives a killed build and makes the next one
+    # wait for ever. This lock dies with its process, so whoever holds it may remove that file.
+    with FileLock(cache / f"{builder.name}.flock"):
+        for operator in operators:
+            (cache / operator / "lock").unlink(missing_ok=True)
+        try:
+            builder.load()
+        except Exception as error:  # DeepSpeed raises bare Exception for a toolkit mismatch
+            print(error, file=sys.stderr)
+            raise RunError(
+                "unsupported", f"cannot build DeepSpeed's {builder.name} operator: {_NEEDS[name]}"
+            ) from error

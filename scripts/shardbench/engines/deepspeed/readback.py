@@ -1,0 +1,112 @@
+"""Reads from a live DeepSpeed engine what it really does."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from shardbench.models.factory import DTYPES
+
+_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def configuration(engine: Any) -> dict[str, Any]:
+    """DeepSpeed's parsed configuration with its defaults filled in, in the shape of its JSON."""
+    parsed = engine._config
+
+    def dump(model: Any) -> Any:
+        return model.model_dump(mode="json", by_alias=True, warnings=False)
+
+    group = engine.basic_optimizer.param_groups[0]
+    return {
+        "train_batch_size": engine.train_batch_size(),
+        "train_micro_batch_size_per_gpu": engine.train_micro_batch_size_per_gpu(),
+        "gradient_accumulation_steps": engine.gradient_accumulation_steps(),
+        "gradient_clipping": engine.gradient_clipping(),
+        "prescale_gradients": parsed.prescale_gradients,
+        "gradient_predivide_factor": parsed.gradient_predivide_factor,
+        "wall_clock_breakdown": parsed.wall_clock_breakdown,
+        "communication_data_type": _PRECISIONS[engine.communication_data_type],
+        "data_types": {"grad_accum_dtype": _PRECISIONS[engine.get_data_types()[1]]},
+        "optimizer": {
+            "type": type(engine.basic_optimizer).__name__,
+            "params": {k: group[k] for k in ("lr", "betas", "eps", "weight_decay") if k in group},
+        },
+        "bf16": dump(parsed.bfloat16_config),
+        "fp16": dump(parsed.float16_config),
+        "zero_optimization": dump(parsed.zero_config),
+        "aio": dict(parsed.aio_config),
+        "timers": {"throughput": dump(parsed.timers_config)},
+    }
+
+
+def columns(engine: Any) -> dict[str, object]:
+    parameters = list(engine.module.parameters())
+    optimizer_class = type(engine.basic_optimizer).__name__
+    return {
+        "zero_stage": int(engine.zero_optimization_stage()),
+        "micro_batch": engine.train_micro_batch_size_per_gpu(),
+        "accumulation": engine.gradient_accumulation_steps(),
+        "global_batch": engine.train_batch_size(),
+        "clip": engine.gradient_clipping(),
+        "lr": engine.get_lr()[0],
+        "optimizer": "adamw" if "Adam" in optimizer_class else optimizer_class.lower(),
+        "precision": "+".join(sorted({_PRECISIONS[p.dtype] for p in parameters})),
+        "parameters": sum(getattr(p, "ds_numel", p.numel()) for p in parameters),
+        "optimizer_class": optimizer_class,
+        "deepspeed_config": json.dumps(configuration(engine), sort_keys=True),
+    } | _offloads(engine.optimizer)
+
+
+def _offloads(zero: Any) -> dict[str, str]:
+    """From the ZeRO optimizer's own flags, not from the configuration it was given."""
+
+    def place(on_nvme: str, *off_device: str) -> str:
+        if getattr(zero, on_nvme, False):
+            return "nvme"
+        return "cpu" if any(getattr(zero, flag, False) for flag in off_device) else "none"
+
+    return {
+        "offload_param": place("params_in_nvme_and_cpu", "offload_param"),
+        "offload_optimizer": place("swap_optimizer", "offload_optimizer", "cpu_offload"),
+    }
+
+
+def state(engine: Any) -> Iterator[tuple[str, object]]:
+    yield "step count", engine.global_steps
+    for name, parameter in engine.module.named_parameters():
+        yield from _weight(name, parameter)
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() < 3:
+        yield from _leaves("optimizer", zero.state_dict())
+        return
+    yield "loss scale", zero.loss_scale
+    for index, master in enumerate(zero.fp32_partitioned_groups_flat):
+        swapped = zero._swappable_optimizer_subgroup(index)
+        if swapped:
+            zero._optimizer_states_and_gradient_swap_in(index)
+        yield f"fp32 weights of group {index}", master
+        yield from _leaves(f"optimizer state of group {index}", zero.optimizer.state[master])
+        if swapped:
+            zero._release_swap_buffers(index)
+
+
+def _weight(name: str, parameter: Any) -> Iterator[tuple[str, object]]:
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters([parameter]):
+        yield name, parameter.data
+
+
+def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        for key, child in value.items():
+            yield from _leaves(f"{name}/{key}", child)
+    elif isinstance(value, list | tuple):
+        for index, child in enumerate(value):
+            yield from _leaves(f"{name}/{index}", child)
+    elif isinstance(value, torch.Tensor | int | float):
+        yield name, value
+    elif hasattr(value, "cur_scale"):
+        yield name, value.cur_scale

@@ -1,0 +1,52 @@
+"""What a job asks of an engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardbench.experiment.settings import Settings
+
+Phase = Literal["data", "forward", "backward", "optimizer"]
+Mark = Callable[[Phase], None]
+"""Called as a phase ends. The time since the previous mark is that phase's."""
+
+ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+
+
+class Update(NamedTuple):
+    loss: Tensor
+    """The mean over this rank's micro-batches, still on the device."""
+    skipped: bool
+    """The gradients overflowed, so the weights stayed as they were."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    settings: Settings
+    device: torch.device
+    swap_folder: Path
+
+
+class Engine(Protocol):
+    def train_step(self, batches: Sequence[Batch], mark: Mark) -> Update:
+        """One optimizer update from this rank's micro-batches."""
+
+    def in_force(self) -> dict[str, object]:
+        """Columns of the run's row, read back from the engine. Settings among them are checked."""
+
+    def save(self, folder: Path) -> None:
+        """Returns when training may go on, which can be before the data is durable."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def state(self) -> Iterator[tuple[str, object]]:
+        """This rank's weights and optimizer state, by name: all that a checkpoint must restore."""

@@ -1,0 +1,32 @@
+"""The two kinds of error that end in a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Literal
+
+Status = Literal[
+    "ok", "out_of_memory", "unsupported", "timeout", "hang", "diverged", "resume_mismatch", "failed"
+]
+
+ANSWERS: tuple[Status, ...] = ("ok", "out_of_memory", "unsupported")
+"""Statuses that answer the user's question. Any other makes the workflow exit non-zero."""
+
+
+class InputError(ValueError):
+    """Something the user wrote or supplied cannot be used. The message says what and where."""
+
+
+class RunError(Exception):
+    """Ends a run with a status other than `ok`."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
+    """A message for a mistyped name, with the nearest valid one and all the others."""
+    names = list(valid)
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names)}"

@@ -1,0 +1,116 @@
+"""Reads YAML into values that remember where they stand.
+
+Scalars stay text. The setting that receives one decides what it means, so YAML 1.1's guesses
+(`1e-4` is a string, `010` is eight, `no` is false) never apply.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from shardbench.errors import InputError, unknown
+
+MAX_NODES = 500_000
+_MERGE = "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node] | None"
+    file: str
+    line: int
+    path: str
+
+    def error(self, message: str) -> InputError:
+        within = f" ({self.path})" if self.path else ""
+        return InputError(f"{self.file}, line {self.line}{within}: {message}")
+
+    def mapping(self, keys: Iterable[str] | None = None) -> "dict[str, Node]":
+        """The entries, which must be among `keys` if those are given. Empty counts as {}."""
+        if self.value is None:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error("expected `key: value` pairs")
+        if keys is not None:
+            valid = list(keys)
+            for key, child in self.value.items():
+                if key not in valid:
+                    raise child.error(unknown("key", key, valid))
+        return self.value
+
+    def items(self) -> "list[Node]":
+        """The items of a list. Anything else is a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    def plain(self) -> object:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+
+def read(path: Path) -> Node:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the experiment {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8") from None
+    return parse(text, str(path))
+
+
+def parse(text: str, file: str) -> Node:
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        if root is None:
+            raise InputError(f"{file} is empty. An experiment needs `studies`")
+        return _Converter(file).convert(root, "", root.start_mark.line + 1)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in problem else ""
+        raise InputError(f"{file}, line {line}: not valid YAML: {problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{file}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{file}: nested too deeply, or an alias refers to itself") from None
+
+
+class _Converter:
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._count = 0
+
+    def convert(self, node: yaml.Node, path: str, line: int) -> Node:
+        self._count += 1
+        if self._count > MAX_NODES:
+            raise InputError(f"{self._file}: more than {MAX_NODES:,} values, aliases expanded")
+        if isinstance(node, yaml.MappingNode):
+            return Node(self._entries(node, path), self._file, line, path)
+        if isinstance(node, yaml.SequenceNode):
+            items = [self.convert(item, path, item.start_mark.line + 1) for item in node.value]
+            return Node(items, self._file, line, path)
+        return Node(None if node.tag == _NULL else node.value, self._file, line, path)
+
+    def _entries(self, node: yaml.MappingNode, path: str) -> dict[str, Node]:
+        merged: dict[str, Node] = {}
+        own: dict[str, Node] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise Node(None, self._file, line, path).error("a key must be a plain name")
+            if key.tag == _MERGE:
+                for source in self.convert(value, path, line).items():
+                    merged = source.mapping() | merged
+                continue
+            name = key.value.strip()
+            child = self.convert(value, f"{path}.{name}" if path else name, line)
+            if name in own:
+                raise child.error(f"duplicate key {name!r}, first given on line {own[name].line}")
+            own[name] = child
+        return merged | own

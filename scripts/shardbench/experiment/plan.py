@@ -1,0 +1,96 @@
+"""Reads an experiment file into its runs."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from shardbench.data.sources import Sources
+from shardbench.errors import InputError
+from shardbench.experiment import document
+from shardbench.experiment.document import Node
+from shardbench.experiment.grid import Study, overlay, read_study
+from shardbench.experiment.layers import Layer, read_layer
+from shardbench.experiment.resolve import DEFAULTS, resolve
+from shardbench.experiment.run import Run
+
+MAX_RUNS = 100_000
+_NAME = r"\w[\w.+ -]{0,99}"
+
+
+class Plan(BaseModel):
+    name: str
+    runs: dict[str, Run]
+    """By id, in the file's order. A run that two studies share stands once."""
+    studies: dict[str, list[str]]
+    """Each study's run ids."""
+
+    def studies_by_run(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {run_id: [] for run_id in self.runs}
+        for study, run_ids in self.studies.items():
+            for run_id in run_ids:
+                names[run_id].append(study)
+        return names
+
+
+def load(path: Path) -> Plan:
+    root = document.read(path)
+    entries = root.mapping(("name", "defaults", "studies"))
+    name = _name(entries["name"].plain(), entries["name"]) if "name" in entries else None
+    defaults = read_layer(entries["defaults"]) if "defaults" in entries else {}
+    nodes = entries["studies"].mapping() if "studies" in entries else {}
+    if not nodes:
+        raise root.error("an experiment needs `studies`, with at least one study")
+    studies = [read_study(_name(key, node), node, defaults) for key, node in nodes.items()]
+    total = sum(study.size for study in studies)
+    if total > MAX_RUNS:
+        largest = max(studies, key=lambda study: study.size)
+        raise largest.node.error(
+            f"the grids hold {total:,} runs before exclusions; the limit is {MAX_RUNS:,}"
+        )
+    expander = _Expander(Sources(path.parent))
+    runs = {study.name: expander.runs(study) for study in studies}
+    return Plan.model_construct(
+        name=name or _name(path.stem, root),
+        runs={run.id: run for found in runs.values() for run in found},
+        studies={key: list(dict.fromkeys(run.id for run in found)) for key, found in runs.items()},
+    )
+
+
+def _name(name: object, node: Node) -> str:
+    if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+        raise node.error(
+            f"the name {name!r} becomes a file name: use up to 100 letters, digits, spaces and "
+            "_ . + -, starting with a letter or digit"
+        )
+    return name
+
+
+@dataclass
+class _Expander:
+    sources: Sources
+
+    def runs(self, study: Study) -> list[Run]:
+        defaults = DEFAULTS.__dict__ | {"model": DEFAULTS.model.model_dump()}
+        cells = study.variations(defaults)
+        if not cells:
+            raise study.node.error("`exclude` removes every cell of the grid")
+        return [run for cell in cells for run in self._repeats(study, cell)]
+
+    def _repeats(self, study: Study, cell: Layer) -> list[Run]:
+        try:
+            settings = resolve(overlay(study.base, cell), study.job, self.sources.vocab)
+            corpus = None
+            if study.job != "probe":
+                corpus = self.sources.corpus(
+                    settings.data, settings.tokenizer, settings.model.vocab
+                )
+        except InputError as error:
+            values = ", ".join(f"{key}: {value}" for key, value in cell.items())
+            where = f"\n  in the cell {{{values}}}; change it or list it under `exclude`"
+            raise study.node.error(f"{error}{where if cell else ''}") from None
+        return [
+            Run.model_construct(job=study.job, repeat=repeat, settings=settings, corpus=corpus)
+            for repeat in range(study.repeats)
+        ]

@@ -1,0 +1,44 @@
+"""One run: all that a job needs to know, and the id that names its folder."""
+
+from functools import cached_property
+
+from pydantic import BaseModel, ConfigDict
+
+from shardbench.data.sources import Corpus
+from shardbench.experiment.resolve import DEFAULTS
+from shardbench.experiment.settings import Job, Settings
+from shardbench.files import digest_value
+
+# The corpus's digests stand in for the first two, so a moved file keeps its runs.
+_NOT_IN_ID = ("data", "tokenizer", "global_batch", "model")
+
+
+class Run(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    job: Job
+    repeat: int
+    settings: Settings
+    corpus: Corpus | None
+    """None for a job that reads no data."""
+
+    @cached_property
+    def id(self) -> str:
+        changed = _changed(self.settings, DEFAULTS)
+        return digest_value(
+            {
+                "job": self.job,
+                "repeat": self.repeat,
+                "settings": {key: v for key, v in changed.items() if key not in _NOT_IN_ID},
+                "model": _changed(self.settings.model, DEFAULTS.model),
+                "data": self.corpus and [self.corpus.digest, self.corpus.tokenizer.digest],
+            }
+        )
+
+    @property
+    def times_storage(self) -> bool:
+        return self.job != "train" or self.settings.uses_nvme
+
+
+def _changed(values: BaseModel, defaults: BaseModel) -> dict[str, object]:
+    return {key: v for key, v in values.__dict__.items() if v != defaults.__dict__[key]}

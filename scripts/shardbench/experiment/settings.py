@@ -1,0 +1,139 @@
+"""The settings of one run, with every default and derived value filled in.
+
+Run ids leave out settings at their default, so a released default must never change, and a new
+setting's default must mean what earlier releases did.
+"""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from shardbench.experiment.shapes import Shape
+from shardbench.experiment.values import (
+    Count,
+    Folder,
+    Natural,
+    Real,
+    Size,
+    Switch,
+    Text,
+    spelled,
+    unset,
+)
+
+Job = Annotated[Literal["train", "checkpoint", "probe"], spelled()]
+Scalar = bool | int | float | str
+
+
+def _data(value: str) -> str:
+    return "builtin" if value.lower() == "builtin" else value
+
+
+def _tokenizer(value: str) -> str:
+    if value.lower() in ("bytes", "words"):
+        return value.lower()
+    if value.lower().startswith("hf:") and value[3:].strip():
+        return f"hf:{value[3:].strip()}"
+    raise ValueError("expected 'bytes', 'words' or 'hf:<id or folder>'")
+
+
+def _off_is_zero(value: object) -> object:
+    return 0 if str(value).lower() in ("none", "off", "no", "false") else value
+
+
+def _stage(value: int) -> int:
+    if value > 3:
+        raise ValueError("expected 0, 1, 2 or 3")
+    return value
+
+
+Place = Annotated[
+    Literal["none", "cpu", "nvme"], spelled(null="none", off="none", no="none", false="none")
+]
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16"], spelled(float32="fp32", bfloat16="bf16", float16="fp16")
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Shape = Shape()
+    precision: Precision = "fp32"
+    recompute: Switch = False
+    compile: Annotated[Switch | None, unset("auto")] = None
+
+    task: Annotated[Literal["lm"], spelled()] = "lm"
+    data: Annotated[Text, AfterValidator(_data)] = "builtin"
+    tokenizer: Annotated[Text, AfterValidator(_tokenizer)] = "bytes"
+    seq_len: Count = 64
+
+    micro_batch: Count = 4
+    accumulation: Count = 1
+    global_batch: Count = 4
+    steps: Count = 12
+    warmup_steps: Natural = 2
+    overhead_steps: Natural = 0
+    optimizer: Annotated[Literal["adamw", "sgd"], spelled()] = "adamw"
+    lr: Real = 1e-3
+    schedule: Annotated[Literal["constant"], spelled()] = "constant"
+    clip: Annotated[Real, BeforeValidator(_off_is_zero)] = 0.0
+    seed: Natural = 0
+
+    engine: Annotated[Literal["deepspeed"], spelled()] = "deepspeed"
+    tuned: Switch = True
+    zero_stage: Annotated[Natural, AfterValidator(_stage)] = 3
+    offload_param: Place = "none"
+    offload_optimizer: Place = "none"
+    device_memory_limit: Annotated[Size | None, unset()] = None
+    deepspeed: dict[str, Scalar] = {}
+    """Further DeepSpeed keys, by dotted name."""
+
+    writer: Annotated[Literal["torch"], spelled()] = "torch"
+    checkpoint_every: Natural = 0
+    checkpoint_dir: Folder = "results/scratch"
+    nvme_dir: Folder = "results/scratch"
+    probe_bytes: Size = 2**30
+
+    nodes: Count = 1
+    ranks_per_node: Count = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], spelled(gpu="cuda")] = "auto"
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch * self.seq_len
+
+    @property
+    def uses_nvme(self) -> bool:
+        return "nvme" in (self.offload_param, self.offload_optimizer)
+
+    @property
+    def save_steps(self) -> list[int]:
+        """The steps, counted from 1, after which a checkpoint job saves."""
+        every = self.checkpoint_every or self.steps
+        return list(range(every, self.steps + 1, every))
+
+    def columns(self, job: Job) -> dict[str, Scalar | None]:
+        """The settings as flat table columns. Those that do not bear on the job are null."""
+        values = dict(self.__dict__, model=self.model.label)
+        values["deepspeed"] = json.dumps(self.deepspeed, sort_keys=True)
+        values |= {f"model.{name}": value for name, value in self.model}
+        return {name: value if applies(name, job) else None for name, value in values.items()}
+
+
+_PROBE = {"precision", "checkpoint_dir", "probe_bytes", "nodes", "ranks_per_node", "device"}
+_NOT_FOR = {
+    "train": {"writer", "checkpoint_every", "checkpoint_dir", "probe_bytes"},
+    "checkpoint": {"overhead_steps", "probe_bytes"},
+    "probe": set(Settings.model_fields) - _PROBE,
+}
+
+
+def applies(name: str, job: Job) -> bool:
+    """Whether a setting, or a dotted part of one, bears on a kind of job."""
+    return name.partition(".")[0] not in _NOT_FOR[job]

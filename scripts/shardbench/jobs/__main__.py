@@ -1,0 +1,65 @@
+"""A rank's process: python -m shardbench.jobs <settings.json> <phase>."""
+
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardbench.errors import InputError, RunError, Status
+from shardbench.jobs import checkpoint, probe, train
+from shardbench.jobs.rank import Rank, join, report_hardware
+from shardbench.records.layout import RunFolder
+
+PHASES = {
+    "train": train.main,
+    "save": checkpoint.save,
+    "load": checkpoint.load,
+    "probe": probe.main,
+}
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "alloc_failed",
+)
+
+
+def classify(error: Exception) -> tuple[Status, str]:
+    if isinstance(error, RunError):
+        return error.status, str(error)
+    if isinstance(error, InputError):
+        return "failed", str(error)
+    text = f"{type(error).__name__}: {error}"
+    reason = " ".join(text.split())[:400]
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "out_of_memory", reason
+    if any(phrase in text.lower() for phrase in _OUT_OF_MEMORY):
+        return "out_of_memory", reason
+    return "failed", reason
+
+
+def main(settings_file: str, phase: str) -> None:
+    folder = RunFolder(Path(settings_file).parent)
+    # torch 2.13 has new names for two collectives, which 2.11 lacks and DeepSpeed does not use.
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+    try:
+        run = folder.read_run()
+        rank = Rank(run, folder, join(run.settings))
+        report_hardware(rank)
+        PHASES[phase](rank)
+        rank.barrier()
+    except Exception as error:
+        traceback.print_exc()
+        folder.write_fault(int(os.environ["RANK"]), *classify(error))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an orderly exit would wait for ranks that wait for this one
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

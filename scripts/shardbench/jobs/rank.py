@@ -1,0 +1,157 @@
+"""One rank's place in a run: its device, its peers and its folder."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardbench.errors import RunError
+from shardbench.experiment.hardware import peak_tflops
+from shardbench.experiment.run import Run
+from shardbench.experiment.settings import Settings
+from shardbench.records import parquet
+from shardbench.records.layout import RunFolder
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rank:
+    run: Run
+    folder: RunFolder
+    device: torch.device
+
+    @property
+    def settings(self) -> Settings:
+        return self.run.settings
+
+    @property
+    def index(self) -> int:
+        return dist.get_rank()
+
+    @property
+    def first_on_node(self) -> bool:
+        return self.index % self.settings.ranks_per_node == 0
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def barrier(self) -> None:
+        """Returns when every rank is here and this one's device is idle."""
+        self.synchronize()
+        dist.barrier()
+        self.synchronize()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Seconds from a common start until the slowest rank and its device are done."""
+        self.barrier()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return max(self.gather(time.perf_counter() - start))
+
+    def say(self, message: str) -> None:
+        if self.index == 0:
+            print(message, flush=True)
+
+    def report(self, name: str, columns: Mapping[str, object]) -> None:
+        """Adds columns to the run's row. Rank 0 speaks for all."""
+        if self.index == 0:
+            self.folder.write_note("columns", name, columns)
+
+    def write_table(self, name: str, rows: Sequence[parquet.Row]) -> None:
+        if self.index == 0:
+            table = parquet.from_rows(name, [{"run_id": self.run.id, **row} for row in rows])
+            parquet.write(self.folder.table(name), table)
+
+
+def join(settings: Settings) -> torch.device:
+    """Takes this rank's device and connects it to the other ranks."""
+    device = _device(settings)
+    os.environ["DS_ACCELERATOR"] = device.type
+    if device.type == "cpu":
+        dist.init_process_group("gloo")
+        return device
+    torch.cuda.set_device(device)
+    if limit := settings.device_memory_limit:
+        total = torch.cuda.get_device_properties(device).total_memory
+        if limit > total:
+            raise RunError(
+                "unsupported", f"device_memory_limit exceeds the device's {total / 2**30:.1f} GiB"
+            )
+        torch.cuda.set_per_process_memory_fraction(limit / total)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def _device(settings: Settings) -> torch.device:
+    count = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if settings.device != "cuda" and count == 0:
+        return torch.device("cpu")
+    if count < settings.ranks_per_node:
+        raise RunError(
+            "unsupported",
+            f"the run needs {settings.ranks_per_node} GPU(s) on each node, and torch "
+            f"{torch.__version__} sees {count} on {socket.gethostname()}",
+        )
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
+def report_hardware(rank: Rank) -> None:
+    hosts = rank.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    columns: dict[str, object] = {
+        "device": rank.device.type,
+        "device_memory_limit": None,
+        "hosts": list(dict.fromkeys(hosts)),
+        "backend": dist.get_backend(),
+        "threads_per_rank": torch.get_num_threads(),
+        "torch_version": torch.__version__,
+    }
+    if rank.device.type == "cuda":
+        properties = torch.cuda.get_device_properties(rank.device)
+        name = " + ".join(sorted(set(rank.gather(properties.name))))
+        columns |= {
+            "device_name": name,
+            "device_bytes": properties.total_memory,
+            "device_memory_limit": rank.settings.device_memory_limit,
+            "peak_tflops": peak_tflops(name, rank.settings.precision),
+            "cuda_version": torch.version.cuda,
+            "nccl_version": ".".join(map(str, torch.cuda.nccl.version())),
+            "driver_version": _driver_version(),
+        }
+    rank.report("hardware", columns)
+
+
+def _driver_version() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
+
+
+def report_memory(rank: Rank) -> None:
+    """The peaks since the process began, of the rank with the highest."""
+    # getrusage would include the peak of the process that started this one.
+    resident = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    peaks = {"peak_host_bytes": int(resident[1]) * 1024} if resident else {}
+    if rank.device.type == "cuda":
+        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated()
+        peaks["peak_device_reserved_bytes"] = torch.cuda.max_memory_reserved()
+    everyone = rank.gather(peaks)
+    rank.report("memory", {name: max(other[name] for other in everyone) for name in peaks})

@@ -1,0 +1,112 @@
+"""Times steps without making the host wait for the device.
+
+On a GPU each mark is an event on the compute stream. A step starts at the mark that ended the one
+before, so no time falls between steps, and its phases add up to it. A step's times and loss are
+read one step later, when they are long complete.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, get_args
+
+import torch
+import torch.distributed as dist
+
+from shardbench.engines.protocol import Phase, Update
+from shardbench.errors import RunError
+from shardbench.jobs.rank import Rank
+
+Stamp = Any  # a CUDA event, or the host's clock
+
+
+@dataclass
+class _Step:
+    number: int
+    marks: list[tuple[Phase, Stamp]]
+    skipped: bool
+    loss_sum: Callable[[], float]
+
+
+def _sum_later(value: torch.Tensor) -> Callable[[], float]:
+    """Starts a sum over ranks. Reading it waits for that alone, not for work queued since."""
+    wait = dist.all_reduce(value, async_op=True).wait
+    if value.is_cuda:
+        wait()  # orders the streams; the host goes on
+        value = value.to("cpu", non_blocking=True)
+        wait = torch.cuda.current_stream().record_event().synchronize
+
+    def read() -> float:
+        wait()
+        return value.item()
+
+    return read
+
+
+class StepLog:
+    def __init__(self, rank: Rank) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._rank = rank
+        self._on_gpu = rank.device.type == "cuda"
+        self._marks: list[tuple[Phase, Stamp]] = []
+        self._pending: _Step | None = None
+
+    def start(self) -> None:
+        """Starts the clock on all ranks together: at first, and after each `pause`."""
+        self._rank.barrier()
+        self._marks = []
+        self.mark("data")
+
+    def mark(self, phase: Phase) -> None:
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self._marks.append((phase, event))
+        else:
+            self._marks.append((phase, time.perf_counter()))
+
+    def end_step(self, number: int, update: Update) -> None:
+        step = _Step(number, self._marks, update.skipped, _sum_later(update.loss))
+        self._marks = self._marks[-1:]
+        self.pause()
+        self._pending = step
+
+    def pause(self) -> None:
+        """Reads the step that is still open."""
+        step, self._pending = self._pending, None
+        if step is None:
+            return
+        settings = self._rank.settings
+        loss = step.loss_sum() / settings.ranks
+        phases = dict.fromkeys(get_args(Phase), 0.0)
+        for (_, before), (phase, after) in pairwise(step.marks):
+            phases[phase] += before.elapsed_time(after) / 1e3 if self._on_gpu else after - before
+        seconds = sum(phases.values())
+        self.rows.append(
+            {
+                "step": step.number,
+                "rank": self._rank.index,
+                "phase": "train",
+                "warmup": step.number <= settings.warmup_steps,
+                "skipped": step.skipped,
+                "loss": loss,
+                "seconds": seconds,
+            }
+            | {f"{phase}_seconds": value for phase, value in phases.items()}
+        )
+        self._rank.say(
+            f"step {step.number}/{settings.steps}  loss {loss:.4f}  "
+            f"{settings.tokens_per_step / seconds:,.0f} tokens/s"
+            + ("  skipped: overflow" if step.skipped else "")
+        )
+        if not math.isfinite(loss):
+            self.write()
+            self._rank.barrier()  # the first rank to fail ends the others
+            raise RunError("diverged", f"the loss is {loss} at step {step.number}")
+
+    def write(self) -> None:
+        self.pause()
+        rows = [row for rows in self._rank.gather(self.rows) for row in rows]
+        self._rank.write_table("steps", sorted(rows, key=lambda row: (row["step"], row["rank"])))

@@ -1,0 +1,126 @@
+"""The training loop."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+from shardbench.checkpointing import disk
+from shardbench.data import cache
+from shardbench.data.samples import Samples
+from shardbench.engines import registry
+from shardbench.engines.protocol import Batch, Engine, Setup
+from shardbench.errors import RunError
+from shardbench.experiment import costs
+from shardbench.jobs.rank import Rank, report_memory
+from shardbench.jobs.steplog import StepLog
+from shardbench.models.factory import compiles
+from shardbench.records.layout import tokens_file
+from shardbench.records.provenance import filesystem
+
+_OVERHEAD_ROUNDS = 4
+
+
+def main(rank: Rank) -> None:
+    trainer = Trainer(rank)
+    trainer.train()
+    if rank.settings.overhead_steps:
+        trainer.measure_overhead()
+
+
+def start_engine(rank: Rank) -> Engine:
+    """The engine, once it is known to do what the settings say."""
+    settings = rank.settings
+    swap_folder = rank.folder.scratch(settings.nvme_dir, "swap")
+    if settings.uses_nvme:
+        disk.prepare(swap_folder, 0, "nvme_dir")
+    engine = registry.create(Setup(settings=settings, device=rank.device, swap_folder=swap_folder))
+    asked = settings.columns(rank.run.job) | {"parameters": costs.parameters(settings.model)}
+    in_force = engine.in_force()
+    for name, actual in in_force.items():
+        if name in asked and actual != asked[name]:
+            raise RunError("failed", f"{name} should be {asked[name]}, but {actual} is in force")
+    rank.report("engine", in_force | {"compile": compiles(settings, rank.device)})
+    return engine
+
+
+class Trainer:
+    def __init__(self, rank: Rank) -> None:
+        settings, corpus = rank.settings, rank.run.corpus
+        assert corpus is not None
+        tokens = cache.load(tokens_file(rank.folder.results, corpus.key), settings.seq_len)
+        self._rank = rank
+        self._samples = Samples(tokens, settings.seq_len, settings.seed)
+        self._done = 0
+        self.engine = start_engine(rank)
+
+    def train(self, pauses: Mapping[int, Callable[[], None]] | None = None) -> None:
+        """Runs every step. After a step in `pauses` its function runs, with the clock stopped."""
+        log = StepLog(self._rank)
+        log.start()
+        for step in range(1, self._rank.settings.steps + 1):
+            self._measured_step(log)
+            if pauses and step in pauses:
+                log.pause()
+                pauses[step]()
+                log.start()
+        log.write()
+        report_memory(self._rank)
+        self._report_swap()
+
+    def _measured_step(self, log: StepLog) -> None:
+        batches = self._next_batches()
+        log.mark("data")
+        update = self.engine.train_step(batches, log.mark)
+        log.end_step(self._done, update)
+
+    def _next_batches(self) -> list[Batch]:
+        """This rank's share of the next global batch, as micro-batches on the device."""
+        settings, device = self._rank.settings, self._rank.device
+        share = settings.micro_batch * settings.accumulation
+        start = self._done * settings.global_batch + self._rank.index * share
+        self._done += 1
+        parts = []
+        for array in self._samples.take(start, share):
+            tensor = torch.from_numpy(array).contiguous()
+            if device.type == "cuda":
+                tensor = tensor.pin_memory().to(device, non_blocking=True)
+            parts.append(tensor.split(settings.micro_batch))
+        return [Batch(*pair) for pair in zip(*parts, strict=True)]
+
+    def measure_overhead(self) -> None:
+        """Times blocks of further steps by the wall clock, with and without our instruments.
+
+        The order is bare, measured, measured, bare and so on, so that drift favours neither.
+        """
+        rank, count = self._rank, self._rank.settings.overhead_steps
+
+        def bare() -> None:
+            for _ in range(count):
+                self.engine.train_step(self._next_batches(), lambda _: None)
+
+        def measured() -> None:
+            for _ in range(count):
+                self._measured_step(log)
+            log.pause()
+
+        log = StepLog(rank)
+        seconds: dict[object, list[float]] = {bare: [], measured: []}
+        for loop in (bare, measured, measured, bare) * (_OVERHEAD_ROUNDS // 2):
+            log.start()
+            seconds[loop].append(rank.time(loop) / count)
+        without, with_instruments = map(statistics.median, seconds.values())
+        columns = {
+            "bare_step_seconds": without,
+            "measuring_overhead": with_instruments / without - 1,
+        }
+        rank.report("overhead", columns)
+
+    def _report_swap(self) -> None:
+        rank = self._rank
+        if rank.settings.uses_nvme:
+            folder = rank.folder.scratch(rank.settings.nvme_dir, "swap")
+            own = sum(map(disk.size, folder.rglob(f"rank{rank.index}")))
+            columns = {"nvme_bytes": sum(rank.gather(own))}
+            where = {"filesystem": filesystem(folder)} if rank.run.job == "train" else {}
+            rank.report("swap", {**columns, **where})

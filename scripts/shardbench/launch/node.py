@@ -1,0 +1,112 @@
+"""One node's share of a run: python -m shardbench.launch.node <settings.json> <rendezvous>."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from shardbench.experiment.run import Run
+from shardbench.launch import processes
+from shardbench.records.layout import RunFolder
+
+PHASES = {"train": ["train"], "checkpoint": ["save", "load"], "probe": ["probe"]}
+"""Each phase of a job runs in new processes."""
+
+
+class Rendezvous(BaseModel):
+    host: str
+    ports: list[int]
+    """One for each phase."""
+    cores: int
+    """How many each node's ranks may use together."""
+
+
+def main(folder: RunFolder, rendezvous: Rendezvous) -> int:
+    run = folder.read_run()
+    node = int(os.environ["SLURM_NODEID"]) if run.settings.nodes > 1 else 0
+    try:
+        for phase, port in zip(PHASES[run.job], rendezvous.ports, strict=True):
+            shared = _environment(run, node, rendezvous, port)
+            if not _run_phase(folder, run, phase, node, shared):
+                return 1
+        return 0
+    finally:
+        remove_scratch(folder, run)
+
+
+def remove_scratch(folder: RunFolder, run: Run) -> None:
+    settings = run.settings
+    shutil.rmtree(folder.scratch(settings.nvme_dir, "swap"), ignore_errors=True)
+    shutil.rmtree(folder.scratch(settings.checkpoint_dir, "disk"), ignore_errors=True)
+
+
+def _environment(run: Run, node: int, rendezvous: Rendezvous, port: int) -> dict[str, str]:
+    settings = run.settings
+    cores = min(rendezvous.cores, len(os.sched_getaffinity(0)))
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // settings.ranks_per_node))}
+    if settings.nodes == 1:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    fixed = {
+        "MASTER_ADDR": rendezvous.host,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(settings.ranks),
+        "LOCAL_WORLD_SIZE": str(settings.ranks_per_node),
+        "LOCAL_SIZE": str(settings.ranks_per_node),
+        "CROSS_RANK": str(node),
+        "CROSS_SIZE": str(settings.nodes),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+        # ninja lies beside Python, in an environment that may not be activated.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+    }
+    if settings.device == "cpu":
+        fixed["CUDA_VISIBLE_DEVICES"] = ""
+    return defaults | dict(os.environ) | fixed
+
+
+def _run_phase(folder: RunFolder, run: Run, phase: str, node: int, shared: dict[str, str]) -> bool:
+    count = run.settings.ranks_per_node
+    ranks = range(node * count, (node + 1) * count)
+    command = [sys.executable, "-P", "-m", "shardbench.jobs", str(folder.settings), phase]
+    kills_before = _out_of_memory_kills()
+    with contextlib.ExitStack() as stack:
+        children = [
+            stack.enter_context(
+                processes.child(command, shared | {"RANK": str(rank), "LOCAL_RANK": str(local)})
+            )
+            for local, rank in enumerate(ranks)
+        ]
+        codes = processes.wait_for_all_or_a_failure(children)
+        explained = {fault["rank"] for fault in folder.read_notes("fault")}
+        for rank, code in zip(ranks, codes, strict=True):
+            if code and rank not in explained:
+                _explain(folder, rank, code, _out_of_memory_kills() > kills_before)
+    return not any(codes)
+
+
+def _explain(folder: RunFolder, rank: int, code: int, memory_ran_out: bool) -> None:
+    if code == -signal.SIGKILL and memory_ran_out:
+        reason = f"the kernel killed rank {rank} for lack of host memory"
+        folder.write_fault(rank, "out_of_memory", reason, sudden=True)
+    elif code < 0:
+        reason = f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})"
+        folder.write_fault(rank, "failed", reason, sudden=True)
+    else:
+        folder.write_fault(rank, "failed", f"rank {rank} exited with code {code}", sudden=True)
+
+
+def _out_of_memory_kills() -> int:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0
+
+
+if __name__ == "__main__":
+    processes.exit_on_signals()
+    sys.exit(main(RunFolder(Path(sys.argv[1]).parent), Rendezvous.model_validate_json(sys.argv[2])))

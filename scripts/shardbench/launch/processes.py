@@ -1,0 +1,62 @@
+"""Child processes that end together, and never outlive their parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
+
+Process = subprocess.Popen[bytes]
+_PR_SET_PDEATHSIG = 1
+
+
+def exit_on_signals() -> None:
+    """Turns a request to stop into SystemExit, so that clean-up runs, and runs undisturbed."""
+    stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+    def stop(number: int, _frame: FrameType | None) -> None:
+        for other in stops:
+            signal.signal(other, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    for number in stops:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, stop)
+
+
+@contextlib.contextmanager
+def child(
+    command: Sequence[str], environment: Mapping[str, str], grace: float = 0
+) -> Iterator[Process]:
+    """A process with its own group. On leaving, the group has `grace` seconds to end."""
+    prctl = ctypes.CDLL(None).prctl
+    orphaned = signal.SIGTERM if grace else signal.SIGKILL
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(orphaned)),  # noqa: PLW1509
+    )
+    try:
+        yield process
+    finally:
+        if grace and process.poll() is None:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_for_all_or_a_failure(processes: Sequence[Process]) -> list[int | None]:
+    """The exit codes; None for a process that still runs because another has failed."""
+    while True:
+        codes = [process.poll() for process in processes]
+        if any(codes) or None not in codes:
+            return codes
+        time.sleep(0.1)

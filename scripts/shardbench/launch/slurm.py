@@ -1,0 +1,53 @@
+"""What the launcher needs from the Slurm job that it runs in, if any."""
+
+import os
+import re
+import subprocess
+
+from shardbench.experiment.settings import Settings
+
+
+def allocated_nodes() -> int:
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+
+
+def cores_per_node(settings: Settings) -> int | None:
+    """None unless the executor made this job, with one task for each rank."""
+    if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
+        return None
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) * settings.ranks_per_node
+
+
+def on_every_node(nodes: int, cores: int) -> list[str]:
+    """The prefix that runs a command once on each node, and ends all if one fails."""
+    return [
+        "srun",
+        f"--nodes={nodes}",
+        f"--ntasks={nodes}",
+        "--ntasks-per-node=1",
+        f"--cpus-per-task={cores}",
+        "--kill-on-bad-exit=1",
+        "--export=ALL",
+    ]
+
+
+def seconds_left() -> int | None:
+    """Until the job's time limit. None without a job or a limit, or if Slurm does not answer."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if job is None:
+        return None
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return parse_duration(answer.stdout.strip())
+
+
+def parse_duration(text: str) -> int | None:
+    """Seconds from squeue's [days-][hours:]minutes:seconds."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    if not match:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

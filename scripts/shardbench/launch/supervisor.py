@@ -1,0 +1,123 @@
+"""Measures one run. However its ranks end, it leaves a row.
+
+A launcher that is itself told to stop leaves none, so that the run is measured the next time.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from shardbench.data import cache
+from shardbench.errors import InputError, RunError
+from shardbench.experiment.run import Run
+from shardbench.launch import node, processes, slurm
+from shardbench.records import parquet, provenance, summary
+from shardbench.records.layout import RunFolder, tokens_file
+from shardbench.records.schemas import SCHEMAS
+
+_SECONDS_TO_WIND_UP = 20
+
+
+def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
+    run = folder.read_run()
+    _clear(folder, run)
+    origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
+    start = time.monotonic()
+    try:
+        _prepare_tokens(folder, run)
+        _run_nodes(folder, run, slurm.cores_per_node(run.settings) or cores)
+        row = summary.base_row(run, "ok", None)
+    except RunError as error:
+        row = summary.base_row(run, error.status, str(error))
+    finally:
+        node.remove_scratch(folder, run)
+    row |= origin | {"wall_seconds": time.monotonic() - start}
+    for columns in folder.read_notes("columns"):
+        row |= columns
+    if row["status"] == "ok" and run.job != "probe":
+        steps = parquet.read(folder.table("steps"), "steps").to_pylist()
+        row |= summary.speeds(run.settings, steps, row.get("peak_tflops"))
+        if not row["measured_steps"]:
+            row["status"] = "diverged"
+            row["reason"] = (
+                "the gradients overflowed in every step after warm-up, so no update was timed. "
+                "Raise steps, or lower deepspeed.fp16.initial_scale_power"
+            )
+    _remove_leftovers(folder)
+    parquet.write(folder.record, parquet.from_rows("runs", [row]))
+    return row
+
+
+def _clear(folder: RunFolder, run: Run) -> None:
+    """Removes what an earlier attempt left."""
+    for name in SCHEMAS:
+        folder.table(name).unlink(missing_ok=True)
+    _remove_leftovers(folder)
+    node.remove_scratch(folder, run)
+
+
+def _remove_leftovers(folder: RunFolder) -> None:
+    shutil.rmtree(folder.notes, ignore_errors=True)
+    for partial in folder.path.glob(".*.part"):
+        partial.unlink(missing_ok=True)
+
+
+def _prepare_tokens(folder: RunFolder, run: Run) -> None:
+    """The workflow has made them, unless a finished run is forced after the cache was emptied."""
+    if run.corpus is None:
+        return
+    path = tokens_file(folder.results, run.corpus.key)
+    try:
+        if not path.exists():
+            cache.build(run.corpus, path)
+        cache.load(path, run.settings.seq_len)
+    except InputError as error:
+        raise RunError("failed", str(error)) from None
+
+
+def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:
+    nodes = run.settings.nodes
+    if nodes > slurm.allocated_nodes():
+        raise RunError(
+            "unsupported",
+            f"the run needs {nodes} nodes. Delete {folder.path} and use --profile slurm",
+        )
+    left = slurm.seconds_left()
+    with contextlib.ExitStack() as stack:
+        rendezvous = node.Rendezvous(
+            host=socket.gethostname() if nodes > 1 else "127.0.0.1",
+            ports=[_reserve_port(stack) for _ in node.PHASES[run.job]],
+            cores=cores,
+        )
+        command = slurm.on_every_node(nodes, cores) if nodes > 1 else []
+        command += [sys.executable, "-P", "-m", "shardbench.launch.node"]
+        command += [str(folder.settings), rendezvous.model_dump_json()]
+        process = stack.enter_context(processes.child(command, os.environ, grace=10))
+        try:
+            code = process.wait(None if left is None else left - _SECONDS_TO_WIND_UP)
+        except subprocess.TimeoutExpired:
+            raise RunError("timeout", f"the job's time limit came after {left} s") from None
+    if code:
+        raise first_cause(folder.read_notes("fault"), code)
+
+
+def _reserve_port(stack: contextlib.ExitStack) -> int:
+    """A port that the kernel gives to no one else, but on which rank 0 can still listen."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return int(holder.getsockname()[1])
+
+
+def first_cause(faults: list[dict[str, Any]], code: int) -> RunError:
+    """When one rank dies its peers fail too, with errors about their connections."""
+    if not faults:
+        return RunError("failed", f"the ranks' launcher exited with code {code}")
+    fault = min(faults, key=lambda f: (f["status"] == "failed", not f["sudden"], f["time"]))
+    return RunError(fault["status"], fault["reason"])

@@ -1,0 +1,51 @@
+"""Builds the model that the settings describe, and its starting weights."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from shardbench.experiment.settings import Settings
+from shardbench.files import digest_value
+from shardbench.models import gpt2, loss
+from shardbench.models.base import Block, Model
+
+ARCHITECTURES = {"gpt2": gpt2.build}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def compiles(settings: Settings, device: torch.device) -> bool:
+    if settings.compile is None:
+        return settings.tuned and device.type == "cuda"
+    return settings.compile
+
+
+def build(settings: Settings) -> Model:
+    """The modules. Each engine then calls `prepare` and fills the parameters from `initial_weight`."""
+    return ARCHITECTURES[settings.model.arch](settings.model)
+
+
+def prepare(model: Model, settings: Settings, device: torch.device) -> None:
+    """Applies `recompute`, `compile` and the tuned loss."""
+    compiled = compiles(settings, device)
+    if settings.tuned:
+        model.head.loss = loss.Lean(compiled)
+    for block in model.blocks:
+        assert isinstance(block, Block)
+        block.recompute = settings.recompute
+        if compiled:
+            block.compute = torch.compile(block.compute, dynamic=False, fullgraph=True)  # type: ignore[method-assign]
+
+
+def initial_weight(settings: Settings, name: str, size: torch.Size, device: torch.device) -> Tensor:
+    """GPT-2's initialisation in fp32, drawn from the seed and the parameter's name alone.
+
+    So an engine can fill one parameter at a time, in any order, on any number of ranks.
+    """
+    if len(size) == 1:
+        return torch.full(size, 0.0 if name.endswith("bias") else 1.0, device=device)
+    generator = torch.Generator(device).manual_seed(int(digest_value([settings.seed, name]), 16))
+    deviation = 0.02
+    if name.endswith("_out.weight"):  # these feed the residual stream
+        deviation /= math.sqrt(2 * settings.model.layers)
+    return torch.randn(size, generator=generator, device=device).mul_(deviation)

@@ -1,0 +1,50 @@
+"""GPT-2, which is also GPT-3's shape. It has no dropout."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardbench.experiment.shapes import Shape
+from shardbench.models.base import Block, Head, Model
+
+
+class Embedding(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        positions = torch.arange(inputs.shape[1], device=inputs.device)
+        hidden: Tensor = self.tokens(inputs) + self.positions(positions)
+        return hidden
+
+
+class Gpt2Block(Block):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.attention_norm = nn.LayerNorm(shape.hidden)
+        self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden)
+        self.attention_out = nn.Linear(shape.hidden, shape.hidden)
+        self.mlp_norm = nn.LayerNorm(shape.hidden)
+        self.mlp_in = nn.Linear(shape.hidden, 4 * shape.hidden)
+        self.mlp_out = nn.Linear(4 * shape.hidden, shape.hidden)
+
+    def compute(self, hidden: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        inner = F.gelu(self.mlp_in(self.mlp_norm(hidden)), approximate="tanh")
+        output: Tensor = hidden + self.mlp_out(inner)
+        return output
+
+
+def build(shape: Shape) -> Model:
+    embedding = Embedding(shape)
+    blocks = [Gpt2Block(shape) for _ in range(shape.layers)]
+    head = Head(nn.LayerNorm(shape.hidden), nn.Linear(shape.hidden, shape.vocab, bias=False))
+    if shape.tied:
+        head.logits.weight = embedding.tokens.weight
+    return Model(embedding, blocks, head)

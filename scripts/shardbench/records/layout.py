@@ -1,0 +1,85 @@
+"""Where things lie under results/."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardbench.errors import Status
+from shardbench.experiment.run import Run
+from shardbench.files import digest_value, write_text
+
+RESULTS = Path("results")
+
+
+def tokens_file(results: Path, key: str) -> Path:
+    return results / "cache" / f"{key}.tokens"
+
+
+def report_folder(results: Path, name: str) -> Path:
+    return results / "reports" / name
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """results/runs/<run_id>/. The run is finished if and only if `record` exists."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, results: Path, run_id: str) -> "RunFolder":
+        return cls(results / "runs" / run_id)
+
+    @property
+    def results(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "settings.json"
+
+    @property
+    def record(self) -> Path:
+        return self.table("runs")
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def notes(self) -> Path:
+        """Messages between the run's processes, removed when it ends."""
+        return self.path / "notes"
+
+    def table(self, name: str) -> Path:
+        return self.path / ("run.parquet" if name == "runs" else f"{name}.parquet")
+
+    def read_run(self) -> Run:
+        return Run.model_validate_json(self.settings.read_bytes())
+
+    def write_run(self, run: Run) -> None:
+        text = run.model_dump_json(indent=2) + "\n"
+        if not self.settings.exists() or self.settings.read_text(encoding="utf-8") != text:
+            write_text(self.settings, text)
+
+    def write_note(self, kind: str, name: str, note: Mapping[str, object]) -> None:
+        write_text(self.notes / f"{kind}-{name}.json", json.dumps(note))
+
+    def read_notes(self, kind: str) -> list[dict[str, Any]]:
+        return [json.loads(path.read_bytes()) for path in sorted(self.notes.glob(f"{kind}-*.json"))]
+
+    def write_fault(self, rank: int, status: Status, reason: str, sudden: bool = False) -> None:
+        """Notes why a rank ended. `sudden` means that it had no chance to say so itself."""
+        fault = {"status": status, "reason": reason, "sudden": sudden, "time": time.time()}
+        self.write_note("fault", str(rank), fault | {"rank": rank})
+
+    def scratch(self, setting: str, purpose: str) -> Path:
+        """This run's own folder under `checkpoint_dir` or `nvme_dir`, as this node expands it.
+
+        The name is the same for every attempt, so the next one removes what a killed one left.
+        """
+        base = Path(os.path.expanduser(os.path.expandvars(setting))).absolute()
+        return base / f"shardbench-{purpose}-{digest_value(str(self.path.resolve()))}"

@@ -1,0 +1,48 @@
+"""Writes and reads the tables. A file appears whole or not at all."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardbench.errors import InputError
+from shardbench.files import atomic
+from shardbench.records.schemas import FORMAT_VERSION, SCHEMAS, VERSION_KEY
+
+Row = Mapping[str, object]
+
+
+def from_rows(name: str, rows: Sequence[Row]) -> pa.Table:
+    stray = {key for row in rows for key in row} - set(SCHEMAS[name].names)
+    if stray:
+        raise KeyError(f"the table {name} has no column {', '.join(sorted(stray))}")
+    return pa.Table.from_pylist(list(rows), schema=SCHEMAS[name])
+
+
+def write(path: Path, table: pa.Table) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        pq.write_table(table, file, compression="zstd")
+
+
+def read(path: Path, name: str) -> pa.Table:
+    """The table with today's columns, whichever release wrote it."""
+    try:
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    version = (table.schema.metadata or {}).get(VERSION_KEY, b"")
+    if not version.isdigit():
+        raise InputError(f"{path} has no format version, so shardbench did not write it")
+    if int(version) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {int(version)}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade shardbench"
+        )
+    schema, present = SCHEMAS[name], set(table.column_names)
+    columns = [
+        table[field.name] if field.name in present else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)

@@ -1,0 +1,74 @@
+"""What software and machine made a run. Only named facts are kept, never the environment."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from shardbench import __version__
+from shardbench.files import PACKAGE, digest_code
+
+_MEASURING_CODE = ("checkpointing", "data", "engines", "jobs", "launch", "models")
+
+
+def describe() -> dict[str, object]:
+    return {
+        "shardbench_version": __version__,
+        "commit": commit(),
+        "code_fingerprint": digest_code(*_MEASURING_CODE),
+        "python_version": platform.python_version(),
+        "torch_version": version("torch"),
+        "deepspeed_version": version("deepspeed"),
+        "cpu_name": cpu_info("model name") or platform.machine(),
+        "host_bytes": psutil.virtual_memory().total,
+        "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
+        "slurm_partition": os.environ.get("SLURM_JOB_PARTITION"),
+    }
+
+
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def commit() -> str | None:
+    """The checkout's commit, with `-dirty` if the code is edited, or the one pip installed."""
+    package = PACKAGE.resolve()
+    if _git(package, "ls-files", "__init__.py"):
+        edited = _git(package, "status", "--porcelain", ".")
+        return f"{_git(package, 'rev-parse', 'HEAD')}{'-dirty' if edited else ''}"
+    try:
+        origin = metadata.distribution("shardbench").read_text("direct_url.json")
+    except metadata.PackageNotFoundError:
+        return None
+    found: str | None = json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+    return found
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    except OSError:
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def cpu_info(key: str) -> str | None:
+    match = re.search(rf"^{key}\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else None
+
+
+def filesystem(path: Path) -> str | None:
+    """The type of the file system that holds `path`, such as ext4, lustre or tmpfs."""
+    target = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if target.is_relative_to(m.mountpoint)]
+    # Of two mounts at one place, the later hides the earlier.
+    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else None

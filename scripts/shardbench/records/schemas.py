@@ -1,0 +1,111 @@
+"""The columns of the four tables. docs/results.md describes each.
+
+A release may add a column: older files read as null there. Anything else needs a new
+FORMAT_VERSION and a migration.
+"""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+VERSION_KEY = b"shardbench.format_version"
+
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "real": pa.float64(),
+    "bool": pa.bool_(),
+    "texts": pa.list_(pa.string()),
+}
+
+
+def _columns(text: str) -> list[pa.Field]:
+    """Fields from lines of the form `type: name name ...`."""
+    lines = (line.strip().split(":") for line in text.strip().splitlines())
+    return [pa.field(name, _TYPES[kind]) for kind, names in lines for name in names.split()]
+
+
+def _schema(fields: list[pa.Field]) -> pa.Schema:
+    return pa.schema(fields, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+
+
+SETTINGS = _columns("""
+    text: model model.arch
+    int: model.layers model.hidden model.heads model.vocab model.positions
+    bool: model.tied
+    text: precision
+    bool: recompute compile
+    text: task data tokenizer
+    int: seq_len micro_batch accumulation global_batch steps warmup_steps overhead_steps
+    text: optimizer
+    real: lr
+    text: schedule
+    real: clip
+    int: seed
+    text: engine
+    bool: tuned
+    int: zero_stage
+    text: offload_param offload_optimizer
+    int: device_memory_limit
+    text: deepspeed writer
+    int: checkpoint_every
+    text: checkpoint_dir nvme_dir
+    int: probe_bytes nodes ranks_per_node
+    text: device
+""")
+
+_IDENTITY = _columns("""
+    text: run_id study
+    texts: studies
+    text: job
+    int: repeat
+    text: status reason
+""")
+
+_MEASURED = _columns("""
+    int: parameters flops_per_token tokens_per_step measured_steps
+    real: step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean
+    real: tokens_per_second tflops_per_device mfu hfu peak_tflops
+    int: peak_device_bytes peak_device_reserved_bytes peak_host_bytes nvme_bytes
+    real: final_loss bare_step_seconds measuring_overhead wall_seconds
+""")
+
+_PROVENANCE = _columns("""
+    text: slurm_job_id slurm_partition started_at
+    texts: hosts
+    text: device_name
+    int: device_bytes
+    text: cpu_name
+    int: threads_per_rank host_bytes
+    text: filesystem backend optimizer_class deepspeed_config data_digest
+    text: shardbench_version commit code_fingerprint
+    text: python_version torch_version deepspeed_version cuda_version nccl_version driver_version
+""")
+
+SCHEMAS = {
+    "runs": _schema(_IDENTITY + SETTINGS + _MEASURED + _PROVENANCE),
+    "steps": _schema(
+        _columns("""
+            text: run_id
+            int: step rank
+            text: phase
+            bool: warmup skipped
+            real: loss seconds data_seconds forward_seconds backward_seconds optimizer_seconds
+        """)
+    ),
+    "checkpoints": _schema(
+        _columns("""
+            text: run_id
+            int: step bytes
+            real: stall_seconds durable_seconds load_seconds
+            bool: verified
+        """)
+    ),
+    "probes": _schema(
+        _columns("""
+            text: run_id link
+            int: size_bytes sample
+            real: seconds bytes_per_second flops_per_second
+            text: method
+        """)
+    ),
+}
