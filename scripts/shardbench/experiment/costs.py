@@ -4,11 +4,13 @@ from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
 
 
+def block_parameters(shape: Shape) -> int:
+    return 12 * shape.hidden**2 + 13 * shape.hidden
+
+
 def parameters(shape: Shape) -> int:
-    h = shape.hidden
-    block = 12 * h * h + 13 * h
     tables = shape.vocab * (1 if shape.tied else 2) + shape.positions
-    return shape.layers * block + tables * h + 2 * h
+    return shape.layers * block_parameters(shape) + (tables + 2) * shape.hidden
 
 
 def largest_parameter(shape: Shape) -> int:

@@ -64,7 +64,7 @@ def _spread(layer: Layer) -> Layer:
 
 def read_study(name: str, node: Node, defaults: Layer) -> Study:
     entries = node.mapping(("job", "set", "grid", "exclude", "include", "repeats"))
-    job = typed(TypeAdapter(Job), entries["job"]) if "job" in entries else "train"
+    job: Job = typed(TypeAdapter(Job), entries["job"]) if "job" in entries else "train"
     fixed = read_layer(entries["set"]) if "set" in entries else {}
     axes = _choices(entries["grid"]) if "grid" in entries else {}
     for axis in axes:

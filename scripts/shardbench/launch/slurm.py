@@ -8,14 +8,14 @@ from shardbench.experiment.settings import Settings
 
 
 def allocated_nodes() -> int:
-    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
 def cores_per_node(settings: Settings) -> int | None:
     """None unless the executor made this job, with one task for each rank."""
     if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
         return None
-    return int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) * settings.ranks_per_node
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) * settings.ranks_per_node
 
 
 def on_every_node(nodes: int, cores: int) -> list[str]:

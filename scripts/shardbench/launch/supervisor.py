@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -89,22 +90,28 @@ def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:
             f"the run needs {nodes} nodes. Delete {folder.path} and use --profile slurm",
         )
     left = slurm.seconds_left()
-    with contextlib.ExitStack() as stack:
-        rendezvous = node.Rendezvous(
-            host=socket.gethostname() if nodes > 1 else "127.0.0.1",
-            ports=[_reserve_port(stack) for _ in node.PHASES[run.job]],
-            cores=cores,
-        )
-        command = slurm.on_every_node(nodes, cores) if nodes > 1 else []
-        command += [sys.executable, "-P", "-m", "shardbench.launch.node"]
-        command += [str(folder.settings), rendezvous.model_dump_json()]
-        process = stack.enter_context(processes.child(command, os.environ, grace=10))
+    command = slurm.on_every_node(nodes, cores) if nodes > 1 else []
+    command += [sys.executable, "-P", "-m", "shardbench.launch.node", str(folder.settings)]
+    with (
+        rendezvous(run, cores) as meeting,
+        processes.child([*command, meeting.model_dump_json()], os.environ, grace=10) as process,
+    ):
         try:
             code = process.wait(None if left is None else left - _SECONDS_TO_WIND_UP)
         except subprocess.TimeoutExpired:
             raise RunError("timeout", f"the job's time limit came after {left} s") from None
     if code:
         raise first_cause(folder.read_notes("fault"), code)
+
+
+@contextlib.contextmanager
+def rendezvous(run: Run, cores: int) -> Iterator[node.Rendezvous]:
+    with contextlib.ExitStack() as stack:
+        yield node.Rendezvous(
+            host=socket.gethostname() if run.settings.nodes > 1 else "127.0.0.1",
+            ports=[_reserve_port(stack) for _ in node.PHASES[run.job]],
+            cores=cores,
+        )
 
 
 def _reserve_port(stack: contextlib.ExitStack) -> int:

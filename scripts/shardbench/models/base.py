@@ -1,10 +1,12 @@
 """The frame that every architecture fills."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardbench.experiment.shapes import Shape
 from shardbench.models import loss
 
 
@@ -36,6 +38,13 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self.loss(self.logits(self.norm(hidden)), targets)
+
+
+class Architecture(NamedTuple):
+    embedding: Callable[[Shape], nn.Module]
+    """Makes a module whose `tokens` is the token table."""
+    block: Callable[[Shape], Block]
+    head: Callable[[Shape], Head]
 
 
 class Model(nn.Module):

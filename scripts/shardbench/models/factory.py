@@ -1,16 +1,19 @@
 """Builds the model that the settings describe, and its starting weights."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardbench.experiment.settings import Settings
+from shardbench.experiment.shapes import Shape
 from shardbench.files import digest_value
 from shardbench.models import gpt2, loss
 from shardbench.models.base import Block, Model
+from shardbench.models.flat import FlatBlock, Layout
 
-ARCHITECTURES = {"gpt2": gpt2.build}
+ARCHITECTURES = {"gpt2": gpt2.ARCHITECTURE}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -20,9 +23,19 @@ def compiles(settings: Settings, device: torch.device) -> bool:
     return settings.compile
 
 
-def build(settings: Settings) -> Model:
-    """The modules. Each engine then calls `prepare` and fills the parameters from `initial_weight`."""
-    return ARCHITECTURES[settings.model.arch](settings.model)
+def layout(shape: Shape) -> Layout:
+    return Layout(partial(ARCHITECTURES[shape.arch].block, shape))
+
+
+def build(shape: Shape, flat: Layout | None = None) -> Model:
+    """The modules. An engine then calls `prepare`, and fills them from `initial_weight`."""
+    parts = ARCHITECTURES[shape.arch]
+    embedding = parts.embedding(shape)
+    blocks = [FlatBlock(flat) if flat else parts.block(shape) for _ in range(shape.layers)]
+    head = parts.head(shape)
+    if shape.tied:
+        head.logits.weight = embedding.get_parameter("tokens.weight")
+    return Model(embedding, blocks, head)
 
 
 def prepare(model: Model, settings: Settings, device: torch.device) -> None:
@@ -37,11 +50,20 @@ def prepare(model: Model, settings: Settings, device: torch.device) -> None:
             block.compute = torch.compile(block.compute, dynamic=False, fullgraph=True)  # type: ignore[method-assign]
 
 
-def initial_weight(settings: Settings, name: str, size: torch.Size, device: torch.device) -> Tensor:
+def initial_weight(settings: Settings, model: Model, name: str, device: torch.device) -> Tensor:
     """GPT-2's initialisation in fp32, drawn from the seed and the parameter's name alone.
 
     So an engine can fill one parameter at a time, in any order, on any number of ranks.
     """
+    path = name.rpartition(".")[0]
+    owner = model.get_submodule(path)
+    if isinstance(owner, FlatBlock):
+        shapes = owner.layout.shapes.items()
+        return torch.cat([_draw(settings, f"{path}.{n}", s, device).flatten() for n, s in shapes])
+    return _draw(settings, name, model.get_parameter(name).shape, device)
+
+
+def _draw(settings: Settings, name: str, size: torch.Size, device: torch.device) -> Tensor:
     if len(size) == 1:
         return torch.full(size, 0.0 if name.endswith("bias") else 1.0, device=device)
     generator = torch.Generator(device).manual_seed(int(digest_value([settings.seed, name]), 16))

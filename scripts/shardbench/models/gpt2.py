@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardbench.experiment.shapes import Shape
-from shardbench.models.base import Block, Head, Model
+from shardbench.models.base import Architecture, Block, Head
 
 
 class Embedding(nn.Module):
@@ -41,10 +41,8 @@ class Gpt2Block(Block):
         return output
 
 
-def build(shape: Shape) -> Model:
-    embedding = Embedding(shape)
-    blocks = [Gpt2Block(shape) for _ in range(shape.layers)]
-    head = Head(nn.LayerNorm(shape.hidden), nn.Linear(shape.hidden, shape.vocab, bias=False))
-    if shape.tied:
-        head.logits.weight = embedding.tokens.weight
-    return Model(embedding, blocks, head)
+def head(shape: Shape) -> Head:
+    return Head(nn.LayerNorm(shape.hidden), nn.Linear(shape.hidden, shape.vocab, bias=False))
+
+
+ARCHITECTURE = Architecture(Embedding, Gpt2Block, head)

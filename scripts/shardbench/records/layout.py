@@ -13,6 +13,7 @@ from shardbench.experiment.run import Run
 from shardbench.files import digest_value, write_text
 
 RESULTS = Path("results")
+PLAN_FILE = "plan.json"
 
 
 def tokens_file(results: Path, key: str) -> Path:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardbench.engines.deepspeed import tuning
 from shardbench.engines.protocol import ADAMW, Setup
 from shardbench.errors import RunError
 from shardbench.experiment import costs
@@ -35,7 +36,7 @@ def flat_config(setup: Setup) -> dict[str, Any]:
     else:
         keys |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     if settings.tuned:
-        keys |= _tuning(setup)
+        keys |= tuning.keys(settings)
     return keys | _users_keys(settings)
 
 
@@ -50,26 +51,18 @@ def uses_deepspeed_adam(setup: Setup) -> bool:
 
 
 def _parameters_on_nvme(settings: Settings) -> dict[str, Any]:
-    largest_shard = -(-costs.largest_parameter(settings.model) // settings.ranks)
+    largest = costs.largest_parameter(settings.model)
+    if tuning.applies(settings):
+        largest = max(largest, costs.block_parameters(settings.model))
     return {
         # By default the first billion parameters of each rank stay in host memory.
         "zero_optimization.offload_param.max_in_cpu": 0,
         # Each gathered parameter holds a buffer, and DeepSpeed fails when they run out. So release
-        # parameters after use, and have room for a block, the next one and the embedding.
-        "zero_optimization.offload_param.buffer_size": largest_shard,
-        "zero_optimization.offload_param.buffer_count": 16,
+        # parameters after use, and leave room for those fetched ahead.
+        "zero_optimization.offload_param.buffer_size": -(-largest // settings.ranks),
+        "zero_optimization.offload_param.buffer_count": 8,
         "zero_optimization.stage3_max_reuse_distance": 0,
     }
-
-
-def _tuning(setup: Setup) -> dict[str, Any]:
-    keys: dict[str, Any] = {
-        "timers.throughput.enabled": False,  # it waits for the device twice a step
-    }
-    if setup.settings.zero_stage == 3:
-        # The replacement for F.linear that this installs cannot be compiled.
-        keys["zero_optimization.memory_efficient_linear"] = False
-    return keys
 
 
 def _users_keys(settings: Settings) -> dict[str, Any]:

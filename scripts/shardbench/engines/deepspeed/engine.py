@@ -24,19 +24,16 @@ class DeepSpeedEngine:
         workarounds.skip_shared_memory_operator()
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())
-        tuned = settings.tuned and settings.zero_stage == 3
         keys = config.flat_config(setup)
         model = _model(setup, config.nest(keys))
-        if tuned:
-            tuning.before_initialize(model, setup)
         self._engine, *_ = deepspeed.initialize(
             model=model,
             model_parameters=list(model.parameters()),
             optimizer=_optimizer(model, setup),
             config=config.nest(keys),
         )
-        if tuned:
-            tuning.after_initialize(self._engine)
+        if tuning.applies(settings):
+            tuning.adjust(self._engine)
         config.check_users_keys(settings, readback.configuration(self._engine))
 
     def train_step(self, batches: Sequence[Batch], mark: Mark) -> Update:
@@ -72,17 +69,18 @@ def _model(setup: Setup, ds_config: dict[str, object]) -> Model:
     """At stage 3 each layer is sharded as it is made, so no device ever holds the whole model."""
     settings, device = setup.settings, setup.device
     if settings.zero_stage == 3:
+        flat = factory.layout(settings.model) if tuning.applies(settings) else None
         with deepspeed.zero.Init(
             config_dict_or_path=ds_config, dtype=factory.DTYPES[settings.precision]
         ):
-            model = factory.build(settings)
+            model = factory.build(settings.model, flat)
     else:
         with device:
-            model = factory.build(settings)
+            model = factory.build(settings.model)
     factory.prepare(model, settings, device)
     for name, parameter in model.named_parameters():
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
-            parameter.copy_(factory.initial_weight(settings, name, parameter.shape, device))
+            parameter.copy_(factory.initial_weight(settings, model, name, device))
     return model
 
 

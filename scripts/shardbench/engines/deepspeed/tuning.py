@@ -1,50 +1,45 @@
-"""What `tuned: true` changes inside ZeRO-3. What is sharded, gathered and sent stays the same."""
+"""What `tuned: true` changes in DeepSpeed. Every weight is still sharded, gathered and released."""
 
 from typing import Any
 
+import deepspeed
 import torch
-from deepspeed.runtime.zero import partition_parameters
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor
 
-from shardbench.engines.protocol import Setup
-from shardbench.models.base import Model
+from shardbench.experiment import costs
+from shardbench.experiment.settings import Settings
+
+_SMALLEST_BUCKET = 5_000_000
 
 
-def before_initialize(model: Model, setup: Setup) -> None:
-    # One gather and one set of hooks for each block, instead of one for each of its layers.
-    set_z3_leaf_modules(model, list({type(block) for block in model.blocks}))
-    if setup.settings.offload_param != "nvme":
-        partition_parameters.NoGatherHandle = _Local
-        partition_parameters.NoGatherCoalescedHandle = _Local
+def applies(settings: Settings) -> bool:
+    """Whether the run takes the tuned ZeRO-3 path, whose blocks are flat."""
+    return settings.tuned and settings.zero_stage == 3
 
 
-def after_initialize(engine: Any) -> None:
+def keys(settings: Settings) -> dict[str, Any]:
+    tuned: dict[str, Any] = {"timers.throughput.enabled": False}  # it waits for the device
+    if applies(settings):
+        block = costs.block_parameters(settings.model)
+        tuned |= {
+            # Its replacement for F.linear cannot be compiled. Flat blocks do its job themselves.
+            "zero_optimization.memory_efficient_linear": False,
+            # A bucket of one flat gradient is reduced where it lies, which saves two copies.
+            "zero_optimization.reduce_bucket_size": max(block, _SMALLEST_BUCKET),
+            "zero_optimization.contiguous_gradients": False,
+        }
+    return tuned
+
+
+def adjust(engine: Any) -> None:
+    deepspeed.utils.nvtx.enable_nvtx = False
     engine.optimizer.get_grad_norm_direct = _gradient_norm
-
-
-class _Local:
-    """The "gather" of a single rank. DeepSpeed's makes the host wait for the stream each time.
-
-    The caller already orders the compute stream after this one. With parameters on NVMe the wait
-    also protects a buffer from reuse, so there it stays.
-    """
-
-    def __init__(self, parameters: Any) -> None:
-        self._parameters = parameters if isinstance(parameters, list) else [parameters]
-        for p in self._parameters:
-            p.data = p.ds_tensor.data.to(p.device, non_blocking=True).view(p.ds_shape)
-
-    def wait(self, **_: object) -> None:
-        for parameter in self._parameters:
-            parameter.ds_status = ZeroParamStatus.AVAILABLE
-        self._parameters = []
 
 
 def _gradient_norm(gradients: list[Tensor], _parameters: object) -> Tensor:
     """DeepSpeed copies each gradient to fp64 to take its norm, whether or not it clips."""
-    squares = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).double().square()
-    total = squares.sum()
+    # Only a GPU sums pairwise. A CPU's running sum in fp32 is wrong in the third digit.
+    dtype = torch.float32 if gradients[0].is_cuda else torch.float64
+    total = torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
     torch.distributed.all_reduce(total)
     return total.sqrt().nan_to_num(nan=-1.0, posinf=-1.0)  # -1 is DeepSpeed's mark for overflow

@@ -1,0 +1,121 @@
+"""The `shardbench` command."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardbench.errors import InputError
+from shardbench.experiment import costs
+from shardbench.experiment.labels import distinguishing
+from shardbench.experiment.plan import Plan, load
+from shardbench.experiment.settings import applies
+from shardbench.files import PACKAGE
+
+app = typer.Typer(
+    help="Benchmarks of sharded training, offload and checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def workflow_root() -> Path:
+    """The folder with the Snakefile: inside an installed package, or the checkout."""
+    bundled = PACKAGE / "bundled"
+    return bundled if bundled.is_dir() else PACKAGE.resolve().parent.parent
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context) -> None:
+    """Run an experiment: shardbench run [X.yaml] [Snakemake options].
+
+    Without a file it runs the smoke experiment. Results go to ./results.
+    """
+    root, options = workflow_root(), list(context.args)
+    command = [sys.executable, "-P", "-m", "snakemake"]
+    if options and not options[0].startswith("-"):
+        experiment = Path(options.pop(0))
+        load(experiment)  # Snakemake would answer a syntax error without its line
+        command += ["--configfile", str(experiment)]
+    command += ["--snakefile", str(root / "Snakefile")]
+    options = _with_shipped_profiles(options, root / "profiles")
+    if not any(option.startswith(("--profile", "--cores", "-c")) for option in options):
+        command += ["--cores", "all"]
+    os.execv(sys.executable, command + options)
+
+
+def _with_shipped_profiles(options: list[str], profiles: Path) -> list[str]:
+    """`--profile slurm` means ours, unless the user has a profile of that name."""
+    from snakemake.cli import get_profile_dir
+
+    words = [w for o in options for w in (o.split("=", 1) if o.startswith("--profile=") else [o])]
+    for index, name in enumerate(words[1:], 1):
+        shipped = words[index - 1] == "--profile" and (profiles / name).is_dir()
+        if shipped and get_profile_dir(name) is None:
+            words[index] = str(profiles / name)
+    return words
+
+
+@app.command()
+def plan(
+    experiment: Annotated[Path, typer.Argument(help="The experiment's YAML file.")],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with every setting.")
+    ] = False,
+) -> None:
+    """List an experiment's runs with their predicted costs. Nothing is run."""
+    planned = load(experiment)
+    if as_json:
+        print(json.dumps(_entries(planned), indent=2))
+    else:
+        _print(planned)
+
+
+def _entries(planned: Plan) -> list[dict[str, object]]:
+    studies = planned.studies_by_run()
+    entries = []
+    for run_id, run in planned.runs.items():
+        predicted = costs.predictions(run.settings)
+        entries.append(
+            {"run_id": run_id, "study": studies[run_id][0], "job": run.job, "repeat": run.repeat}
+            | run.settings.columns(run.job)
+            | (predicted if applies("model", run.job) else dict.fromkeys(predicted))
+        )
+    return entries
+
+
+def _print(planned: Plan) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    for study, run_ids in planned.studies.items():
+        runs = [planned.runs[run_id] for run_id in run_ids]
+        rows = [run.settings.columns(run.job) | {"repeat": run.repeat} for run in runs]
+        axes = distinguishing(rows)
+        table = Table("run_id", *axes, box=None)
+        if runs[0].job != "probe":
+            for heading in ("parameters", "GFLOP/token", "state/device GiB", "checkpoint GB"):
+                table.add_column(heading, justify="right")
+        for run, row in zip(runs, rows, strict=True):
+            cells = [run.id, *(str(row[axis]) for axis in axes)]
+            if run.job != "probe":
+                count, flops, state, saved = costs.predictions(run.settings).values()
+                cells.append(f"{count:,}")
+                cells += [f"{x:,.3f}" for x in (flops / 1e9, state / 2**30, saved / 1e9)]
+            table.add_row(*map(Text, cells))
+        console.print(Text(f"{study} ({runs[0].job})", style="bold"), table, "")
+    console.print(Text(f"{planned.name}: {len(planned.runs):,} run(s)"))
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

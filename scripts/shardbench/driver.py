@@ -1,0 +1,115 @@
+"""What the Snakefile asks about an experiment. It runs inside Snakemake, without torch."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.settings import DeploymentMethod
+
+from shardbench.errors import InputError
+from shardbench.experiment import plan
+from shardbench.experiment.run import Run
+from shardbench.files import PACKAGE, digest_code, digest_value, write_text
+from shardbench.records.layout import PLAN_FILE, RESULTS, RunFolder, report_folder, tokens_file
+from shardbench.records.schemas import SCHEMAS
+
+_IMPORT_PATH = Path(".snakemake", "shardbench-path")
+
+
+class Driver:
+    def __init__(self, workflow: Any, config: Mapping[str, object]) -> None:
+        try:
+            self.plan = plan.load(_experiment(workflow, config))
+        except InputError as error:
+            raise WorkflowError(str(error)) from None
+        self._folder = report_folder(RESULTS, self.plan.name)
+        self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+        self._readers = {run.corpus.key: run for run in self.plan.runs.values() if run.corpus}
+        if "timed_storage" not in workflow.global_resources:
+            workflow.register_resource("timed_storage", 1)
+
+    @property
+    def python(self) -> list[str]:
+        """A conda environment holds only the dependencies, and imports this copy of the code."""
+        if self._conda:
+            return ["env", f"PYTHONPATH={_IMPORT_PATH.absolute()}", "python", "-P"]
+        return [sys.executable, "-P"]
+
+    @property
+    def records(self) -> list[str]:
+        return [str(RunFolder.of(RESULTS, run_id).record) for run_id in self.plan.runs]
+
+    @property
+    def tables(self) -> list[str]:
+        return [self.report_file(f"{name}.parquet") for name in SCHEMAS]
+
+    @property
+    def stamp(self) -> str:
+        inputs = [list(self.plan.studies.items()), digest_code("report", "records")]
+        return self.report_file(f".built-{digest_value(inputs)}")
+
+    def report_file(self, name: str) -> str:
+        return str(self._folder / name)
+
+    def settings_of_run(self, wildcards: Any) -> str:
+        return str(RunFolder.of(RESULTS, wildcards.run_id).settings)
+
+    def settings_of_corpus(self, wildcards: Any) -> str:
+        return str(RunFolder.of(RESULTS, self._readers[wildcards.corpus].id).settings)
+
+    def tokens(self, wildcards: Any) -> list[Any]:
+        """A finished run needs nothing, so that emptying the cache measures nothing again."""
+        corpus = self.plan.runs[wildcards.run_id].corpus
+        if corpus is None or RunFolder.of(RESULTS, wildcards.run_id).record.exists():
+            return []
+        return [ancient(str(tokens_file(RESULTS, corpus.key)))]
+
+    def resource(self, name: str) -> Callable[[Any], int]:
+        return lambda wildcards: _resources(self.plan.runs[wildcards.run_id])[name]
+
+    def start(self) -> None:
+        """Writes each run's settings: all that its job will know. A dry run does not get here."""
+        for run_id, run in self.plan.runs.items():
+            RunFolder.of(RESULTS, run_id).write_run(run)
+        write_text(self._folder / PLAN_FILE, self.plan.model_dump_json(include={"name", "studies"}))
+        if self._conda:
+            link = _IMPORT_PATH / PACKAGE.name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(PACKAGE)
+
+    def report_what_there_is(self) -> None:
+        """A job that was cancelled, or whose node died, leaves no record, and Snakemake then skips
+        the report. Build it anyway, with a `failed` row for each such run."""
+        if all(Path(record).exists() for record in self.records):
+            return
+        from shardbench.report import build, verdict
+
+        for stamp in self._folder.glob(".built-*"):
+            stamp.unlink()
+        build.from_runs(self._folder)
+        print(verdict.summary(self._folder)[1], file=sys.stderr)
+
+
+def _experiment(workflow: Any, config: Mapping[str, object]) -> Path:
+    """We read the file ourselves: Snakemake's reading drops duplicate keys and line numbers."""
+    files = list(dict.fromkeys(workflow.overwrite_configfiles or []))
+    if workflow.config_settings.config or (config and not files):
+        raise InputError("--config has no effect here. Put the setting in the experiment file")
+    if len(files) > 1:
+        raise InputError("give one --configfile. Experiments are never merged")
+    return Path(files[0] if files else Path(workflow.basedir, "workflow/experiments/smoke.yaml"))
+
+
+def _resources(run: Run) -> dict[str, int]:
+    settings = run.settings
+    return {
+        "nodes": settings.nodes,
+        "tasks_per_node": settings.ranks_per_node,
+        "gpu": settings.ranks_per_node if settings.device == "cuda" else 0,
+        "gpu_if_any": settings.ranks_per_node if settings.device == "auto" else 0,
+        "timed_storage": int(run.times_storage),
+    }

@@ -1,0 +1,23 @@
+"""Finds the few columns that tell a study's runs apart."""
+
+from collections.abc import Mapping, Sequence
+
+_DERIVED = ("compile", "accumulation", "global_batch", "warmup_steps", "nvme_dir")
+
+
+def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Columns such that rows equal in these are equal in all, with none to spare.
+
+    Where two columns vary together, the one that follows from others is dropped.
+    """
+
+    def groups(columns: list[str]) -> int:
+        return len({tuple(row[name] for name in columns) for row in rows})
+
+    kept = [name for name in rows[0] if groups([name]) > 1]
+    wanted = groups(kept)
+    for name in sorted(kept[::-1], key=lambda name: "." not in name and name not in _DERIVED):
+        fewer = [other for other in kept if other != name]
+        if groups(fewer) == wanted:
+            kept = fewer
+    return kept

@@ -1,0 +1,24 @@
+"""Says how an experiment's runs ended."""
+
+from collections import Counter
+from pathlib import Path
+
+from shardbench.errors import ANSWERS
+from shardbench.records import parquet
+from shardbench.records.layout import RunFolder
+
+
+def summary(report: Path) -> tuple[bool, str]:
+    """Whether every run ended in an answer, and a text that names those that are not `ok`."""
+    runs = parquet.read(report / "runs.parquet", "runs").to_pylist()
+    counts = Counter(run["status"] for run in runs)
+    lines = [", ".join(f"{count} {status}" for status, count in counts.most_common())]
+    for run in runs:
+        if run["status"] != "ok":
+            log = RunFolder.of(report.parent.parent, run["run_id"]).log
+            lines.append(f"  {run['run_id']} ({run['study']}) {run['status']}: {run['reason']}")
+            lines.append(f"    log: {log}")
+    if len(lines) > 1:
+        lines.append("To measure a run again, delete its folder and repeat the command.")
+    lines.append(f"Report: {report / 'index.html'}")
+    return all(status in ANSWERS for status in counts), "\n".join(lines)

@@ -1,0 +1,26 @@
+"""The options that a profile sets, each as `submitit-<name>`."""
+
+# Snakemake reads these annotations at run time, and understands Optional but not `|`.
+# ruff: noqa: UP045, RUF009
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
+
+
+def _option(text: str, default: object = None, **argparse: str) -> Any:
+    return field(default=default, metadata={"help": text, **argparse})
+
+
+@dataclass
+class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
+    partition: Optional[str] = _option("The Slurm partition.")
+    account: Optional[str] = _option("The account to charge.")
+    qos: Optional[str] = _option("The quality of service.")
+    constraint: Optional[str] = _option("The features that nodes must have.")
+    gpu_type: Optional[str] = _option("The type in --gres=gpu:<type>:<count>.")
+    cpus_per_task: Optional[int] = _option("Cores for each task.", 1)
+    exclusive: bool = _option("Share no node with another job.", False)
+    setup: Optional[list[str]] = _option("Shell lines that run before each job.", nargs="+")
+    sbatch: Optional[list[str]] = _option("Further sbatch options, as name=value.", nargs="+")

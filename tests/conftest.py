@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import needs
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """SHARDBENCH_TEST_REQUIRE lists the needs whose absence is a failure instead of a skip."""
+    for marker in item.iter_markers("needs"):
+        (name,) = marker.args
+        if reason := getattr(needs, name)():
+            required = name in os.environ.get("SHARDBENCH_TEST_REQUIRE", "").split(",")
+            (pytest.fail if required else pytest.skip)(reason)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working directory, with a space in its name."""
+    folder = tmp_path / "my work"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ["SHARDBENCH_TEST_DATA"]).resolve()

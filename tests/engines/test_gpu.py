@@ -1,0 +1,43 @@
+"""The paths that exist only on a GPU, through the ordinary launcher."""
+
+import pytest
+
+from shardbench.launch import supervisor
+from support import plain
+from support.experiments import one_run, run_folder
+from support.ranks import Result
+
+pytestmark = pytest.mark.needs("gpu")
+SMALL = {"model": {"layers": 4, "hidden": 256, "heads": 4}, "accumulation": 2, "device": "cuda"}
+
+
+def launch(**settings):
+    folder = run_folder(one_run(**SMALL | settings))
+    return Result(folder, supervisor.measure(folder, 4))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"clip": 0.5},
+        {"tuned": False},
+        {"offload_param": "cpu", "offload_optimizer": "cpu", "recompute": True},
+        {"offload_param": "nvme", "offload_optimizer": "nvme", "compile": False},
+    ],
+    ids=str,
+)
+def test_fp32_losses_are_those_of_plain_pytorch(here, settings):
+    result = launch(lr=1e-4, **settings)
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=1e-5)
+    assert result.row["peak_device_bytes"] > 0
+
+
+def test_fp16_follows_fp32(here):
+    result = launch(precision="fp16", lr=1e-4, deepspeed={"fp16.initial_scale_power": 10})
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=0.01)
+
+
+def test_the_memory_limit_binds(here):
+    row = launch(device_memory_limit="32MiB", compile=False).row
+    assert row["status"] == "out_of_memory"
+    assert row["device_name"]

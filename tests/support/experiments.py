@@ -1,0 +1,32 @@
+"""Experiments from text or keywords, in the working directory."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from shardbench.experiment import plan
+from shardbench.records.layout import RunFolder
+
+ROOT = Path(__file__).parents[2]
+TINY = {"model": {"layers": 2, "hidden": 32, "heads": 2}, "seq_len": 16, "steps": 6, "device": "cpu"}
+
+
+def write(text, name="experiment.yaml"):
+    path = Path(name)
+    path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+    return path
+
+
+def load(text):
+    return plan.load(write(text))
+
+
+def one_run(job="train", **settings):
+    (run,) = load(json.dumps({"studies": {"only": {"job": job, "set": settings}}})).runs.values()
+    return run
+
+
+def run_folder(run):
+    folder = RunFolder.of(Path("results").absolute(), run.id)
+    folder.write_run(run)
+    return folder

@@ -1,0 +1,92 @@
+"""Faults and checks that a test installs inside each rank."""
+
+import os
+import time
+import weakref
+from pathlib import Path
+
+import torch
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _engine():
+    from shardbench.engines.deepspeed.engine import DeepSpeedEngine
+
+    return DeepSpeedEngine
+
+
+def check_blocks_are_released(_phase):
+    """When the head runs, no copy of a block's gathered weights may be alive."""
+    from shardbench.models.base import Head
+    from shardbench.models.flat import FlatBlock
+
+    gathered = []
+
+    def block(original, self, hidden):
+        gathered.append(weakref.ref(self.flat.untyped_storage()))
+        return original(self, hidden)
+
+    def head(original, *args):
+        # A collective's handle may still hold the last block.
+        alive = sum(storage() is not None for storage in gathered[:-1])
+        assert len(gathered) > 2
+        assert not alive, f"{alive} gathered blocks are still in memory"
+        gathered.clear()
+        return original(*args)
+
+    _wrap(FlatBlock, "forward", block)
+    _wrap(Head, "forward", head)
+
+
+def misplace_offload_key(_phase):
+    """DeepSpeed ignores a key in the wrong section."""
+    from shardbench.engines.deepspeed import config
+
+    def misplace(original, setup):
+        keys = original(setup)
+        return {k.replace("zero_optimization.offload", "offload"): v for k, v in keys.items()}
+
+    _wrap(config, "flat_config", misplace)
+
+
+def flip_a_bit(phase):
+    if phase == "load" and os.environ["RANK"] == "0":
+        path = max(Path("results/scratch").rglob("*optim_states.pt"))
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+
+
+def slow_last_rank(_phase):
+    """Adds 0.2 s to the last rank's optimizer phase."""
+
+    def step(original, engine, batches, mark):
+        def slow_mark(phase):
+            last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+            time.sleep(0.2 if phase == "optimizer" and last else 0)
+            mark(phase)
+
+        return original(engine, batches, slow_mark)
+
+    _wrap(_engine(), "train_step", step)
+
+
+def slow_saves(_phase):
+    """Adds 3 s to each save."""
+    _wrap(_engine(), "save", lambda original, *args: (time.sleep(3), original(*args)))
+
+
+def exhaust_memory(_phase):
+    if os.environ["RANK"] == "1":
+        _wrap(_engine(), "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+
+
+def allow_fp16(_phase):
+    """DeepSpeed refuses fp16 on CPUs that only emulate it, which is good enough for a test."""
+    from deepspeed.accelerator import get_accelerator
+
+    type(get_accelerator()).is_fp16_supported = lambda _: True

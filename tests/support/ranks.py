@@ -1,0 +1,82 @@
+"""Runs real jobs on ranks that are forked from one warm process, which saves importing torch and
+DeepSpeed each time. The tests in launch/ and workflow/ start their ranks the ordinary way."""
+
+import multiprocessing
+import os
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from unittest import mock
+
+from shardbench.launch import node, supervisor
+from shardbench.records import parquet
+from shardbench.records.layout import RunFolder
+from support.experiments import TINY, one_run, run_folder
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["shardbench.jobs.__main__", "shardbench.engines.deepspeed.engine", "torch._dynamo", "pandas"]
+)
+
+
+@dataclass
+class Result:
+    folder: RunFolder
+    row: dict
+
+    def table(self, name):
+        return parquet.read(self.folder.table(name), name).to_pandas()
+
+    @property
+    def losses(self):
+        assert self.row["status"] == "ok", self.row["reason"]
+        return list(self.table("steps").query("rank == 0 and phase == 'train'")["loss"])
+
+
+def measure(job="train", *, before=None, **settings):
+    """Each rank first calls `before`, a function from support.hooks, with the phase's name."""
+    folder = run_folder(one_run(job, **(TINY | settings)))
+
+    def run_phase(folder, run, phase, _node, shared):
+        ranks = [
+            _CONTEXT.Process(target=_rank, args=(folder, phase, shared, index, os.getcwd(), before))
+            for index in range(run.settings.ranks)
+        ]
+        for rank in ranks:
+            rank.start()
+        while (alive := [r.sentinel for r in ranks if r.is_alive()]) and not _failed(ranks):
+            wait(alive)
+        failed = _failed(ranks)
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+        return not failed
+
+    def run_nodes(folder, run, cores):
+        with supervisor.rendezvous(run, cores) as meeting:
+            if node.main(folder, meeting):
+                raise supervisor.first_cause(folder.read_notes("fault"), 1)
+
+    with (
+        mock.patch.object(node, "_run_phase", run_phase),
+        mock.patch.object(supervisor, "_run_nodes", run_nodes),
+    ):
+        supervisor.measure(folder, 1)
+    (row,) = parquet.read(folder.record, "runs").to_pylist()
+    return Result(folder, row)
+
+
+def _failed(ranks):
+    return any(rank.exitcode for rank in ranks)
+
+
+def _rank(folder, phase, environment, index, directory, before):
+    import torch
+
+    from shardbench.jobs.__main__ import main
+
+    os.chdir(directory)
+    os.environ.update(environment, RANK=str(index), LOCAL_RANK=str(index))
+    torch.set_num_threads(1)
+    if before:
+        before(phase)
+    main(str(folder.settings), phase)
