@@ -62,7 +62,7 @@ def test_fp32_losses_are_those_of_plain_pytorch(here, settings):
 def test_bf16_follows_fp32(here, stage):
     result = measure(precision="bf16", zero_stage=stage, ranks_per_node=2, accumulation=2)
     reference = plain.losses(result.folder.read_run())
-    assert result.losses == pytest.approx(reference, abs=0.02)
+    assert result.losses == pytest.approx(reference, abs=0.005)
     assert result.losses != pytest.approx(reference, abs=1e-6)
 
 
@@ -78,11 +78,12 @@ def test_fp16_steps_that_overflow_are_marked_and_not_timed(here):
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"compile": True}], ids=str)
 def test_tuned_zero3_frees_gathered_weights(here, options):
+    at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     result = measure(
         model={"layers": 4, "hidden": 128, "heads": 4},
         steps=3,
         ranks_per_node=2,
-        deepspeed={"zero_optimization.stage3_max_reuse_distance": 0},
+        deepspeed={"zero_optimization": at_once},
         before=hooks.check_blocks_are_released,
         **options,
     )

@@ -8,7 +8,12 @@ from shardbench.experiment import plan
 from shardbench.records.layout import RunFolder
 
 ROOT = Path(__file__).parents[2]
-TINY = {"model": {"layers": 2, "hidden": 32, "heads": 2}, "seq_len": 16, "steps": 6, "device": "cpu"}
+TINY = {
+    "model": {"layers": 2, "hidden": 32, "heads": 2},
+    "seq_len": 16,
+    "steps": 6,
+    "device": "cpu",
+}
 
 
 def write(text, name="experiment.yaml"):

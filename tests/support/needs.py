@@ -37,7 +37,9 @@ def gpu():
 
 def data():
     found = (Path(os.environ.get("SHARDBENCH_TEST_DATA", "/none")) / "wikitext-2").is_dir()
-    return None if found else "SHARDBENCH_TEST_DATA does not name a folder with wikitext-2/ and qqp/"
+    return (
+        None if found else "SHARDBENCH_TEST_DATA does not name a folder with wikitext-2/ and qqp/"
+    )
 
 
 @cache

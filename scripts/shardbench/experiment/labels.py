@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-_DERIVED = ("compile", "accumulation", "global_batch", "warmup_steps", "nvme_dir")
+_DERIVED = ("compile", "overhead_steps", "accumulation", "global_batch", "warmup_steps", "nvme_dir")
 
 
 def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:

@@ -21,7 +21,7 @@ class DeepSpeedEngine:
         settings = setup.settings
         if settings.precision == "fp16" and not get_accelerator().is_fp16_supported():
             raise RunError("unsupported", "DeepSpeed refuses fp16 on this CPU. Use bf16 or a GPU")
-        workarounds.skip_shared_memory_operator()
+        workarounds.install()
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())
         keys = config.flat_config(setup)
