@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +18,9 @@ class Block(nn.Module):
 
     def compute(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def compile_compute(self) -> None:
+        self.compute = torch.compile(self.compute, dynamic=False)  # type: ignore[method-assign]
 
     def forward(self, hidden: Tensor) -> Tensor:
         # Recomputation and compilation apply to `compute`, inside the hooks with which an engine

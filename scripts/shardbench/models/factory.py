@@ -47,7 +47,7 @@ def prepare(model: Model, settings: Settings, device: torch.device) -> None:
         assert isinstance(block, Block)
         block.recompute = settings.recompute
         if compiled:
-            block.compute = torch.compile(block.compute, dynamic=False, fullgraph=True)  # type: ignore[method-assign]
+            block.compile_compute()
 
 
 def initial_weight(settings: Settings, model: Model, name: str, device: torch.device) -> Tensor:

@@ -37,9 +37,13 @@ class FlatBlock(Block):
         super().__init__()
         self.layout = layout
         self.flat = nn.Parameter(torch.empty(sum(layout.sizes)))
+        self._run = layout.apply
 
     def compute(self, hidden: Tensor) -> Tensor:
-        return self.layout.apply(self.flat, hidden)
+        return self._run(self.flat, hidden)
+
+    def compile_compute(self) -> None:
+        self._run = torch.compile(self.layout.apply, dynamic=False, fullgraph=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Autograd would keep views of the gathered weights, and so defeat their release.
