@@ -80,7 +80,7 @@ def test_fp16_steps_that_overflow_are_marked_and_not_timed(here):
 def test_tuned_zero3_frees_gathered_weights(here, options):
     at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     result = measure(
-        model={"layers": 10, "hidden": 128, "heads": 4},
+        model={"layers": 17, "hidden": 128, "heads": 4},
         steps=3,
         ranks_per_node=2,
         deepspeed={"zero_optimization": at_once},

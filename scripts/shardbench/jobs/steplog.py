@@ -96,8 +96,9 @@ class StepLog:
             }
             | {f"{phase}_seconds": value for phase, value in phases.items()}
         )
+        total = f"/{settings.steps}" if step.number <= settings.steps else " (overhead)"
         self._rank.say(
-            f"step {step.number}/{settings.steps}  loss {loss:.4f}  "
+            f"step {step.number}{total}  loss {loss:.4f}  "
             f"{settings.tokens_per_step / seconds:,.0f} tokens/s"
             + ("  skipped: overflow" if step.skipped else "")
         )

@@ -1,7 +1,7 @@
 """The frame that every architecture fills."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from shardbench.experiment.shapes import Shape
 from shardbench.models import loss
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    # These two debugging aids of the compiler cost host time at every kernel launch.
+    options: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Block(nn.Module):
@@ -20,15 +26,18 @@ class Block(nn.Module):
         raise NotImplementedError
 
     def compile_compute(self) -> None:
-        self.compute = torch.compile(self.compute, dynamic=False)  # type: ignore[method-assign]
+        self.compute = compiled(self.compute)  # type: ignore[method-assign]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # Recomputation and compilation apply to `compute`, inside the hooks with which an engine
-        # gathers and frees the block's parameters.
+        return self.maybe_recomputed(self.compute, hidden)
+
+    def maybe_recomputed(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        # Recomputation and compilation apply inside the hooks with which an engine gathers and
+        # frees the block's parameters.
         if self.recompute and self.training:
-            output: Tensor = checkpoint(self.compute, hidden, use_reentrant=False)
+            output: Tensor = checkpoint(function, *inputs, use_reentrant=False)
             return output
-        return self.compute(hidden)
+        return function(*inputs)
 
 
 class Head(nn.Module):

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
 from shardbench.files import digest_value
@@ -23,6 +24,15 @@ def compiles(settings: Settings, device: torch.device) -> bool:
     return settings.compile
 
 
+def blocks_per_unit(shape: Shape) -> int:
+    """How many blocks share a flat parameter.
+
+    Up to four, while that leaves eight units to overlap with their gathers and a unit stays below
+    DeepSpeed's own default bucket.
+    """
+    return max(1, min(4, shape.layers // 8, 400_000_000 // costs.block_parameters(shape)))
+
+
 def layout(shape: Shape) -> Layout:
     return Layout(partial(ARCHITECTURES[shape.arch].block, shape))
 
@@ -31,7 +41,12 @@ def build(shape: Shape, flat: Layout | None = None) -> Model:
     """The modules. An engine then calls `prepare`, and fills them from `initial_weight`."""
     parts = ARCHITECTURES[shape.arch]
     embedding = parts.embedding(shape)
-    blocks = [FlatBlock(flat) if flat else parts.block(shape) for _ in range(shape.layers)]
+    layers, size = range(shape.layers), blocks_per_unit(shape)
+    blocks: list[Block] = (
+        [FlatBlock(flat, layers[first : first + size]) for first in layers[::size]]
+        if flat
+        else [parts.block(shape) for _ in layers]
+    )
     head = parts.head(shape)
     if shape.tied:
         head.logits.weight = embedding.get_parameter("tokens.weight")
@@ -55,11 +70,15 @@ def initial_weight(settings: Settings, model: Model, name: str, device: torch.de
 
     So an engine can fill one parameter at a time, in any order, on any number of ranks.
     """
-    path = name.rpartition(".")[0]
-    owner = model.get_submodule(path)
+    owner = model.get_submodule(name.rpartition(".")[0])
     if isinstance(owner, FlatBlock):
-        shapes = owner.layout.shapes.items()
-        return torch.cat([_draw(settings, f"{path}.{n}", s, device).flatten() for n, s in shapes])
+        return torch.cat(
+            [
+                _draw(settings, f"blocks.{layer}.{part}", size, device).flatten()
+                for layer in owner.layers
+                for part, size in owner.layout.shapes.items()
+            ]
+        )
     return _draw(settings, name, model.get_parameter(name).shape, device)
 
 

@@ -1,8 +1,8 @@
-"""A block whose weights are one flat parameter.
+"""Blocks whose weights are one flat parameter.
 
-ZeRO-3 spends about a third of a millisecond of Python on each parameter in each pass, which at
-small micro-batches is more than the GPU spends. A flat block costs that once instead of twelve
-times, and its gather and its gradient's reduction are one collective each, with nothing to pack.
+ZeRO-3 spends Python time on every parameter and every module in each pass, and at small
+micro-batches that is more than the GPU spends. A few blocks in one flat parameter pay it once, and
+their gather and their gradient's reduction are one collective each, with nothing to pack.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from shardbench.models.base import Block
+from shardbench.models.base import Block, compiled
 
 _Place = tuple[torch.Size, tuple[int, ...], int]
 
@@ -33,17 +33,23 @@ class Layout:
 
 
 class FlatBlock(Block):
-    def __init__(self, layout: Layout) -> None:
+    """The model's consecutive blocks with the numbers in `layers`."""
+
+    def __init__(self, layout: Layout, layers: range) -> None:
         super().__init__()
         self.layout = layout
-        self.flat = nn.Parameter(torch.empty(sum(layout.sizes)))
+        self.layers = layers
+        self.flat = nn.Parameter(torch.empty(len(layers) * sum(layout.sizes)))
         self._run = layout.apply
 
     def compute(self, hidden: Tensor) -> Tensor:
-        return self._run(self.flat, hidden)
+        count = len(self.layers)
+        for weights in self.flat.chunk(count) if count > 1 else [self.flat]:
+            hidden = self.maybe_recomputed(self._run, weights, hidden)
+        return hidden
 
     def compile_compute(self) -> None:
-        self._run = torch.compile(self.layout.apply, dynamic=False, fullgraph=True)
+        self._run = compiled(self.layout.apply)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Autograd would keep views of the gathered weights, and so defeat their release.
@@ -59,7 +65,7 @@ class FlatBlock(Block):
             return tensor.detach()
 
         with saved_tensors_hooks(pack, self._unpack):
-            return super().forward(hidden)
+            return self.compute(hidden)
 
     def _unpack(self, saved: Tensor | _Place) -> Tensor:
         if isinstance(saved, Tensor):

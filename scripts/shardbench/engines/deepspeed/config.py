@@ -53,7 +53,7 @@ def uses_deepspeed_adam(setup: Setup) -> bool:
 def _parameters_on_nvme(settings: Settings) -> dict[str, Any]:
     largest = costs.largest_parameter(settings.model)
     if tuning.applies(settings):
-        largest = max(largest, costs.block_parameters(settings.model))
+        largest = max(largest, tuning.unit_parameters(settings))
     return {
         # By default the first billion parameters of each rank stay in host memory.
         "zero_optimization.offload_param.max_in_cpu": 0,

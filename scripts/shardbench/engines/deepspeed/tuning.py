@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
+from shardbench.models.factory import blocks_per_unit
 
 _SMALLEST_BUCKET = 5_000_000
 
@@ -17,15 +18,20 @@ def applies(settings: Settings) -> bool:
     return settings.tuned and settings.zero_stage == 3
 
 
+def unit_parameters(settings: Settings) -> int:
+    return blocks_per_unit(settings.model) * costs.block_parameters(settings.model)
+
+
 def keys(settings: Settings) -> dict[str, Any]:
     tuned: dict[str, Any] = {"timers.throughput.enabled": False}  # it waits for the device
     if applies(settings):
-        block = costs.block_parameters(settings.model)
         tuned |= {
             # Its replacement for F.linear cannot be compiled. Flat blocks do its job themselves.
             "zero_optimization.memory_efficient_linear": False,
             # A bucket of one flat gradient is reduced where it lies, which saves two copies.
-            "zero_optimization.reduce_bucket_size": max(block, _SMALLEST_BUCKET),
+            "zero_optimization.reduce_bucket_size": max(
+                unit_parameters(settings), _SMALLEST_BUCKET
+            ),
             "zero_optimization.contiguous_gradients": False,
         }
     return tuned
