@@ -8,7 +8,7 @@ from support.experiments import one_run, run_folder
 from support.ranks import Result
 
 pytestmark = pytest.mark.needs("gpu")
-SMALL = {"model": {"layers": 4, "hidden": 256, "heads": 4}, "accumulation": 2, "device": "cuda"}
+SMALL = {"model": {"layers": 16, "hidden": 256, "heads": 4}, "accumulation": 2, "device": "cuda"}
 
 
 def launch(**settings):
