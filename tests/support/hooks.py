@@ -90,3 +90,35 @@ def allow_fp16(_phase):
     from deepspeed.accelerator import get_accelerator
 
     type(get_accelerator()).is_fp16_supported = lambda _: True
+
+
+def allow_dummy_step(_phase):
+    from shardbench.engines.deepspeed import workarounds
+
+    workarounds.skip_dummy_step = lambda: None
+
+
+def allow_shared_memory_operator(_phase):
+    import deepspeed
+    from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
+
+    from shardbench.engines.deepspeed import workarounds
+
+    def load(*_):
+        raise RuntimeError("DeepSpeed would compile the operator")
+
+    workarounds.skip_shared_memory_operator = lambda: None
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = True  # as on any machine with g++
+    ShareMemCommBuilder.load = load
+
+
+def leave_a_build_lock(_phase):
+    from shardbench.engines.deepspeed import operators
+
+    folder = operators._cache(torch.device("cpu")) / "async_io"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "lock").touch()
+
+
+def hide_gpus(_phase):
+    torch.cuda.device_count = lambda: 0

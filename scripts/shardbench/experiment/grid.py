@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,13 +33,14 @@ class Study:
         """The number of runs before any is excluded, known without expanding the grid."""
         return (math.prod(map(len, self.axes.values())) + len(self.include)) * self.repeats
 
-    def variations(self, defaults: Layer) -> list[Layer]:
-        """What each cell changes of `base`. `defaults` fills in for `exclude` what is not set."""
+    def variations(self, complete: Callable[[Layer], Layer]) -> list[Layer]:
+        """What each cell changes of `base`. `complete` fills in, for `exclude`, what is not set."""
         cells = [overlay(*values) for values in itertools.product(*self.axes.values())]
         if not self.axes and self.include:
             cells = []
-        kept = [cell for cell in cells if not self._excluded(overlay(defaults, self.base, cell))]
-        return kept + self.include
+        if self.exclude:
+            cells = [c for c in cells if not self._excluded(complete(overlay(self.base, c)))]
+        return cells + self.include
 
     def _excluded(self, cell: Layer) -> bool:
         return any(

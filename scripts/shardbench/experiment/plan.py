@@ -12,7 +12,7 @@ from shardbench.experiment import document
 from shardbench.experiment.document import Node
 from shardbench.experiment.grid import Study, overlay, read_study
 from shardbench.experiment.layers import Layer, read_layer
-from shardbench.experiment.resolve import DEFAULTS, resolve
+from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.run import Run
 
 MAX_RUNS = 100_000
@@ -72,8 +72,7 @@ class _Expander:
     sources: Sources
 
     def runs(self, study: Study) -> list[Run]:
-        defaults = DEFAULTS.__dict__ | {"model": DEFAULTS.model.model_dump()}
-        cells = study.variations(defaults)
+        cells = study.variations(lambda cell: completed(cell, self.sources.vocab))
         if not cells:
             raise study.node.error("`exclude` removes every cell of the grid")
         return [run for cell in cells for run in self._repeats(study, cell)]

@@ -1,5 +1,6 @@
 """Completes one grid cell into Settings, and refuses combinations that cannot run."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,21 @@ def resolve(cell: Layer, job: Job, vocab_of: Callable[[str], int | None]) -> Set
     settings = Settings.model_construct(**values)
     _check(settings)
     return settings
+
+
+def completed(cell: Layer, vocab_of: Callable[[str], int | None]) -> Layer:
+    """The cell with its defaults and, as far as they follow, its derived values.
+
+    Unlike `resolve` it accepts a cell that cannot run, which is what `exclude` is for.
+    """
+    given = {key: value for key, value in cell.items() if value is not None}
+    values = DEFAULTS.__dict__ | dict.fromkeys(("accumulation", "global_batch")) | given
+    values["model"] = DEFAULTS.model.model_dump() | given.get("model", {})
+    with contextlib.suppress(InputError):
+        values |= _batch(given, values["nodes"] * values["ranks_per_node"])
+    with contextlib.suppress(InputError):
+        values["model"] |= _shape(given, values["seq_len"], values["tokenizer"], vocab_of).__dict__
+    return values
 
 
 def _within(name: str, given: Layer) -> dict[str, Any]:

@@ -1,0 +1,50 @@
+import errno
+import os
+
+import psutil
+import pytest
+
+from shardbench.checkpointing import ceiling, disk
+from shardbench.records.provenance import filesystem
+
+
+def test_making_durable_flushes_every_file_and_folder(tmp_path, monkeypatch):
+    file = tmp_path / "save/tag/shard"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(b"x")
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda fd: flushed.append(os.fstat(fd).st_ino))
+    disk.make_durable(tmp_path / "save")
+    assert sorted(flushed) == sorted(path.stat().st_ino for path in (file, *file.parents[:3]))
+
+
+def test_a_read_after_eviction_comes_from_the_disk(tmp_path):
+    if filesystem(tmp_path) not in ("ext4", "xfs"):
+        pytest.skip("reads are only counted on a local disk")
+    file = tmp_path / "shard"
+    file.write_bytes(os.urandom(1 << 22))
+    disk.make_durable(tmp_path)
+    disk.evict(tmp_path)
+    before = psutil.Process().io_counters().read_bytes
+    file.read_bytes()
+    assert psutil.Process().io_counters().read_bytes - before >= 1 << 22
+
+
+@pytest.mark.parametrize("refuse_direct", [False, True])
+def test_the_probe_file_is_written_in_full(tmp_path, monkeypatch, refuse_direct):
+    real_open = os.open
+
+    def refusing(path, flags, *mode):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "no direct I/O here")
+        return real_open(path, flags, *mode)
+
+    if refuse_direct:
+        monkeypatch.setattr(os, "open", refusing)
+    file = ceiling.ProbeFile(tmp_path / "probe", 1_000_003)
+    file.write()
+    file.read()
+    content = (tmp_path / "probe").read_bytes()
+    assert 0.9e6 < len(content) == file.size
+    assert bytes(64) not in content
+    assert not (refuse_direct and file.direct)

@@ -1,0 +1,114 @@
+"""Text files as people save them."""
+
+import gzip
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardbench.data import cache, text, tokenizers
+from shardbench.data.samples import Samples
+from shardbench.data.sources import Sources
+from shardbench.errors import InputError
+
+TEXT = "The café is open.\n\nThe 東京 café is not.\n"
+
+
+def tokens_of(content, tokenizer="bytes", vocab=256, name="text.txt"):
+    Path(name).write_bytes(content)
+    cache.build(Sources(Path()).corpus(name, tokenizer, vocab), Path("tokens"))
+    return cache.load(Path("tokens"), 1).tolist()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        b"\xfe\xff" + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16"), mtime=0),
+    ],
+    ids=["plain", "bom", "utf-16", "utf-16-be", "utf-32", "crlf", "cr", "gzip"],
+)
+@pytest.mark.parametrize("block", [5, 1000])
+def test_every_form_gives_the_same_tokens(here, content, block):
+    with mock.patch.object(text, "_BLOCK", block):
+        assert tokens_of(content) == list(TEXT.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("fine\ncafé\n".encode("cp1252"), "a.txt", "line 2: not UTF-8 text"),
+        ("no mark".encode("utf-16-le"), "a.txt", "line 1: a NUL byte"),
+        (b" \n", "a.txt", "is empty"),
+        (gzip.compress(b"cut short" * 99, mtime=0)[:-12], "a.txt.gz", "cannot read"),
+        (b'{"text": "a"}', "a.jsonl", "only plain text"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(here, content, name, message):
+    with pytest.raises(InputError, match=message):
+        tokens_of(content, name=name)
+    assert [path.name for path in here.iterdir()] == [name]
+
+
+def test_words_are_numbered_by_frequency_and_the_rarest_share_zero(here):
+    assert tokens_of(b"b a a c a b d", "words", vocab=3) == [2, 1, 1, 0, 1, 2, 0]
+
+
+def test_a_file_edited_after_planning_is_not_cached_under_its_old_digest(here):
+    Path("a.txt").write_text("before")
+    corpus = Sources(Path()).corpus("a.txt", "bytes", 256)
+    Path("a.txt").write_text("after")
+    with pytest.raises(InputError, match="has changed"):
+        cache.build(corpus, Path("tokens"))
+    assert not Path("tokens").exists()
+
+
+def test_a_path_may_start_at_the_experiment_unless_that_is_ambiguous(here):
+    Path("study").mkdir()
+    Path("study/a.txt").write_text("beside")
+    assert Sources(Path("study")).corpus("a.txt", "bytes", 256).file == here / "study/a.txt"
+    Path("a.txt").write_text("here")
+    with pytest.raises(InputError, match="Give the full path"):
+        Sources(Path("study")).corpus("a.txt", "bytes", 256)
+
+
+def test_the_builtin_text_repeats_no_paragraph():
+    paragraphs = text.builtin().strip().split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+@given(st.lists(st.text("ab \n.", max_size=8)))
+def test_cutting_between_words_loses_and_splits_nothing(pieces):
+    cut = list(tokenizers._between_words(pieces))
+    assert "".join(cut) == "".join(pieces)
+    assert [word for piece in cut for word in piece.split()] == "".join(pieces).split()
+
+
+@pytest.mark.needs("data")
+@pytest.mark.needs("hub")
+def test_wikitext_in_pieces_has_the_tokens_of_the_whole(here, real_data):
+    file, name = real_data / "wikitext-2/valid.txt", "hf:openai-community/gpt2"
+    corpus = Sources(Path()).corpus(str(file), name, 0)
+    whole = tokenizers.load_hf(corpus.tokenizer.file).encode(file.read_text()).ids
+    assert corpus.vocab == 50257
+    assert tokens_of(file.read_bytes(), name) == whole
+
+
+@given(st.integers(1, 9), st.integers(1, 20), st.integers(0, 99), st.data())
+def test_an_epoch_holds_every_window_once_however_it_is_taken(seq_len, windows, seed, data):
+    samples = Samples(np.arange(windows * seq_len + 1, dtype=np.uint32), seq_len, seed)
+    inputs, targets = samples.take(0, 2 * windows)
+    assert (targets == inputs + 1).all()
+    for epoch in np.split(inputs, 2):
+        assert sorted(epoch.flatten()) == list(range(windows * seq_len))
+    start = data.draw(st.integers(0, 2 * windows - 1))
+    assert (samples.take(start, 1)[0] == inputs[start]).all()

@@ -1,0 +1,112 @@
+"""The executor on a workflow of its own, on a real Slurm with accounting."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.cluster import Cluster, wait_until
+from support.experiments import write
+from support.workflow import SNAKEMAKE
+
+pytestmark = pytest.mark.needs("slurm")
+
+SNAKEFILE = """
+rule describe:
+    output: "out/job.txt"
+    resources: nodes=2, tasks_per_node=2, gpu=2, runtime=7, mem_mb=300
+    shell: "(scontrol show job $SLURM_JOB_ID; echo $GREETING) > {output}"
+
+rule python:
+    output: "python.txt"
+    run:
+        import socket
+        open(output[0], "w").write(socket.gethostname())
+
+rule fail:
+    output: "fail.txt"
+    shell: "touch {output}; exit 3"
+
+rule sleep:
+    output: "sleep.txt"
+    shell: "sleep 600"
+"""
+COMMAND = (SNAKEMAKE, "--executor=submitit", "--jobs=4")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(accounting=True) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _snakefile(here):
+    write(SNAKEFILE, "Snakefile")
+
+
+def test_the_profile_and_the_resources_reach_slurm(cluster):
+    Path("site").mkdir()
+    profile = """
+        submitit-partition: other
+        submitit-account: physics
+        submitit-qos: normal
+        submitit-constraint: fast
+        submitit-gpu-type: standin
+        submitit-cpus-per-task: 3
+        submitit-exclusive: true
+        submitit-setup: ["WORD='hello there' # a comment", 'export GREETING="$WORD"']
+        submitit-sbatch: ["comment=a b; $(touch injected)"]
+    """
+    write(profile, "site/config.yaml")
+    done = cluster.run(*COMMAND, "--profile=site", "describe", "python", check=False)
+    assert done.returncode == 0, done.stderr
+    job = Path("out/job.txt").read_text()
+    for expected in (
+        "Partition=other",
+        "Account=physics",
+        "QOS=normal",
+        "Features=fast",
+        "gpu:standin:2",
+        "NumNodes=2",
+        "NumTasks=4",
+        "CPUs/Task=3",
+        "OverSubscribe=NO",
+        "TimeLimit=00:07:00",
+        "MinMemoryNode=300M",
+        "Comment=a b; $(touch injected)",
+        "hello there",
+    ):
+        assert expected in job
+    assert not Path("injected").exists()
+    assert Path("python.txt").read_text().startswith("node")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["fail"], "ended as FAILED"),
+        (["python", "--submitit-setup", "false"], "ended as FAILED"),
+        (["python", "--submitit-partition=nowhere"], "invalid partition"),
+        (["python", "--submitit-qos=normal\ntouch injected"], "one line"),
+    ],
+)
+def test_a_job_that_fails_or_is_refused_fails_the_workflow(cluster, options, message):
+    done = cluster.run(*COMMAND, *options, check=False)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert not [*Path().glob("*.txt"), *Path().glob("injected")]
+
+
+def test_a_requeued_job_is_waited_for_and_ctrl_c_cancels_only_ours(cluster):
+    other = cluster.run("sbatch", "--parsable", "--wrap=sleep 600").stdout.strip()
+    driver = subprocess.Popen(cluster.on("head", *COMMAND, "sleep"), env=cluster.environment)
+    (ours,) = wait_until(lambda: set(cluster.queue("--states=R")) - {other}, "our job")
+    cluster.run("scontrol", "requeue", ours)
+    wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
+    with pytest.raises(subprocess.TimeoutExpired):
+        driver.wait(4)
+    driver.send_signal(signal.SIGINT)
+    driver.wait(60)
+    wait_until(lambda: cluster.queue() == [other], "our job, and only ours, to go")

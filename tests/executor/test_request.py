@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import pytest
+
+from snakemake_executor_plugin_submitit import ExecutorSettings, request, slurm
+from snakemake_executor_plugin_submitit.executor import Executor, _Submission
+
+
+@pytest.mark.parametrize(
+    ("resources", "site", "gres"),
+    [
+        ({"gpu_if_any": 2}, {}, None),
+        ({"gpu_if_any": 2}, {"partition": "big"}, "gpu:2"),
+        ({"gpu_if_any": 2}, {"gpu_type": "a100"}, "gpu:a100:2"),
+        ({"gpu": 1}, {}, "gpu:1"),
+        ({"gpu": 0, "gpu_if_any": 0}, {"partition": "big", "gpu_type": "a100"}, None),
+    ],
+)
+def test_optional_gpus_follow_the_partition(monkeypatch, resources, site, gres):
+    monkeypatch.setattr(slurm, "_ask", lambda *_: "cpu* (null)\nbig gpu:a100:4(S:0-1)\n")
+    slurm.has_gpus.cache_clear()
+    assert request.parameters("job", resources, ExecutorSettings(**site))["gres"] == gres
+
+
+@pytest.mark.parametrize(
+    ("outcome", "patience", "ending"),
+    [("success", 60, "COMPLETED"), ("error", 60, "FAILED"), (None, 60, None), (None, -1, "LOST")],
+)
+def test_a_job_that_slurm_has_forgotten(tmp_path, outcome, patience, ending):
+    import submitit
+
+    job = submitit.SlurmJob(tmp_path, "7")
+    if outcome:
+        submitit.core.utils.cloudpickle_dump((outcome, 0), job.paths.result_pickle)
+    settings = SimpleNamespace(execution_settings=SimpleNamespace(latency_wait=patience))
+    executor = SimpleNamespace(workflow=settings)
+    assert Executor._ending(executor, _Submission(tmp_path, job), {"8": "RUNNING"}) == ending

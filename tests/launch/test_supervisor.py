@@ -1,0 +1,79 @@
+"""The real launcher, with its processes killed under it."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from shardbench.launch import slurm, supervisor
+from shardbench.records import parquet
+from support.cluster import wait_until
+from support.experiments import TINY, one_run, run_folder
+
+
+@pytest.fixture
+def endless(here):
+    """A launcher, its folder and its two ranks."""
+    folder = run_folder(one_run(**TINY | {"steps": 10**6, "ranks_per_node": 2}))
+    with folder.log.open("w") as log:
+        command = [sys.executable, "-m", "shardbench.launch", folder.settings, "2"]
+        launcher = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def ranks():
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        found = [process for process in family if "shardbench.jobs" in command_line(process)]
+        return len(found) == 2 and found
+
+    yield launcher, folder, wait_until(ranks, "two ranks")
+    launcher.kill()
+    launcher.wait()
+
+
+def command_line(process):
+    """Empty once the process has ended."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def test_a_killed_rank_ends_the_run_as_a_row(endless):
+    launcher, folder, ranks = endless
+    wait_until(lambda: "step 2/" in folder.log.read_text(), "training")
+    ranks[1].kill()
+    assert launcher.wait(60) == 0
+    (row,) = parquet.read(folder.record, "runs").to_pylist()
+    assert row["status"] == "failed"
+    assert "was ended by signal 9" in row["reason"]
+    assert not command_line(ranks[0])
+    assert {p.name for p in folder.path.iterdir()} == {"log.txt", "run.parquet", "settings.json"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_launcher_leaves_no_rank_and_no_record(endless, number):
+    launcher, folder, ranks = endless
+    launcher.send_signal(number)
+    assert launcher.wait(60) != 0
+    wait_until(lambda: not any(map(command_line, ranks)), "the ranks to end")
+    assert not folder.record.exists()
+
+
+def test_the_cause_is_not_a_peers_lost_connection():
+    def cause(*faults):
+        keys = ("status", "reason", "sudden", "time")
+        return str(supervisor.first_cause([dict(zip(keys, f, strict=True)) for f in faults], 1))
+
+    peer = ("failed", "connection reset", False, 1)
+    assert cause(peer, ("failed", "killed", True, 2)) == "killed"
+    assert cause(peer, ("out_of_memory", "full", False, 2)) == "full"
+    assert cause(peer, ("failed", "earlier", False, 0)) == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("0:59", 59), ("1:02:03", 3723), ("2-00:00:01", 172801), ("UNLIMITED", None)],
+)
+def test_slurms_durations(text, seconds):
+    assert slurm.parse_duration(text) == seconds

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardbench.experiment import costs
+from shardbench.experiment.settings import Settings
+from shardbench.experiment.shapes import Shape
+from shardbench.models import factory, loss
+from support import plain
+
+SHAPE = Shape(layers=2, hidden=32, heads=4, vocab=300, positions=16)
+BATCH = torch.randint(300, (3, 17), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_formulas_count_the_real_model(tied):
+    shape = SHAPE.model_copy(update={"tied": tied})
+    model = plain.model(Settings(model=shape))
+    assert sum(p.numel() for p in model.parameters()) == costs.parameters(shape)
+    math_kernel = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with math_kernel, FlopCounterMode(display=False) as counter:
+        model(BATCH[:, :-1], BATCH[:, 1:]).backward()
+    assert counter.get_total_flops() == costs.flops_per_token(shape, 16) * 3 * 16
+
+
+def test_gpt2_has_the_loss_of_transformers_gpt2():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=32, n_layer=2, n_head=4)
+    theirs = transformers.GPT2LMHeadModel(config).eval()
+    ours = factory.build(SHAPE)
+    with torch.no_grad():
+        for own, other in zip(ours.parameters(), theirs.named_parameters(), strict=True):
+            name, weight = other
+            weight.normal_(std=0.3)
+            own.copy_(weight.T if ".h." in name and weight.dim() == 2 else weight)
+        expected = loss.plain(theirs(BATCH[:, :-1]).logits, BATCH[:, 1:])
+        assert ours(BATCH[:, :-1], BATCH[:, 1:]).item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_lean_loss_is_the_plain_loss(monkeypatch, dtype):
+    monkeypatch.setattr(loss, "_CHUNK_ELEMENTS", 300 * 7)
+    results = []
+    for function in (loss.plain, loss.Lean(compiled=False)):
+        source = torch.randn(
+            3, 17, 300, generator=torch.Generator().manual_seed(1)
+        ).requires_grad_()
+        value = function((source * 5).to(dtype), BATCH)
+        (value * 128).backward()
+        results.append((value, source.grad))
+    torch.testing.assert_close(*results, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
+
+
+def test_the_seed_decides_the_weights():
+    first, again, other = (
+        plain.model(Settings(seed=seed)).head.logits.weight for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)

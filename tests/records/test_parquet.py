@@ -1,0 +1,78 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardbench.errors import InputError
+from shardbench.experiment.settings import Settings
+from shardbench.records import parquet, summary
+from shardbench.records.schemas import SCHEMAS, SETTINGS, VERSION_KEY
+from support.experiments import ROOT
+
+VALUES = {
+    pa.string(): st.text(max_size=5),
+    pa.int64(): st.integers(-(2**63), 2**63 - 1),
+    pa.float64(): st.floats(allow_nan=False),
+    pa.bool_(): st.booleans(),
+    pa.list_(pa.string()): st.lists(st.text(max_size=3), max_size=2),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+@given(data=st.data())
+def test_rows_come_back_as_they_were(tmp_path_factory, name, data):
+    row = st.fixed_dictionaries(
+        {field.name: st.none() | VALUES[field.type] for field in SCHEMAS[name]}
+    )
+    rows = data.draw(st.lists(row, max_size=2))
+    path = tmp_path_factory.getbasetemp() / "table.parquet"
+    parquet.write(path, parquet.from_rows(name, rows))
+    assert parquet.read(path, name).to_pylist() == rows
+    assert pq.read_schema(path).metadata[VERSION_KEY] == b"1"
+
+
+def test_every_setting_is_a_column():
+    assert [field.name for field in SETTINGS if "." not in field.name] == list(
+        Settings.model_fields
+    )
+    assert set(Settings().columns("train")) == {field.name for field in SETTINGS}
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "steps.parquet"
+    parquet.write(path, parquet.from_rows("steps", [{"step": 1}]))
+
+    def half(_table, file, **_):
+        file.write(b"PAR1")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(pq, "write_table", half)
+    with pytest.raises(OSError, match="No space"):
+        parquet.write(path, parquet.from_rows("steps", [{"step": 2}]))
+    assert list(tmp_path.iterdir()) == [path]
+    assert parquet.read(path, "steps")["step"].to_pylist() == [1]
+
+
+def test_a_missing_column_is_null_and_a_newer_format_is_refused(tmp_path):
+    path = tmp_path / "steps.parquet"
+    pq.write_table(pa.table({"step": [1]}, metadata={VERSION_KEY: "1"}), path)
+    assert parquet.read(path, "steps")["loss"].to_pylist() == [None]
+    pq.write_table(pa.table({"step": [1]}, metadata={VERSION_KEY: "2"}), path)
+    with pytest.raises(InputError, match="Upgrade shardbench"):
+        parquet.read(path, "steps")
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_stored_results_open_whole(name):
+    path = ROOT / f"results/reference/zero3-tuning/{name}.parquet"
+    stored = pq.read_table(path)
+    assert len(stored)
+    assert parquet.read(path, name).select(stored.column_names).to_pylist() == stored.to_pylist()
+
+
+def test_recomputation_counts_for_hfu_and_never_for_mfu():
+    steps = [{"step": 1, "warmup": False, "skipped": False, "seconds": 1.0, "loss": 1.0}]
+    kept, redone = (summary.speeds(Settings(recompute=r), steps, 1.0) for r in (False, True))
+    assert kept["mfu"] == kept["hfu"] == redone["mfu"] == kept["tflops_per_device"]
+    assert 1.25 < redone["hfu"] / redone["mfu"] < 4 / 3

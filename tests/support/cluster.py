@@ -1,0 +1,198 @@
+"""A real Slurm on this machine: a controller and two nodes with two stand-in GPUs each.
+
+Each of the three hosts has its own network, mount and host-name namespace, joined by a bridge in
+the controller's, so nothing listens on the machine's own network. It needs root.
+"""
+
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+ADDRESSES = {"head": "10.77.0.100", "node1": "10.77.0.1", "node2": "10.77.0.2"}
+NODES = ("node1", "node2")
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=head
+SlurmUser=root
+AuthInfo=socket={state}/munge.socket
+StateSaveLocation={state}/controller
+SlurmdSpoolDir={state}/%n
+SlurmctldPidFile={state}/slurmctld.pid
+SlurmdPidFile={state}/%n.pid
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+SlurmdParameters=config_overrides
+KillWait=5
+GresTypes=gpu
+NodeName=node[1-2] CPUs=8 RealMemory=16000 Gres=gpu:standin:2 Features=fast
+PartitionName=main Nodes=ALL Default=YES
+PartitionName=other Nodes=ALL
+"""
+ACCOUNTING = """
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=head
+AccountingStoragePass={state}/munge.socket
+"""
+SLURMDBD_CONF = """
+AuthInfo=socket={state}/munge.socket
+DbdHost=head
+SlurmUser=root
+PidFile={state}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
+
+
+def wait_until(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class Cluster:
+    def __init__(self, accounting):
+        self.accounting = accounting
+        self.state = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, since it holds sockets
+        self.environment = os.environ | {
+            "SLURM_CONF": str(self.state / "slurm.conf"),
+            "PATH": f"{os.environ['PATH']}:/usr/sbin",
+        }
+        self._hosts = {}
+        self._processes = []
+
+    def __enter__(self):
+        try:
+            self._write_configuration()
+            self._make_hosts()
+            self._start_daemons()
+        except BaseException:
+            for log in self.state.glob("*.log"):
+                print(log.name, log.read_text()[-2000:], sep="\n")
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        own = [psutil.Process(process.pid) for process in self._processes]
+        doomed = own + [child for parent in own for child in parent.children(recursive=True)]
+        try:
+            if len(self._processes) > len(ADDRESSES) + 1 and self.queue():
+                self.run("scancel", "--user=root")
+                wait_until(lambda: not self.queue(), "the jobs to end")
+        finally:
+            for process in doomed:
+                if process.is_running():
+                    process.kill()
+            for process in self._processes:
+                process.wait()
+            shutil.rmtree(self.state, ignore_errors=True)
+
+    def on(self, host, *command):
+        """The command line that runs `command` on a host, in the working directory."""
+        namespaces = ["nsenter", f"--target={self._hosts[host]}", "--net", "--mount", "--uts"]
+        return [*namespaces, f"--wd={os.getcwd()}", *map(str, command)]
+
+    def run(self, *command, host="head", check=True):
+        return subprocess.run(
+            self.on(host, *command),
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            check=check,
+            timeout=600,
+        )
+
+    def queue(self, *options):
+        return self.run("squeue", "--noheader", "--format=%i", *options, check=False).stdout.split()
+
+    def _spawn(self, name, command):
+        with (self.state / f"{name}.log").open("w") as log:
+            process = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+        self._processes.append(process)
+        return process
+
+    def _write_configuration(self):
+        state = self.state
+        state.chmod(0o755)
+        hosts = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
+        gpus = "".join(
+            f"NodeName={n} Name=gpu Type=standin File={state}/{n}/gpu[0-1]\n" for n in NODES
+        )
+        files = {
+            "hosts": f"127.0.0.1 localhost\n{hosts}",
+            "slurm.conf": (SLURM_CONF + ACCOUNTING * self.accounting).format(state=state),
+            "slurmdbd.conf": SLURMDBD_CONF.format(state=state),
+            "gres.conf": gpus,
+            "munge.key": secrets.token_hex(64),
+        }
+        for name, text in files.items():
+            (state / name).write_text(text)
+            (state / name).chmod(0o600)
+        for folder in ("controller", *NODES):
+            (state / folder).mkdir()
+        for device in (state / node / f"gpu{index}" for node in NODES for index in (0, 1)):
+            device.symlink_to(os.devnull)
+
+    def _make_hosts(self):
+        for host in ADDRESSES:
+            holder = self._spawn(
+                host, ["unshare", "--net", "--mount", "--uts", "sleep", "infinity"]
+            )
+            ready = psutil.Process(holder.pid)
+            wait_until(lambda p=ready: p.name() == "sleep", f"the namespaces of {host}")
+            self._hosts[host] = holder.pid
+            self.run("mount", "--bind", self.state / "hosts", "/etc/hosts", host=host)
+            self.run("hostname", host, host=host)
+            self._ip(host, "link set lo up")
+        self._ip("head", "link add eth0 type bridge")
+        for node in NODES:
+            self._ip("head", f"link add {node} type veth peer name eth0 netns {self._hosts[node]}")
+            self._ip("head", f"link set {node} master eth0 up")
+        for host, address in ADDRESSES.items():
+            self._ip(host, f"address add {address}/24 dev eth0")
+            self._ip(host, "link set eth0 up")
+
+    def _ip(self, host, arguments):
+        self.run("ip", *arguments.split(), host=host)
+
+    def _start_daemons(self):
+        state = self.state
+        files = [f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        socket = state / "munge.socket"
+        self._spawn("munged", self.on("head", "munged", "-F", "-f", f"--socket={socket}", *files))
+        wait_until(socket.exists, "munged")
+        if self.accounting:
+            self._start_accounting()
+        self._spawn("slurmctld", self.on("head", "slurmctld", "-D"))
+        for node in NODES:
+            self._spawn(f"slurmd-{node}", self.on(node, "slurmd", "-D", "-N", node))
+        idle = ("sinfo", "--noheader", "--partition=main", "--format=%t %D")
+        wait_until(lambda: self.run(*idle, check=False).stdout == "idle 2\n", "two idle nodes")
+
+    def _start_accounting(self):
+        socket = f"--socket={self.state}/database.socket"
+        store = ["--no-defaults", f"--datadir={self.state}/database", "--innodb-log-file-size=8M"]
+        self.run("mariadb-install-db", *store, "--skip-test-db")
+        server = ["mariadbd", *store, socket, "--user=root", "--skip-grant-tables"]
+        self._spawn("mariadbd", self.on("head", *server, "--bind-address=127.0.0.1"))
+        self._wait_for("mariadb-admin", "--no-defaults", socket, "ping")
+        self._spawn("slurmdbd", self.on("head", "slurmdbd", "-D"))
+        self._wait_for("timeout", "3", "sacctmgr", "list", "cluster")
+
+    def _wait_for(self, *command):
+        wait_until(lambda: self.run(*command, check=False).returncode == 0, " ".join(command))

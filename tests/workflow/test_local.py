@@ -1,0 +1,116 @@
+"""The workflow on this machine."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shardbench.files import PACKAGE
+from support.experiments import write
+from support.workflow import SHARDBENCH, SNAKEMAKE, call, copy_checkout, measured, table
+
+
+@pytest.fixture(scope="module")
+def smoked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a checkout")
+    copy_checkout(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        call(SNAKEMAKE, "--cores", "all")
+    return folder
+
+
+@pytest.fixture
+def smoke(smoked, here):
+    """A checkout in which the smoke experiment has run."""
+    shutil.copytree(smoked, here, symlinks=True, dirs_exist_ok=True)
+
+
+def would_run(*options, **environment):
+    output = call(SNAKEMAKE, "--dry-run", *options, **environment)
+    return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", output, re.MULTILINE)}
+
+
+def test_the_smoke_experiment(smoke):
+    runs = table("runs", "smoke")
+    assert set(runs["status"]) == {"ok"}
+    trained = runs.query("job == 'train'")
+    assert set(trained["zero_stage"]) == {3}
+    assert set(trained["ranks_per_node"]) == {2}
+    assert set(trained["offload_optimizer"]) == {"none", "cpu"}
+    for _, losses in table("steps", "smoke").query("rank == 0").groupby("run_id")["loss"]:
+        assert losses.iloc[-1] < losses.iloc[0] - 1
+    assert table("checkpoints", "smoke")["verified"].tolist() == [True, True]
+    figures = {path.name for path in Path("results/reports/smoke/figures").glob("*.p*")}
+    assert {"placement-throughput.pdf", "saving-checkpoint-bandwidth.png"} <= figures
+
+
+def test_a_second_run_does_nothing_even_after_edits_to_the_rules(smoke):
+    before = measured()
+    shutil.rmtree("results/cache")
+    rule = Path("workflow/rules/measure.smk")
+    rule.write_text(rule.read_text().replace("exec ", "exec  "))
+    assert "Nothing to be done" in call(SNAKEMAKE, "--cores", "all")
+    assert measured() == before
+
+
+def test_a_new_grid_value_runs_only_the_new_cells(smoke):
+    text = Path("workflow/experiments/smoke.yaml").read_text()
+    write(text.replace("[none, cpu]", "[none, cpu, nvme]"))
+    shutil.rmtree("results/cache")
+    assert would_run("--configfile", "experiment.yaml")["measure"] == 1
+
+
+def test_editing_a_figure_redraws_and_measures_nothing(smoke):
+    shutil.copytree(PACKAGE, "edited/shardbench")
+    with Path("edited/shardbench/report/figures/throughput.py").open("a") as file:
+        file.write("# edited\n")
+    jobs = would_run(PYTHONPATH="edited")
+    assert jobs["report"] == 1
+    assert "measure" not in jobs
+
+
+def test_the_report_follows_the_experiment_there_and_back(smoke):
+    before = measured()
+    text = Path("workflow/experiments/smoke.yaml").read_text()
+    write(text.replace("[none, cpu]", "cpu").replace("placement:", "renamed:"))
+    call(SHARDBENCH, "run", "experiment.yaml")
+    assert list(table("runs", "smoke")["study"]) == ["renamed", "saving", "ceilings"]
+    assert not list(Path("results/reports/smoke/figures").glob("placement*"))
+    assert would_run().keys() == {"report", "verdict", "all", "total"}
+    assert measured() == before
+
+
+def test_bad_runs_are_rows_and_only_failures_fail_the_workflow(here):
+    hostile = "it's; $(touch injected) {x}.txt"
+    Path(hostile).write_text("too short")
+    studies = {"far away": {"set": {"nodes": 2}}}
+    write(json.dumps({"name": "my experiment", "studies": studies}))
+    call(SHARDBENCH, "run", "experiment.yaml")
+    assert list(table("runs", "my experiment")["status"]) == ["unsupported"]
+
+    write(json.dumps({"studies": studies | {"short": {"set": {"data": hostile}}}}))
+    for _ in range(2):
+        output = call(SHARDBENCH, "run", "experiment.yaml", expect=1)
+        short = table("runs").iloc[1]
+        assert (short["status"], short["data"]) == ("failed", hostile)
+        assert "the data has 9 tokens, and seq_len 64 needs 65" in output
+        assert f"results/runs/{short['run_id']}/log.txt" in output
+    assert Path("results/reports/experiment/figures/short-throughput.png").exists()
+    assert not list(Path().rglob("injected"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--configfile", "experiment.yaml"], "line 4 (studies.a.set.steps): duplicate key"),
+        (["--config", "steps=3"], "--config has no effect"),
+    ],
+)
+def test_bad_input_is_refused_before_any_job(here, options, message):
+    copy_checkout(here)
+    write("studies:\n  a:\n    set: {steps: 3,\n      steps: 4}")
+    assert message in call(SNAKEMAKE, "--profile", "slurm", *options, expect=1)
+    assert not Path("results").exists()

@@ -1,0 +1,82 @@
+"""`snakemake --profile slurm` on a real Slurm without accounting."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from shardbench.experiment import plan
+from support import plain
+from support.cluster import Cluster, wait_until
+from support.experiments import write
+from support.workflow import SHARDBENCH, SNAKEMAKE, copy_checkout, logs, measured, table
+
+pytestmark = pytest.mark.needs("slurm")
+ENDLESS = "studies: {endless: {set: {steps: 1e6, nodes: %d}}}"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(accounting=False) as running:
+        yield running
+
+
+def start(cluster, *options):
+    command = cluster.on(
+        "head", SHARDBENCH, "run", "experiment.yaml", "--profile", "slurm", *options
+    )
+    return subprocess.Popen(
+        command,
+        env=cluster.environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def test_zero3_trains_across_two_nodes(cluster, here):
+    copy_checkout(here)
+    experiment = Path("workflow/experiments/two-nodes.yaml")
+    done = cluster.run(SNAKEMAKE, "--profile", "slurm", "--configfile", experiment, check=False)
+    assert done.returncode == 0, done.stderr + logs()
+
+    runs = table("runs", "two-nodes").set_index("job")
+    assert list(runs["status"]) == ["ok"] * 3
+    assert all(list(hosts) == ["node1", "node2"] for hosts in runs["hosts"])
+    assert runs["slurm_job_id"].nunique() == 3
+    train = runs.loc["train"]
+    assert (train["zero_stage"], train["nodes"], train["device"]) == (3, 2, "cpu")
+    assert "gpu:1" in cluster.run("scontrol", "show", "job", train["slurm_job_id"]).stdout
+
+    steps = table("steps", "two-nodes").query("run_id == @train.run_id")
+    assert set(steps["rank"]) == {0, 1}
+    reference = plain.losses(plan.load(experiment).runs[train["run_id"]])
+    assert list(steps.query("rank == 1")["loss"]) == pytest.approx(reference, abs=1e-5)
+    assert table("checkpoints", "two-nodes")["verified"].tolist() == [True]
+    assert "all_gather" in set(table("probes", "two-nodes")["link"])
+    for name in ("training-throughput", "saving-checkpoint-bandwidth"):
+        for suffix in ("pdf", "png"):
+            assert Path(f"results/reports/two-nodes/figures/{name}.{suffix}").stat().st_size > 5000
+    assert not list(Path("results/scratch").iterdir())
+
+
+def test_a_run_that_meets_the_time_limit_is_a_timeout(cluster, here):
+    write(ENDLESS % 2)
+    driver = start(cluster, "--default-resources", "runtime=1", "mem_mb=2000")
+    output = driver.communicate(timeout=120)[0]
+    assert driver.returncode == 0, output + logs()
+    assert list(table("runs")["status"]) == ["timeout"]
+    assert not cluster.queue()
+
+
+def test_a_cancelled_job_is_a_failed_row_and_is_not_remembered(cluster, here):
+    write(ENDLESS % 1)
+    driver = start(cluster)
+    wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
+    cluster.run("scancel", *cluster.queue())
+    output = driver.communicate(timeout=120)[0]
+    assert driver.returncode == 1
+    (run,) = table("runs").itertuples()
+    assert run.status == "failed"
+    assert f"results/runs/{run.run_id}/log.txt" in output
+    assert not measured()
