@@ -16,7 +16,7 @@ run: setup
 	$(BIN)/python -m snakemake --cores all
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -17,6 +17,9 @@ include: "workflow/rules/report.smk"
 rule all:
     default_target: True
     input:
+        # Snakemake makes a missing file only if it is asked for by name or a later rule must run.
+        driver.records,
+        rules.report.output,
         rules.verdict.output,
 
 

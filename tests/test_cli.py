@@ -18,8 +18,8 @@ def test_plan_lists_runs_with_costs_and_writes_nothing(here):
 
 def test_bad_input_is_one_message(here):
     write("studies: [")
-    for command in ("plan", "run"):
-        output = call(SHARDBENCH, command, "experiment.yaml", expect=2)
+    for command in (["plan"], ["run"], ["run", "--cores", "1"], ["run", "--profile=slurm"]):
+        output = call(SHARDBENCH, *command, "experiment.yaml", expect=2)
         assert output.startswith("error: experiment.yaml, line 1: not valid YAML")
         assert output.count("\n") == 1
 

@@ -41,8 +41,7 @@ def run(context: typer.Context) -> None:
     """
     root, options = workflow_root(), list(context.args)
     command = [sys.executable, "-P", "-m", "snakemake"]
-    if options and not options[0].startswith("-"):
-        experiment = Path(options.pop(0))
+    if experiment := _take_experiment(options):
         load(experiment)  # Snakemake would answer a syntax error without its line
         command += ["--configfile", str(experiment)]
     command += ["--snakefile", str(root / "Snakefile")]
@@ -50,6 +49,17 @@ def run(context: typer.Context) -> None:
     if not any(option.startswith(("--profile", "--cores", "-c")) for option in options):
         command += ["--cores", "all"]
     os.execv(sys.executable, command + options)
+
+
+def _take_experiment(options: list[str]) -> Path | None:
+    """Removes the experiment from among the options, where Snakemake would take it for a target."""
+    for index, word in enumerate(options):
+        is_value = index and options[index - 1].startswith(("--configfile", "--profile"))
+        is_value = is_value and "=" not in options[index - 1]
+        named = index == 0 or (word.lower().endswith((".yaml", ".yml")) and not is_value)
+        if named and not word.startswith("-"):
+            return Path(options.pop(index))
+    return None
 
 
 def _with_shipped_profiles(options: list[str], profiles: Path) -> list[str]:

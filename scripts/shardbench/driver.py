@@ -25,6 +25,7 @@ class Driver:
             self.plan = plan.load(_experiment(workflow, config))
         except InputError as error:
             raise WorkflowError(str(error)) from None
+        self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         self._folder = report_folder(RESULTS, self.plan.name)
         self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         self._readers = {run.corpus.key: run for run in self.plan.runs.values() if run.corpus}

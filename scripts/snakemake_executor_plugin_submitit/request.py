@@ -30,14 +30,14 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
         "wckey": None,  # a cluster that tracks these refuses submitit's default
     }
     # By default submitit has USR2 sent to the job's steps before the time limit, which kills them.
-    further = {"signal": "B:CONT@0"} | dict(map(_sbatch_option, site.sbatch or []))
+    further = {"signal": "B:CONT@0"} | dict(map(_sbatch_option, site.sbatch))
     for key, value in (options | further).items():
         # submitit quotes each value, but a line break would still end the #SBATCH comment.
         if re.search(r"[\x00-\x1f]", str(value)):
             raise WorkflowError(f"the Slurm option {key} must be one line of text, not {value!r}")
     return options | {
         "additional_parameters": further,
-        "setup": [*(f"{{ {line}\n}} || exit" for line in site.setup or [])],
+        "setup": [f"{{ {line}\n}} || exit" for line in site.setup],
         "stderr_to_stdout": True,
         "use_srun": False,
     }

@@ -9,8 +9,12 @@ from typing import Any, Optional
 from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
 
 
-def _option(text: str, default: object = None, **argparse: str) -> Any:
-    return field(default=default, metadata={"help": text, **argparse})
+def _option(text: str, default: object = None) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+def _lines(text: str) -> Any:
+    return field(default_factory=list, metadata={"help": text, "nargs": "+"})
 
 
 @dataclass
@@ -22,5 +26,5 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     gpu_type: Optional[str] = _option("The type in --gres=gpu:<type>:<count>.")
     cpus_per_task: Optional[int] = _option("Cores for each task.", 1)
     exclusive: bool = _option("Share no node with another job.", False)
-    setup: Optional[list[str]] = _option("Shell lines that run before each job.", nargs="+")
-    sbatch: Optional[list[str]] = _option("Further sbatch options, as name=value.", nargs="+")
+    setup: list[str] = _lines("Shell lines that run before each job.")
+    sbatch: list[str] = _lines("Further sbatch options, as name=value.")

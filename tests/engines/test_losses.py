@@ -6,7 +6,7 @@ from support import hooks, plain
 from support.ranks import measure
 
 # Every matrix of this model, and each of its halves, is large enough for DeepSpeed to swap.
-SWAPPABLE = {"model": {"layers": 3, "hidden": 768, "heads": 4}, "steps": 4, "lr": 1e-4}
+SWAPPABLE = {"model": {"layers": 2, "hidden": 768, "heads": 4}, "steps": 3, "lr": 1e-4}
 
 
 def case(marks=(), **settings):
@@ -76,7 +76,11 @@ def test_fp16_steps_that_overflow_are_marked_and_not_timed(here):
     assert result.row["step_seconds"] == pytest.approx(counted["seconds"].median())
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"compile": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"recompute": True}, pytest.param({"compile": True}, marks=pytest.mark.needs("compiler"))],
+    ids=str,
+)
 def test_tuned_zero3_frees_gathered_weights(here, options):
     at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     result = measure(

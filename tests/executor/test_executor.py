@@ -47,6 +47,8 @@ def _snakefile(here):
 
 
 def test_the_profile_and_the_resources_reach_slurm(cluster):
+    cluster.run("sacctmgr", "--immediate", "add", "account", "physics")
+    cluster.run("sacctmgr", "--immediate", "add", "user", "root", "account=physics")
     Path("site").mkdir()
     profile = """
         submitit-partition: other
@@ -101,7 +103,11 @@ def test_a_job_that_fails_or_is_refused_fails_the_workflow(cluster, options, mes
 
 def test_a_requeued_job_is_waited_for_and_ctrl_c_cancels_only_ours(cluster):
     other = cluster.run("sbatch", "--parsable", "--wrap=sleep 600").stdout.strip()
-    driver = subprocess.Popen(cluster.on("head", *COMMAND, "sleep"), env=cluster.environment)
+    driver = subprocess.Popen(
+        # A shell makes its background jobs ignore Ctrl-C, and the tests may be one.
+        cluster.on("head", "env", "--default-signal=INT", *COMMAND, "sleep"),
+        env=cluster.environment,
+    )
     (ours,) = wait_until(lambda: set(cluster.queue("--states=R")) - {other}, "our job")
     cluster.run("scontrol", "requeue", ours)
     wait_until(lambda: cluster.queue("--states=PD"), "the requeue")

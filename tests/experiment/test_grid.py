@@ -125,7 +125,7 @@ def test_whatever_changes_the_measurement_changes_the_id():
 
 def test_the_id_follows_the_datas_content_not_its_name():
     for name, text in (("a.txt", "one"), ("b.txt", "one"), ("c.txt", "two")):
-        Path(name).write_text(text)
+        Path(name).write_text(text * 99)
     assert one_run(data="a.txt").id == one_run(data="b.txt").id != one_run(data="c.txt").id
 
 

@@ -95,6 +95,7 @@ def test_a_bad_value_is_refused_with_its_line(line, message):
         ("model: {hidden: 10, heads: 4}", "Valid: 1, 2, 5, 10"),
         ("model: {vocab: 100}", "needs 256"),
         ("model: {positions: 8}", "exceeds model.positions"),
+        ("data: experiment.yaml, tokenizer: words", "tokens, and seq_len 64 needs 65"),
         ("data: missing.txt", "no file 'missing.txt'"),
     ],
 )

@@ -18,9 +18,13 @@ def slurm():
     return None
 
 
+def compiler():
+    return None if shutil.which("c++") else "no C++ compiler"
+
+
 @cache
 def libaio():
-    if not shutil.which("c++"):
+    if compiler():
         return "NVMe offload needs a C++ compiler"
     command = ["c++", "-x", "c++", "-", "-laio", "-o", os.devnull]
     source = b"#include <libaio.h>\nint main() {}"

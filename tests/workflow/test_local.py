@@ -85,18 +85,22 @@ def test_the_report_follows_the_experiment_there_and_back(smoke):
 
 def test_bad_runs_are_rows_and_only_failures_fail_the_workflow(here):
     hostile = "it's; $(touch injected) {x}.txt"
-    Path(hostile).write_text("too short")
+    Path(hostile).write_text("one-long-word" * 999)
     studies = {"far away": {"set": {"nodes": 2}}}
     write(json.dumps({"name": "my experiment", "studies": studies}))
     call(SHARDBENCH, "run", "experiment.yaml")
     assert list(table("runs", "my experiment")["status"]) == ["unsupported"]
 
-    write(json.dumps({"studies": studies | {"short": {"set": {"data": hostile}}}}))
+    write(
+        json.dumps(
+            {"studies": studies | {"short": {"set": {"data": hostile, "tokenizer": "words"}}}}
+        )
+    )
     for _ in range(2):
         output = call(SHARDBENCH, "run", "experiment.yaml", expect=1)
         short = table("runs").iloc[1]
         assert (short["status"], short["data"]) == ("failed", hostile)
-        assert "the data has 9 tokens, and seq_len 64 needs 65" in output
+        assert "the data has 1 tokens, and seq_len 64 needs 65" in output
         assert f"results/runs/{short['run_id']}/log.txt" in output
     assert Path("results/reports/experiment/figures/short-throughput.png").exists()
     assert not list(Path().rglob("injected"))

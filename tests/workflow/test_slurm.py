@@ -64,8 +64,8 @@ def test_a_run_that_meets_the_time_limit_is_a_timeout(cluster, here):
     write(ENDLESS % 2)
     driver = start(cluster, "--default-resources", "runtime=1", "mem_mb=2000")
     output = driver.communicate(timeout=120)[0]
-    assert driver.returncode == 0, output + logs()
-    assert list(table("runs")["status"]) == ["timeout"]
+    assert driver.returncode == 1
+    assert list(table("runs")["status"]) == ["timeout"], output + logs()
     assert not cluster.queue()
 
 

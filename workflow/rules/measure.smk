@@ -9,7 +9,7 @@ rule measure:
     conda:
         "../../envs/shardbench.yaml"
     # On this machine a run takes every core, so that it is timed alone.
-    threads: workflow.cores
+    threads: driver.cores
     resources:
         nodes=driver.resource("nodes"),
         tasks_per_node=driver.resource("tasks_per_node"),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardbench.data.samples import require_a_sample
 from shardbench.data.sources import Corpus, digest_text
 from shardbench.data.tokenizers import Tokens, encode
 from shardbench.errors import InputError
@@ -20,7 +21,5 @@ def build(corpus: Corpus, path: Path) -> None:
 
 
 def load(path: Path, seq_len: int) -> Tokens:
-    count = path.stat().st_size // np.dtype(np.uint32).itemsize
-    if count <= seq_len:
-        raise InputError(f"the data has {count} tokens, and seq_len {seq_len} needs {seq_len + 1}")
+    require_a_sample(path.stat().st_size // np.dtype(np.uint32).itemsize, seq_len)
     return np.memmap(path, np.uint32, mode="r")

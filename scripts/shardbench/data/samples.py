@@ -6,8 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbench.data.tokenizers import Tokens
+from shardbench.errors import InputError
 
 Array = NDArray[np.int64]
+
+
+def require_a_sample(tokens: int, seq_len: int) -> None:
+    if tokens <= seq_len:
+        raise InputError(f"the data has {tokens} tokens, and seq_len {seq_len} needs {seq_len + 1}")
 
 
 class Samples:

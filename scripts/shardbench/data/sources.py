@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterable
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from shardbench.data import text
-from shardbench.data.tokenizers import Tokenizer, load_hf
+from shardbench.data.samples import require_a_sample
+from shardbench.data.tokenizers import Tokenizer, encode, load_hf
 from shardbench.errors import InputError
 from shardbench.files import digest_files, digest_value
 
+_MANY_CHARACTERS_PER_TOKEN = 32
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 
 
@@ -43,11 +46,22 @@ class Sources:
     def __init__(self, experiment_folder: Path) -> None:
         self._folder = experiment_folder
         self.corpus = cache(self._corpus)
+        self._long_enough: set[tuple[str, int]] = set()
         self._text = cache(self._find_text)
         self._tokenizer = cache(self._find_tokenizer)
 
     def vocab(self, tokenizer: str) -> int | None:
         return self._tokenizer(tokenizer).vocab
+
+    def check_length(self, corpus: Corpus, seq_len: int) -> None:
+        """Refuses a text too short for one sample. Only a short one is tokenised to find out."""
+        if (corpus.key, seq_len) in self._long_enough:
+            return
+        lengths = accumulate(map(len, corpus.read()))
+        if all(length < _MANY_CHARACTERS_PER_TOKEN * seq_len for length in lengths):
+            tokens = encode(corpus.tokenizer, corpus.vocab, corpus.read)
+            require_a_sample(sum(map(len, tokens)), seq_len)
+        self._long_enough.add((corpus.key, seq_len))
 
     def _corpus(self, data: str, tokenizer: str, vocab: int) -> Corpus:
         file, digest = self._text(data)

@@ -85,6 +85,7 @@ class _Expander:
                 corpus = self.sources.corpus(
                     settings.data, settings.tokenizer, settings.model.vocab
                 )
+                self.sources.check_length(corpus, settings.seq_len)
         except InputError as error:
             values = ", ".join(f"{key}: {value}" for key, value in cell.items())
             where = f"\n  in the cell {{{values}}}; change it or list it under `exclude`"

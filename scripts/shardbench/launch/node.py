@@ -34,6 +34,8 @@ def main(folder: RunFolder, rendezvous: Rendezvous) -> int:
             shared = _environment(run, node, rendezvous, port)
             if not _run_phase(folder, run, phase, node, shared):
                 return 1
+            # The next phase must not find this one's state in the swap files.
+            shutil.rmtree(folder.scratch(run.settings.nvme_dir, "swap"), ignore_errors=True)
         return 0
     finally:
         remove_scratch(folder, run)

@@ -11,9 +11,13 @@ def allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
+def _is_own_job() -> bool:
+    """Whether the executor made a job for this run alone, with one task for each rank."""
+    return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
+
+
 def cores_per_node(settings: Settings) -> int | None:
-    """None unless the executor made this job, with one task for each rank."""
-    if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
+    if not _is_own_job():
         return None
     return int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) * settings.ranks_per_node
 
@@ -32,11 +36,13 @@ def on_every_node(nodes: int, cores: int) -> list[str]:
 
 
 def seconds_left() -> int | None:
-    """Until the job's time limit. None without a job or a limit, or if Slurm does not answer."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if job is None:
+    """Until the job's time limit. None without a limit, or if Slurm does not answer.
+
+    Also None in an allocation that several runs share: its end says nothing about any one of them.
+    """
+    if not _is_own_job():
         return None
-    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+    command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%L"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired):
