@@ -27,8 +27,8 @@ def training_rows():
         study = f"shape-{shape.lower()}"
         for run in REFERENCE.studies()[study]:
             yield (
-                "| {0} | {1} | {step_seconds:.3f} ({step_seconds_p25:.3f}-{step_seconds_p75:.3f}) | "
-                "{tokens_per_second:,.0f} | {mfu:.1%} | {2:.1f} | {final_loss:.3f} | {3} |"
+                "| {0} | {1} | {step_seconds:.3f} ({step_seconds_p25:.3f}-{step_seconds_p75:.3f})"
+                " | {tokens_per_second:,.0f} | {mfu:.1%} | {2:.1f} | {final_loss:.3f} | {3} |"
             ).format(
                 shape,
                 "tuned" if run["tuned"] else "stock",

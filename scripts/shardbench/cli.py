@@ -46,7 +46,8 @@ def run(context: typer.Context) -> None:
         command += ["--configfile", str(experiment)]
     command += ["--snakefile", str(root / "Snakefile")]
     options = _with_shipped_profiles(options, root / "profiles")
-    if not any(option.startswith(("--profile", "--cores", "-c")) for option in options):
+    placed = ("--profile", "--executor", "-e", "--cores", "-c", "--jobs", "-j")
+    if "SNAKEMAKE_PROFILE" not in os.environ and not any(o.startswith(placed) for o in options):
         command += ["--cores", "all"]
     os.execv(sys.executable, command + options)
 

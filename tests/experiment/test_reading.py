@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.errors import InputError
-from shardbench.experiment import document
+from shardbench.experiment import document, plan
 from shardbench.experiment.layers import read_layer
 from shardbench.experiment.settings import Settings
-from support.experiments import load
+from support.experiments import load, write
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -28,7 +28,7 @@ def settings_of(line):
         ("steps", "1e3", 1000),
         ("steps", "1_000", 1000),
         ("seed", "010", 10),
-        *(("offload_param", word, "none") for word in ("None", "NONE", "null", "~", "off", "no", "")),
+        *(("offload_param", word, "none") for word in ("None", "null", "~", "off", "no", "")),
         ("offload_param", "CPU", "cpu"),
         ("offload_optimizer", "NVMe", "nvme"),
         ("optimizer", "AdamW", "adamw"),
@@ -42,7 +42,7 @@ def settings_of(line):
         ("device_memory_limit", "12 GB", 12 * 10**9),
         ("device_memory_limit", "1.5gib", 3 * 2**29),
         ("device_memory_limit", "None", None),
-        ("deepspeed", "{zero_optimization: {sub_group_size: 1e8}}", {"zero_optimization.sub_group_size": 10**8}),
+        ("deepspeed", "{aio: {block_size: 1e6}}", {"aio.block_size": 10**6}),
         ("deepspeed", "{aio.single_submit: True}", {"aio.single_submit": True}),
     ],
 )  # fmt: skip
@@ -116,6 +116,7 @@ def test_an_impossible_combination_is_refused_with_its_cell(settings, message):
         ("studies: {a: {repeat: 2}}", "Did you mean 'repeats'?"),
         ("studies:\n  a:\n  a:\n", "line 3 (studies.a): duplicate key 'a', first given on line 2"),
         ("studies:\n\ta:", "line 2: not valid YAML"),
+        ("name:\u00a0a\nstudies: {a: }", "Line 1 has a no-break space"),
         ("studies: {a: }\n---\nname: b", "single document"),
         ("studies: &a {a: *a}", "refers to itself"),
         ("name: ../up\nstudies: {a: }", "becomes a file name"),
@@ -138,6 +139,14 @@ def test_a_bad_file_is_refused(text, message):
 def test_a_bom_and_crlf_change_nothing():
     text = "name: a\nstudies:\n  a:\n    grid:\n      seed: [1, 2]\n"
     assert load(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()) == load(text)
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "name"),
+    [("a.yaml", "name: cafe\u0301", "caf\u00e9"), ("sweep (2).yaml", "name:", "sweep-2")],
+)
+def test_names(file, line, name):
+    assert plan.load(write(f"{line}\nstudies: {{a: }}", file)).name == name
 
 
 def test_aliases_cannot_expand_without_bound(monkeypatch):

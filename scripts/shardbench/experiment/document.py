@@ -74,6 +74,9 @@ def parse(text: str, file: str) -> Node:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         hint = ". Indent with spaces, not tabs" if "'\\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            pasted = text[: text.index("\N{NO-BREAK SPACE}")].count("\n") + 1
+            hint += f". Line {pasted} has a no-break space, which YAML does not take for a space"
         raise InputError(f"{file}, line {line}: not valid YAML: {problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file}: not valid YAML: {error}") from None

@@ -16,7 +16,7 @@ def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
 
     kept = [name for name in rows[0] if groups([name]) > 1]
     wanted = groups(kept)
-    for name in sorted(kept[::-1], key=lambda name: "." not in name and name not in _DERIVED):
+    for name in sorted(kept, key=lambda name: "." in name or name in _DERIVED)[::-1]:
         fewer = [other for other in kept if other != name]
         if groups(fewer) == wanted:
             kept = fewer

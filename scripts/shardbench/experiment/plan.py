@@ -1,6 +1,7 @@
 """Reads an experiment file into its runs."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,8 @@ class Plan(BaseModel):
 def load(path: Path) -> Plan:
     root = document.read(path)
     entries = root.mapping(("name", "defaults", "studies"))
-    name = _name(entries["name"].plain(), entries["name"]) if "name" in entries else None
+    named = entries.get("name")
+    name = _name(named.plain(), named) if named and named.value else _name_from_file(path)
     defaults = read_layer(entries["defaults"]) if "defaults" in entries else {}
     nodes = entries["studies"].mapping() if "studies" in entries else {}
     if not nodes:
@@ -52,13 +54,20 @@ def load(path: Path) -> Plan:
     expander = _Expander(Sources(path.parent))
     runs = {study.name: expander.runs(study) for study in studies}
     return Plan.model_construct(
-        name=name or _name(path.stem, root),
+        name=name,
         runs={run.id: run for found in runs.values() for run in found},
         studies={key: list(dict.fromkeys(run.id for run in found)) for key, found in runs.items()},
     )
 
 
+def _name_from_file(path: Path) -> str:
+    words = re.findall(r"\w[\w.+ -]*", unicodedata.normalize("NFC", path.stem))
+    return "-".join(word.strip() for word in words)[:100] or "experiment"
+
+
 def _name(name: object, node: Node) -> str:
+    if isinstance(name, str):
+        name = unicodedata.normalize("NFC", name)  # macOS types an accent as a separate mark
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
         raise node.error(
             f"the name {name!r} becomes a file name: use up to 100 letters, digits, spaces and "

@@ -39,7 +39,7 @@ def completed(cell: Layer, vocab_of: Callable[[str], int | None]) -> Layer:
     Unlike `resolve` it accepts a cell that cannot run, which is what `exclude` is for.
     """
     given = {key: value for key, value in cell.items() if value is not None}
-    values = DEFAULTS.__dict__ | dict.fromkeys(("accumulation", "global_batch")) | given
+    values: Layer = DEFAULTS.__dict__ | dict.fromkeys(("accumulation", "global_batch")) | given
     values["model"] = DEFAULTS.model.model_dump() | given.get("model", {})
     with contextlib.suppress(InputError):
         values |= _batch(given, values["nodes"] * values["ranks_per_node"])

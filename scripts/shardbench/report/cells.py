@@ -27,6 +27,11 @@ class Cell:
         return [run for run in self.runs if run["status"] == "ok"]
 
     @property
+    def example(self) -> Row:
+        """A run that knows the cell's hardware, if any does."""
+        return (self.ok or self.runs)[0]
+
+    @property
     def faults(self) -> str:
         counts = Counter(run["status"] for run in self.runs if run["status"] != "ok")
         if len(self.runs) == 1:

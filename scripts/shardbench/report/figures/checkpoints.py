@@ -16,7 +16,7 @@ def draw(study: str, cells: list[Cell], tables: Tables) -> Figure:
         (write, "durable_seconds", "disk_write", "save until durable"),
         (read, "load_seconds", "disk_read", "cold load"),
     ):
-        limits = [disk_ceiling(tables, cell.ok[0], link) if cell.ok else None for cell in cells]
+        limits = [disk_ceiling(tables, cell.example, link) for cell in cells]
         rates = [list(rows["bytes"] / rows[column] / 1e9) for rows in saves]
         note = "" if any(limits) else "\n(no matching probe)"
         drawing.bars(axes, cells, rates, f"{name}, GB/s{note}")
