@@ -16,7 +16,7 @@ def tokenize(settings: Path) -> str:
     assert corpus is not None
     path = tokens_file(folder.results, corpus.key)
     cache.build(corpus, path)
-    return f"Tokenised {corpus.file or 'the built-in text'}"
+    return f"Tokenised {corpus.file}"
 
 
 def report(stamp: Path) -> str:

@@ -82,8 +82,16 @@ def test_a_path_may_start_at_the_experiment_unless_that_is_ambiguous(here):
 
 
 def test_the_builtin_text_repeats_no_paragraph():
-    paragraphs = text.builtin().strip().split("\n\n")
+    paragraphs = text.builtin(text.builtin_file()).strip().split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_the_builtin_text_is_that_of_the_python_that_planned(here):
+    Path("topics.py").write_text("topics = {'b': 'two\\n\\none', 'a': 'one'}")
+    with mock.patch.object(text, "builtin_file", lambda: Path("topics.py")):
+        corpus = Sources(Path()).corpus("builtin", "bytes", 256)
+    cache.build(corpus, Path("tokens"))
+    assert bytes(cache.load(Path("tokens"), 1).tolist()) == b"one\n\ntwo\n"
 
 
 @given(st.lists(st.text("ab \n.", max_size=8)))

@@ -132,7 +132,13 @@ def test_the_id_follows_the_datas_content_not_its_name():
 def test_released_ids_never_change():
     """If this fails, every user's finished runs would be measured again."""
     tokenizer = Tokenizer(kind="hf", digest="ed8695d3932c8a4f", vocab=50257)
-    corpus = Corpus(file=None, digest="f690a1bdb28a124f", tokenizer=tokenizer, vocab=50257)
+    corpus = Corpus(
+        file=Path("valid.txt"),
+        builtin=False,
+        digest="f690a1bdb28a124f",
+        tokenizer=tokenizer,
+        vocab=50257,
+    )
     shape = {"layers": 24, "hidden": 2048, "heads": 16, "vocab": 50304, "positions": 2048}
     stock = Settings(
         model=shape | {"tied": False},

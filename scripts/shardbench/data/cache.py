@@ -15,9 +15,8 @@ def build(corpus: Corpus, path: Path) -> None:
     with atomic(path) as temporary, temporary.open("wb") as file:
         for tokens in encode(corpus.tokenizer, corpus.vocab, corpus.read):
             file.write(tokens.tobytes())
-        if digest_text(corpus.file) != corpus.digest:
-            name = corpus.file or "the built-in text, which comes with Python,"
-            raise InputError(f"{name} has changed since the experiment was planned")
+        if digest_text(corpus.file, corpus.builtin) != corpus.digest:
+            raise InputError(f"{corpus.file} has changed since the experiment was planned")
 
 
 def load(path: Path, seq_len: int) -> Tokens:

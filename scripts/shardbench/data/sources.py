@@ -21,8 +21,8 @@ _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 class Corpus(BaseModel, frozen=True):
     """A text and the way to tokenise it."""
 
-    file: Path | None
-    """None for the built-in text."""
+    file: Path
+    builtin: bool
     digest: str
     tokenizer: Tokenizer
     vocab: int
@@ -33,11 +33,11 @@ class Corpus(BaseModel, frozen=True):
         return digest_value([self.digest, self.tokenizer.digest, self.vocab])
 
     def read(self) -> Iterable[str]:
-        return text.read(self.file) if self.file else [text.builtin()]
+        return [text.builtin(self.file)] if self.builtin else text.read(self.file)
 
 
-def digest_text(file: Path | None) -> str:
-    return digest_files([file]) if file else digest_value(text.builtin())
+def digest_text(file: Path, builtin: bool) -> str:
+    return digest_value(text.builtin(file)) if builtin else digest_files([file])
 
 
 class Sources:
@@ -66,7 +66,13 @@ class Sources:
     def _corpus(self, data: str, tokenizer: str, vocab: int) -> Corpus:
         file, digest = self._text(data)
         found = self._tokenizer(tokenizer)
-        return Corpus(file=file, digest=digest, tokenizer=found, vocab=found.vocab or vocab)
+        return Corpus(
+            file=file,
+            builtin=data == "builtin",
+            digest=digest,
+            tokenizer=found,
+            vocab=found.vocab or vocab,
+        )
 
     def _locate(self, name: str) -> Path | None:
         for spelling in (name, os.path.expanduser(os.path.expandvars(name))):
@@ -78,9 +84,9 @@ class Sources:
                 return found[0]
         return None
 
-    def _find_text(self, data: str) -> tuple[Path | None, str]:
+    def _find_text(self, data: str) -> tuple[Path, str]:
         if data == "builtin":
-            return None, digest_text(None)
+            return text.builtin_file(), digest_text(text.builtin_file(), builtin=True)
         file = self._locate(data)
         if file is None or not file.is_file():
             raise InputError(
@@ -91,7 +97,7 @@ class Sources:
             raise InputError(f"data: {file} is a table, and only plain text can be read")
         if not any(piece.strip() for piece in text.read(file)):
             raise InputError(f"data: {file} is empty")
-        return file, digest_text(file)
+        return file, digest_text(file, builtin=False)
 
     def _find_tokenizer(self, name: str) -> Tokenizer:
         if name == "bytes":

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import runpy
 import zlib
 from collections.abc import Iterator
 from io import BufferedIOBase, IncrementalNewlineDecoder
@@ -18,10 +19,16 @@ _BOMS = (
 )
 
 
-def builtin() -> str:
-    """Python's language reference, without the paragraphs that its topics repeat."""
-    from pydoc_data.topics import topics
+def builtin_file() -> Path:
+    """A job may run under another Python, with another text, so the plan names this one's file."""
+    from pydoc_data import topics
 
+    return Path(topics.__file__)
+
+
+def builtin(file: Path) -> str:
+    """Python's language reference, without the paragraphs that its topics repeat."""
+    topics: dict[str, str] = runpy.run_path(str(file))["topics"]
     paragraphs = (p.strip("\n") for name in sorted(topics) for p in topics[name].split("\n\n"))
     return "\n\n".join(dict.fromkeys(p for p in paragraphs if p.strip())) + "\n"
 

@@ -12,7 +12,7 @@ from shardbench.records import parquet, summary
 from shardbench.records.layout import PLAN_FILE, RunFolder
 from shardbench.records.schemas import SCHEMAS
 
-NO_RECORD = "its job did not start or was stopped from outside, and left no record"
+NO_RECORD = "its job did not start or was stopped from outside; the same command tries it again"
 
 Row = dict[str, Any]
 
