@@ -88,7 +88,7 @@ def test_the_builtin_text_repeats_no_paragraph():
 
 def test_the_builtin_text_is_that_of_the_python_that_planned(here):
     Path("topics.py").write_text("topics = {'b': 'two\\n\\none', 'a': 'one'}")
-    with mock.patch.object(text, "builtin_file", lambda: Path("topics.py")):
+    with mock.patch.object(text, "builtin_file", return_value=Path("topics.py")):
         corpus = Sources(Path()).corpus("builtin", "bytes", 256)
     cache.build(corpus, Path("tokens"))
     assert bytes(cache.load(Path("tokens"), 1).tolist()) == b"one\n\ntwo\n"
