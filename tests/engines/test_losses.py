@@ -30,6 +30,9 @@ CASES = [
     case(ranks_per_node=2, micro_batch=3, optimizer="sgd", lr=0.1, zero_stage=0, clip=0.5),
     case(ranks_per_node=2, micro_batch=3, zero_stage=1, offload_optimizer="cpu"),
     case(ranks_per_node=2, micro_batch=3, zero_stage=2, offload_optimizer="cpu"),
+    case(ranks_per_node=2, micro_batch=3, schedule="one_cycle", lr=0.003, **{"model.arch": "gptj"}),
+    case(ranks_per_node=2, micro_batch=3, **{"model.arch": "llama", "model.kv_heads": 1}),
+    case(micro_batch=6, zero_stage=1, schedule="cosine", lr=0.003, **{"model.arch": "llama"}),
     case(ranks_per_node=2, micro_batch=3, offload_param="cpu"),
     case(ranks_per_node=2, micro_batch=3, offload_param="cpu", offload_optimizer="cpu"),
     *(
@@ -60,8 +63,11 @@ def test_fp32_losses_are_those_of_plain_pytorch(here, settings):
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_bf16_follows_fp32(here, stage):
-    result = measure(precision="bf16", zero_stage=stage, ranks_per_node=2, accumulation=2)
+    result = measure(
+        precision="bf16", zero_stage=stage, ranks_per_node=2, accumulation=2, schedule="cosine"
+    )
     reference = plain.losses(result.folder.read_run())
+    assert list(result.table("steps")["lr"][::6]) == pytest.approx([0.001, 0.0005])
     assert result.losses == pytest.approx(reference, abs=0.005)
     assert result.losses != pytest.approx(reference, abs=1e-6)
 

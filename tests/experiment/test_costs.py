@@ -46,6 +46,19 @@ def test_gpt3_presets_have_the_size_in_their_name(name):
     assert costs.parameters(PRESETS[name]) == pytest.approx(size, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("gptj-6b", 6_050_882_784),
+        ("llama2-7b", 6_738_415_616),
+        ("llama2-13b", 13_015_864_320),
+        ("llama2-70b", 68_976_648_192),
+    ],
+)
+def test_presets_have_the_released_models_parameters(name, count):
+    assert costs.parameters(PRESETS[name]) == count
+
+
 def test_offload_takes_state_off_the_device():
     both = Settings(precision="bf16", offload_param="cpu", offload_optimizer="nvme")
     assert costs.state_bytes_per_device(1000, both) == 0

@@ -95,6 +95,7 @@ def test_a_run_that_two_studies_share_stands_once():
     [
         ({"lr": "1e-4", "seed": 1}, {"seed": "1", "lr": 0.0001}),
         ({}, {"zero_stage": 3, "offload_param": "None", "deepspeed": {}, "clip": "-0"}),
+        ({}, {"model.mlp": 512, "model.kv_heads": 4}),
         ({"accumulation": 2}, {"global_batch": 8}),
         ({"micro_batch": 2, "accumulation": 3}, {"global_batch": 6, "accumulation": 3}),
         ({}, {"nvme_dir": "/unused", "checkpoint_dir": "/unused"}),

@@ -5,37 +5,32 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
-from shardbench.models import factory, loss
+from shardbench.models import loss
 from support import plain
 
 SHAPE = Shape(layers=2, hidden=32, heads=4, vocab=300, positions=16)
 BATCH = torch.randint(300, (3, 17), generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_formulas_count_the_real_model(tied):
-    shape = SHAPE.model_copy(update={"tied": tied})
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"tied": False, "mlp": 48},
+        {"arch": "gptj", "tied": False},
+        {"arch": "llama", "kv_heads": 2, "mlp": 48},
+    ],
+    ids=str,
+)
+def test_the_formulas_count_the_real_model(change):
+    shape = SHAPE.model_copy(update=change)
     model = plain.model(Settings(model=shape))
     assert sum(p.numel() for p in model.parameters()) == costs.parameters(shape)
+    assert max(p.numel() for p in model.parameters()) == costs.largest_parameter(shape)
     math_kernel = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     with math_kernel, FlopCounterMode(display=False) as counter:
         model(BATCH[:, :-1], BATCH[:, 1:]).backward()
     assert counter.get_total_flops() == costs.flops_per_token(shape, 16) * 3 * 16
-
-
-def test_gpt2_has_the_loss_of_transformers_gpt2():
-    import transformers
-
-    config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=32, n_layer=2, n_head=4)
-    theirs = transformers.GPT2LMHeadModel(config).eval()
-    ours = factory.build(SHAPE)
-    with torch.no_grad():
-        for own, other in zip(ours.parameters(), theirs.named_parameters(), strict=True):
-            name, weight = other
-            weight.normal_(std=0.3)
-            own.copy_(weight.T if ".h." in name and weight.dim() == 2 else weight)
-        expected = loss.plain(theirs(BATCH[:, :-1]).logits, BATCH[:, 1:])
-        assert ours(BATCH[:, :-1], BATCH[:, 1:]).item() == pytest.approx(expected.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

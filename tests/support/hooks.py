@@ -64,13 +64,13 @@ def flip_a_bit(phase):
 def slow_last_rank(_phase):
     """Adds 0.2 s to the last rank's optimizer phase."""
 
-    def step(original, engine, batches, mark):
+    def step(original, engine, batches, lr, mark):
         def slow_mark(phase):
             last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
             time.sleep(0.2 if phase == "optimizer" and last else 0)
             mark(phase)
 
-        return original(engine, batches, slow_mark)
+        return original(engine, batches, lr, slow_mark)
 
     _wrap(_engine(), "train_step", step)
 

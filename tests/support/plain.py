@@ -6,6 +6,7 @@ import torch
 
 from shardbench.data import cache
 from shardbench.data.samples import Samples
+from shardbench.experiment.schedules import learning_rate
 from shardbench.models import factory
 from shardbench.records.layout import tokens_file
 
@@ -27,6 +28,7 @@ def losses(run, device="cpu"):
     samples = Samples(tokens, settings.seq_len, settings.seed)
     found = []
     for step in range(settings.steps):
+        optimizer.param_groups[0]["lr"] = learning_rate(settings, step)
         batch = samples.take(step * settings.global_batch, settings.global_batch)
         loss = network(*(torch.tensor(part, device=device) for part in batch))
         loss.backward()

@@ -25,6 +25,8 @@ class Batch(NamedTuple):
 class Update(NamedTuple):
     loss: Tensor
     """The mean over this rank's micro-batches, still on the device."""
+    lr: float
+    """Read back from the optimizer."""
     skipped: bool
     """The gradients overflowed, so the weights stayed as they were."""
 
@@ -37,7 +39,7 @@ class Setup:
 
 
 class Engine(Protocol):
-    def train_step(self, batches: Sequence[Batch], mark: Mark) -> Update:
+    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
         """One optimizer update from this rank's micro-batches."""
 
     def in_force(self) -> dict[str, object]:

@@ -4,21 +4,33 @@ from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
 
 
+def _block_matrices(shape: Shape) -> list[int]:
+    """The sizes of the attention's two matrices and the MLP's two."""
+    h, gated = shape.hidden, shape.arch == "llama"
+    mlp = h * shape.mlp_width
+    return [h * (h + 2 * shape.kv_width), h * h, mlp * (2 if gated else 1), mlp]
+
+
 def block_parameters(shape: Shape) -> int:
-    return 12 * shape.hidden**2 + 13 * shape.hidden
+    h, mlp = shape.hidden, shape.mlp_width
+    norms_and_biases = {"gpt2": 9 * h + mlp, "gptj": 3 * h + mlp, "llama": 2 * h}[shape.arch]
+    return sum(_block_matrices(shape)) + norms_and_biases
 
 
 def parameters(shape: Shape) -> int:
-    tables = shape.vocab * (1 if shape.tied else 2) + shape.positions
-    return shape.layers * block_parameters(shape) + (tables + 2) * shape.hidden
+    h = shape.hidden
+    tables = shape.vocab * h * (1 if shape.tied else 2)
+    # The last norm, with GPT-2's position table or the bias of GPT-J's head.
+    rest = {"gpt2": (2 + shape.positions) * h, "gptj": 2 * h + shape.vocab, "llama": h}[shape.arch]
+    return shape.layers * block_parameters(shape) + tables + rest
 
 
 def largest_parameter(shape: Shape) -> int:
-    return shape.hidden * max(shape.vocab, shape.positions, 4 * shape.hidden)
+    return max(shape.hidden * max(shape.vocab, shape.positions), *_block_matrices(shape))
 
 
 def _block_forward_flops(shape: Shape, seq_len: int) -> int:
-    return shape.layers * (24 * shape.hidden**2 + 4 * shape.hidden * seq_len)
+    return shape.layers * (2 * sum(_block_matrices(shape)) + 4 * shape.hidden * seq_len)
 
 
 def flops_per_token(shape: Shape, seq_len: int) -> int:

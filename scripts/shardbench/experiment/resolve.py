@@ -60,21 +60,39 @@ def _shape(
     needed = vocab_of(tokenizer)
     fields.setdefault("vocab", needed or _WORDS_VOCAB)
     fields.setdefault("positions", max(seq_len, fields.pop("min_positions", 0)))
+    fields.setdefault("tied", fields.get("arch", "gpt2") == "gpt2")
     shape = Shape(**fields)
-    if shape.hidden % shape.heads:
-        valid = [str(n) for n in range(1, 257) if shape.hidden % n == 0]
-        raise InputError(
-            f"model.heads {shape.heads} does not divide model.hidden {shape.hidden}. "
-            f"Valid: {', '.join(valid)}"
-        )
+    # A value spelled out and the same value left unset are one measurement.
+    usual = {"mlp": shape.usual_mlp, "kv_heads": shape.heads}
+    shape = shape.model_copy(update={key: None for key in usual if fields.get(key) == usual[key]})
+    _check_heads(shape)
     if shape.vocab < (needed or 2):
         raise InputError(
             f"model.vocab {shape.vocab} is too small for the tokenizer {tokenizer}, "
             f"which needs {needed or 2}"
         )
-    if shape.positions < seq_len:
+    if shape.arch == "gpt2" and shape.positions < seq_len:
         raise InputError(f"seq_len {seq_len} exceeds model.positions {shape.positions}")
     return shape
+
+
+def _check_heads(shape: Shape) -> None:
+    unit = {"gpt2": 1, "gptj": 8, "llama": 2}[shape.arch]  # rotary positions turn whole pairs
+    if shape.hidden % (shape.heads * unit):
+        valid = [str(n) for n in range(1, 257) if shape.hidden % (n * unit) == 0]
+        size = f" into multiples of {unit}, as {shape.arch} needs" if unit > 1 else ""
+        raise InputError(
+            f"model.heads {shape.heads} does not divide model.hidden {shape.hidden}{size}. "
+            f"Valid: {', '.join(valid) or 'none for this width'}"
+        )
+    if shape.kv_heads and shape.arch != "llama":
+        raise InputError(f"model.kv_heads needs the arch llama, not {shape.arch}")
+    if shape.kv_heads and shape.heads % shape.kv_heads:
+        valid = [str(n) for n in range(1, 257) if shape.heads % n == 0]
+        raise InputError(
+            f"model.kv_heads {shape.kv_heads} does not divide model.heads {shape.heads}. "
+            f"Valid: {', '.join(valid)}"
+        )
 
 
 def _batch(given: Layer, ranks: int) -> dict[str, int]:

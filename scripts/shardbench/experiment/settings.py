@@ -77,7 +77,9 @@ class Settings(BaseModel):
     overhead_steps: Natural = 0
     optimizer: Annotated[Literal["adamw", "sgd"], spelled()] = "adamw"
     lr: Real = 1e-3
-    schedule: Annotated[Literal["constant"], spelled()] = "constant"
+    schedule: Annotated[
+        Literal["constant", "cosine", "one_cycle"], spelled(onecycle="one_cycle")
+    ] = "constant"
     clip: Annotated[Real, BeforeValidator(_off_is_zero)] = 0.0
     seed: Natural = 0
 

@@ -5,19 +5,36 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict
 
 from shardbench.errors import InputError, unknown
-from shardbench.experiment.values import Count, Switch, spelled
+from shardbench.experiment.values import Count, Switch, spelled, unset
 
 
 class Shape(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    arch: Annotated[Literal["gpt2"], spelled(gpt="gpt2")] = "gpt2"
+    arch: Annotated[Literal["gpt2", "gptj", "llama"], spelled(gpt="gpt2", gpt_j="gptj")] = "gpt2"
     layers: Count = 2
     hidden: Count = 128
     heads: Count = 4
     vocab: Count = 256
     positions: Count = 64
     tied: Switch = True
+    mlp: Annotated[Count | None, unset("auto")] = None
+    """None for the architecture's usual width."""
+    kv_heads: Annotated[Count | None, unset("auto")] = None
+    """None for as many as `heads`."""
+
+    @property
+    def usual_mlp(self) -> int:
+        """Llama's MLP has three matrices, so it is two thirds as wide, rounded up to 256."""
+        return -(-8 * self.hidden // (3 * 256)) * 256 if self.arch == "llama" else 4 * self.hidden
+
+    @property
+    def mlp_width(self) -> int:
+        return self.mlp or self.usual_mlp
+
+    @property
+    def kv_width(self) -> int:
+        return self.hidden // self.heads * (self.kv_heads or self.heads)
 
     @property
     def label(self) -> str:
@@ -27,6 +44,11 @@ class Shape(BaseModel):
 
 def _gpt(layers: int, hidden: int, heads: int, positions: int) -> Shape:
     return Shape(layers=layers, hidden=hidden, heads=heads, vocab=50257, positions=positions)
+
+
+def _llama(layers: int, hidden: int, heads: int, **others: int) -> Shape:
+    fields = {"layers": layers, "hidden": hidden, "heads": heads, "vocab": 32000, "positions": 4096}
+    return Shape.model_validate({"arch": "llama", "tied": False} | fields | others)
 
 
 # Two rows of the GPT-3 paper's table do not multiply out. The 1.3B and 13B presets keep its head
@@ -44,13 +66,19 @@ PRESETS = {
     "gpt3-6.7b": _gpt(32, 4096, 32, 2048),
     "gpt3-13b": _gpt(40, 5120, 40, 2048),
     "gpt3-175b": _gpt(96, 12288, 96, 2048),
+    "gptj-6b": Shape(
+        arch="gptj", layers=28, hidden=4096, heads=16, vocab=50400, positions=2048, tied=False
+    ),
+    "llama2-7b": _llama(32, 4096, 32),
+    "llama2-13b": _llama(40, 5120, 40),
+    "llama2-70b": _llama(80, 8192, 64, mlp=28672, kv_heads=8),
 }
 _PRESET_NAMES = {shape: name for name, shape in PRESETS.items()}
 
 
 def preset(name: str) -> Shape:
     key = name.strip().lower()
-    key = "gpt2" if key == "gpt2-small" else key
+    key = {"gpt2-small": "gpt2", "gpt-j-6b": "gptj-6b"}.get(key, key)
     if key not in PRESETS:
         raise InputError(unknown("model preset", name, PRESETS))
     return PRESETS[key]

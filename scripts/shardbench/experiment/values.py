@@ -55,11 +55,14 @@ def _at_least_a_mebibyte(value: int) -> int:
 
 
 def spelled(**aliases: str) -> BeforeValidator:
-    """Ignores case, and takes each keyword as another spelling of its value."""
+    """Ignores case, reads - as _, and takes each keyword as another spelling of its value."""
 
     def normalise(value: object) -> object:
         name = "null" if value is None else _lower(value)
-        return aliases.get(name, name) if isinstance(name, str) else name
+        if not isinstance(name, str):
+            return name
+        name = name.replace("-", "_")
+        return aliases.get(name, name)
 
     return BeforeValidator(normalise)
 

@@ -26,7 +26,7 @@ Stamp = Any  # a CUDA event, or the host's clock
 class _Step:
     number: int
     marks: list[tuple[Phase, Stamp]]
-    skipped: bool
+    update: Update
     loss_sum: Callable[[], float]
 
 
@@ -68,7 +68,7 @@ class StepLog:
             self._marks.append((phase, time.perf_counter()))
 
     def end_step(self, number: int, update: Update) -> None:
-        step = _Step(number, self._marks, update.skipped, _sum_later(update.loss))
+        step = _Step(number, self._marks, update, _sum_later(update.loss))
         self._marks = self._marks[-1:]
         self.pause()
         self._pending = step
@@ -90,8 +90,9 @@ class StepLog:
                 "rank": self._rank.index,
                 "phase": "train",
                 "warmup": step.number <= settings.warmup_steps,
-                "skipped": step.skipped,
+                "skipped": step.update.skipped,
                 "loss": loss,
+                "lr": step.update.lr,
                 "seconds": seconds,
             }
             | {f"{phase}_seconds": value for phase, value in phases.items()}
@@ -100,7 +101,7 @@ class StepLog:
         self._rank.say(
             f"step {step.number}{total}  loss {loss:.4f}  "
             f"{settings.tokens_per_step / seconds:,.0f} tokens/s"
-            + ("  skipped: overflow" if step.skipped else "")
+            + ("  skipped: overflow" if step.update.skipped else "")
         )
         if not math.isfinite(loss):
             self.write()

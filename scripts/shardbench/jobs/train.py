@@ -9,9 +9,10 @@ from shardbench.checkpointing import disk
 from shardbench.data import cache
 from shardbench.data.samples import Samples
 from shardbench.engines import registry
-from shardbench.engines.protocol import Batch, Engine, Setup
+from shardbench.engines.protocol import Batch, Engine, Mark, Setup, Update
 from shardbench.errors import RunError
 from shardbench.experiment import costs
+from shardbench.experiment.schedules import learning_rate
 from shardbench.jobs.rank import Rank, report_memory
 from shardbench.jobs.steplog import StepLog
 from shardbench.models.factory import compiles
@@ -69,10 +70,14 @@ class Trainer:
         self._report_swap()
 
     def _measured_step(self, log: StepLog) -> None:
-        batches = self._next_batches()
-        log.mark("data")
-        update = self.engine.train_step(batches, log.mark)
+        update = self._step(log.mark)
         log.end_step(self._done, update)
+
+    def _step(self, mark: Mark) -> Update:
+        lr = learning_rate(self._rank.settings, self._done)
+        batches = self._next_batches()
+        mark("data")
+        return self.engine.train_step(batches, lr, mark)
 
     def _next_batches(self) -> list[Batch]:
         """This rank's share of the next global batch, as micro-batches on the device."""
@@ -97,7 +102,7 @@ class Trainer:
 
         def bare() -> None:
             for _ in range(count):
-                self.engine.train_step(self._next_batches(), lambda _: None)
+                self._step(lambda _: None)
 
         def measured() -> None:
             for _ in range(count):

@@ -40,6 +40,18 @@ class Block(nn.Module):
         return function(*inputs)
 
 
+class TokenEmbedding(nn.Module):
+    """For models whose blocks know the positions."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden: Tensor = self.tokens(inputs)
+        return hidden
+
+
 class Head(nn.Module):
     """From hidden states and targets to the mean loss."""
 

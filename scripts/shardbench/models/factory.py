@@ -10,11 +10,11 @@ from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
 from shardbench.files import digest_value
-from shardbench.models import gpt2, loss
+from shardbench.models import gpt2, gptj, llama, loss
 from shardbench.models.base import Block, Model
 from shardbench.models.flat import FlatBlock, Layout
 
-ARCHITECTURES = {"gpt2": gpt2.ARCHITECTURE}
+ARCHITECTURES = {"gpt2": gpt2.ARCHITECTURE, "gptj": gptj.ARCHITECTURE, "llama": llama.ARCHITECTURE}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardbench.experiment.shapes import Shape
+from shardbench.models.attention import attend
 from shardbench.models.base import Architecture, Block, Head
 
 
@@ -28,14 +29,12 @@ class Gpt2Block(Block):
         self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden)
         self.attention_out = nn.Linear(shape.hidden, shape.hidden)
         self.mlp_norm = nn.LayerNorm(shape.hidden)
-        self.mlp_in = nn.Linear(shape.hidden, 4 * shape.hidden)
-        self.mlp_out = nn.Linear(4 * shape.hidden, shape.hidden)
+        self.mlp_in = nn.Linear(shape.hidden, shape.mlp_width)
+        self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden)
 
     def compute(self, hidden: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        hidden = hidden + self.attention_out(attend(*qkv.unbind(2)))
         inner = F.gelu(self.mlp_in(self.mlp_norm(hidden)), approximate="tanh")
         output: Tensor = hidden + self.mlp_out(inner)
         return output

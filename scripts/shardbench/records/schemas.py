@@ -32,6 +32,7 @@ SETTINGS = _columns("""
     text: model model.arch
     int: model.layers model.hidden model.heads model.vocab model.positions
     bool: model.tied
+    int: model.mlp model.kv_heads
     text: precision
     bool: recompute compile
     text: task data tokenizer
@@ -89,7 +90,7 @@ SCHEMAS = {
             int: step rank
             text: phase
             bool: warmup skipped
-            real: loss seconds data_seconds forward_seconds backward_seconds optimizer_seconds
+            real: loss lr seconds data_seconds forward_seconds backward_seconds optimizer_seconds
         """)
     ),
     "checkpoints": _schema(

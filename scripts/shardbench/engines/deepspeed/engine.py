@@ -36,8 +36,10 @@ class DeepSpeedEngine:
             tuning.adjust(self._engine)
         config.check_users_keys(settings, readback.configuration(self._engine))
 
-    def train_step(self, batches: Sequence[Batch], mark: Mark) -> Update:
+    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
         engine = self._engine
+        for group in engine.optimizer.param_groups:
+            group["lr"] = lr
         skipped_before = engine.skipped_steps
         losses = []
         for batch in batches:
@@ -48,7 +50,11 @@ class DeepSpeedEngine:
             engine.step()  # updates only after the last micro-batch
             mark("optimizer")
             losses.append(loss.detach())
-        return Update(torch.stack(losses).mean(), engine.skipped_steps > skipped_before)
+        return Update(
+            loss=torch.stack(losses).mean(),
+            lr=engine.basic_optimizer.param_groups[0]["lr"],
+            skipped=engine.skipped_steps > skipped_before,
+        )
 
     def in_force(self) -> dict[str, object]:
         return readback.columns(self._engine)

@@ -1,0 +1,42 @@
+"""GPT-J: attention and the MLP side by side, with rotary positions on a quarter of each head."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardbench.experiment.shapes import Shape
+from shardbench.models.attention import attend, rotate
+from shardbench.models.base import Architecture, Block, Head, TokenEmbedding
+
+
+class GptjBlock(Block):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.norm = nn.LayerNorm(shape.hidden)
+        self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden, bias=False)
+        self.attention_out = nn.Linear(shape.hidden, shape.hidden, bias=False)
+        self.mlp_in = nn.Linear(shape.hidden, shape.mlp_width)
+        self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden)
+
+    def compute(self, hidden: Tensor) -> Tensor:
+        normed = self.norm(hidden)
+        query, key, value = self.qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        attended = self.attention_out(attend(_rotary(query), _rotary(key), value))
+        inner = F.gelu(self.mlp_in(normed), approximate="tanh")
+        output: Tensor = hidden + attended + self.mlp_out(inner)
+        return output
+
+
+def _rotary(heads: Tensor) -> Tensor:
+    """GPT-J pairs neighbouring coordinates."""
+    size = heads.shape[-1] // 4
+    turned = rotate(heads[..., 0:size:2], heads[..., 1:size:2])
+    return torch.cat([torch.stack(turned, -1).flatten(-2), heads[..., size:]], -1)
+
+
+def head(shape: Shape) -> Head:
+    return Head(nn.LayerNorm(shape.hidden), nn.Linear(shape.hidden, shape.vocab))
+
+
+ARCHITECTURE = Architecture(TokenEmbedding, GptjBlock, head)

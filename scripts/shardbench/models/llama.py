@@ -1,0 +1,45 @@
+"""Llama: RMS norms, rotary positions, grouped-query attention and a gated MLP, without biases."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardbench.experiment.shapes import Shape
+from shardbench.models.attention import attend, rotate
+from shardbench.models.base import Architecture, Block, Head, TokenEmbedding
+
+_EPSILON = 1e-5
+
+
+class LlamaBlock(Block):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size = shape.hidden // shape.heads
+        self.widths = [shape.hidden, shape.kv_width, shape.kv_width]
+        self.attention_norm = nn.RMSNorm(shape.hidden, _EPSILON)
+        self.qkv = nn.Linear(shape.hidden, sum(self.widths), bias=False)
+        self.attention_out = nn.Linear(shape.hidden, shape.hidden, bias=False)
+        self.mlp_norm = nn.RMSNorm(shape.hidden, _EPSILON)
+        self.mlp_in = nn.Linear(shape.hidden, 2 * shape.mlp_width, bias=False)
+        self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden, bias=False)
+
+    def compute(self, hidden: Tensor) -> Tensor:
+        parts = self.qkv(self.attention_norm(hidden)).split(self.widths, -1)
+        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in parts)
+        hidden = hidden + self.attention_out(attend(_rotary(query), _rotary(key), value))
+        gate, up = self.mlp_in(self.mlp_norm(hidden)).chunk(2, -1)
+        output: Tensor = hidden + self.mlp_out(F.silu(gate) * up)
+        return output
+
+
+def _rotary(heads: Tensor) -> Tensor:
+    """Llama pairs each coordinate of the first half with one of the second."""
+    return torch.cat(rotate(*heads.chunk(2, -1)), -1)
+
+
+def head(shape: Shape) -> Head:
+    norm = nn.RMSNorm(shape.hidden, _EPSILON)
+    return Head(norm, nn.Linear(shape.hidden, shape.vocab, bias=False))
+
+
+ARCHITECTURE = Architecture(TokenEmbedding, LlamaBlock, head)
