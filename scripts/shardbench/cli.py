@@ -97,6 +97,7 @@ def _entries(planned: Plan) -> list[dict[str, object]]:
         predicted = costs.predictions(run.settings)
         entries.append(
             {"run_id": run_id, "study": studies[run_id][0], "job": run.job, "repeat": run.repeat}
+            | {"unsupported": run.unsupported}
             | run.settings.columns(run.job)
             | (predicted if applies("model", run.job) else dict.fromkeys(predicted))
         )
@@ -119,6 +120,8 @@ def _print(planned: Plan) -> None:
                 count, flops, state, saved = costs.predictions(run.settings).values()
                 cells.append(f"{count:,}")
                 cells += [f"{x:,.3f}" for x in (flops / 1e9, state / 2**30, saved / 1e9)]
+            if run.unsupported:
+                cells.append(f"unsupported: {run.unsupported}")
             table.add_row(*map(Text, cells))
         console.print(Text(f"{study} ({runs[0].job})", style="bold"), table, "")
     console.print(Text(f"{planned.name}: {len(planned.runs):,} run(s)"))

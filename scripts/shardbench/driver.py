@@ -106,6 +106,8 @@ def _experiment(workflow: Any, config: Mapping[str, object]) -> Path:
 
 
 def _resources(run: Run) -> dict[str, int]:
+    if run.unsupported:  # its job only writes the row
+        return {"nodes": 1, "tasks_per_node": 1, "gpu": 0, "gpu_if_any": 0, "timed_storage": 0}
     settings = run.settings
     return {
         "nodes": settings.nodes,

@@ -14,7 +14,14 @@ from support.experiments import TINY, one_run, run_folder
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["shardbench.jobs.__main__", "shardbench.engines.deepspeed.engine", "torch._dynamo", "pandas"]
+    [
+        "shardbench.jobs.__main__",
+        "shardbench.engines.deepspeed.engine",
+        "shardbench.engines.fsdp2",
+        "shardbench.engines.pipeline",
+        "torch._dynamo",
+        "pandas",
+    ]
 )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 class Update(NamedTuple):
     loss: Tensor
-    """The mean over this rank's micro-batches, still on the device."""
+    """Still on the device. Its mean over ranks is the global batch's loss."""
     lr: float
     """Read back from the optimizer."""
     skipped: bool
@@ -39,11 +39,19 @@ class Setup:
 
 
 class Engine(Protocol):
+    splits_batch: bool
+    """Whether each rank gets a share of the global batch. If not, each gets all of it."""
+
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
         """One optimizer update from this rank's micro-batches."""
 
     def in_force(self) -> dict[str, object]:
         """Columns of the run's row, read back from the engine. Settings among them are checked."""
+
+
+@runtime_checkable
+class Checkpointable(Protocol):
+    """What the checkpoint job also needs."""
 
     def save(self, folder: Path) -> None:
         """Returns when training may go on, which can be before the data is durable."""

@@ -4,7 +4,12 @@ import importlib
 
 from shardbench.engines.protocol import Engine, Setup
 
-ENGINES = {"deepspeed": "shardbench.engines.deepspeed.engine:DeepSpeedEngine"}
+ENGINES = {
+    "deepspeed": "shardbench.engines.deepspeed.engine:DeepSpeedEngine",
+    "fsdp2": "shardbench.engines.fsdp2:Fsdp2Engine",
+    "pipeline": "shardbench.engines.pipeline:PipelineEngine",
+    "tensor": "shardbench.engines.tensor:TensorEngine",
+}
 
 
 def create(setup: Setup) -> Engine:

@@ -52,7 +52,7 @@ def _bytes_per_parameter(settings: Settings) -> tuple[int, int]:
 def state_bytes_per_device(count: int, settings: Settings) -> int:
     """Weights, gradients and optimizer state of `count` parameters, as the ZeRO paper counts."""
     weight, optimizer = _bytes_per_parameter(settings)
-    stage = settings.zero_stage
+    stage = settings.zero_stage  # 3 for the other engines, taken to share all state evenly
     optimizer_stays = settings.offload_optimizer == "none"
     parts = (  # bytes per parameter, sharded, on the device
         (weight, stage >= 3, settings.offload_param == "none"),

@@ -15,7 +15,8 @@ _WORDS_VOCAB = 32768
 
 def resolve(cell: Layer, job: Job, vocab_of: Callable[[str], int | None]) -> Settings:
     """`vocab_of` gives a tokenizer's size, or None for one that adapts to the model."""
-    given = {key: value for key, value in cell.items() if value is not None and applies(key, job)}
+    engine = cell.get("engine", DEFAULTS.engine)
+    given = {key: v for key, v in cell.items() if v is not None and applies(key, job, engine)}
     values = DEFAULTS.__dict__ | {key: value for key, value in given.items() if "." not in key}
     if job == "probe":
         return Settings.model_construct(**values)

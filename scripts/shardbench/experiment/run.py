@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from shardbench.data.sources import Corpus
 from shardbench.experiment.resolve import DEFAULTS
 from shardbench.experiment.settings import Job, Settings
+from shardbench.experiment.support import why_unsupported
 from shardbench.files import digest_value
 
 # The corpus's digests stand in for the first two, so a moved file keeps its runs.
@@ -34,6 +35,11 @@ class Run(BaseModel):
                 "data": self.corpus and [self.corpus.digest, self.corpus.tokenizer.digest],
             }
         )
+
+    @property
+    def unsupported(self) -> str | None:
+        """Why it cannot run on any machine, if so."""
+        return why_unsupported(self.job, self.settings)
 
     @property
     def times_storage(self) -> bool:

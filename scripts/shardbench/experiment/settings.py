@@ -83,9 +83,10 @@ class Settings(BaseModel):
     clip: Annotated[Real, BeforeValidator(_off_is_zero)] = 0.0
     seed: Natural = 0
 
-    engine: Annotated[Literal["deepspeed"], spelled()] = "deepspeed"
+    engine: Annotated[Literal["deepspeed", "fsdp2", "pipeline", "tensor"], spelled()] = "deepspeed"
     tuned: Switch = True
     zero_stage: Annotated[Natural, AfterValidator(_stage)] = 3
+    pipeline_schedule: Annotated[Literal["1f1b", "gpipe"], spelled()] = "1f1b"
     offload_param: Place = "none"
     offload_optimizer: Place = "none"
     device_memory_limit: Annotated[Size | None, unset()] = None
@@ -121,11 +122,14 @@ class Settings(BaseModel):
         return list(range(every, self.steps + 1, every))
 
     def columns(self, job: Job) -> dict[str, Scalar | None]:
-        """The settings as flat table columns. Those that do not bear on the job are null."""
+        """The settings as flat table columns. Those that do not bear on the run are null."""
         values = dict(self.__dict__, model=self.model.label)
         values["deepspeed"] = json.dumps(self.deepspeed, sort_keys=True)
         values |= {f"model.{name}": value for name, value in self.model}
-        return {name: value if applies(name, job) else None for name, value in values.items()}
+        return {
+            name: value if applies(name, job, self.engine) else None
+            for name, value in values.items()
+        }
 
 
 _PROBE = {"precision", "checkpoint_dir", "probe_bytes", "nodes", "ranks_per_node", "device"}
@@ -136,6 +140,10 @@ _NOT_FOR = {
 }
 
 
-def applies(name: str, job: Job) -> bool:
-    """Whether a setting, or a dotted part of one, bears on a kind of job."""
-    return name.partition(".")[0] not in _NOT_FOR[job]
+_ENGINE_OF = {"zero_stage": "deepspeed", "deepspeed": "deepspeed", "pipeline_schedule": "pipeline"}
+
+
+def applies(name: str, job: Job, engine: str | None = None) -> bool:
+    """Whether a setting, or a dotted part of one, bears on a job with this engine, or with any."""
+    name = name.partition(".")[0]
+    return name not in _NOT_FOR[job] and (not engine or _ENGINE_OF.get(name, engine) == engine)

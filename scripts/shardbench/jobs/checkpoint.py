@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from shardbench.checkpointing import disk, verify
-from shardbench.engines.protocol import Engine
+from shardbench.engines.protocol import Checkpointable
 from shardbench.errors import RunError
 from shardbench.experiment import costs
 from shardbench.jobs.rank import Rank
@@ -23,12 +23,13 @@ def save(rank: Rank) -> None:
     disk.prepare(_root(rank), each * len(settings.save_steps), "checkpoint_dir")
     rank.report("disk", {"filesystem": filesystem(_root(rank))})
     trainer = Trainer(rank)
+    assert isinstance(trainer.engine, Checkpointable)
     trainer.train(
         {step: partial(_save, rank, trainer.engine, step) for step in settings.save_steps}
     )
 
 
-def _save(rank: Rank, engine: Engine, step: int) -> None:
+def _save(rank: Rank, engine: Checkpointable, step: int) -> None:
     folder = _root(rank) / f"step-{step}"
     rank.barrier()
     start = time.perf_counter()
@@ -52,6 +53,7 @@ def _save(rank: Rank, engine: Engine, step: int) -> None:
 
 def load(rank: Rank) -> None:
     engine = start_engine(rank)
+    assert isinstance(engine, Checkpointable)
     rows, faults = [], []
     for note in rank.folder.read_notes(f"save{rank.index}"):
         step = note["row"]["step"]

@@ -82,8 +82,10 @@ class Trainer:
     def _next_batches(self) -> list[Batch]:
         """This rank's share of the next global batch, as micro-batches on the device."""
         settings, device = self._rank.settings, self._rank.device
-        share = settings.micro_batch * settings.accumulation
-        start = self._done * settings.global_batch + self._rank.index * share
+        start, share = self._done * settings.global_batch, settings.global_batch
+        if self.engine.splits_batch:
+            share //= settings.ranks
+            start += self._rank.index * share
         self._done += 1
         parts = []
         for array in self._samples.take(start, share):

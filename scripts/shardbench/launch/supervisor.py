@@ -31,6 +31,8 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
     start = time.monotonic()
     try:
+        if run.unsupported:
+            raise RunError("unsupported", run.unsupported)
         _prepare_tokens(folder, run)
         _run_nodes(folder, run, slurm.cores_per_node(run.settings) or cores)
         row = summary.base_row(run, "ok", None)

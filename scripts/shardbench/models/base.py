@@ -18,7 +18,11 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class Block(nn.Module):
-    """A layer from hidden states to hidden states."""
+    """A layer from hidden states to hidden states.
+
+    Tensor parallelism splits its `qkv`, `attention_out`, `mlp_in` and `mlp_out`, so it must take
+    the number of heads from what `qkv` returns.
+    """
 
     recompute = False
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
@@ -16,6 +16,12 @@ from shardbench.models.flat import FlatBlock, Layout
 
 ARCHITECTURES = {"gpt2": gpt2.ARCHITECTURE, "gptj": gptj.ARCHITECTURE, "llama": llama.ARCHITECTURE}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+_TOKENS, _LOGITS = "embedding.tokens.weight", "head.logits.weight"
+
+
+def precision_of(module: nn.Module) -> str:
+    return "+".join(sorted({PRECISIONS[parameter.dtype] for parameter in module.parameters()}))
 
 
 def compiles(settings: Settings, device: torch.device) -> bool:
@@ -63,6 +69,28 @@ def prepare(model: Model, settings: Settings, device: torch.device) -> None:
         block.recompute = settings.recompute
         if compiled:
             block.compile_compute()
+
+
+def outline(settings: Settings, device: torch.device) -> Model:
+    """The prepared model without storage. `fill` gives it to the parts that a rank holds."""
+    with torch.device("meta"):
+        model = build(settings.model)
+    prepare(model, settings, device)
+    return model
+
+
+@torch.no_grad()
+def fill(
+    settings: Settings, model: Model, parts: list[str], device: torch.device, dtype: torch.dtype
+) -> None:
+    tied = settings.model.tied
+    for path in parts:
+        part = model.get_submodule(path).to_empty(device=device).to(dtype)
+        for name, parameter in part.named_parameters(path):
+            source = _TOKENS if tied and name == _LOGITS else name
+            parameter.copy_(initial_weight(settings, model, source, device))
+    if tied and {"embedding", "head"} <= set(parts):
+        model.head.logits.weight = model.get_parameter(_TOKENS)
 
 
 def initial_weight(settings: Settings, model: Model, name: str, device: torch.device) -> Tensor:

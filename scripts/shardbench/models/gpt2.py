@@ -24,7 +24,7 @@ class Embedding(nn.Module):
 class Gpt2Block(Block):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads = shape.heads
+        self.head_size = shape.hidden // shape.heads
         self.attention_norm = nn.LayerNorm(shape.hidden)
         self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden)
         self.attention_out = nn.Linear(shape.hidden, shape.hidden)
@@ -33,7 +33,7 @@ class Gpt2Block(Block):
         self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden)
 
     def compute(self, hidden: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, -1, self.head_size))
         hidden = hidden + self.attention_out(attend(*qkv.unbind(2)))
         inner = F.gelu(self.mlp_in(self.mlp_norm(hidden)), approximate="tanh")
         output: Tensor = hidden + self.mlp_out(inner)

@@ -12,7 +12,7 @@ from shardbench.models.base import Architecture, Block, Head, TokenEmbedding
 class GptjBlock(Block):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads = shape.heads
+        self.head_size = shape.hidden // shape.heads
         self.norm = nn.LayerNorm(shape.hidden)
         self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden, bias=False)
         self.attention_out = nn.Linear(shape.hidden, shape.hidden, bias=False)
@@ -21,7 +21,7 @@ class GptjBlock(Block):
 
     def compute(self, hidden: Tensor) -> Tensor:
         normed = self.norm(hidden)
-        query, key, value = self.qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        query, key, value = self.qkv(normed).unflatten(-1, (3, -1, self.head_size)).unbind(2)
         attended = self.attention_out(attend(_rotary(query), _rotary(key), value))
         inner = F.gelu(self.mlp_in(normed), approximate="tanh")
         output: Tensor = hidden + attended + self.mlp_out(inner)

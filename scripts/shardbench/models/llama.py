@@ -15,17 +15,18 @@ class LlamaBlock(Block):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.hidden // shape.heads
-        self.widths = [shape.hidden, shape.kv_width, shape.kv_width]
+        self.queries_per_key = shape.hidden // shape.kv_width
         self.attention_norm = nn.RMSNorm(shape.hidden, _EPSILON)
-        self.qkv = nn.Linear(shape.hidden, sum(self.widths), bias=False)
+        self.qkv = nn.Linear(shape.hidden, shape.hidden + 2 * shape.kv_width, bias=False)
         self.attention_out = nn.Linear(shape.hidden, shape.hidden, bias=False)
         self.mlp_norm = nn.RMSNorm(shape.hidden, _EPSILON)
         self.mlp_in = nn.Linear(shape.hidden, 2 * shape.mlp_width, bias=False)
         self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden, bias=False)
 
     def compute(self, hidden: Tensor) -> Tensor:
-        parts = self.qkv(self.attention_norm(hidden)).split(self.widths, -1)
-        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in parts)
+        heads = self.qkv(self.attention_norm(hidden)).unflatten(-1, (-1, self.head_size))
+        keys = heads.shape[2] // (self.queries_per_key + 2)
+        query, key, value = heads.split([keys * self.queries_per_key, keys, keys], 2)
         hidden = hidden + self.attention_out(attend(_rotary(query), _rotary(key), value))
         gate, up = self.mlp_in(self.mlp_norm(hidden)).chunk(2, -1)
         output: Tensor = hidden + self.mlp_out(F.silu(gate) * up)

@@ -45,7 +45,7 @@ SETTINGS = _columns("""
     text: engine
     bool: tuned
     int: zero_stage
-    text: offload_param offload_optimizer
+    text: pipeline_schedule offload_param offload_optimizer
     int: device_memory_limit
     text: deepspeed writer
     int: checkpoint_every

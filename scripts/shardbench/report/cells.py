@@ -51,7 +51,9 @@ def cells(runs: list[Row]) -> list[Cell]:
     for run, key in zip(runs, keys, strict=True):
         groups.setdefault(tuple(key[axis] for axis in axes), []).append(run)
     return [
-        Cell(", ".join(map(_name, axes, values)) or members[0]["model"] or "", members)
+        Cell(
+            ", ".join(filter(None, map(_name, axes, values))) or members[0]["model"] or "", members
+        )
         for values, members in groups.items()
     ]
 
@@ -73,6 +75,8 @@ def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:
 
 
 def _name(axis: str, value: object) -> str:
+    if value is None and axis in ("zero_stage", "pipeline_schedule", "deepspeed"):
+        return ""  # another engine's setting
     if axis in ("model", "engine", "precision", "device_name"):
         return str(value)
     if axis in ("device_memory_limit", "probe_bytes") and isinstance(value, int):

@@ -8,7 +8,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from shardbench.engines.deepspeed import config, operators, readback, tuning, workarounds
-from shardbench.engines.protocol import ADAMW, Batch, Mark, Setup, Update
+from shardbench.engines.protocol import Batch, Mark, Setup, Update
+from shardbench.engines.updater import torch_optimizer
 from shardbench.errors import RunError
 from shardbench.models import factory
 from shardbench.models.base import Model
@@ -17,6 +18,8 @@ _TAG = "state"
 
 
 class DeepSpeedEngine:
+    splits_batch = True
+
     def __init__(self, setup: Setup) -> None:
         settings = setup.settings
         if settings.precision == "fp16" and not get_accelerator().is_fp16_supported():
@@ -29,7 +32,9 @@ class DeepSpeedEngine:
         self._engine, *_ = deepspeed.initialize(
             model=model,
             model_parameters=list(model.parameters()),
-            optimizer=_optimizer(model, setup),
+            optimizer=None
+            if config.uses_deepspeed_adam(setup)
+            else torch_optimizer(model.parameters(), settings),
             config=config.nest(keys),
         )
         if tuning.applies(settings):
@@ -88,12 +93,3 @@ def _model(setup: Setup, ds_config: dict[str, object]) -> Model:
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
             parameter.copy_(factory.initial_weight(settings, model, name, device))
     return model
-
-
-def _optimizer(model: Model, setup: Setup) -> torch.optim.Optimizer | None:
-    settings = setup.settings
-    if config.uses_deepspeed_adam(setup):
-        return None
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), lr=settings.lr)
-    return torch.optim.AdamW(model.parameters(), lr=settings.lr, fused=True, **ADAMW)  # type: ignore[arg-type]

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from shardbench.models.factory import DTYPES
-
-_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+from shardbench.models.factory import PRECISIONS, precision_of
 
 
 def configuration(engine: Any) -> dict[str, Any]:
@@ -27,8 +25,8 @@ def configuration(engine: Any) -> dict[str, Any]:
         "prescale_gradients": parsed.prescale_gradients,
         "gradient_predivide_factor": parsed.gradient_predivide_factor,
         "wall_clock_breakdown": parsed.wall_clock_breakdown,
-        "communication_data_type": _PRECISIONS[engine.communication_data_type],
-        "data_types": {"grad_accum_dtype": _PRECISIONS[engine.get_data_types()[1]]},
+        "communication_data_type": PRECISIONS[engine.communication_data_type],
+        "data_types": {"grad_accum_dtype": PRECISIONS[engine.get_data_types()[1]]},
         "optimizer": {
             "type": type(engine.basic_optimizer).__name__,
             "params": {k: group[k] for k in ("lr", "betas", "eps", "weight_decay") if k in group},
@@ -52,7 +50,7 @@ def columns(engine: Any) -> dict[str, object]:
         "clip": engine.gradient_clipping(),
         "lr": engine.get_lr()[0],
         "optimizer": "adamw" if "Adam" in optimizer_class else optimizer_class.lower(),
-        "precision": "+".join(sorted({_PRECISIONS[p.dtype] for p in parameters})),
+        "precision": precision_of(engine.module),
         "parameters": sum(getattr(p, "ds_numel", p.numel()) for p in parameters),
         "optimizer_class": optimizer_class,
         "deepspeed_config": json.dumps(configuration(engine), sort_keys=True),

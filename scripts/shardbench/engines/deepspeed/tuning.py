@@ -6,6 +6,7 @@ import deepspeed
 import torch
 from torch import Tensor
 
+from shardbench.engines.updater import squared_norms
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.models.factory import blocks_per_unit
@@ -44,8 +45,6 @@ def adjust(engine: Any) -> None:
 
 def _gradient_norm(gradients: list[Tensor], _parameters: object) -> Tensor:
     """DeepSpeed copies each gradient to fp64 to take its norm, whether or not it clips."""
-    # Only a GPU sums pairwise. A CPU's running sum in fp32 is wrong in the third digit.
-    dtype = torch.float32 if gradients[0].is_cuda else torch.float64
-    total = torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
+    total = squared_norms(gradients).sum()
     torch.distributed.all_reduce(total)
     return total.sqrt().nan_to_num(nan=-1.0, posinf=-1.0)  # -1 is DeepSpeed's mark for overflow

@@ -1,0 +1,117 @@
+"""torch's pipeline schedules, with one stage on each rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from shardbench.engines.protocol import Batch, Mark, Setup, Update
+from shardbench.engines.updater import Updater
+from shardbench.experiment import costs
+from shardbench.experiment.settings import Settings
+from shardbench.models import factory
+from shardbench.models.base import Model
+
+_SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
+
+
+def stage_layers(settings: Settings) -> list[range]:
+    """Each stage's blocks: at least one, and about equal FLOPs with the head counted in."""
+    shape, stages = settings.model, settings.ranks
+    head = 6 * shape.hidden * shape.vocab
+    block = (costs.flops_per_token(shape, settings.seq_len) - head) / shape.layers
+    last = max(1, round((shape.layers + head / block) / stages - head / block))
+    rest = shape.layers - last
+    cuts = [rest * index // (stages - 1) for index in range(stages)] if stages > 1 else [0]
+    return [range(a, b) for a, b in zip(cuts, [*cuts[1:], shape.layers], strict=True)]
+
+
+class _Part(nn.Module):
+    """One stage's modules. The head runs as the schedule's loss function."""
+
+    def __init__(self, model: Model, names: list[str]) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*(model.get_submodule(n) for n in names if n != "head"))
+        self.head = model.head if "head" in names else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden: Tensor = self.body(inputs)
+        return hidden
+
+
+class _Stage(PipelineStage):
+    """Waiting for a neighbour counts for the phase that follows it."""
+
+    mark: Mark
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward_one_chunk(*args, **kwargs)
+        self.mark("forward")
+        return output
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+        super().backward_one_chunk(*args, **kwargs)
+        self.mark("backward")
+
+
+class PipelineEngine:
+    splits_batch = False
+
+    def __init__(self, setup: Setup) -> None:
+        settings, device, rank = setup.settings, setup.device, dist.get_rank()
+        first, last = rank == 0, rank == settings.ranks - 1
+        names = [f"blocks.{layer}" for layer in stage_layers(settings)[rank]]
+        names = ["embedding"] * first + names + ["head"] * last
+        model = factory.outline(settings, device)
+        factory.fill(settings, model, names, device, factory.DTYPES[settings.precision])
+        self._part = _Part(model, names)
+        self._tied = None
+        if settings.model.tied and settings.ranks > 1:  # each end holds a copy of the table
+            self._ends = dist.new_group([0, settings.ranks - 1])
+            if first or last:
+                name = "embedding.tokens.weight" if first else "head.logits.weight"
+                self._tied = model.get_parameter(name)
+        self._updater = Updater(
+            setup, {p: 2 if p is self._tied else 1 for p in self._part.parameters()}
+        )
+        self._stage = _Stage(self._part, rank, settings.ranks, device)
+        self._micro_batches = settings.global_batch // settings.micro_batch
+        self._schedule = _SCHEDULES[settings.pipeline_schedule](
+            self._stage, self._micro_batches, loss_fn=self._scaled_loss, scale_grads=False
+        )
+
+    def _scaled_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        assert self._part.head is not None
+        loss: Tensor = self._part.head(hidden, targets)
+        self._stage.mark("forward")
+        return loss * (self._updater.loss_scale / self._micro_batches)
+
+    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
+        stage = self._stage
+        stage.mark = mark
+        inputs, targets = map(torch.cat, zip(*batches, strict=True))
+        losses: list[Tensor] = []
+        self._schedule.step(
+            *[inputs] * stage.is_first,
+            target=targets if stage.is_last else None,
+            losses=losses,
+            return_outputs=False,
+        )
+        if self._tied is not None:
+            dist.all_reduce(self._tied.grad, group=self._ends)
+        mark("backward")
+        # Only the last stage knows the loss, and the log takes the mean over ranks.
+        scaled = sum((loss.detach() for loss in losses), torch.zeros((), device=inputs.device))
+        update = self._updater.step(scaled * stage.num_stages / self._updater.loss_scale, lr)
+        mark("optimizer")
+        return update
+
+    def in_force(self) -> dict[str, object]:
+        (schedule,) = (name for name, kind in _SCHEDULES.items() if type(self._schedule) is kind)
+        return self._updater.in_force() | {
+            "precision": factory.precision_of(self._part),
+            "pipeline_schedule": schedule,
+        }

@@ -1,0 +1,124 @@
+"""The optimizer's step for the engines that torch provides, on the same terms as DeepSpeed's:
+fp32 master weights, clipping by the global norm, and a dynamic loss scale in fp16."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardbench.engines.protocol import ADAMW, Batch, Mark, Setup, Update
+from shardbench.experiment.settings import Settings
+
+_FIRST_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 1000
+
+
+def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr=settings.lr)
+    return torch.optim.AdamW(parameters, lr=settings.lr, fused=True, **ADAMW)  # type: ignore[arg-type]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Updater:
+    def __init__(self, setup: Setup, copies: Mapping[nn.Parameter, int]) -> None:
+        """`copies` says of each of this rank's parameters how many ranks hold the same values."""
+        self._setup = setup
+        self._copies = copies
+        with torch.no_grad():
+            self._masters = [_local(parameter).detach().float() for parameter in copies]
+        self._optimizer = torch_optimizer(self._masters, setup.settings)
+        self._scales = setup.settings.precision == "fp16"
+        self._good_steps = 0
+        self.loss_scale = _FIRST_SCALE if self._scales else 1.0
+
+    def in_force(self) -> dict[str, object]:
+        held = sum(m.numel() / n for m, n in zip(self._masters, self._copies.values(), strict=True))
+        total = torch.tensor(held, dtype=torch.float64, device=self._setup.device)
+        dist.all_reduce(total)
+        name = type(self._optimizer).__name__
+        return {
+            "parameters": round(total.item()),
+            "optimizer": name.lower(),
+            "optimizer_class": name,
+        }
+
+    @torch.no_grad()
+    def step(self, loss: Tensor, lr: float) -> Update:
+        gradients = []
+        for parameter in self._copies:
+            assert parameter.grad is not None
+            gradients.append(_local(parameter.grad).float())
+            parameter.grad = None
+        group = self._optimizer.param_groups[0]
+        group["lr"] = lr
+        applied = self._unscale_and_clip(gradients)
+        if applied:
+            self._apply(gradients)
+        return Update(loss=loss, lr=group["lr"], skipped=not applied)
+
+    def _apply(self, gradients: list[Tensor]) -> None:
+        weights = [_local(parameter) for parameter in self._copies]
+        for master, weight, gradient in zip(self._masters, weights, gradients, strict=True):
+            if weight.dtype == torch.float32:
+                master.data = weight  # it is its own master, and FSDP2 may have moved it
+            master.grad = gradient
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if weights[0].dtype != torch.float32:
+            torch._foreach_copy_(weights, self._masters)
+
+    def _unscale_and_clip(self, gradients: list[Tensor]) -> bool:
+        """False if the gradients overflowed."""
+        clip = self._setup.settings.clip
+        if not clip and not self._scales:
+            return True
+        scale = self.loss_scale
+        norm = self._norm(gradients) / scale
+        if self._scales and not self._adapt_scale(bool(norm.isfinite())):
+            return False
+        factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
+        torch._foreach_mul_(gradients, (factor / scale).to(gradients[0]))
+        return True
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        squares = squared_norms(gradients)
+        copies = torch.tensor(list(self._copies.values()), device=squares.device)
+        total = (squares / copies).sum().to(self._setup.device)
+        dist.all_reduce(total)
+        return total.sqrt()
+
+    def _adapt_scale(self, finite: bool) -> bool:
+        self._good_steps = self._good_steps + 1 if finite else 0
+        if not finite:
+            self.loss_scale = max(1.0, self.loss_scale / 2)
+        elif self._good_steps % _STEPS_BEFORE_DOUBLING == 0:
+            self.loss_scale *= 2
+        return finite
+
+
+def squared_norms(tensors: list[Tensor]) -> Tensor:
+    # Only a GPU sums pairwise. A CPU's running sum in fp32 loses digits.
+    dtype = torch.float32 if tensors[0].is_cuda else torch.float64
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).double().square()
+
+
+def accumulate(
+    model: nn.Module, updater: Updater, batches: Sequence[Batch], lr: float, mark: Mark
+) -> Update:
+    """A step of a model that takes one micro-batch after another."""
+    losses = []
+    for batch in batches:
+        loss = model(*batch)
+        mark("forward")
+        (loss * (updater.loss_scale / len(batches))).backward()
+        mark("backward")
+        losses.append(loss.detach())
+    update = updater.step(torch.stack(losses).mean(), lr)
+    mark("optimizer")
+    return update
