@@ -115,7 +115,7 @@ def _print(planned: Plan) -> None:
             for heading in ("parameters", "GFLOP/token", "state/device GiB", "checkpoint GB"):
                 table.add_column(heading, justify="right")
         for run, row in zip(runs, rows, strict=True):
-            cells = [run.id, *(str(row[axis]) for axis in axes)]
+            cells = [run.id, *("-" if row[axis] is None else str(row[axis]) for axis in axes)]
             if run.job != "probe":
                 count, flops, state, saved = costs.predictions(run.settings).values()
                 cells.append(f"{count:,}")

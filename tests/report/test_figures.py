@@ -66,6 +66,14 @@ def test_repeats_share_a_cell_unless_their_hardware_differs(found):
     assert len(cells.cells([run, run | {"device_name": "NVIDIA H200"}])) == 2
 
 
+def test_a_label_names_the_engine_and_only_its_own_settings(found):
+    run = found.runs[0]
+    others = {"zero_stage": None, "deepspeed": None}
+    runs = [run, run | {"zero_stage": 1}, run | others | {"engine": "fsdp2"}]
+    labels = [cell.label for cell in cells.cells(runs)]
+    assert labels == ["deepspeed, zero_stage=3", "deepspeed, zero_stage=1", "fsdp2"]
+
+
 def test_a_run_that_is_not_ok_is_a_mark_and_no_bar(found):
     runs = [run | {"status": "out_of_memory"} if not run["tuned"] else run for run in found.runs]
     left, _ = draw(throughput, "shape-b", dataclasses.replace(found, runs=runs))
