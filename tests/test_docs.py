@@ -73,8 +73,8 @@ def test_the_figures_are_those_of_the_reference_run():
 
 
 def test_every_setting_preset_and_column_is_described():
-    described = re.findall(r"^\| `([\w.]+)` \|", page("docs/experiments.md"), re.MULTILINE)
-    assert described[3:] == SETTINGS_NAMES
+    section = page("docs/experiments.md").split("\n## Settings\n")[1].split("\n#")[0]
+    assert re.findall(r"^\| `([\w.]+)` \|", section, re.MULTILINE) == SETTINGS_NAMES
     assert all(f"`{name}`" in page("docs/experiments.md") for name in PRESETS)
     for schema in SCHEMAS.values():
         for name in set(schema.names) - set(SETTINGS_NAMES):
