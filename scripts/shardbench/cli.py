@@ -14,7 +14,7 @@ from rich.text import Text
 from shardbench.errors import InputError
 from shardbench.experiment import costs
 from shardbench.experiment.labels import distinguishing
-from shardbench.experiment.plan import Plan, load
+from shardbench.experiment.plan import Plan, load, studies_by_run
 from shardbench.experiment.settings import applies
 from shardbench.files import PACKAGE
 
@@ -91,7 +91,7 @@ def plan(
 
 
 def _entries(planned: Plan) -> list[dict[str, object]]:
-    studies = planned.studies_by_run()
+    studies = studies_by_run(planned.studies)
     entries = []
     for run_id, run in planned.runs.items():
         predicted = costs.predictions(run.settings)

@@ -13,7 +13,14 @@ from shardbench.errors import InputError
 from shardbench.experiment import plan
 from shardbench.experiment.run import Run
 from shardbench.files import PACKAGE, digest_code, digest_value, write_text
-from shardbench.records.layout import PLAN_FILE, RESULTS, RunFolder, report_folder, tokens_file
+from shardbench.records.layout import (
+    PLAN_FILE,
+    RESULTS,
+    STAMP_PREFIX,
+    RunFolder,
+    report_folder,
+    tokens_file,
+)
 from shardbench.records.schemas import SCHEMAS
 
 _IMPORT_PATH = Path(".snakemake", "shardbench-path")
@@ -50,7 +57,7 @@ class Driver:
     @property
     def stamp(self) -> str:
         inputs = [list(self.plan.studies.items()), digest_code("report", "records")]
-        return self.report_file(f".built-{digest_value(inputs)}")
+        return self.report_file(STAMP_PREFIX + digest_value(inputs))
 
     def report_file(self, name: str) -> str:
         return str(self._folder / name)
@@ -89,8 +96,6 @@ class Driver:
             return
         from shardbench.report import build, verdict
 
-        for stamp in self._folder.glob(".built-*"):
-            stamp.unlink()
         build.from_runs(self._folder)
         print(verdict.summary(self._folder)[1], file=sys.stderr)
 

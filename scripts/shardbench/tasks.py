@@ -22,8 +22,6 @@ def tokenize(settings: Path) -> str:
 def report(stamp: Path) -> str:
     from shardbench.report import build
 
-    for old in stamp.parent.glob(".built-*"):
-        old.unlink()
     build.from_runs(stamp.parent)
     stamp.touch()
     return f"Built {stamp.parent}"

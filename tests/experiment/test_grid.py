@@ -12,6 +12,7 @@ from shardbench.data.sources import Corpus
 from shardbench.data.tokenizers import Tokenizer
 from shardbench.errors import InputError
 from shardbench.experiment.labels import distinguishing
+from shardbench.experiment.plan import studies_by_run
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
 from support.experiments import load, one_run
@@ -87,7 +88,7 @@ def test_a_huge_grid_is_refused_without_being_expanded():
 
 def test_a_run_that_two_studies_share_stands_once():
     plan = load("studies: {a: {grid: {seed: [1, 2]}}, b: {grid: {seed: [2, 3]}}}")
-    assert list(plan.studies_by_run().values()) == [["a"], ["a", "b"], ["b"]]
+    assert list(studies_by_run(plan.studies).values()) == [["a"], ["a", "b"], ["b"]]
 
 
 @pytest.mark.parametrize(

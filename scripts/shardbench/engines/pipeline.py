@@ -72,8 +72,7 @@ class PipelineEngine:
         if settings.model.tied and settings.ranks > 1:  # each end holds a copy of the table
             self._ends = dist.new_group([0, settings.ranks - 1])
             if first or last:
-                name = "embedding.tokens.weight" if first else "head.logits.weight"
-                self._tied = model.get_parameter(name)
+                self._tied = model.get_parameter(factory.TOKENS if first else factory.LOGITS)
         self._updater = Updater(
             setup, {p: 2 if p is self._tied else 1 for p in self._part.parameters()}
         )

@@ -27,12 +27,13 @@ class Plan(BaseModel):
     studies: dict[str, list[str]]
     """Each study's run ids."""
 
-    def studies_by_run(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {run_id: [] for run_id in self.runs}
-        for study, run_ids in self.studies.items():
-            for run_id in run_ids:
-                names[run_id].append(study)
-        return names
+
+def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for study, run_ids in studies.items():
+        for run_id in run_ids:
+            names.setdefault(run_id, []).append(study)
+    return names
 
 
 def load(path: Path) -> Plan:

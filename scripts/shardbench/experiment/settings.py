@@ -140,10 +140,10 @@ _NOT_FOR = {
 }
 
 
-_ENGINE_OF = {"zero_stage": "deepspeed", "deepspeed": "deepspeed", "pipeline_schedule": "pipeline"}
+ENGINE_OF = {"zero_stage": "deepspeed", "deepspeed": "deepspeed", "pipeline_schedule": "pipeline"}
 
 
 def applies(name: str, job: Job, engine: str | None = None) -> bool:
     """Whether a setting, or a dotted part of one, bears on a job with this engine, or with any."""
     name = name.partition(".")[0]
-    return name not in _NOT_FOR[job] and (not engine or _ENGINE_OF.get(name, engine) == engine)
+    return name not in _NOT_FOR[job] and (not engine or ENGINE_OF.get(name, engine) == engine)

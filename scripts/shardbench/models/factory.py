@@ -17,7 +17,7 @@ from shardbench.models.flat import FlatBlock, Layout
 ARCHITECTURES = {"gpt2": gpt2.ARCHITECTURE, "gptj": gptj.ARCHITECTURE, "llama": llama.ARCHITECTURE}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-_TOKENS, _LOGITS = "embedding.tokens.weight", "head.logits.weight"
+TOKENS, LOGITS = "embedding.tokens.weight", "head.logits.weight"
 
 
 def precision_of(module: nn.Module) -> str:
@@ -87,10 +87,10 @@ def fill(
     for path in parts:
         part = model.get_submodule(path).to_empty(device=device).to(dtype)
         for name, parameter in part.named_parameters(path):
-            source = _TOKENS if tied and name == _LOGITS else name
+            source = TOKENS if tied and name == LOGITS else name
             parameter.copy_(initial_weight(settings, model, source, device))
     if tied and {"embedding", "head"} <= set(parts):
-        model.head.logits.weight = model.get_parameter(_TOKENS)
+        model.head.logits.weight = model.get_parameter(TOKENS)
 
 
 def initial_weight(settings: Settings, model: Model, name: str, device: torch.device) -> Tensor:

@@ -14,6 +14,7 @@ from shardbench.files import digest_value, write_text
 
 RESULTS = Path("results")
 PLAN_FILE = "plan.json"
+STAMP_PREFIX = ".built-"
 
 
 def tokens_file(results: Path, key: str) -> Path:

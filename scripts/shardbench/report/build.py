@@ -8,6 +8,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from shardbench.files import write_text
+from shardbench.records.layout import STAMP_PREFIX
 from shardbench.report import tables
 from shardbench.report.cells import Cell, cells
 from shardbench.report.figures import checkpoints, drawing, links, throughput
@@ -31,6 +32,8 @@ _COLUMNS = [  # heading, column, unit
 
 
 def from_runs(report: Path) -> None:
+    for stamp in report.glob(f"{STAMP_PREFIX}*"):  # it vouches for what is about to be replaced
+        stamp.unlink()
     tables.collect(report)
     from_tables(report)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from shardbench.experiment.labels import distinguishing
+from shardbench.experiment.settings import ENGINE_OF
 from shardbench.records.schemas import SETTINGS
 from shardbench.report.tables import Row, Tables
 
@@ -75,7 +76,7 @@ def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:
 
 
 def _name(axis: str, value: object) -> str:
-    if value is None and axis in ("zero_stage", "pipeline_schedule", "deepspeed"):
+    if value is None and axis in ENGINE_OF:
         return ""  # another engine's setting
     if axis in ("model", "engine", "precision", "device_name"):
         return str(value)

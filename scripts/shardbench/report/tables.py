@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from shardbench.experiment.plan import studies_by_run
 from shardbench.records import parquet, summary
 from shardbench.records.layout import PLAN_FILE, RunFolder
 from shardbench.records.schemas import SCHEMAS
@@ -34,10 +35,7 @@ class Tables:
 
 def collect(report: Path) -> None:
     """Writes the tables for the plan that lies in `report`."""
-    studies: dict[str, list[str]] = {}
-    for study, run_ids in json.loads((report / PLAN_FILE).read_bytes())["studies"].items():
-        for run_id in run_ids:
-            studies.setdefault(run_id, []).append(study)
+    studies = studies_by_run(json.loads((report / PLAN_FILE).read_bytes())["studies"])
     rows = []
     parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items() if name != "runs"}
     for run_id, names in studies.items():

@@ -27,7 +27,7 @@ def keys(settings: Settings) -> dict[str, Any]:
     tuned: dict[str, Any] = {"timers.throughput.enabled": False}  # it waits for the device
     if applies(settings):
         tuned |= {
-            # Its replacement for F.linear cannot be compiled. Flat blocks do its job themselves.
+            # It replaces F.linear to keep autograd from holding weights, as flat blocks do anyway.
             "zero_optimization.memory_efficient_linear": False,
             # A bucket of one flat gradient is reduced where it lies, which saves two copies.
             "zero_optimization.reduce_bucket_size": max(
