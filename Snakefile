@@ -21,6 +21,7 @@ rule all:
         driver.records,
         rules.report.output,
         rules.verdict.output,
+        expand(rules.track.output, tracker=driver.plan.trackers),
 
 
 onstart:

@@ -23,5 +23,6 @@ dependencies:
       - seaborn==0.13.2
       - tokenizers==0.23.3
       - torch==2.13.0
+      - transformers==5.27.1
       - xxhash==4.1.0
       - setuptools

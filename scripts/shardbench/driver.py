@@ -35,7 +35,7 @@ class Driver:
         self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         self._folder = report_folder(RESULTS, self.plan.name)
         self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
-        self._readers = {run.corpus.key: run for run in self.plan.runs.values() if run.corpus}
+        self._readers = {c.key: run for run in self.plan.runs.values() for c in run.corpora}
         if "timed_storage" not in workflow.global_resources:
             workflow.register_resource("timed_storage", 1)
 
@@ -70,10 +70,10 @@ class Driver:
 
     def tokens(self, wildcards: Any) -> list[Any]:
         """A finished run needs nothing, so that emptying the cache measures nothing again."""
-        corpus = self.plan.runs[wildcards.run_id].corpus
-        if corpus is None or RunFolder.of(RESULTS, wildcards.run_id).record.exists():
+        if RunFolder.of(RESULTS, wildcards.run_id).record.exists():
             return []
-        return [ancient(str(tokens_file(RESULTS, corpus.key)))]
+        keys = dict.fromkeys(corpus.key for corpus in self.plan.runs[wildcards.run_id].corpora)
+        return [ancient(str(tokens_file(RESULTS, key))) for key in keys]
 
     def resource(self, name: str) -> Callable[[Any], int]:
         return lambda wildcards: _resources(self.plan.runs[wildcards.run_id])[name]

@@ -12,6 +12,10 @@ import xxhash
 PACKAGE = Path(__file__).parent
 
 
+def user_cache(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardbench", name)
+
+
 def fsync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,22 +1,21 @@
-"""The rules that run on the submitting host: python -m shardbench.tasks <rule> <path> <log>."""
+"""The submitting host's rules: python -m shardbench.tasks <rule> <path> <log> [...]."""
 
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from shardbench.errors import InputError
-from shardbench.records.layout import RunFolder, tokens_file
+from shardbench.records.layout import RunFolder
 
 
-def tokenize(settings: Path) -> str:
+def tokenize(settings: Path, tokens: Path) -> str:
     from shardbench.data import cache
 
-    folder = RunFolder(settings.parent)
-    corpus = folder.read_run().corpus
-    assert corpus is not None
-    path = tokens_file(folder.results, corpus.key)
-    cache.build(corpus, path)
-    return f"Tokenised {corpus.file}"
+    corpus = next(c for c in RunFolder(settings.parent).read_run().corpora if c.key == tokens.stem)
+    cache.build(corpus, tokens)
+    skipped = cache.skipped_rows(tokens)
+    return f"Tokenised {corpus.file}" + f". {skipped}" * bool(skipped.count)
 
 
 def report(stamp: Path) -> str:
@@ -25,6 +24,13 @@ def report(stamp: Path) -> str:
     build.from_runs(stamp.parent)
     stamp.touch()
     return f"Built {stamp.parent}"
+
+
+def track(stamp: Path) -> str:
+    from shardbench.report import trackers
+
+    tracker = stamp.name.rpartition("-")[2]
+    return f"Sent {trackers.export(stamp.parent, tracker)} run(s) to {tracker}"
 
 
 def verdict(stamp: Path) -> str:
@@ -36,10 +42,15 @@ def verdict(stamp: Path) -> str:
     return text
 
 
-def main(task: str, path: str, log: str) -> int:
-    tasks = {"tokenize": tokenize, "report": report, "verdict": verdict}
+def main(task: str, path: str, log: str, *further: str) -> int:
+    tasks: dict[str, Callable[..., str]] = {
+        "tokenize": tokenize,
+        "report": report,
+        "track": track,
+        "verdict": verdict,
+    }
     try:
-        code, message = 0, tasks[task](Path(path))
+        code, message = 0, tasks[task](*map(Path, (path, *further)))
     except InputError as error:
         code, message = 1, str(error)
     except Exception:

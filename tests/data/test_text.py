@@ -50,7 +50,6 @@ def test_every_form_gives_the_same_tokens(here, content, block):
         ("no mark".encode("utf-16-le"), "a.txt", "line 1: a NUL byte"),
         (b" \n", "a.txt", "is empty"),
         (gzip.compress(b"cut short" * 99, mtime=0)[:-12], "a.txt.gz", "cannot read"),
-        (b'{"text": "a"}', "a.jsonl", "only plain text"),
     ],
 )
 def test_what_cannot_be_read_is_refused(here, content, name, message):
@@ -96,7 +95,9 @@ def test_the_builtin_text_is_that_of_the_python_that_planned(here):
 
 @given(st.lists(st.text("ab \n.", max_size=8)))
 def test_cutting_between_words_loses_and_splits_nothing(pieces):
-    cut = list(tokenizers._between_words(pieces))
+    with mock.patch.object(tokenizers, "_PIECE", 5):
+        cut = list(tokenizers._between_words(pieces))
+        assert cut == list(tokenizers._between_words(["".join(pieces)]))
     assert "".join(cut) == "".join(pieces)
     assert [word for piece in cut for word in piece.split()] == "".join(pieces).split()
 

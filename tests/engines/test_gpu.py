@@ -3,7 +3,7 @@
 import pytest
 
 from shardbench.launch import supervisor
-from support import plain
+from support import data, plain
 from support.experiments import one_run, run_folder
 from support.ranks import Result
 
@@ -23,6 +23,10 @@ def launch(**settings):
         {"tuned": False},
         {"offload_param": "cpu", "offload_optimizer": "cpu", "recompute": True},
         {"offload_param": "nvme", "offload_optimizer": "nvme", "compile": False},
+        {"engine": "fsdp2", "clip": 0.5},
+        {"engine": "fsdp2", "offload_param": "cpu", "offload_optimizer": "cpu", "compile": False},
+        {"engine": "pipeline", "task": "mlm", "eval_data": "builtin", "micro_batch": 64},
+        {"engine": "tensor", "model.arch": "llama"},
     ],
     ids=str,
 )
@@ -35,6 +39,24 @@ def test_fp32_losses_are_those_of_plain_pytorch(here, settings):
 def test_fp16_follows_fp32(here):
     result = launch(precision="fp16", lr=1e-4, deepspeed={"fp16.initial_scale_power": 10})
     assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=0.01)
+
+
+def test_reflow_follows_fp32(here):
+    result = launch(offload_method="reflow", precision="bf16", lr=1e-4, schedule="cosine")
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=0.02)
+    assert (result.row["exact"], result.row["optimizer_class"]) == (True, "ReflowCPUAdam")
+    assert result.row["host_optimizer_bytes"] >= 12 * result.row["parameters"]
+
+
+def test_zenflow_learns(here):
+    losses = launch(offload_method="zenflow", accumulation=1, precision="bf16", steps=14).losses
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_a_compiled_hugging_face_model(here):
+    result = launch(model=data.hf_folder("llama"), eval_data=data.text("a.txt", 9, 64), lr=1e-4)
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=1e-5)
+    assert 0 < result.row["eval_peak_device_bytes"] <= result.row["peak_device_bytes"]
 
 
 def test_the_memory_limit_binds(here):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardbench.data.sources import Corpus
+from shardbench.data.corpus import Corpus
 from shardbench.data.tokenizers import Tokenizer
 from shardbench.errors import InputError
 from shardbench.experiment.labels import distinguishing

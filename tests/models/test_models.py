@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from shardbench.data.samples import predictions_per_sample
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
@@ -19,18 +20,22 @@ BATCH = torch.randint(300, (3, 17), generator=torch.Generator().manual_seed(0))
         {"tied": False, "mlp": 48},
         {"arch": "gptj", "tied": False},
         {"arch": "llama", "kv_heads": 2, "mlp": 48},
+        {"arch": "bert", "task": "mlm"},
+        {"arch": "gptj", "tied": False, "task": "qqp"},
     ],
     ids=str,
 )
 def test_the_formulas_count_the_real_model(change):
-    shape = SHAPE.model_copy(update=change)
-    model = plain.model(Settings(model=shape))
-    assert sum(p.numel() for p in model.parameters()) == costs.parameters(shape)
+    task = change.get("task", "lm")
+    shape = SHAPE.model_copy(update={key: v for key, v in change.items() if key != "task"})
+    model = plain.model(Settings(model=shape, task=task))
+    chosen = torch.ones(3, 2, predictions_per_sample(task, 16), dtype=torch.int64)
+    assert sum(p.numel() for p in model.parameters()) == costs.parameters(shape, task)
     assert max(p.numel() for p in model.parameters()) == costs.largest_parameter(shape)
     math_kernel = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     with math_kernel, FlopCounterMode(display=False) as counter:
-        model(BATCH[:, :-1], BATCH[:, 1:]).backward()
-    assert counter.get_total_flops() == costs.flops_per_token(shape, 16) * 3 * 16
+        model(BATCH[:, :-1], BATCH[:, 1:] if task == "lm" else chosen).backward()
+    assert counter.get_total_flops() == costs.flops_per_token(shape, 16, task) * 3 * 16
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -38,6 +38,19 @@ def llama_weights(model):
     yield from (model.model.norm.weight, model.lm_head.weight)
 
 
+def bert_weights(model):
+    embeddings = model.bert.embeddings
+    yield from embeddings.parameters()
+    for block in model.bert.encoder.layer:
+        attention = block.attention.self
+        for kind in ("weight", "bias"):
+            parts = (attention.query, attention.key, attention.value)
+            yield torch.cat([getattr(part, kind) for part in parts])
+        for part in (block.attention.output, block.intermediate, block.output):
+            yield from part.parameters()
+    yield from (*model.cls.predictions.transform.parameters(), model.cls.predictions.bias)
+
+
 @pytest.mark.parametrize(
     ("fields", "config", "weights"),
     [
@@ -48,13 +61,16 @@ def llama_weights(model):
             {"num_key_value_heads": 1, "intermediate_size": 256, "rms_norm_eps": 1e-5},
             llama_weights,
         ),
+        ({"arch": "bert"}, {"max_position_embeddings": 64, "intermediate_size": 256}, bert_weights),
     ],
-    ids=["gpt2", "gptj", "llama"],
+    ids=["gpt2", "gptj", "llama", "bert"],
 )
 def test_logits(fields, config, weights):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(fields["arch"], **SIZES, **config)
-    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    masked = fields["arch"] == "bert"
+    kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    theirs = kind.from_config(config).eval()
     ours = factory.build(Shape(layers=2, hidden=64, heads=2, vocab=300, **fields))
     ours.head.loss = lambda logits, _targets: logits
     tokens = torch.randint(300, (3, 40))

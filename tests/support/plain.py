@@ -5,31 +5,42 @@ from pathlib import Path
 import torch
 
 from shardbench.data import cache
-from shardbench.data.samples import Samples
 from shardbench.experiment.schedules import learning_rate
 from shardbench.models import factory
-from shardbench.records.layout import tokens_file
+from shardbench.models.weights import Weights
+from shardbench.records.layout import RunFolder, tokens_file
 
 
 def model(settings, device="cpu"):
-    built = factory.build(settings.model).to(device)
+    built = factory.build(settings.model, settings.task).to(device)
+    weights = Weights(settings, built, torch.device(device))
     with torch.no_grad():
-        for name, parameter in built.named_parameters():
-            parameter.copy_(factory.initial_weight(settings, built, name, torch.device(device)))
+        for parameter in built.parameters():
+            parameter.copy_(weights.of(parameter))
+    weights.fill_buffers()
     return built
 
 
+def samples(run, corpus):
+    settings, path = run.settings, tokens_file(Path("results"), corpus.key)
+    return cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+
+
 def losses(run, device="cpu"):
-    settings = run.settings
+    return train(run, device)[0]
+
+
+def train(run, device="cpu"):
+    """The losses, and the model after them."""
+    settings = RunFolder.of(Path("results"), run.id).settings_in_steps(run)
     network = model(settings, device)
     kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.optimizer]
     optimizer = kind(network.parameters(), lr=settings.lr)
-    tokens = cache.load(tokens_file(Path("results"), run.corpus.key), settings.seq_len)
-    samples = Samples(tokens, settings.seq_len, settings.seed)
+    stream = samples(run, run.corpus)
     found = []
     for step in range(settings.steps):
         optimizer.param_groups[0]["lr"] = learning_rate(settings, step)
-        batch = samples.take(step * settings.global_batch, settings.global_batch)
+        batch = stream.take(step * settings.global_batch, settings.global_batch)
         loss = network(*(torch.tensor(part, device=device) for part in batch))
         loss.backward()
         if settings.clip:
@@ -37,4 +48,4 @@ def losses(run, device="cpu"):
         optimizer.step()
         optimizer.zero_grad()
         found.append(loss.item())
-    return found
+    return found, network

@@ -19,6 +19,9 @@ _CONTEXT.set_forkserver_preload(
         "shardbench.engines.deepspeed.engine",
         "shardbench.engines.fsdp2",
         "shardbench.engines.pipeline",
+        "shardbench.engines.tensor",
+        "shardbench.models.hf",
+        "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",
         "pandas",
     ]
@@ -41,7 +44,8 @@ class Result:
 
 def measure(job="train", *, before=None, **settings):
     """Each rank first calls `before`, a function from support.hooks, with the phase's name."""
-    folder = run_folder(one_run(job, **(TINY | settings)))
+    tiny = {key: value for key, value in TINY.items() if key != "steps" or "epochs" not in settings}
+    folder = run_folder(one_run(job, **(tiny | settings)))
 
     def run_phase(folder, run, phase, _node, shared):
         ranks = [

@@ -34,3 +34,20 @@ rule verdict:
         python=driver.python,
     shell:
         "{params.python:q} -m shardbench.tasks verdict {input.stamp:q} {log:q}"
+
+
+rule track:
+    """Sends the finished runs to one of the experiment's `trackers`."""
+    input:
+        rules.report.output.stamp,
+    output:
+        touch(driver.report_file(".tracked-{tracker}")),
+    log:
+        driver.report_file("{tracker}.log"),
+    localrule: True
+    conda:
+        "../../envs/shardbench.yaml"
+    params:
+        python=driver.python,
+    shell:
+        "{params.python:q} -m shardbench.tasks track {output:q} {log:q}"

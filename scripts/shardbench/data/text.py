@@ -33,7 +33,7 @@ def builtin(file: Path) -> str:
     return "\n\n".join(dict.fromkeys(p for p in paragraphs if p.strip())) + "\n"
 
 
-def _open(path: Path) -> BufferedIOBase:
+def unzipped(path: Path) -> BufferedIOBase:
     with path.open("rb") as file:
         compressed = file.read(2) == b"\x1f\x8b"
     return gzip.open(path) if compressed else path.open("rb")
@@ -43,7 +43,7 @@ def read(path: Path) -> Iterator[str]:
     """The file's text in pieces: unzipped, without a BOM, and with every line ending as \\n."""
     line = 1
     try:
-        with _open(path) as file:
+        with unzipped(path) as file:
             block = file.read(_BLOCK)
             encoding = next((name for bom, name in _BOMS if block.startswith(bom)), "utf-8-sig")
             decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
@@ -68,3 +68,16 @@ def read(path: Path) -> Iterator[str]:
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def lines(path: Path) -> Iterator[str]:
+    """Each with its ending. Other breaks, such as U+2028, are part of a line."""
+    held: list[str] = []
+    for piece in read(path):
+        *ended, rest = piece.split("\n")
+        for line in ended:
+            yield "".join([*held, line, "\n"])
+            held = []
+        held.append(rest)
+    if last := "".join(held):
+        yield last

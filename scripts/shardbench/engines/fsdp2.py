@@ -1,18 +1,17 @@
 """torch's FSDP2. Like ZeRO-3, it gathers each block for each pass and reduces each micro-batch."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-from shardbench.engines.protocol import Batch, Mark, Setup, Update
-from shardbench.engines.updater import Updater, accumulate
+from shardbench.engines.protocol import Setup
+from shardbench.engines.updater import TorchEngine, Updater
 from shardbench.models import factory
+from shardbench.models.weights import Weights
 
 
-class Fsdp2Engine:
+class Fsdp2Engine(TorchEngine):
     splits_batch = True
 
     def __init__(self, setup: Setup) -> None:
@@ -23,19 +22,19 @@ class Fsdp2Engine:
         }
         if settings.offload_param == "cpu":
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-        self._model = model = factory.outline(settings, device)
-        for index, block in enumerate(model.blocks):  # no device ever holds the whole model
-            factory.fill(settings, model, [f"blocks.{index}"], device, torch.float32)
-            fully_shard(block, **options)
-        factory.fill(settings, model, ["embedding", "head"], device, torch.float32)
-        fully_shard(model, **options)
+        # Tuned, the shards have the precision that they are used in, as ZeRO-3's do.
+        dtype = factory.DTYPES[settings.precision if settings.tuned else "fp32"]
+        self.network = model = factory.outline(settings, device, factory.is_flat(settings))
+        weights = Weights(settings, model, device)
+        for part in (*model.blocks, model):  # no device ever holds the whole model
+            weights.fill(part, dtype)
+            if part is model:
+                weights.fill_buffers()
+            fully_shard(part, **options)
         self._updater = Updater(setup, dict.fromkeys(model.parameters(), 1))
 
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        return accumulate(self._model, self._updater, batches, lr, mark)
-
     def in_force(self) -> dict[str, object]:
-        group = fully_shard.state(self._model)._fsdp_param_group  # type: ignore[attr-defined]
+        group = fully_shard.state(self.network)._fsdp_param_group  # type: ignore[attr-defined]
         place = "cpu" if isinstance(group.offload_policy, CPUOffloadPolicy) else "none"
         return self._updater.in_force() | {
             "precision": factory.PRECISIONS[group.mp_policy.param_dtype],

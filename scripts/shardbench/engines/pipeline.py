@@ -1,6 +1,6 @@
 """torch's pipeline schedules, with one stage on each rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from shardbench.engines.protocol import Batch, Mark, Setup, Update
-from shardbench.engines.updater import Updater
+from shardbench.engines.updater import TorchEngine, Updater
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.models import factory
-from shardbench.models.base import Model
+from shardbench.models.base import Network
+from shardbench.models.weights import Weights
 
 _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 
@@ -21,8 +22,9 @@ _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 def stage_layers(settings: Settings) -> list[range]:
     """Each stage's blocks: at least one, and about equal FLOPs with the head counted in."""
     shape, stages = settings.model, settings.ranks
-    head = 6 * shape.hidden * shape.vocab
-    block = (costs.flops_per_token(shape, settings.seq_len) - head) / shape.layers
+    blocks = 3 * costs.block_flops(shape, settings.seq_len)
+    head = costs.flops_per_token(shape, settings.seq_len, settings.task) - blocks
+    block = blocks / shape.layers
     last = max(1, round((shape.layers + head / block) / stages - head / block))
     rest = shape.layers - last
     cuts = [rest * index // (stages - 1) for index in range(stages)] if stages > 1 else [0]
@@ -32,7 +34,7 @@ def stage_layers(settings: Settings) -> list[range]:
 class _Part(nn.Module):
     """One stage's modules. The head runs as the schedule's loss function."""
 
-    def __init__(self, model: Model, names: list[str]) -> None:
+    def __init__(self, model: Network, names: list[str]) -> None:
         super().__init__()
         self.body = nn.Sequential(*(model.get_submodule(n) for n in names if n != "head"))
         self.head = model.head if "head" in names else None
@@ -57,7 +59,7 @@ class _Stage(PipelineStage):
         self.mark("backward")
 
 
-class PipelineEngine:
+class PipelineEngine(TorchEngine):
     splits_batch = False
 
     def __init__(self, setup: Setup) -> None:
@@ -66,13 +68,14 @@ class PipelineEngine:
         names = [f"blocks.{layer}" for layer in stage_layers(settings)[rank]]
         names = ["embedding"] * first + names + ["head"] * last
         model = factory.outline(settings, device)
-        factory.fill(settings, model, names, device, factory.DTYPES[settings.precision])
-        self._part = _Part(model, names)
+        self.network = self._part = _Part(model, names)
+        Weights(settings, model, device).fill(self._part, factory.DTYPES[settings.precision])
         self._tied = None
-        if settings.model.tied and settings.ranks > 1:  # each end holds a copy of the table
+        tied = model.get_parameter(factory.TOKENS) is model.get_parameter(factory.LOGITS)
+        if tied and settings.ranks > 1:  # each end holds a copy of the table
             self._ends = dist.new_group([0, settings.ranks - 1])
             if first or last:
-                self._tied = model.get_parameter(factory.TOKENS if first else factory.LOGITS)
+                self._tied = model.get_parameter(factory.TOKENS)
         self._updater = Updater(
             setup, {p: 2 if p is self._tied else 1 for p in self._part.parameters()}
         )
@@ -86,24 +89,37 @@ class PipelineEngine:
         assert self._part.head is not None
         loss: Tensor = self._part.head(hidden, targets)
         self._stage.mark("forward")
-        return loss * (self._updater.loss_scale / self._micro_batches)
+        share = self._updater.loss_scale / self._micro_batches
+        return loss * share if self._part.training else loss
 
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
+    def _run(
+        self, passes: Callable[..., object], batches: Sequence[Batch], mark: Mark
+    ) -> list[Tensor]:
+        """What the head returned for each micro-batch, on the last stage."""
         stage = self._stage
         stage.mark = mark
         inputs, targets = map(torch.cat, zip(*batches, strict=True))
         losses: list[Tensor] = []
-        self._schedule.step(
+        passes(
             *[inputs] * stage.is_first,
             target=targets if stage.is_last else None,
             losses=losses,
             return_outputs=False,
         )
+        return losses
+
+    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+        scores = self._run(self._schedule.eval, batches, lambda _: None)
+        return torch.cat(scores) if scores else torch.empty(0)
+
+    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
+        stage, device = self._stage, batches[0].inputs.device
+        losses = self._run(self._schedule.step, batches, mark)
         if self._tied is not None:
             dist.all_reduce(self._tied.grad, group=self._ends)
         mark("backward")
         # Only the last stage knows the loss, and the log takes the mean over ranks.
-        scaled = sum((loss.detach() for loss in losses), torch.zeros((), device=inputs.device))
+        scaled = sum((loss.detach() for loss in losses), torch.zeros((), device=device))
         update = self._updater.step(scaled * stage.num_stages / self._updater.loss_scale, lr)
         mark("optimizer")
         return update

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardbench.experiment.settings import Settings
 
@@ -29,6 +29,16 @@ class Update(NamedTuple):
     """Read back from the optimizer."""
     skipped: bool
     """The gradients overflowed, so the weights stayed as they were."""
+    loss_scale: float
+    """The one that this step's gradients were computed with."""
+
+
+class Holdings(NamedTuple):
+    """The tensors that a rank holds at this moment, without copies gathered for a pass."""
+
+    model: list[Tensor]
+    gradient: list[Tensor]
+    optimizer: list[Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +51,16 @@ class Setup:
 class Engine(Protocol):
     splits_batch: bool
     """Whether each rank gets a share of the global batch. If not, each gets all of it."""
+    network: nn.Module
+    """This rank's modules."""
 
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
         """One optimizer update from this rank's micro-batches."""
+
+    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+        """The head's scores. If the batch is not split, only the last rank's are read."""
+
+    def holdings(self) -> Holdings: ...
 
     def in_force(self) -> dict[str, object]:
         """Columns of the run's row, read back from the engine. Settings among them are checked."""

@@ -1,28 +1,36 @@
-"""torch's tensor parallelism, split as in Megatron-LM. Embedding and head are replicated."""
+"""torch's tensor parallelism, split as in Megatron-LM: the blocks' matrices and the vocabulary."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 
 from shardbench.engines.protocol import Batch, Mark, Setup, Update
-from shardbench.engines.updater import Updater, accumulate
-from shardbench.models import factory
+from shardbench.engines.updater import TorchEngine, Updater
+from shardbench.models import factory, loss
+from shardbench.models.base import Network
+from shardbench.models.weights import Weights
 
 
-class TensorEngine:
+class TensorEngine(TorchEngine):
     splits_batch = False
 
     def __init__(self, setup: Setup) -> None:
         settings, device, shape = setup.settings, setup.device, setup.settings.model
         dtype, ranks = factory.DTYPES[settings.precision], settings.ranks
         mesh = init_device_mesh(device.type, (ranks,))
-        self._model = model = factory.outline(settings, device)
-        for index, block in enumerate(model.blocks):
-            factory.fill(settings, model, [f"blocks.{index}"], device, dtype)
+        self.network = model = factory.outline(settings, device)
+        weights = Weights(settings, model, device)
+        for block in model.blocks:
+            weights.fill(block, dtype)
             _deal(block.get_submodule("qkv"), [shape.hidden, shape.kv_width, shape.kv_width], ranks)
             _deal(block.get_submodule("mlp_in"), shape.mlp_width, ranks)
             plan = {
@@ -32,15 +40,40 @@ class TensorEngine:
                 "mlp_out": RowwiseParallel(),
             }
             parallelize_module(block, mesh, plan, src_data_rank=None)
-        factory.fill(settings, model, ["embedding", "head"], device, dtype)
+        weights.fill(model, dtype)
+        if ranks > 1 and shape.vocab >= ranks**2:  # so that no rank's share is empty
+            _split_vocabulary(model, mesh, head_too=settings.task != "qqp")
         copies = {p: 1 if _is_sharded(p) else ranks for p in model.parameters()}
         self._updater = Updater(setup, copies)
 
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        return accumulate(self._model, self._updater, batches, lr, mark)
+        with loss_parallel():
+            return super().train_step(batches, lr, mark)
 
     def in_force(self) -> dict[str, object]:
-        return self._updater.in_force() | {"precision": factory.precision_of(self._model)}
+        return self._updater.in_force() | {"precision": factory.precision_of(self.network)}
+
+
+def _split_vocabulary(model: Network, mesh: DeviceMesh, head_too: bool) -> None:
+    head, table = model.head, model.get_submodule("embedding.tokens")
+    tied = head.logits.weight is table.weight
+    parallelize_module(table, mesh, RowwiseParallel(input_layouts=Replicate()), src_data_rank=None)
+    # The lookup's gradient comes whole.
+    table.get_parameter("weight").register_hook(lambda g: g.redistribute(mesh, [Shard(0)]))
+    if not head_too:
+        return
+    parallelize_module(
+        head.logits, mesh, ColwiseParallel(use_local_output=False), src_data_rank=None
+    )
+    if tied:
+        head.logits.weight = table.weight
+    head.loss = lambda logits, targets: _whole(loss.plain(logits, targets))
+    head.scores = lambda logits, targets: loss.scores(_whole(logits), targets)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.full_tensor()
 
 
 @torch.no_grad()

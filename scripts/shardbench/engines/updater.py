@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardbench.engines.protocol import ADAMW, Batch, Mark, Setup, Update
+from shardbench.engines.protocol import ADAMW, Batch, Holdings, Mark, Setup, Update
 from shardbench.experiment.settings import Settings
 
 _FIRST_SCALE = 2.0**16
@@ -21,7 +21,7 @@ def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.o
     return torch.optim.AdamW(parameters, lr=settings.lr, fused=True, **ADAMW)  # type: ignore[arg-type]
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -31,7 +31,7 @@ class Updater:
         self._setup = setup
         self._copies = copies
         with torch.no_grad():
-            self._masters = [_local(parameter).detach().float() for parameter in copies]
+            self._masters = [local(parameter).detach().float() for parameter in copies]
         self._optimizer = torch_optimizer(self._masters, setup.settings)
         self._scales = setup.settings.precision == "fp16"
         self._good_steps = 0
@@ -48,22 +48,33 @@ class Updater:
             "optimizer_class": name,
         }
 
+    def holdings(self) -> Holdings:
+        moments = [value for state in self._optimizer.state.values() for value in state.values()]
+        return Holdings(
+            model=list(self._copies),
+            gradient=[p.grad for p in self._copies if p.grad is not None],
+            optimizer=[*self._masters, *moments],
+        )
+
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> Update:
         gradients = []
         for parameter in self._copies:
-            assert parameter.grad is not None
-            gradients.append(_local(parameter.grad).float())
+            gradient = parameter.grad  # none for, say, an expert that no token was sent to
+            gradients.append(
+                local(torch.zeros_like(parameter) if gradient is None else gradient).float()
+            )
             parameter.grad = None
         group = self._optimizer.param_groups[0]
         group["lr"] = lr
+        scale = self.loss_scale
         applied = self._unscale_and_clip(gradients)
         if applied:
             self._apply(gradients)
-        return Update(loss=loss, lr=group["lr"], skipped=not applied)
+        return Update(loss=loss, lr=group["lr"], skipped=not applied, loss_scale=scale)
 
     def _apply(self, gradients: list[Tensor]) -> None:
-        weights = [_local(parameter) for parameter in self._copies]
+        weights = [local(parameter) for parameter in self._copies]
         for master, weight, gradient in zip(self._masters, weights, gradients, strict=True):
             if weight.dtype == torch.float32:
                 master.data = weight  # it is its own master, and FSDP2 may have moved it
@@ -108,17 +119,26 @@ def squared_norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).double().square()
 
 
-def accumulate(
-    model: nn.Module, updater: Updater, batches: Sequence[Batch], lr: float, mark: Mark
-) -> Update:
-    """A step of a model that takes one micro-batch after another."""
-    losses = []
-    for batch in batches:
-        loss = model(*batch)
-        mark("forward")
-        (loss * (updater.loss_scale / len(batches))).backward()
-        mark("backward")
-        losses.append(loss.detach())
-    update = updater.step(torch.stack(losses).mean(), lr)
-    mark("optimizer")
-    return update
+class TorchEngine:
+    """For a model that takes one micro-batch after another."""
+
+    network: nn.Module
+    _updater: Updater
+
+    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
+        losses = []
+        for batch in batches:
+            loss = self.network(*batch)
+            mark("forward")
+            (loss * (self._updater.loss_scale / len(batches))).backward()
+            mark("backward")
+            losses.append(loss.detach())
+        update = self._updater.step(torch.stack(losses).mean(), lr)
+        mark("optimizer")
+        return update
+
+    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+        return torch.cat([self.network(*batch) for batch in batches])
+
+    def holdings(self) -> Holdings:
+        return self._updater.holdings()

@@ -1,7 +1,11 @@
 """Counts of parameters, FLOPs and bytes. docs/method.md states the formulas."""
 
+from shardbench.data.samples import Task, predictions_per_sample
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import Shape
+
+CLASSES = 2
+TOKEN_TYPES = 2
 
 
 def _block_matrices(shape: Shape) -> list[int]:
@@ -13,34 +17,53 @@ def _block_matrices(shape: Shape) -> list[int]:
 
 def block_parameters(shape: Shape) -> int:
     h, mlp = shape.hidden, shape.mlp_width
-    norms_and_biases = {"gpt2": 9 * h + mlp, "gptj": 3 * h + mlp, "llama": 2 * h}[shape.arch]
+    norms_and_biases = {"gptj": 3 * h + mlp, "llama": 2 * h}.get(shape.arch, 9 * h + mlp)
     return sum(_block_matrices(shape)) + norms_and_biases
 
 
-def parameters(shape: Shape) -> int:
-    h = shape.hidden
-    tables = shape.vocab * h * (1 if shape.tied else 2)
-    # The last norm, with GPT-2's position table or the bias of GPT-J's head.
-    rest = {"gpt2": (2 + shape.positions) * h, "gptj": 2 * h + shape.vocab, "llama": h}[shape.arch]
-    return shape.layers * block_parameters(shape) + tables + rest
+def parameters(shape: Shape, task: Task = "lm") -> int:
+    if shape.hf and task == "qqp":
+        return shape.hf.body_parameters + CLASSES * shape.hf.head_width
+    if shape.hf:
+        return shape.hf.parameters
+    h, vocab = shape.hidden, shape.vocab
+    # Position tables, the norms outside the blocks, and the dense layer of BERT's head.
+    rest = {
+        "gpt2": (2 + shape.positions) * h,
+        "gptj": 2 * h,
+        "llama": h,
+        "bert": (shape.positions + TOKEN_TYPES + 5 + h) * h,
+    }[shape.arch]
+    head = vocab * h * (not shape.tied) + vocab * (shape.arch in ("gptj", "bert"))
+    body = shape.layers * block_parameters(shape) + vocab * h + rest
+    return body + (CLASSES * h if task == "qqp" else head)
 
 
 def largest_parameter(shape: Shape) -> int:
+    if shape.hf:
+        return shape.hf.largest_parameter
     return max(shape.hidden * max(shape.vocab, shape.positions), *_block_matrices(shape))
 
 
-def _block_forward_flops(shape: Shape, seq_len: int) -> int:
+def block_flops(shape: Shape, seq_len: int) -> int:
+    """For one token's forward pass through all blocks."""
+    if shape.hf:
+        return 2 * shape.hf.block_weights + 4 * shape.hf.attention_width * seq_len
     return shape.layers * (2 * sum(_block_matrices(shape)) + 4 * shape.hidden * seq_len)
 
 
-def flops_per_token(shape: Shape, seq_len: int) -> int:
-    """Model FLOPs of one forward and backward pass."""
-    return 3 * _block_forward_flops(shape, seq_len) + 6 * shape.hidden * shape.vocab
+def flops_per_token(shape: Shape, seq_len: int, task: Task = "lm") -> int:
+    """Model FLOPs of one forward and backward pass. The head runs only where there is a target."""
+    width = shape.hf.head_width if shape.hf else shape.hidden
+    head = width * (CLASSES if task == "qqp" else shape.vocab + width * (shape.arch == "bert"))
+    other = shape.hf.other_weights if shape.hf else 0
+    head_flops = 6 * head * predictions_per_sample(task, seq_len) // seq_len
+    return 3 * block_flops(shape, seq_len) + 6 * other + head_flops
 
 
-def hardware_flops_per_token(shape: Shape, seq_len: int, recompute: bool) -> int:
+def hardware_flops_per_token(shape: Shape, seq_len: int, recompute: bool, task: Task = "lm") -> int:
     """Model FLOPs, plus the blocks' second forward pass if they are recomputed."""
-    return flops_per_token(shape, seq_len) + recompute * _block_forward_flops(shape, seq_len)
+    return flops_per_token(shape, seq_len, task) + recompute * block_flops(shape, seq_len)
 
 
 def _bytes_per_parameter(settings: Settings) -> tuple[int, int]:
@@ -81,10 +104,10 @@ def utilisation(flops: float, tokens_per_second: float, devices: int, peak: floa
 
 
 def predictions(settings: Settings) -> dict[str, int]:
-    count = parameters(settings.model)
+    count = parameters(settings.model, settings.task)
     return {
         "parameters": count,
-        "flops_per_token": flops_per_token(settings.model, settings.seq_len),
+        "flops_per_token": flops_per_token(settings.model, settings.seq_len, settings.task),
         "state_bytes_per_device": state_bytes_per_device(count, settings),
         "checkpoint_bytes": checkpoint_bytes(count, settings),
     }

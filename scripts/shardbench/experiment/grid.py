@@ -13,6 +13,7 @@ from shardbench.experiment.layers import Layer, read_layer, read_setting, typed
 from shardbench.experiment.settings import Job, applies
 from shardbench.experiment.values import Count
 
+_LENGTHS = {"steps", "epochs"}
 Pattern = dict[str, list[Layer]]
 """For each name, the values of which a cell must have one."""
 
@@ -50,7 +51,13 @@ class Study:
 
 
 def overlay(*layers: Layer) -> Layer:
-    return {key: value for layer in layers for key, value in layer.items()}
+    """Later values win. A later `steps` also replaces an earlier `epochs`, and the reverse."""
+    merged: Layer = {}
+    for layer in layers:
+        if any(layer.get(name) is not None for name in _LENGTHS):
+            merged = {key: value for key, value in merged.items() if key not in _LENGTHS}
+        merged |= layer
+    return merged
 
 
 def _has(cell: Layer, wanted: Layer) -> bool:
@@ -75,6 +82,8 @@ def read_study(name: str, node: Node, defaults: Layer) -> Study:
             raise child.error(f"{axis} has no effect on a {job} job")
         if axis in fixed:
             raise child.error(f"{axis} is both under `set` and under `grid`. Remove one")
+        if axis in _LENGTHS and _LENGTHS.issubset(axes):
+            raise child.error("give either steps or epochs, not both")
     return Study(
         name=name,
         node=node,

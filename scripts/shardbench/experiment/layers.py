@@ -9,11 +9,11 @@ from shardbench.errors import InputError, unknown
 from shardbench.experiment import deepspeed_keys
 from shardbench.experiment.document import Node
 from shardbench.experiment.settings import Settings
-from shardbench.experiment.shapes import Shape, preset
+from shardbench.experiment.shapes import OwnArch, Shape, preset
 from shardbench.experiment.values import convert
 
 Layer = dict[str, Any]
-"""Typed values by name. `model` holds a dict of shape fields; None unsets a derived setting."""
+"""Typed values by name. `model` holds shape fields, or a `source`; None unsets a setting."""
 
 _DERIVED = ("micro_batch", "accumulation", "global_batch", "warmup_steps")
 
@@ -25,7 +25,14 @@ def _adapters(model: type[BaseModel]) -> dict[str, TypeAdapter[Any]]:
 
 
 _SETTINGS = _adapters(Settings)
-_SHAPE = _adapters(Shape)
+_SHAPE = {name: adapter for name, adapter in _adapters(Shape).items() if name != "hf"}
+_SHAPE["arch"] = TypeAdapter(OwnArch)
+
+
+def within(name: str, layer: Layer) -> dict[str, Any]:
+    """The dotted keys under `name`."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): v for key, v in layer.items() if key.startswith(prefix)}
 
 
 def read_layer(node: Node) -> Layer:
@@ -72,7 +79,9 @@ def typed(adapter: TypeAdapter[Any], node: Node) -> Any:
 
 
 def _preset_fields(name: str) -> dict[str, Any]:
-    fields = preset(name).model_dump()
+    if name.lower().startswith("hf:") and name[3:].strip():
+        return {"source": name[3:].strip()}
+    fields = preset(name).model_dump(exclude={"hf"})
     fields["min_positions"] = fields.pop("positions")
     return fields
 

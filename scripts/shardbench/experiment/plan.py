@@ -1,23 +1,29 @@
 """Reads an experiment file into its runs."""
 
+import importlib.util
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from shardbench.data.corpus import Corpus
 from shardbench.data.sources import Sources
 from shardbench.errors import InputError
 from shardbench.experiment import document
 from shardbench.experiment.document import Node
 from shardbench.experiment.grid import Study, overlay, read_study
-from shardbench.experiment.layers import Layer, read_layer
+from shardbench.experiment.layers import Layer, read_layer, typed
 from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.run import Run
+from shardbench.experiment.settings import Settings
+from shardbench.experiment.values import spelled
 
 MAX_RUNS = 100_000
 _NAME = r"\w[\w.+ -]{0,99}"
+_TRACKER: TypeAdapter[str] = TypeAdapter(Annotated[Literal["tensorboard", "wandb"], spelled()])
 
 
 class Plan(BaseModel):
@@ -26,6 +32,7 @@ class Plan(BaseModel):
     """By id, in the file's order. A run that two studies share stands once."""
     studies: dict[str, list[str]]
     """Each study's run ids."""
+    trackers: list[str]
 
 
 def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -38,7 +45,7 @@ def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def load(path: Path) -> Plan:
     root = document.read(path)
-    entries = root.mapping(("name", "defaults", "studies"))
+    entries = root.mapping(("name", "defaults", "studies", "trackers"))
     named = entries.get("name")
     name = _name(named.plain(), named) if named and named.value else _name_from_file(path)
     defaults = read_layer(entries["defaults"]) if "defaults" in entries else {}
@@ -58,7 +65,17 @@ def load(path: Path) -> Plan:
         name=name,
         runs={run.id: run for found in runs.values() for run in found},
         studies={key: list(dict.fromkeys(run.id for run in found)) for key, found in runs.items()},
+        trackers=_trackers(entries.get("trackers")),
     )
+
+
+def _trackers(node: Node | None) -> list[str]:
+    names = []
+    for item in node.items() if node and node.value is not None else []:
+        names.append(typed(_TRACKER, item))
+        if importlib.util.find_spec(names[-1]) is None:
+            raise item.error(f"{names[-1]} is not installed: pip install 'shardbench[{names[-1]}]'")
+    return list(dict.fromkeys(names))
 
 
 def _name_from_file(path: Path) -> str:
@@ -82,25 +99,39 @@ class _Expander:
     sources: Sources
 
     def runs(self, study: Study) -> list[Run]:
-        cells = study.variations(lambda cell: completed(cell, self.sources.vocab))
+        cells = study.variations(lambda cell: completed(cell, self.sources))
         if not cells:
             raise study.node.error("`exclude` removes every cell of the grid")
         return [run for cell in cells for run in self._repeats(study, cell)]
 
     def _repeats(self, study: Study, cell: Layer) -> list[Run]:
         try:
-            settings = resolve(overlay(study.base, cell), study.job, self.sources.vocab)
-            corpus = None
+            settings = resolve(overlay(study.base, cell), study.job, self.sources)
+            corpus = eval_corpus = None
             if study.job != "probe":
-                corpus = self.sources.corpus(
-                    settings.data, settings.tokenizer, settings.model.vocab
-                )
-                self.sources.check_length(corpus, settings.seq_len)
+                corpus, eval_corpus = self._corpora(settings)
         except InputError as error:
             values = ", ".join(f"{key}: {value}" for key, value in cell.items())
             where = f"\n  in the cell {{{values}}}; change it or list it under `exclude`"
             raise study.node.error(f"{error}{where if cell else ''}") from None
         return [
-            Run.model_construct(job=study.job, repeat=repeat, settings=settings, corpus=corpus)
+            Run.model_construct(
+                job=study.job,
+                repeat=repeat,
+                settings=settings,
+                corpus=corpus,
+                eval_corpus=eval_corpus,
+            )
             for repeat in range(study.repeats)
         ]
+
+    def _corpora(self, settings: Settings) -> tuple[Corpus, Corpus | None]:
+        def find(name: str, trained_on: Corpus | None) -> Corpus:
+            vocab = settings.model.vocab - (settings.task == "mlm")  # room for the mask
+            pair_length = settings.seq_len if settings.task == "qqp" else None
+            corpus = self.sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on)
+            self.sources.check_length(corpus, settings.seq_len)
+            return corpus
+
+        corpus = find(settings.data, None)
+        return corpus, find(settings.eval_data, corpus) if settings.eval_data else None

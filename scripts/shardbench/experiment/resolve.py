@@ -1,40 +1,41 @@
 """Completes one grid cell into Settings, and refuses combinations that cannot run."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import math
+from decimal import Decimal
 
+from shardbench.data.sources import Sources
 from shardbench.errors import InputError
-from shardbench.experiment.layers import Layer
-from shardbench.experiment.settings import Job, Settings, applies
-from shardbench.experiment.shapes import Shape
-
-DEFAULTS = Settings()
-_WORDS_VOCAB = 32768
+from shardbench.experiment.layers import Layer, within
+from shardbench.experiment.resolve_model import workload
+from shardbench.experiment.settings import DEFAULTS, Job, Settings, applies
 
 
-def resolve(cell: Layer, job: Job, vocab_of: Callable[[str], int | None]) -> Settings:
-    """`vocab_of` gives a tokenizer's size, or None for one that adapts to the model."""
+def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
     engine = cell.get("engine", DEFAULTS.engine)
     given = {key: v for key, v in cell.items() if v is not None and applies(key, job, engine)}
     values = DEFAULTS.__dict__ | {key: value for key, value in given.items() if "." not in key}
     if job == "probe":
         return Settings.model_construct(**values)
-    values["deepspeed"] = _within("deepspeed", given)
-    values["model"] = _shape(given, values["seq_len"], values["tokenizer"], vocab_of)
+    values["deepspeed"] = within("deepspeed", given)
+    values |= workload(given, sources)
     values |= _batch(given, values["nodes"] * values["ranks_per_node"])
-    if "warmup_steps" not in given:
-        values["warmup_steps"] = min(DEFAULTS.warmup_steps, values["steps"] - 1)
+    if "steps" in given and "epochs" in given:
+        raise InputError("give either steps or epochs, not both")
+    if "warmup_steps" not in given or not values["steps"]:
+        values["warmup_steps"] = max(0, min(DEFAULTS.warmup_steps, values["steps"] - 1))
+    if values["offload_method"] != "plain" and "offload_optimizer" not in given:
+        values["offload_optimizer"] = "cpu"
     if "nvme" not in (values["offload_param"], values["offload_optimizer"]):
         values["nvme_dir"] = DEFAULTS.nvme_dir
-    if values["checkpoint_every"] == values["steps"]:
+    if values["checkpoint_every"] == values["steps"] and not values["epochs"]:
         values["checkpoint_every"] = 0
     settings = Settings.model_construct(**values)
     _check(settings)
     return settings
 
 
-def completed(cell: Layer, vocab_of: Callable[[str], int | None]) -> Layer:
+def completed(cell: Layer, sources: Sources) -> Layer:
     """The cell with its defaults and, as far as they follow, its derived values.
 
     Unlike `resolve` it accepts a cell that cannot run, which is what `exclude` is for.
@@ -45,55 +46,9 @@ def completed(cell: Layer, vocab_of: Callable[[str], int | None]) -> Layer:
     with contextlib.suppress(InputError):
         values |= _batch(given, values["nodes"] * values["ranks_per_node"])
     with contextlib.suppress(InputError):
-        values["model"] |= _shape(given, values["seq_len"], values["tokenizer"], vocab_of).__dict__
+        derived = workload(given, sources)
+        values |= derived | {"model": values["model"] | derived["model"].__dict__}
     return values
-
-
-def _within(name: str, given: Layer) -> dict[str, Any]:
-    prefix = f"{name}."
-    return {key.removeprefix(prefix): v for key, v in given.items() if key.startswith(prefix)}
-
-
-def _shape(
-    given: Layer, seq_len: int, tokenizer: str, vocab_of: Callable[[str], int | None]
-) -> Shape:
-    fields = given.get("model", {}) | _within("model", given)
-    needed = vocab_of(tokenizer)
-    fields.setdefault("vocab", needed or _WORDS_VOCAB)
-    fields.setdefault("positions", max(seq_len, fields.pop("min_positions", 0)))
-    fields.setdefault("tied", fields.get("arch", "gpt2") == "gpt2")
-    shape = Shape(**fields)
-    # A value spelled out and the same value left unset are one measurement.
-    usual = {"mlp": shape.usual_mlp, "kv_heads": shape.heads}
-    shape = shape.model_copy(update={key: None for key in usual if fields.get(key) == usual[key]})
-    _check_heads(shape)
-    if shape.vocab < (needed or 2):
-        raise InputError(
-            f"model.vocab {shape.vocab} is too small for the tokenizer {tokenizer}, "
-            f"which needs {needed or 2}"
-        )
-    if shape.arch == "gpt2" and shape.positions < seq_len:
-        raise InputError(f"seq_len {seq_len} exceeds model.positions {shape.positions}")
-    return shape
-
-
-def _check_heads(shape: Shape) -> None:
-    unit = {"gpt2": 1, "gptj": 8, "llama": 2}[shape.arch]  # rotary positions turn whole pairs
-    if shape.hidden % (shape.heads * unit):
-        valid = [str(n) for n in range(1, 257) if shape.hidden % (n * unit) == 0]
-        size = f" into multiples of {unit}, as {shape.arch} needs" if unit > 1 else ""
-        raise InputError(
-            f"model.heads {shape.heads} does not divide model.hidden {shape.hidden}{size}. "
-            f"Valid: {', '.join(valid) or 'none for this width'}"
-        )
-    if shape.kv_heads and shape.arch != "llama":
-        raise InputError(f"model.kv_heads needs the arch llama, not {shape.arch}")
-    if shape.kv_heads and shape.heads % shape.kv_heads:
-        valid = [str(n) for n in range(1, 257) if shape.heads % n == 0]
-        raise InputError(
-            f"model.kv_heads {shape.kv_heads} does not divide model.heads {shape.heads}. "
-            f"Valid: {', '.join(valid)}"
-        )
 
 
 def _batch(given: Layer, ranks: int) -> dict[str, int]:
@@ -134,10 +89,34 @@ def _check(s: Settings) -> None:
         raise InputError(f"offload_optimizer: nvme needs zero_stage 3, not {s.zero_stage}")
     if s.offload_optimizer == "cpu" and s.zero_stage == 0:
         raise InputError("offload_optimizer: cpu needs zero_stage 1, 2 or 3, not 0")
+    if not s.steps and (not s.eval_data or s.overhead_steps):
+        raise InputError("steps: 0 only evaluates, so it needs eval_data, and no overhead_steps")
+    if s.steps and not s.epochs:
+        _check_steps(s)
+
+
+def with_steps(settings: Settings, samples_per_epoch: int) -> Settings:
+    """Turns `epochs` into steps, once the data is tokenised. The next epoch fills the last one."""
+    if not settings.epochs:
+        return settings
+    samples = Decimal(str(settings.epochs)) * samples_per_epoch
+    steps, warmup = math.ceil(samples / settings.global_batch), settings.warmup_steps
+    if warmup == DEFAULTS.warmup_steps:
+        warmup = min(warmup, steps - 1)
+    settings = settings.model_copy(update={"steps": steps, "warmup_steps": warmup})
+    _check_steps(settings)
+    return settings
+
+
+def _check_steps(s: Settings) -> None:
     if s.warmup_steps >= s.steps:
         raise InputError(
             f"warmup_steps {s.warmup_steps} leaves none of the {s.steps} steps to measure. "
             f"Valid: 0 to {s.steps - 1}"
+        )
+    if s.steps - s.warmup_steps < s.cycle:
+        raise InputError(
+            f"zenflow repeats every {s.cycle} steps, so it needs that many after warmup_steps"
         )
     if s.checkpoint_every > s.steps:
         raise InputError(

@@ -4,14 +4,13 @@ from functools import cached_property
 
 from pydantic import BaseModel, ConfigDict
 
-from shardbench.data.sources import Corpus
-from shardbench.experiment.resolve import DEFAULTS
-from shardbench.experiment.settings import Job, Settings
+from shardbench.data.corpus import Corpus
+from shardbench.experiment.settings import DEFAULTS, Job, Settings
 from shardbench.experiment.support import why_unsupported
 from shardbench.files import digest_value
 
-# The corpus's digests stand in for the first two, so a moved file keeps its runs.
-_NOT_IN_ID = ("data", "tokenizer", "global_batch", "model")
+# The corpora's digests stand in for the first three, so a moved file keeps its runs.
+_NOT_IN_ID = ("data", "eval_data", "tokenizer", "global_batch", "model")
 
 
 class Run(BaseModel):
@@ -22,18 +21,25 @@ class Run(BaseModel):
     settings: Settings
     corpus: Corpus | None
     """None for a job that reads no data."""
+    eval_corpus: Corpus | None = None
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        """Those whose tokens it reads."""
+        return [corpus for corpus in (self.corpus, self.eval_corpus) if corpus]
 
     @cached_property
     def id(self) -> str:
-        changed = _changed(self.settings, DEFAULTS)
+        changed, model = _changed(self.settings, DEFAULTS), self.settings.model
         return digest_value(
             {
                 "job": self.job,
                 "repeat": self.repeat,
                 "settings": {key: v for key, v in changed.items() if key not in _NOT_IN_ID},
-                "model": _changed(self.settings.model, DEFAULTS.model),
-                "data": self.corpus and [self.corpus.digest, self.corpus.tokenizer.digest],
+                "model": model.hf.digest if model.hf else _changed(model, DEFAULTS.model),
+                "data": self.corpus and self.corpus.identity,
             }
+            | ({"eval_data": self.eval_corpus.identity} if self.eval_corpus else {})
         )
 
     @property

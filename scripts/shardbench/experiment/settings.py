@@ -7,8 +7,9 @@ setting's default must mean what earlier releases did.
 import json
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from shardbench.data.samples import Task
 from shardbench.experiment.shapes import Shape
 from shardbench.experiment.values import (
     Count,
@@ -56,23 +57,32 @@ Precision = Annotated[
 ]
 
 
+def cycle_of(offload_method: str | None) -> int:
+    """ZenFlow updates most weights in every fourth step only."""
+    return 4 if offload_method == "zenflow" else 1
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: Shape = Shape()
+    pretrained: Annotated[Switch | None, unset("auto")] = None
     precision: Precision = "fp32"
     recompute: Switch = False
     compile: Annotated[Switch | None, unset("auto")] = None
 
-    task: Annotated[Literal["lm"], spelled()] = "lm"
+    task: Annotated[Task, spelled()] = "lm"
     data: Annotated[Text, AfterValidator(_data)] = "builtin"
+    eval_data: Annotated[Annotated[Text, AfterValidator(_data)] | None, unset()] = None
     tokenizer: Annotated[Text, AfterValidator(_tokenizer)] = "bytes"
     seq_len: Count = 64
 
     micro_batch: Count = 4
     accumulation: Count = 1
     global_batch: Count = 4
-    steps: Count = 12
+    steps: Natural = 12
+    epochs: Annotated[Annotated[Real, Field(gt=0)] | None, unset()] = None
+    """If set, `steps` means nothing until `resolve.with_steps` has seen the data."""
     warmup_steps: Natural = 2
     overhead_steps: Natural = 0
     optimizer: Annotated[Literal["adamw", "sgd"], spelled()] = "adamw"
@@ -89,6 +99,9 @@ class Settings(BaseModel):
     pipeline_schedule: Annotated[Literal["1f1b", "gpipe"], spelled()] = "1f1b"
     offload_param: Place = "none"
     offload_optimizer: Place = "none"
+    offload_method: Annotated[
+        Literal["plain", "reflow", "zenflow"], spelled(none="plain", null="plain")
+    ] = "plain"
     device_memory_limit: Annotated[Size | None, unset()] = None
     deepspeed: dict[str, Scalar] = {}
     """Further DeepSpeed keys, by dotted name."""
@@ -116,6 +129,16 @@ class Settings(BaseModel):
         return "nvme" in (self.offload_param, self.offload_optimizer)
 
     @property
+    def exact(self) -> bool:
+        """Whether it computes what the plain loop does, apart from rounding."""
+        return self.offload_method != "zenflow"
+
+    @property
+    def cycle(self) -> int:
+        """After how many steps the work repeats."""
+        return cycle_of(self.offload_method)
+
+    @property
     def save_steps(self) -> list[int]:
         """The steps, counted from 1, after which a checkpoint job saves."""
         every = self.checkpoint_every or self.steps
@@ -125,22 +148,27 @@ class Settings(BaseModel):
         """The settings as flat table columns. Those that do not bear on the run are null."""
         values = dict(self.__dict__, model=self.model.label)
         values["deepspeed"] = json.dumps(self.deepspeed, sort_keys=True)
-        values |= {f"model.{name}": value for name, value in self.model}
+        values |= {f"model.{name}": value for name, value in self.model if name != "hf"}
+        if self.epochs:
+            values["steps"] = None
         return {
             name: value if applies(name, job, self.engine) else None
             for name, value in values.items()
         }
 
 
+DEFAULTS = Settings()
 _PROBE = {"precision", "checkpoint_dir", "probe_bytes", "nodes", "ranks_per_node", "device"}
 _NOT_FOR = {
     "train": {"writer", "checkpoint_every", "checkpoint_dir", "probe_bytes"},
-    "checkpoint": {"overhead_steps", "probe_bytes"},
+    "checkpoint": {"overhead_steps", "probe_bytes", "eval_data"},
     "probe": set(Settings.model_fields) - _PROBE,
 }
 
 
-ENGINE_OF = {"zero_stage": "deepspeed", "deepspeed": "deepspeed", "pipeline_schedule": "pipeline"}
+ENGINE_OF = dict.fromkeys(("zero_stage", "offload_method", "deepspeed"), "deepspeed") | {
+    "pipeline_schedule": "pipeline"
+}
 
 
 def applies(name: str, job: Job, engine: str | None = None) -> bool:

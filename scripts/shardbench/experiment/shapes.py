@@ -1,5 +1,6 @@
 """Model shapes and their presets."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -7,11 +8,35 @@ from pydantic import BaseModel, ConfigDict
 from shardbench.errors import InputError, unknown
 from shardbench.experiment.values import Count, Switch, spelled, unset
 
+OwnArch = Annotated[Literal["gpt2", "gptj", "llama", "bert"], spelled(gpt="gpt2", gpt_j="gptj")]
+
+
+class HfModel(BaseModel, frozen=True):
+    """A model that transformers builds. Its sizes are counted from its own matrices."""
+
+    source: str
+    config: Path
+    weights: Path | None
+    """Their folder, or None to start from random ones."""
+    digest: str
+    parameters: int
+    body_parameters: int
+    """Without the head's own."""
+    largest_parameter: int
+    block_weights: int
+    """Of all blocks' matrices, those that a token passes through."""
+    other_weights: int
+    """Of the matrices outside the blocks, the head's excepted."""
+    head_width: int
+    attention_width: int
+    """Summed over the blocks."""
+    can_recompute: bool
+
 
 class Shape(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    arch: Annotated[Literal["gpt2", "gptj", "llama"], spelled(gpt="gpt2", gpt_j="gptj")] = "gpt2"
+    arch: OwnArch | Literal["hf"] = "gpt2"
     layers: Count = 2
     hidden: Count = 128
     heads: Count = 4
@@ -22,6 +47,7 @@ class Shape(BaseModel):
     """None for the architecture's usual width."""
     kv_heads: Annotated[Count | None, unset("auto")] = None
     """None for as many as `heads`."""
+    hf: HfModel | None = None
 
     @property
     def usual_mlp(self) -> int:
@@ -39,11 +65,17 @@ class Shape(BaseModel):
     @property
     def label(self) -> str:
         """The preset with this shape, or a short description."""
+        if self.hf:
+            return f"hf:{self.hf.source}"
         return _PRESET_NAMES.get(self) or f"{self.arch}-{self.layers}x{self.hidden}"
 
 
 def _gpt(layers: int, hidden: int, heads: int, positions: int) -> Shape:
     return Shape(layers=layers, hidden=hidden, heads=heads, vocab=50257, positions=positions)
+
+
+def _bert(layers: int, hidden: int, heads: int) -> Shape:
+    return Shape(arch="bert", layers=layers, hidden=hidden, heads=heads, vocab=30522, positions=512)
 
 
 def _llama(layers: int, hidden: int, heads: int, **others: int) -> Shape:
@@ -72,6 +104,8 @@ PRESETS = {
     "llama2-7b": _llama(32, 4096, 32),
     "llama2-13b": _llama(40, 5120, 40),
     "llama2-70b": _llama(80, 8192, 64, mlp=28672, kv_heads=8),
+    "bert-base": _bert(12, 768, 12),
+    "bert-large": _bert(24, 1024, 16),
 }
 _PRESET_NAMES = {shape: name for name, shape in PRESETS.items()}
 
@@ -80,5 +114,5 @@ def preset(name: str) -> Shape:
     key = name.strip().lower()
     key = {"gpt2-small": "gpt2", "gpt-j-6b": "gptj-6b"}.get(key, key)
     if key not in PRESETS:
-        raise InputError(unknown("model preset", name, PRESETS))
+        raise InputError(unknown("model preset", name, [*PRESETS, "hf:<id or folder>"]))
     return PRESETS[key]

@@ -33,6 +33,8 @@ def classify(error: Exception) -> tuple[Status, str]:
         return error.status, str(error)
     if isinstance(error, InputError):
         return "failed", str(error)
+    if isinstance(cause := error.__cause__, Exception) and classify(cause)[0] != "failed":
+        return classify(cause)  # torch's pipeline wraps whatever a stage raises
     text = f"{type(error).__name__}: {error}"
     reason = " ".join(text.split())[:400]
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
@@ -48,7 +50,7 @@ def main(settings_file: str, phase: str) -> None:
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     try:
         run = folder.read_run()
-        rank = Rank(run, folder, join(run.settings))
+        rank = Rank(run, folder, join(run.settings), folder.settings_in_steps(run))
         report_hardware(rank)
         PHASES[phase](rank)
         rank.barrier()

@@ -19,7 +19,7 @@ def _root(rank: Rank) -> Path:
 
 def save(rank: Rank) -> None:
     settings = rank.settings
-    each = costs.checkpoint_bytes(costs.parameters(settings.model), settings)
+    each = costs.checkpoint_bytes(costs.parameters(settings.model, settings.task), settings)
     disk.prepare(_root(rank), each * len(settings.save_steps), "checkpoint_dir")
     rank.report("disk", {"filesystem": filesystem(_root(rank))})
     trainer = Trainer(rank)

@@ -1,12 +1,10 @@
 """One rank's place in a run: its device, its peers and its folder."""
 
 import os
-import re
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -27,10 +25,8 @@ class Rank:
     run: Run
     folder: RunFolder
     device: torch.device
-
-    @property
-    def settings(self) -> Settings:
-        return self.run.settings
+    settings: Settings
+    """The run's, with `epochs` turned into steps."""
 
     @property
     def index(self) -> int:
@@ -143,15 +139,3 @@ def _driver_version() -> str | None:
         return str(pynvml.nvmlSystemGetDriverVersion())
     except pynvml.NVMLError:
         return None
-
-
-def report_memory(rank: Rank) -> None:
-    """The peaks since the process began, of the rank with the highest."""
-    # getrusage would include the peak of the process that started this one.
-    resident = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    peaks = {"peak_host_bytes": int(resident[1]) * 1024} if resident else {}
-    if rank.device.type == "cuda":
-        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated()
-        peaks["peak_device_reserved_bytes"] = torch.cuda.max_memory_reserved()
-    everyone = rank.gather(peaks)
-    rank.report("memory", {name: max(other[name] for other in everyone) for name in peaks})

@@ -45,11 +45,28 @@ def _sum_later(value: torch.Tensor) -> Callable[[], float]:
     return read
 
 
+@dataclass(frozen=True)
+class Clock:
+    device: torch.device
+
+    def now(self) -> Stamp:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def between(self, before: Stamp, after: Stamp) -> float:
+        """Seconds. The device must have passed both."""
+        on_gpu = self.device.type == "cuda"
+        return float(before.elapsed_time(after) / 1e3 if on_gpu else after - before)
+
+
 class StepLog:
     def __init__(self, rank: Rank) -> None:
         self.rows: list[dict[str, Any]] = []
         self._rank = rank
-        self._on_gpu = rank.device.type == "cuda"
+        self._clock = Clock(rank.device)
         self._marks: list[tuple[Phase, Stamp]] = []
         self._pending: _Step | None = None
 
@@ -60,12 +77,7 @@ class StepLog:
         self.mark("data")
 
     def mark(self, phase: Phase) -> None:
-        if self._on_gpu:
-            event = torch.cuda.Event(enable_timing=True)
-            event.record()
-            self._marks.append((phase, event))
-        else:
-            self._marks.append((phase, time.perf_counter()))
+        self._marks.append((phase, self._clock.now()))
 
     def end_step(self, number: int, update: Update) -> None:
         step = _Step(number, self._marks, update, _sum_later(update.loss))
@@ -82,7 +94,7 @@ class StepLog:
         loss = step.loss_sum() / settings.ranks
         phases = dict.fromkeys(get_args(Phase), 0.0)
         for (_, before), (phase, after) in pairwise(step.marks):
-            phases[phase] += before.elapsed_time(after) / 1e3 if self._on_gpu else after - before
+            phases[phase] += self._clock.between(before, after)
         seconds = sum(phases.values())
         self.rows.append(
             {
@@ -93,6 +105,8 @@ class StepLog:
                 "skipped": step.update.skipped,
                 "loss": loss,
                 "lr": step.update.lr,
+                "loss_scale": step.update.loss_scale if settings.precision == "fp16" else None,
+                "samples": settings.global_batch,
                 "seconds": seconds,
             }
             | {f"{phase}_seconds": value for phase, value in phases.items()}
@@ -111,4 +125,5 @@ class StepLog:
     def write(self) -> None:
         self.pause()
         rows = [row for rows in self._rank.gather(self.rows) for row in rows]
-        self._rank.write_table("steps", sorted(rows, key=lambda row: (row["step"], row["rank"])))
+        rows.sort(key=lambda row: (row["phase"] != "train", row["step"], row["rank"]))
+        self._rank.write_table("steps", rows)

@@ -3,20 +3,18 @@
 import statistics
 from collections.abc import Callable, Mapping
 
-import torch
-
 from shardbench.checkpointing import disk
-from shardbench.data import cache
-from shardbench.data.samples import Samples
 from shardbench.engines import registry
-from shardbench.engines.protocol import Batch, Engine, Mark, Setup, Update
+from shardbench.engines.protocol import Engine, Mark, Setup, Update
 from shardbench.errors import RunError
 from shardbench.experiment import costs
 from shardbench.experiment.schedules import learning_rate
-from shardbench.jobs.rank import Rank, report_memory
+from shardbench.jobs import memory
+from shardbench.jobs.evaluate import evaluate
+from shardbench.jobs.feed import Feed
+from shardbench.jobs.rank import Rank
 from shardbench.jobs.steplog import StepLog
 from shardbench.models.factory import compiles
-from shardbench.records.layout import tokens_file
 from shardbench.records.provenance import filesystem
 
 _OVERHEAD_ROUNDS = 4
@@ -25,8 +23,14 @@ _OVERHEAD_ROUNDS = 4
 def main(rank: Rank) -> None:
     trainer = Trainer(rank)
     trainer.train()
+    if rank.run.eval_corpus:
+        trainer.log.rows += evaluate(rank, trainer.engine)
+        trainer.log.write()
+    # These train on, so they come after the evaluation.
     if rank.settings.overhead_steps:
         trainer.measure_overhead()
+    if rank.settings.steps:
+        memory.report_kinds(rank, trainer.engine, trainer.step)
 
 
 def start_engine(rank: Rank) -> Engine:
@@ -36,7 +40,8 @@ def start_engine(rank: Rank) -> Engine:
     if settings.uses_nvme:
         disk.prepare(swap_folder, 0, "nvme_dir")
     engine = registry.create(Setup(settings=settings, device=rank.device, swap_folder=swap_folder))
-    asked = settings.columns(rank.run.job) | {"parameters": costs.parameters(settings.model)}
+    asked = settings.columns(rank.run.job)
+    asked["parameters"] = costs.parameters(settings.model, settings.task)
     in_force = engine.in_force()
     for name, actual in in_force.items():
         if name in asked and actual != asked[name]:
@@ -47,17 +52,16 @@ def start_engine(rank: Rank) -> Engine:
 
 class Trainer:
     def __init__(self, rank: Rank) -> None:
-        settings, corpus = rank.settings, rank.run.corpus
-        assert corpus is not None
-        tokens = cache.load(tokens_file(rank.folder.results, corpus.key), settings.seq_len)
+        assert rank.run.corpus is not None
         self._rank = rank
-        self._samples = Samples(tokens, settings.seq_len, settings.seed)
         self._done = 0
         self.engine = start_engine(rank)
+        self._feed = Feed(rank, rank.run.corpus, self.engine.splits_batch)
+        self.log = StepLog(rank)
 
     def train(self, pauses: Mapping[int, Callable[[], None]] | None = None) -> None:
         """Runs every step. After a step in `pauses` its function runs, with the clock stopped."""
-        log = StepLog(self._rank)
+        log = self.log
         log.start()
         for step in range(1, self._rank.settings.steps + 1):
             self._measured_step(log)
@@ -66,34 +70,19 @@ class Trainer:
                 pauses[step]()
                 log.start()
         log.write()
-        report_memory(self._rank)
+        memory.report_peaks(self._rank)
         self._report_swap()
 
     def _measured_step(self, log: StepLog) -> None:
-        update = self._step(log.mark)
+        update = self.step(log.mark)
         log.end_step(self._done, update)
 
-    def _step(self, mark: Mark) -> Update:
+    def step(self, mark: Mark) -> Update:
         lr = learning_rate(self._rank.settings, self._done)
-        batches = self._next_batches()
+        batches = self._feed.shuffled(self._done)
+        self._done += 1
         mark("data")
         return self.engine.train_step(batches, lr, mark)
-
-    def _next_batches(self) -> list[Batch]:
-        """This rank's share of the next global batch, as micro-batches on the device."""
-        settings, device = self._rank.settings, self._rank.device
-        start, share = self._done * settings.global_batch, settings.global_batch
-        if self.engine.splits_batch:
-            share //= settings.ranks
-            start += self._rank.index * share
-        self._done += 1
-        parts = []
-        for array in self._samples.take(start, share):
-            tensor = torch.from_numpy(array).contiguous()
-            if device.type == "cuda":
-                tensor = tensor.pin_memory().to(device, non_blocking=True)
-            parts.append(tensor.split(settings.micro_batch))
-        return [Batch(*pair) for pair in zip(*parts, strict=True)]
 
     def measure_overhead(self) -> None:
         """Times blocks of further steps by the wall clock, with and without our instruments.
@@ -104,7 +93,7 @@ class Trainer:
 
         def bare() -> None:
             for _ in range(count):
-                self._step(lambda _: None)
+                self.step(lambda _: None)
 
         def measured() -> None:
             for _ in range(count):

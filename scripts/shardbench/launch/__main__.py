@@ -3,10 +3,14 @@
 import sys
 from pathlib import Path
 
-from shardbench.launch import processes, supervisor
+from shardbench.launch import processes, progress, supervisor
 from shardbench.records.layout import RunFolder
+
+_SNAKEMAKES_OUTPUT = 3  # the rule keeps this descriptor, while 1 and 2 go to the log
 
 if __name__ == "__main__":
     processes.exit_on_signals()
-    row = supervisor.measure(RunFolder(Path(sys.argv[1]).parent), int(sys.argv[2]))
+    folder = RunFolder(Path(sys.argv[1]).parent)
+    with progress.shown(folder.log, _SNAKEMAKES_OUTPUT):
+        row = supervisor.measure(folder, int(sys.argv[2]))
     print(f"{row['status']}: {row['reason']}" if row["reason"] else row["status"])

@@ -30,23 +30,24 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     _clear(folder, run)
     origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
     start = time.monotonic()
+    of_the_data: dict[str, Any] = {}
     try:
         if run.unsupported:
             raise RunError("unsupported", run.unsupported)
-        _prepare_tokens(folder, run)
+        of_the_data = _prepare_tokens(folder, run)
         _run_nodes(folder, run, slurm.cores_per_node(run.settings) or cores)
         row = summary.base_row(run, "ok", None)
     except RunError as error:
         row = summary.base_row(run, error.status, str(error))
     finally:
         node.remove_scratch(folder, run)
-    row |= origin | {"wall_seconds": time.monotonic() - start}
+    row |= of_the_data | origin | {"wall_seconds": time.monotonic() - start}
     for columns in folder.read_notes("columns"):
         row |= columns
     if row["status"] == "ok" and run.job != "probe":
         steps = parquet.read(folder.table("steps"), "steps").to_pylist()
         row |= summary.speeds(run.settings, steps, row.get("peak_tflops"))
-        if not row["measured_steps"]:
+        if row["steps"] and not row["measured_steps"]:
             row["status"] = "diverged"
             row["reason"] = (
                 "the gradients overflowed in every step after warm-up, so no update was timed. "
@@ -71,17 +72,28 @@ def _remove_leftovers(folder: RunFolder) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _prepare_tokens(folder: RunFolder, run: Run) -> None:
-    """The workflow has made them, unless a finished run is forced after the cache was emptied."""
-    if run.corpus is None:
-        return
-    path = tokens_file(folder.results, run.corpus.key)
+def _prepare_tokens(folder: RunFolder, run: Run) -> dict[str, Any]:
+    """Returns the columns that follow from them.
+
+    The workflow has made them, unless a finished run is forced after the cache was emptied.
+    """
+    columns = {}
     try:
-        if not path.exists():
-            cache.build(run.corpus, path)
-        cache.load(path, run.settings.seq_len)
+        for prefix, corpus in zip(("", "eval_"), run.corpora, strict=False):
+            path = tokens_file(folder.results, corpus.key)
+            if not path.exists():
+                cache.build(corpus, path)
+            cache.load(path, run.settings.seq_len)
+            skipped = cache.skipped_rows(path)
+            columns[f"{prefix}unusable_rows"] = skipped.count
+            if skipped.count:
+                print(f"{corpus.file}: {skipped}", flush=True)
+        if run.settings.epochs:
+            settings = folder.settings_in_steps(run)
+            columns |= {"steps": settings.steps, "warmup_steps": settings.warmup_steps}
     except InputError as error:
         raise RunError("failed", str(error)) from None
+    return columns
 
 
 def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:

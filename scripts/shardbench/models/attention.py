@@ -1,4 +1,4 @@
-"""Causal attention, and rotary positions. Tensors are (batch, position, head, dimension)."""
+"""Attention, and rotary positions. Tensors are (batch, position, head, dimension)."""
 
 import torch
 import torch.nn.functional as F
@@ -7,13 +7,13 @@ from torch import Tensor
 _ROTARY_BASE = 10_000.0
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool = True) -> Tensor:
     """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`."""
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        is_causal=True,
+        is_causal=causal,
         enable_gqa=key.shape[2] != query.shape[2],
     )
     return attended.transpose(1, 2).flatten(2)

@@ -57,16 +57,21 @@ class TokenEmbedding(nn.Module):
 
 
 class Head(nn.Module):
-    """From hidden states and targets to the mean loss."""
+    """From hidden states and targets to the mean loss or, in evaluation, each sample's scores."""
 
-    def __init__(self, norm: nn.Module, logits: nn.Linear) -> None:
+    def __init__(self, norm: nn.Module, logits: nn.Module) -> None:
         super().__init__()
         self.norm = norm
         self.logits = logits
         self.loss: loss.Loss = loss.plain
+        self.scores: loss.Loss = loss.scores
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(self.logits(self.norm(hidden)), targets)
+        if targets.dim() == 3:  # at chosen positions only
+            positions, targets = targets.unbind(1)
+            hidden = hidden.take_along_dim(positions[..., None], 1)
+        logits = self.logits(self.norm(hidden))
+        return (self.loss if self.training else self.scores)(logits, targets)
 
 
 class Architecture(NamedTuple):
@@ -76,12 +81,29 @@ class Architecture(NamedTuple):
     head: Callable[[Shape], Head]
 
 
-class Model(nn.Module):
+class Network(nn.Module):
+    """What an engine trains: from inputs and targets to what its head returns."""
+
+    blocks: nn.ModuleList
+    head: Head
+
+    def prepare_blocks(self, recompute: bool, compile_them: bool) -> None:
+        raise NotImplementedError
+
+
+class Model(Network):
     def __init__(self, embedding: nn.Module, blocks: Iterable[Block], head: Head) -> None:
         super().__init__()
         self.embedding = embedding
         self.blocks = nn.ModuleList(blocks)
         self.head = head
+
+    def prepare_blocks(self, recompute: bool, compile_them: bool) -> None:
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            block.recompute = recompute
+            if compile_them:
+                block.compile_compute()
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         hidden = self.embedding(inputs)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from shardbench.models import saved
 from shardbench.models.base import Block, compiled
 
 _Place = tuple[torch.Size, tuple[int, ...], int]
@@ -62,14 +63,14 @@ class FlatBlock(Block):
             offset = tensor.data_ptr() - start
             if 0 <= offset < size:
                 return tensor.shape, tensor.stride(), offset // tensor.itemsize
-            return tensor.detach()
+            return saved.keep(tensor)
 
         with saved_tensors_hooks(pack, self._unpack):
             return self.compute(hidden)
 
-    def _unpack(self, saved: Tensor | _Place) -> Tensor:
-        if isinstance(saved, Tensor):
-            return saved
-        shape, stride, offset = saved
+    def _unpack(self, packed: Tensor | _Place) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        shape, stride, offset = packed
         weights = self.flat.data
         return weights.as_strided(shape, stride, int(weights.storage_offset()) + offset)

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardbench.data import cache
 from shardbench.errors import Status
+from shardbench.experiment.resolve import with_steps
 from shardbench.experiment.run import Run
+from shardbench.experiment.settings import Settings
 from shardbench.files import digest_value, write_text
 
 RESULTS = Path("results")
@@ -61,6 +64,15 @@ class RunFolder:
 
     def read_run(self) -> Run:
         return Run.model_validate_json(self.settings.read_bytes())
+
+    def settings_in_steps(self, run: Run) -> Settings:
+        """With `epochs` it needs the run's tokens in the cache."""
+        settings, corpus = run.settings, run.corpus
+        if corpus is None or not settings.epochs:
+            return settings
+        path = tokens_file(self.results, corpus.key)
+        samples = cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+        return with_steps(settings, samples.per_epoch)
 
     def write_run(self, run: Run) -> None:
         text = run.model_dump_json(indent=2) + "\n"

@@ -24,6 +24,7 @@ def describe() -> dict[str, object]:
         "python_version": platform.python_version(),
         "torch_version": version("torch"),
         "deepspeed_version": version("deepspeed"),
+        "transformers_version": version("transformers"),
         "cpu_name": cpu_info("model name") or platform.machine(),
         "host_bytes": psutil.virtual_memory().total,
         "slurm_job_id": os.environ.get("SLURM_JOB_ID"),

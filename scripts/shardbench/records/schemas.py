@@ -33,10 +33,13 @@ SETTINGS = _columns("""
     int: model.layers model.hidden model.heads model.vocab model.positions
     bool: model.tied
     int: model.mlp model.kv_heads
+    bool: pretrained
     text: precision
     bool: recompute compile
-    text: task data tokenizer
-    int: seq_len micro_batch accumulation global_batch steps warmup_steps overhead_steps
+    text: task data eval_data tokenizer
+    int: seq_len micro_batch accumulation global_batch steps
+    real: epochs
+    int: warmup_steps overhead_steps
     text: optimizer
     real: lr
     text: schedule
@@ -45,7 +48,7 @@ SETTINGS = _columns("""
     text: engine
     bool: tuned
     int: zero_stage
-    text: pipeline_schedule offload_param offload_optimizer
+    text: pipeline_schedule offload_param offload_optimizer offload_method
     int: device_memory_limit
     text: deepspeed writer
     int: checkpoint_every
@@ -60,14 +63,21 @@ _IDENTITY = _columns("""
     text: job
     int: repeat
     text: status reason
+    bool: exact
 """)
 
-_MEASURED = _columns("""
-    int: parameters flops_per_token tokens_per_step measured_steps
+MEASURED = _columns("""
+    int: parameters flops_per_token tokens_per_step measured_steps skipped_steps
     real: step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean
     real: tokens_per_second tflops_per_device mfu hfu peak_tflops
     int: peak_device_bytes peak_device_reserved_bytes peak_host_bytes nvme_bytes
     real: final_loss bare_step_seconds measuring_overhead wall_seconds
+    int: model_bytes gradient_bytes optimizer_bytes activation_bytes
+    int: host_model_bytes host_gradient_bytes host_optimizer_bytes
+    int: unusable_rows eval_unusable_rows eval_samples
+    real: eval_loss eval_perplexity eval_accuracy eval_f1
+    real: eval_tokens_per_second eval_tflops_per_device eval_mfu
+    int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
 """)
 
 _PROVENANCE = _columns("""
@@ -77,13 +87,15 @@ _PROVENANCE = _columns("""
     int: device_bytes
     text: cpu_name
     int: threads_per_rank host_bytes
-    text: filesystem backend optimizer_class deepspeed_config data_digest
+    text: filesystem backend optimizer_class deepspeed_config
+    text: data_digest eval_data_digest model_digest
     text: shardbench_version commit code_fingerprint
-    text: python_version torch_version deepspeed_version cuda_version nccl_version driver_version
+    text: python_version torch_version deepspeed_version transformers_version
+    text: cuda_version nccl_version driver_version
 """)
 
 SCHEMAS = {
-    "runs": _schema(_IDENTITY + SETTINGS + _MEASURED + _PROVENANCE),
+    "runs": _schema(_IDENTITY + SETTINGS + MEASURED + _PROVENANCE),
     "steps": _schema(
         _columns("""
             text: run_id
@@ -91,6 +103,8 @@ SCHEMAS = {
             text: phase
             bool: warmup skipped
             real: loss lr seconds data_seconds forward_seconds backward_seconds optimizer_seconds
+            real: loss_scale
+            int: samples
         """)
     ),
     "checkpoints": _schema(

@@ -1,6 +1,6 @@
 """A run's row: its settings, and its speeds as they follow from its steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from shardbench.experiment import costs
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
 
+Step = Mapping[str, Any]
+
 
 def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
     """The columns that are known without measuring."""
@@ -17,31 +19,71 @@ def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
     row: dict[str, Any] = {"run_id": run.id, "job": run.job, "repeat": run.repeat}
     row |= {"status": status, "reason": reason} | settings.columns(run.job)
     if run.corpus:
+        row["exact"] = settings.exact
         row["data_digest"] = run.corpus.digest
-        row["parameters"] = costs.parameters(settings.model)
-        row["flops_per_token"] = costs.flops_per_token(settings.model, settings.seq_len)
+        row["eval_data_digest"] = run.eval_corpus and run.eval_corpus.digest
+        row["model_digest"] = settings.model.hf and settings.model.hf.digest
+        row["parameters"] = costs.parameters(settings.model, settings.task)
+        row["flops_per_token"] = _flops(settings)
         row["tokens_per_step"] = settings.tokens_per_step
     return row
 
 
-def speeds(
-    settings: Settings, steps: Sequence[Mapping[str, Any]], peak_tflops: float | None
-) -> dict[str, Any]:
-    """A step lasts as long as its slowest rank. Warm-up and skipped updates do not count."""
+def _flops(settings: Settings) -> int:
+    return costs.flops_per_token(settings.model, settings.seq_len, settings.task)
+
+
+def _slowest(steps: Iterable[Step]) -> dict[int, float]:
+    """A step lasts as long as its slowest rank."""
     slowest: dict[int, float] = {}
     for row in steps:
-        if not row["warmup"] and not row["skipped"]:
-            slowest[row["step"]] = max(slowest.get(row["step"], 0.0), row["seconds"])
+        slowest[row["step"]] = max(slowest.get(row["step"], 0.0), row["seconds"])
+    return dict(sorted(slowest.items()))
+
+
+def step_samples(steps: Iterable[Step], cycle: int) -> list[float]:
+    """The seconds of one run's timed steps. Warm-up and skipped updates do not count.
+
+    Where the work repeats only every `cycle` steps, a sample is the mean of so many in a row: a
+    median of single steps would leave out the dear ones.
+    """
+    timed = (s for s in steps if s["phase"] == "train" and not s["warmup"] and not s["skipped"])
+    seconds = list(_slowest(timed).values())
+    starts = range(0, len(seconds) - cycle + 1, cycle)
+    return [sum(seconds[start : start + cycle]) / cycle for start in starts]
+
+
+def eval_rates(steps: Sequence[Step], seq_len: int) -> list[float]:
+    """Tokens/s of each evaluation step. A last, partly filled one counts only if it is alone."""
+    samples = {s["step"]: s["samples"] for s in steps if s["phase"] == "eval"}
+    seconds, full = _slowest(s for s in steps if s["phase"] == "eval"), samples.get(1)
+    return [count * seq_len / seconds[step] for step, count in samples.items() if count == full]
+
+
+def speeds(settings: Settings, steps: Sequence[Step], peak_tflops: float | None) -> dict[str, Any]:
+    summary = _training(settings, [s for s in steps if s["phase"] == "train"], peak_tflops)
+    if rates := eval_rates(steps, settings.seq_len):
+        rate = float(np.median(rates))
+        tflops = _flops(settings) / 3 * rate / settings.ranks / 1e12
+        summary |= {"eval_tokens_per_second": rate, "eval_tflops_per_device": tflops}
+        summary["eval_mfu"] = peak_tflops and tflops / peak_tflops
+    return summary
+
+
+def _training(
+    settings: Settings, steps: Sequence[Step], peak_tflops: float | None
+) -> dict[str, Any]:
+    seconds = step_samples(steps, settings.cycle)
     summary = {
-        "measured_steps": len(slowest),
-        "final_loss": max(steps, key=lambda row: row["step"])["loss"],
+        "measured_steps": len(seconds) * settings.cycle,
+        "skipped_steps": len({row["step"] for row in steps if row["skipped"]}),
+        "final_loss": max(steps, key=lambda row: row["step"])["loss"] if steps else None,
     }
-    if not slowest:
+    if not seconds:
         return summary
-    seconds = list(slowest.values())
     low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))
     rate = settings.tokens_per_step / median
-    flops = costs.flops_per_token(settings.model, settings.seq_len)
+    flops = _flops(settings)
     summary |= {
         "step_seconds": median,
         "step_seconds_p25": low,
@@ -51,7 +93,9 @@ def speeds(
         "tflops_per_device": flops * rate / settings.ranks / 1e12,
     }
     if peak_tflops:
-        done = costs.hardware_flops_per_token(settings.model, settings.seq_len, settings.recompute)
+        done = costs.hardware_flops_per_token(
+            settings.model, settings.seq_len, settings.recompute, settings.task
+        )
         summary["mfu"] = costs.utilisation(flops, rate, settings.ranks, peak_tflops * 1e12)
         summary["hfu"] = costs.utilisation(done, rate, settings.ranks, peak_tflops * 1e12)
     return summary

@@ -17,6 +17,7 @@ Draw = Callable[[str, list[Cell], tables.Tables], Figure | None]
 
 FIGURES: list[tuple[str, str, Draw]] = [  # job, name, function
     ("train", "throughput", throughput.draw),
+    ("train", "evaluation", throughput.draw_evaluation),
     ("checkpoint", "checkpoint-bandwidth", checkpoints.draw),
     ("probe", "link-bandwidth", links.draw),
 ]
@@ -28,6 +29,10 @@ _COLUMNS = [  # heading, column, unit
     ("device, GiB", "peak_device_bytes", 2**30),
     ("host, GiB", "peak_host_bytes", 2**30),
     ("final loss", "final_loss", 1),
+    ("eval loss", "eval_loss", 1),
+    ("perplexity", "eval_perplexity", 1),
+    ("accuracy, %", "eval_accuracy", 0.01),
+    ("F1, %", "eval_f1", 0.01),
 ]
 
 
@@ -51,10 +56,9 @@ def from_tables(report: Path) -> None:
                 if job == runs[0]["job"] and (figure := draw(study, groups, found)):
                     drawn.append(f"{study}-{name}")
                     drawing.save(figure, folder / drawn[-1])
-        studies.append({"name": study, "cells": groups, "figures": drawn})
+        columns = [c for c in _COLUMNS if any(run[c[1]] is not None for run in runs)]
+        studies.append({"name": study, "cells": groups, "figures": drawn, "columns": columns})
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = template.render(
-        name=report.name, studies=studies, columns=_COLUMNS, number=drawing.number
-    )
+    page = template.render(name=report.name, studies=studies, number=drawing.number)
     write_text(report / "index.html", page)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import cast
 
 import pandas as pd
 
@@ -10,6 +11,7 @@ from shardbench.experiment.settings import ENGINE_OF
 from shardbench.records.schemas import SETTINGS
 from shardbench.report.tables import Row, Tables
 
+INEXACT = " (changes the mathematics)"
 _SETTINGS = [field.name for field in SETTINGS]
 _HARDWARE = ("device_name", "cpu_name", "threads_per_rank", "filesystem")
 # Settings that a row holds as they were in force, and as asked if its run died before it knew.
@@ -39,6 +41,11 @@ class Cell:
             return "".join(counts)
         return ", ".join(f"{n} of {len(self.runs)} {status}" for status, n in counts.items())
 
+    def steps(self, table: pd.DataFrame) -> list[list[Row]]:
+        """The steps of each run that is `ok`."""
+        by_run = self.rows(table).groupby("run_id")
+        return [cast(list[Row], rows.to_dict("records")) for _, rows in by_run]
+
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
         """The rows of the runs that are `ok`."""
         return table[table["run_id"].isin([run["run_id"] for run in self.ok])]
@@ -46,17 +53,19 @@ class Cell:
 
 def cells(runs: list[Row]) -> list[Cell]:
     keys = [{name: run[name] for name in (*_SETTINGS, *_HARDWARE)} for run in runs]
+    for key in keys:  # a run stored before the setting existed
+        key["offload_method"] = key["offload_method"] or ("plain" if key["deepspeed"] else None)
     _borrow_unknowns(runs, keys)
     axes = distinguishing(keys)
     groups: dict[tuple[object, ...], list[Row]] = {}
     for run, key in zip(runs, keys, strict=True):
         groups.setdefault(tuple(key[axis] for axis in axes), []).append(run)
-    return [
-        Cell(
-            ", ".join(filter(None, map(_name, axes, values))) or members[0]["model"] or "", members
-        )
-        for values, members in groups.items()
-    ]
+    return [Cell(_label(axes, values, members[0]), members) for values, members in groups.items()]
+
+
+def _label(axes: list[str], values: tuple[object, ...], run: Row) -> str:
+    label = ", ".join(filter(None, map(_name, axes, values))) or run["model"] or ""
+    return label + INEXACT * (run["exact"] is False)
 
 
 def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:
@@ -78,6 +87,8 @@ def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:
 def _name(axis: str, value: object) -> str:
     if value is None and axis in ENGINE_OF:
         return ""  # another engine's setting
+    if axis == "offload_method":
+        return "" if value == "plain" else str(value)
     if axis in ("model", "engine", "precision", "device_name"):
         return str(value)
     if axis in ("device_memory_limit", "probe_bytes") and isinstance(value, int):

@@ -20,5 +20,14 @@ def summary(report: Path) -> tuple[bool, str]:
             lines.append(f"    log: {log}")
     if len(lines) > 1:
         lines.append("To measure a run again, delete its folder and repeat the command.")
+    unusable = {
+        run[f"{prefix}data"]: count
+        for run in runs
+        for prefix in ("", "eval_")
+        if (count := run[f"{prefix}unusable_rows"])
+    }
+    lines += [
+        f"{name}: {n:,} row(s) could not be used; see a run's log" for name, n in unusable.items()
+    ]
     lines.append(f"Report: {report / 'index.html'}")
     return all(status in ANSWERS for status in counts), "\n".join(lines)

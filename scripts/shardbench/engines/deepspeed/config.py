@@ -9,6 +9,14 @@ from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 
 _OFFLOADS = ("offload_param", "offload_optimizer")
+# The most important tenth of each matrix is updated on the device in every step. The host updates
+# the rest while the next steps run.
+_ZENFLOW = {
+    "topk_ratio": 0.1,
+    "select_strategy": "step",
+    "select_interval": 100,
+    "overlap_step": True,
+}
 
 
 def flat_config(setup: Setup) -> dict[str, Any]:
@@ -31,6 +39,10 @@ def flat_config(setup: Setup) -> dict[str, Any]:
             keys[f"zero_optimization.{offload}.nvme_path"] = str(setup.swap_folder)
     if settings.offload_param == "nvme":
         keys |= _parameters_on_nvme(settings)
+    if settings.offload_method == "reflow":
+        keys["zero_optimization.reflow"] = {}
+    if settings.offload_method == "zenflow":
+        keys["zero_optimization.zenflow"] = _ZENFLOW | {"update_interval": settings.cycle}
     if uses_deepspeed_adam(setup):
         keys |= {"optimizer.type": "AdamW", "optimizer.params": {"lr": settings.lr, **ADAMW}}
     else:
@@ -46,13 +58,15 @@ def uses_deepspeed_adam(setup: Setup) -> bool:
     The others use torch's fused one, which needs no compiler.
     """
     settings = setup.settings
+    if settings.offload_method != "plain":
+        return True
     wanted = not settings.tuned or settings.offload_optimizer != "none"
     return settings.optimizer == "adamw" and setup.device.type == "cuda" and wanted
 
 
 def _parameters_on_nvme(settings: Settings) -> dict[str, Any]:
     largest = costs.largest_parameter(settings.model)
-    if tuning.applies(settings):
+    if tuning.is_flat(settings):
         largest = max(largest, tuning.unit_parameters(settings))
     return {
         # By default the first billion parameters of each rank stay in host memory.

@@ -6,13 +6,16 @@ from pathlib import Path
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from torch import Tensor
 
-from shardbench.engines.deepspeed import config, operators, readback, tuning, workarounds
-from shardbench.engines.protocol import Batch, Mark, Setup, Update
+from shardbench.engines.deepspeed import config, holdings, operators, readback, tuning, workarounds
+from shardbench.engines.protocol import Batch, Holdings, Mark, Setup, Update
 from shardbench.engines.updater import torch_optimizer
 from shardbench.errors import RunError
+from shardbench.experiment.support import REFLOW_NEEDS_A_GPU
 from shardbench.models import factory
-from shardbench.models.base import Model
+from shardbench.models.base import Network
+from shardbench.models.weights import Weights
 
 _TAG = "state"
 
@@ -24,11 +27,17 @@ class DeepSpeedEngine:
         settings = setup.settings
         if settings.precision == "fp16" and not get_accelerator().is_fp16_supported():
             raise RunError("unsupported", "DeepSpeed refuses fp16 on this CPU. Use bf16 or a GPU")
+        if settings.offload_method == "reflow" and setup.device.type == "cpu":
+            raise RunError("unsupported", REFLOW_NEEDS_A_GPU)
         workarounds.install()
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())
         keys = config.flat_config(setup)
-        model = _model(setup, config.nest(keys))
+        self.network = model = _model(setup, config.nest(keys))
+        weights = Weights(settings, model, setup.device)
+        for parameter in model.parameters():
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
+                parameter.copy_(weights.of(parameter))
         self._engine, *_ = deepspeed.initialize(
             model=model,
             model_parameters=list(model.parameters()),
@@ -37,6 +46,7 @@ class DeepSpeedEngine:
             else torch_optimizer(model.parameters(), settings),
             config=config.nest(keys),
         )
+        weights.fill_buffers()
         if tuning.applies(settings):
             tuning.adjust(self._engine)
         config.check_users_keys(settings, readback.configuration(self._engine))
@@ -46,6 +56,7 @@ class DeepSpeedEngine:
         for group in engine.optimizer.param_groups:
             group["lr"] = lr
         skipped_before = engine.skipped_steps
+        scale = float(engine._get_optimizer_loss_scale() or 1) if engine.fp16_enabled() else 1.0
         losses = []
         for batch in batches:
             loss = engine(*batch)
@@ -59,7 +70,14 @@ class DeepSpeedEngine:
             loss=torch.stack(losses).mean(),
             lr=engine.basic_optimizer.param_groups[0]["lr"],
             skipped=engine.skipped_steps > skipped_before,
+            loss_scale=scale,
         )
+
+    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+        return torch.cat([self._engine(*batch) for batch in batches])
+
+    def holdings(self) -> Holdings:
+        return holdings.of(self._engine)
 
     def in_force(self) -> dict[str, object]:
         return readback.columns(self._engine)
@@ -76,20 +94,22 @@ class DeepSpeedEngine:
         return readback.state(self._engine)
 
 
-def _model(setup: Setup, ds_config: dict[str, object]) -> Model:
-    """At stage 3 each layer is sharded as it is made, so no device ever holds the whole model."""
+def _model(setup: Setup, ds_config: dict[str, object]) -> Network:
+    """At stage 3 each layer is sharded as it is made, so no device ever holds the whole model.
+
+    Not with ZenFlow, which transposes each matrix before it shards it.
+    """
     settings, device = setup.settings, setup.device
-    if settings.zero_stage == 3:
-        flat = factory.layout(settings.model) if tuning.applies(settings) else None
+    if settings.zero_stage == 3 and settings.offload_method != "zenflow":
+        flat = factory.layout(settings.model) if tuning.is_flat(settings) else None
         with deepspeed.zero.Init(
             config_dict_or_path=ds_config, dtype=factory.DTYPES[settings.precision]
         ):
-            model = factory.build(settings.model, flat)
+            model = factory.build(settings.model, settings.task, flat)
     else:
         with device:
-            model = factory.build(settings.model)
+            model = factory.build(settings.model, settings.task)
     factory.prepare(model, settings, device)
-    for name, parameter in model.named_parameters():
-        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
-            parameter.copy_(factory.initial_weight(settings, model, name, device))
+    if tuning.applies(settings) and not tuning.is_flat(settings):
+        deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in model.blocks}))
     return model

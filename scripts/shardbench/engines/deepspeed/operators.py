@@ -12,19 +12,22 @@ from filelock import FileLock
 from shardbench.engines.deepspeed.config import uses_deepspeed_adam
 from shardbench.engines.protocol import Setup
 from shardbench.errors import RunError
-from shardbench.files import digest_value
+from shardbench.files import digest_value, user_cache
 from shardbench.records.provenance import cpu_info
 
 _NEEDS = {
     "AsyncIOBuilder": "NVMe offload needs a C++ compiler and libaio's headers (libaio-dev)",
     "CPUAdamBuilder": "an offloaded AdamW needs a C++ compiler and the CUDA toolkit",
+    "ReflowCPUAdamBuilder": "reflow needs a C++ compiler and an x86 CPU with AVX2",
     "FusedAdamBuilder": "stock DeepSpeed's AdamW needs a C++ compiler and the CUDA toolkit",
 }
 
 
 def load(setup: Setup) -> None:
     builders = ["AsyncIOBuilder"] if setup.settings.uses_nvme else []
-    if uses_deepspeed_adam(setup):
+    if setup.settings.offload_method == "reflow":
+        builders.append("ReflowCPUAdamBuilder")
+    elif uses_deepspeed_adam(setup):
         offloaded = setup.settings.offload_optimizer != "none"
         builders.append("CPUAdamBuilder" if offloaded else "FusedAdamBuilder")
     for builder in builders:
@@ -37,8 +40,7 @@ def _cache(device: torch.device) -> Path:
         chip = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
         software = [sys.version, torch.__version__, deepspeed.__version__, deepspeed.__file__]
         key = digest_value([software, cpu_info("flags") or cpu_info("Features"), chip])
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(root / "shardbench" / "operators" / key)
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(user_cache("operators") / key)
     return Path(os.environ["TORCH_EXTENSIONS_DIR"])
 
 

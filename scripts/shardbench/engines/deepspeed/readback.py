@@ -45,7 +45,8 @@ def columns(engine: Any) -> dict[str, object]:
     return {
         "zero_stage": int(engine.zero_optimization_stage()),
         "micro_batch": engine.train_micro_batch_size_per_gpu(),
-        "accumulation": engine.gradient_accumulation_steps(),
+        # ZenFlow keeps its own interval there.
+        "accumulation": 1 if engine.zenflow else engine.gradient_accumulation_steps(),
         "global_batch": engine.train_batch_size(),
         "clip": engine.gradient_clipping(),
         "lr": engine.get_lr()[0],
@@ -65,7 +66,9 @@ def _offloads(zero: Any) -> dict[str, str]:
             return "nvme"
         return "cpu" if any(getattr(zero, flag, False) for flag in off_device) else "none"
 
+    method = "reflow" if type(zero).__name__.startswith("Reflow") else "plain"
     return {
+        "offload_method": "zenflow" if getattr(zero, "zenflow", False) else method,
         "offload_param": place("params_in_nvme_and_cpu", "offload_param"),
         "offload_optimizer": place("swap_optimizer", "offload_optimizer", "cpu_offload"),
     }

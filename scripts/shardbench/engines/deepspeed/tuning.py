@@ -9,23 +9,28 @@ from torch import Tensor
 from shardbench.engines.updater import squared_norms
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
-from shardbench.models.factory import blocks_per_unit
+from shardbench.models import factory
 
 _SMALLEST_BUCKET = 5_000_000
 
 
 def applies(settings: Settings) -> bool:
-    """Whether the run takes the tuned ZeRO-3 path, whose blocks are flat."""
+    """Whether the run takes the tuned ZeRO-3 path."""
     return settings.tuned and settings.zero_stage == 3
 
 
+def is_flat(settings: Settings) -> bool:
+    """Blocks that cannot be flat are gathered whole instead, as leaf modules."""
+    return applies(settings) and factory.is_flat(settings)
+
+
 def unit_parameters(settings: Settings) -> int:
-    return blocks_per_unit(settings.model) * costs.block_parameters(settings.model)
+    return factory.blocks_per_unit(settings.model) * costs.block_parameters(settings.model)
 
 
 def keys(settings: Settings) -> dict[str, Any]:
     tuned: dict[str, Any] = {"timers.throughput.enabled": False}  # it waits for the device
-    if applies(settings):
+    if is_flat(settings):
         tuned |= {
             # It replaces F.linear to keep autograd from holding weights, as flat blocks do anyway.
             "zero_optimization.memory_efficient_linear": False,

@@ -1,0 +1,52 @@
+"""A data file, and the way to tokenise it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from shardbench.data import contents, tables, text
+from shardbench.data.columns import Skipped
+from shardbench.data.tokenizers import Encoder, Tokenizer
+from shardbench.files import digest_files, digest_value
+
+
+class Corpus(BaseModel, frozen=True):
+    file: Path
+    builtin: bool
+    digest: str
+    tokenizer: Tokenizer
+    vocab: int
+    pair_length: int | None = None
+    """For labelled pairs, the tokens to which each is cut or padded. None for running text."""
+    empty_row: str = "\n"
+    words_from: "Corpus | None" = None
+    """The training data, where that decides the tokenizer's vocabulary."""
+
+    @property
+    def identity(self) -> list[object]:
+        """What, beside the settings, decides the tokens."""
+        as_table: list[object] = [self.empty_row] if tables.is_table(self.file) else []
+        return [self.digest, self.tokenizer.digest, *as_table]
+
+    @property
+    def key(self) -> str:
+        """Names the tokens in the cache."""
+        further = [self.pair_length, self.words_from and self.words_from.key]
+        return digest_value([*self.identity, self.vocab, *filter(None, further)])
+
+    def read(self, skipped: Skipped | None = None) -> Iterable[str]:
+        """All its text, in pieces."""
+        skipped = Skipped() if skipped is None else skipped
+        if self.builtin:
+            return [text.builtin(self.file)]
+        if self.pair_length:
+            return (f"{a}\n{b}\n" for a, b, _ in contents.pairs(self.file, skipped))
+        return contents.running_text(self.file, skipped, self.empty_row)
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.vocab, (self.words_from or self).read)
+
+
+def digest_text(file: Path, builtin: bool) -> str:
+    return digest_value(text.builtin(file)) if builtin else digest_files([file])

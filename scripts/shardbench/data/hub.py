@@ -1,0 +1,77 @@
+"""Files from the Hugging Face hub. A cached copy wins, so a plan needs the network only once."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from shardbench.errors import InputError, unknown
+
+
+class DataSet(NamedTuple):
+    repository: str
+    folder: str
+    splits: tuple[str, ...]
+    empty_row: str = "\n"
+
+
+DATA_SETS = {
+    # The hub's copy holds the original's blank lines as empty rows.
+    "wikitext-2": DataSet(
+        "Salesforce/wikitext", "wikitext-2-v1", ("train", "validation", "test"), empty_row=" \n"
+    ),
+    "qqp": DataSet("nyu-mll/glue", "qqp", ("train", "validation")),
+}
+
+
+class UnavailableError(Exception):
+    """Its text is the kind of failure."""
+
+
+def cached(repository: str, name: str, kind: str = "model") -> Path | None:
+    import huggingface_hub
+
+    try:
+        found = huggingface_hub.try_to_load_from_cache(repository, name, repo_type=kind)
+    except ValueError:  # not a possible name
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def fetch(repository: str, name: str, kind: str = "model") -> Path:
+    import huggingface_hub
+
+    try:
+        return cached(repository, name, kind) or Path(
+            huggingface_hub.hf_hub_download(repository, name, repo_type=kind)
+        )
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        raise UnavailableError(type(error).__name__) from None
+
+
+def model_file(repository: str, name: str) -> Path:
+    try:
+        return fetch(repository, name)
+    except UnavailableError as error:
+        raise InputError(
+            f"{repository!r} is not a folder here, and the hub did not give its {name} ({error}). "
+            f"Fetch https://huggingface.co/{repository}/resolve/main/{name} into a folder, and "
+            "name that as hf:<folder>"
+        ) from None
+
+
+def by_hand(name: str, split: str) -> str:
+    """Where a user without a connection puts a data set's file."""
+    if split not in DATA_SETS[name].splits:
+        raise InputError(unknown(f"split of {name}", split, DATA_SETS[name].splits))
+    return f"data/{name}/{split}.parquet"
+
+
+def data_file(name: str, split: str) -> Path:
+    repository, folder, *_ = DATA_SETS[name]
+    file = f"{folder}/{split}-00000-of-00001.parquet"
+    try:
+        return fetch(repository, file, "dataset")
+    except UnavailableError as error:
+        raise InputError(
+            f"the hub did not give {name} ({error}). Fetch https://huggingface.co/datasets/"
+            f"{repository}/resolve/main/{file} and save it as {Path.cwd() / by_hand(name, split)}"
+        ) from None

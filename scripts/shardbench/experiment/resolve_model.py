@@ -1,0 +1,77 @@
+"""Completes a cell's model, and the settings whose defaults follow from it."""
+
+from typing import Any
+
+from shardbench.data.sources import Sources
+from shardbench.errors import InputError
+from shardbench.experiment import hf_models
+from shardbench.experiment.layers import Layer, within
+from shardbench.experiment.settings import DEFAULTS
+from shardbench.experiment.shapes import Shape
+
+_WORDS_VOCAB = 32768
+
+
+def workload(given: Layer, sources: Sources) -> dict[str, Any]:
+    """`model`, `pretrained`, `task`, `data` and `tokenizer`."""
+    fields = given.get("model", {}) | within("model", given)
+    source = fields.pop("source", None)
+    task = given.get("task", "mlm" if fields.get("arch") == "bert" else DEFAULTS.task)
+    own_tokenizer = source and hf_models.has_tokenizer(sources, source)
+    tokenizer = given.get("tokenizer", f"hf:{source}" if own_tokenizer else DEFAULTS.tokenizer)
+    seq_len, pretrained = given.get("seq_len", DEFAULTS.seq_len), given.get("pretrained")
+    if source and fields:
+        raise InputError(
+            f"model.{next(iter(fields))} cannot change hf:{source}. Edit a copy of its config.json"
+        )
+    if pretrained and not source:
+        raise InputError("`pretrained` needs a model of the form hf:<id or folder>")
+    shape = hf_models.shape(sources, source, pretrained) if source else None
+    needed = sources.vocab(tokenizer, task)
+    fields.setdefault("arch", "bert" if task == "mlm" else "gpt2")
+    shape = shape or _own_shape(fields, seq_len, needed)
+    if shape.vocab < (needed or 2):
+        raise InputError(
+            f"model.vocab {shape.vocab} is too small for the tokenizer {tokenizer}, "
+            f"which needs {needed or 2}"
+        )
+    if shape.arch in ("gpt2", "bert", "hf") and shape.positions < seq_len:
+        raise InputError(f"seq_len {seq_len} exceeds model.positions {shape.positions}")
+    return {
+        "model": shape,
+        "pretrained": shape.hf and shape.hf.weights is not None,
+        "task": task,
+        "data": given.get("data", "qqp" if task == "qqp" else DEFAULTS.data),
+        "tokenizer": tokenizer,
+    }
+
+
+def _own_shape(fields: dict[str, Any], seq_len: int, vocab: int | None) -> Shape:
+    fields.setdefault("vocab", vocab or _WORDS_VOCAB)
+    fields.setdefault("positions", max(seq_len, fields.pop("min_positions", 0)))
+    fields.setdefault("tied", fields["arch"] in ("gpt2", "bert"))
+    shape = Shape(**fields)
+    # A value spelled out and the same value left unset are one measurement.
+    usual = {"mlp": shape.usual_mlp, "kv_heads": shape.heads}
+    shape = shape.model_copy(update={key: None for key in usual if fields.get(key) == usual[key]})
+    _check_heads(shape)
+    return shape
+
+
+def _check_heads(shape: Shape) -> None:
+    unit = {"gptj": 8, "llama": 2}.get(shape.arch, 1)  # rotary positions turn whole pairs
+    if shape.hidden % (shape.heads * unit):
+        valid = [str(n) for n in range(1, 257) if shape.hidden % (n * unit) == 0]
+        size = f" into multiples of {unit}, as {shape.arch} needs" if unit > 1 else ""
+        raise InputError(
+            f"model.heads {shape.heads} does not divide model.hidden {shape.hidden}{size}. "
+            f"Valid: {', '.join(valid) or 'none for this width'}"
+        )
+    if shape.kv_heads and shape.arch != "llama":
+        raise InputError(f"model.kv_heads needs the arch llama, not {shape.arch}")
+    if shape.kv_heads and shape.heads % shape.kv_heads:
+        valid = [str(n) for n in range(1, 257) if shape.heads % n == 0]
+        raise InputError(
+            f"model.kv_heads {shape.kv_heads} does not divide model.heads {shape.heads}. "
+            f"Valid: {', '.join(valid)}"
+        )

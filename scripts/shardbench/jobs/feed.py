@@ -1,0 +1,46 @@
+"""From the token cache to micro-batches on the device."""
+
+import torch
+
+from shardbench.data import cache
+from shardbench.data.corpus import Corpus
+from shardbench.data.samples import Array
+from shardbench.engines.protocol import Batch
+from shardbench.jobs.rank import Rank
+from shardbench.records.layout import tokens_file
+
+
+class Feed:
+    def __init__(self, rank: Rank, corpus: Corpus, splits_batch: bool) -> None:
+        settings = rank.settings
+        path = tokens_file(rank.folder.results, corpus.key)
+        self.samples = cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+        self._rank = rank
+        self._splits_batch = splits_batch
+
+    def share(self, done: int) -> range:
+        """This rank's places in the stream of samples, for the step that follows `done` steps."""
+        settings = self._rank.settings
+        start, count = done * settings.global_batch, settings.global_batch
+        if self._splits_batch:
+            count //= settings.ranks
+            start += self._rank.index * count
+        return range(start, start + count)
+
+    def shuffled(self, done: int) -> list[Batch]:
+        share = self.share(done)
+        return self._batches(self.samples.take(share.start, len(share)))
+
+    def in_order(self, done: int) -> list[Batch]:
+        """Copies of the last sample fill the last step, as every rank must take part in it."""
+        last = self.samples.per_epoch - 1
+        return self._batches(self.samples.in_order([min(n, last) for n in self.share(done)]))
+
+    def _batches(self, arrays: tuple[Array, Array]) -> list[Batch]:
+        device, parts = self._rank.device, []
+        for array in arrays:
+            tensor = torch.from_numpy(array)
+            if device.type == "cuda":
+                tensor = tensor.pin_memory().to(device, non_blocking=True)
+            parts.append(tensor.split(self._rank.settings.micro_batch))
+        return [Batch(*pair) for pair in zip(*parts, strict=True)]

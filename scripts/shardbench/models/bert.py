@@ -1,0 +1,55 @@
+"""BERT with its masked-LM head: attention both ways, and each norm after its residual."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardbench.experiment.costs import TOKEN_TYPES
+from shardbench.experiment.shapes import Shape
+from shardbench.models import gpt2
+from shardbench.models.attention import attend
+from shardbench.models.base import Architecture, Block, Head
+
+_EPSILON = 1e-12
+
+
+class Embedding(gpt2.Embedding):
+    """A sample is one segment, so every token has the first type."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.types = nn.Embedding(TOKEN_TYPES, shape.hidden)
+        self.norm = nn.LayerNorm(shape.hidden, _EPSILON)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        first_type = self.types(torch.zeros_like(inputs[0, :1]))
+        hidden: Tensor = self.norm(super().forward(inputs) + first_type)
+        return hidden
+
+
+class BertBlock(Block):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size = shape.hidden // shape.heads
+        self.qkv = nn.Linear(shape.hidden, 3 * shape.hidden)
+        self.attention_out = nn.Linear(shape.hidden, shape.hidden)
+        self.attention_norm = nn.LayerNorm(shape.hidden, _EPSILON)
+        self.mlp_in = nn.Linear(shape.hidden, shape.mlp_width)
+        self.mlp_out = nn.Linear(shape.mlp_width, shape.hidden)
+        self.mlp_norm = nn.LayerNorm(shape.hidden, _EPSILON)
+
+    def compute(self, hidden: Tensor) -> Tensor:
+        query, key, value = self.qkv(hidden).unflatten(-1, (3, -1, self.head_size)).unbind(2)
+        attended = self.attention_out(attend(query, key, value, causal=False))
+        hidden = self.attention_norm(hidden + attended)
+        output: Tensor = self.mlp_norm(hidden + self.mlp_out(F.gelu(self.mlp_in(hidden))))
+        return output
+
+
+def head(shape: Shape) -> Head:
+    width = shape.hidden
+    transform = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width, _EPSILON))
+    return Head(transform, nn.Linear(width, shape.vocab))
+
+
+ARCHITECTURE = Architecture(Embedding, BertBlock, head)

@@ -1,0 +1,137 @@
+"""Any causal LM of transformers, run by transformers' own code. Code from the hub is never run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from shardbench.errors import RunError
+from shardbench.experiment.costs import CLASSES
+from shardbench.experiment.shapes import HfModel
+from shardbench.files import digest_value
+from shardbench.models.base import Head, Network, compiled
+
+_PREFIX = "inner."
+
+
+def configuration(file: Path) -> Any:
+    """Without dropout, so that losses can be compared between engines."""
+    kind = json.loads(file.read_bytes()).get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers {transformers.__version__} has no model_type {kind!r}")
+    config = transformers.CONFIG_MAPPING[kind].from_pretrained(file)
+    for section in (config, config.get_text_config()):
+        for name, value in section.to_dict().items():
+            if ("dropout" in name or name.endswith(("pdrop", "layerdrop"))) and type(
+                value
+            ) is float:
+                setattr(section, name, 0.0)
+    return config
+
+
+def unfilled(file: Path) -> Any:
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            configuration(file), dtype=torch.float32, trust_remote_code=False
+        )
+    model.tie_weights()
+    return model
+
+
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda modules: sum(1 for _ in modules.parameters()))
+
+
+class HfNetwork(Network):
+    def __init__(self, found: HfModel, classifies: bool) -> None:
+        super().__init__()
+        self.inner = unfilled(found.config)
+        self._classifies = classifies
+        logits: nn.Module = nn.Identity()
+        if classifies:
+            self.inner.set_output_embeddings(nn.Identity())
+            logits = nn.Linear(found.head_width, CLASSES, bias=False)
+        self.head = Head(nn.Identity(), logits)
+        self.train()
+
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return blocks_of(self.inner)
+
+    def prepare_blocks(self, recompute: bool, compile_them: bool) -> None:
+        if recompute:
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        for block in self.blocks if compile_them else []:
+            block.forward = compiled(block.forward)
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        model = self.inner.base_model if self._classifies else self.inner
+        result: Tensor = self.head(model(input_ids=inputs, use_cache=False)[0], targets)
+        return result
+
+
+class StartingValues:
+    """The pretrained parameters and buffers, or transformers' own initialisation of them.
+
+    That is drawn for one block at a time, from the seed and the block's name alone.
+    """
+
+    def __init__(self, found: HfModel, seed: int, device: torch.device) -> None:
+        self._seed = seed
+        self._device = device
+        self._drawn: nn.Module | None = None
+        if found.weights:
+            self._model = _pretrained(found)
+        else:
+            with torch.device("meta"):
+                self._model = unfilled(found.config)
+        self._blocks = set(blocks_of(self._model))
+
+    def get(self, name: str) -> Tensor | None:
+        """None for what is not part of transformers' model."""
+        if not name.startswith(_PREFIX):
+            return None
+        path, _, leaf = name.removeprefix(_PREFIX).rpartition(".")
+        owner = self._model.get_submodule(path)
+        if getattr(owner, leaf).is_meta:
+            self._draw(path)
+        value: Tensor = getattr(owner, leaf).detach().to(self._device, copy=True)
+        if value.isnan().any():
+            raise RunError("failed", f"transformers gives no starting value, or NaN, for {name}")
+        return value
+
+    @torch.no_grad()
+    def _draw(self, path: str) -> None:
+        parts = path.split(".")
+        above = (".".join(parts[:count]) for count in range(1, len(parts)))
+        path = next((p for p in above if self._model.get_submodule(p) in self._blocks), path)
+        if self._drawn is not None:
+            self._drawn.to_empty(device="meta")
+        self._drawn = unit = self._model.get_submodule(path).to_empty(device=self._device)
+        for tensor in (*unit.parameters(), *unit.buffers()):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(int(digest_value([self._seed, path]), 16))
+            unit.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
+            unit.apply(self._model._init_weights)
+
+
+def _pretrained(found: HfModel) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    assert found.weights is not None
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        found.weights,
+        config=configuration(found.config),
+        dtype="auto",
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would draw them at random
+        raise RunError("failed", f"the weights of hf:{found.source} lack {', '.join(missing[:3])}")
+    return model

@@ -1,0 +1,29 @@
+"""Lets a job see the tensors that autograd keeps for the backward pass.
+
+Only the innermost of torch's hooks is called, so a module with hooks of its own passes what it
+keeps through `keep`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+_watchers: list[Callable[[Tensor], None]] = []
+
+
+def keep(tensor: Tensor) -> Tensor:
+    for watcher in _watchers:
+        watcher(tensor)
+    return tensor.detach()
+
+
+@contextmanager
+def watched(watcher: Callable[[Tensor], None]) -> Iterator[None]:
+    _watchers.append(watcher)
+    try:
+        with saved_tensors_hooks(keep, lambda tensor: tensor):
+            yield
+    finally:
+        _watchers.remove(watcher)

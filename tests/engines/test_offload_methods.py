@@ -1,0 +1,34 @@
+"""DeepSpeed's Reflow and ZenFlow."""
+
+import pytest
+
+from support import plain
+from support.experiments import one_run
+from support.ranks import measure
+
+
+@pytest.mark.needs("compiler")
+def test_zenflow_is_marked_and_timed_over_whole_cycles(here):
+    result = measure(offload_method="zenflow", steps=15)
+    reference = plain.losses(result.folder.read_run())
+    assert result.losses[0] == pytest.approx(reference[0], abs=1e-5)
+    assert reference[-1] + 0.005 < result.losses[-1] < result.losses[0] - 0.05
+    assert (result.row["exact"], result.row["measured_steps"]) == (False, 12)
+    cycles = result.table("steps")["seconds"][2:14].to_numpy().reshape(3, 4).mean(1)
+    assert result.row["step_seconds"] == pytest.approx(sorted(cycles)[1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"offload_method": "reflow"}, "needs bf16 or fp16"),
+        ({"offload_method": "reflow", "offload_optimizer": "none"}, "offload_optimizer: cpu"),
+        ({"offload_method": "reflow", "precision": "bf16", "device": "cpu"}, "needs a GPU"),
+        ({"offload_method": "zenflow", "accumulation": 2}, "cannot accumulate"),
+        ({"model": "bert-base", "task": "lm"}, "needs a causal model"),
+        ({"model": "gpt2", "task": "mlm"}, "needs the arch bert"),
+    ],
+    ids=str,
+)
+def test_what_cannot_run_is_known_when_planning(here, settings, reason):
+    assert reason in one_run(**settings).unsupported

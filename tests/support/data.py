@@ -1,0 +1,45 @@
+"""Small data files and Hugging Face models, in the working directory."""
+
+import random
+from pathlib import Path
+from unittest import mock
+
+from shardbench.experiment import hf_models
+
+SIZES = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+SPECIAL = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+
+
+def text(name, samples, seq_len=16):
+    """So many windows of bytes, and a rest that is too short for another."""
+    Path(name).write_text(("It was the best of times. " * samples)[: samples * seq_len + 5])
+    return name
+
+
+def pairs(name, count):
+    """A pair is a duplicate if its second question has a `y`."""
+    draw = random.Random(name)
+    labels = [draw.random() < 0.4 for _ in range(count)]
+    rows = [f"{'q' * draw.randint(1, 9)}\t{'ny'[y] * draw.randint(1, 4)}\t{y:d}\n" for y in labels]
+    Path(name).write_text("question1\tquestion2\tlabel\n" + "".join(rows) + "a footer\n")
+    return name
+
+
+def hf_folder(kind, weights=False, **config):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, **SIZES | SPECIAL | config)
+    config.save_pretrained(kind)
+    if weights:
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.save_pretrained(kind, max_shard_size="50kB")
+    return f"hf:{kind}"
+
+
+def described_here():
+    """Saves starting a process for each configuration."""
+    from shardbench.models.describe import describe
+
+    return mock.patch.object(hf_models, "_describe", describe)
