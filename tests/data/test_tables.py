@@ -150,10 +150,11 @@ LINES = [["One, two."], ['A "second"\nline.'], ["Last"]]
         ("a.csv", delimited(LINES, ["Text"])),
         ("a.csv", delimited(LINES, ["text"]).replace('"One, two."', "One, two.")),
         ("a.tsv", delimited([[n, *r] for n, r in enumerate(LINES)], ["", "text"], delimiter="\t")),
+        ("a.csv", 'id, text\n0, "One, two."\n1, "A ""second""\nline."\n2, Last'),
         ("a.jsonl", json_lines([[f"{text}\r\n"] for (text,) in LINES], ["content"])),
         ("a.parquet", parquet([*LINES, [None]], ["text"])),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_tables_text_is_that_of_the_plain_file(here, name, content):
     assert bytes(tokens(save(name, content))) == b'One, two.\nA "second"\nline.\nLast\n'

@@ -9,12 +9,12 @@ from support.ranks import measure
 
 @pytest.mark.needs("compiler")
 def test_zenflow_is_marked_and_timed_over_whole_cycles(here):
-    result = measure(offload_method="zenflow", steps=15)
+    result = measure(offload_method="zenflow", steps=17)
     reference = plain.losses(result.folder.read_run())
     assert result.losses[0] == pytest.approx(reference[0], abs=1e-5)
     assert reference[-1] + 0.005 < result.losses[-1] < result.losses[0] - 0.05
     assert (result.row["exact"], result.row["measured_steps"]) == (False, 12)
-    cycles = result.table("steps")["seconds"][2:14].to_numpy().reshape(3, 4).mean(1)
+    cycles = result.table("steps")["seconds"][4:16].to_numpy().reshape(3, 4).mean(1)
     assert result.row["step_seconds"] == pytest.approx(sorted(cycles)[1])
 
 

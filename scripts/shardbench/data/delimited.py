@@ -50,7 +50,9 @@ def read(path: Path, columns: Columns, skipped: Skipped) -> Iterator[Row]:
         cells = _literal(line, delimiter) if delimiter == "\t" else _loose(line, delimiter)
         return len(cells) == width and columns.looks_like_a_row([cells[p] for p in places])
 
-    records = csv.reader(lines, delimiter=delimiter, strict=True)
+    bare_header = [heading.lstrip() for heading in header]
+    spaced = width > 1 and all(heading.startswith(" ") for heading in header[1:])
+    records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         lines.keep()
         where = f"line {lines.number + 1}"
@@ -71,7 +73,7 @@ def read(path: Path, columns: Columns, skipped: Skipped) -> Iterator[Row]:
                     'cell in quotes, and write each quote inside it as ""'
                 )
             lines.back_to_second()
-        if not "".join(cells).strip() or cells == header:
+        if not "".join(cells).strip() or cells in (header, bare_header):
             continue
         if only_column and len(cells) > width and '"' + delimiter not in lines.since[0]:
             cells = [delimiter.join(cells)]

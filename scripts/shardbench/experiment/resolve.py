@@ -8,7 +8,7 @@ from shardbench.data.sources import Sources
 from shardbench.errors import InputError
 from shardbench.experiment.layers import Layer, within
 from shardbench.experiment.resolve_model import workload
-from shardbench.experiment.settings import DEFAULTS, Job, Settings, applies
+from shardbench.experiment.settings import DEFAULTS, Job, Settings, applies, cycle_of
 
 
 def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
@@ -23,7 +23,8 @@ def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
     if "steps" in given and "epochs" in given:
         raise InputError("give either steps or epochs, not both")
     if "warmup_steps" not in given or not values["steps"]:
-        values["warmup_steps"] = max(0, min(DEFAULTS.warmup_steps, values["steps"] - 1))
+        usual = max(DEFAULTS.warmup_steps, cycle_of(values["offload_method"]))
+        values["warmup_steps"] = max(0, min(usual, values["steps"] - 1))
     if values["offload_method"] != "plain" and "offload_optimizer" not in given:
         values["offload_optimizer"] = "cpu"
     if "nvme" not in (values["offload_param"], values["offload_optimizer"]):

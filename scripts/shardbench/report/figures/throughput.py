@@ -49,7 +49,7 @@ def _draw(
         ceiling = matmul_ceiling(tables, run)
         measured.append(ceiling and ceiling / 1e12)
     drawing.bars(left, cells, rates, "tokens/s, all ranks")
-    note = "" if any(measured) else " (no matching probe)"
+    note = "" if any(measured) else "\n(no matching probe)"
     drawing.bars(right, cells, tflops, f"model TFLOP/s per device{note}")
     drawing.ceilings(right, measured, "matrix product")
     drawing.ceilings(right, [cell.example["peak_tflops"] for cell in cells], "datasheet", ":")
