@@ -20,6 +20,7 @@ dependencies:
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - rich==15.0.0
+      - safetensors==0.8.0
       - seaborn==0.13.2
       - tokenizers==0.23.3
       - torch==2.13.0

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -125,6 +126,22 @@ def _print(planned: Plan) -> None:
             table.add_row(*map(Text, cells))
         console.print(Text(f"{study} ({runs[0].job})", style="bold"), table, "")
     console.print(Text(f"{planned.name}: {len(planned.runs):,} run(s)"))
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    DEEPSPEED = "deepspeed"
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a folder for its newest.")],
+    output: Annotated[Path, typer.Argument(help="A new folder.")],
+    to: Annotated[Format, typer.Option(help="Weights only, or all state.")] = Format.SAFETENSORS,
+) -> None:
+    """Convert a checkpoint of the direct writer for other tools."""
+    module = "shardbench.checkpointing.direct.export"  # it imports torch
+    os.execv(sys.executable, [sys.executable, "-P", "-m", module, to, str(checkpoint), str(output)])
 
 
 def main() -> None:

@@ -113,11 +113,11 @@ def _experiment(workflow: Any, config: Mapping[str, object]) -> Path:
 def _resources(run: Run) -> dict[str, int]:
     if run.unsupported:  # its job only writes the row
         return {"nodes": 1, "tasks_per_node": 1, "gpu": 0, "gpu_if_any": 0, "timed_storage": 0}
-    settings = run.settings
+    settings, ranks = run.settings, run.settings.most_ranks_per_node
     return {
         "nodes": settings.nodes,
-        "tasks_per_node": settings.ranks_per_node,
-        "gpu": settings.ranks_per_node if settings.device == "cuda" else 0,
-        "gpu_if_any": settings.ranks_per_node if settings.device == "auto" else 0,
+        "tasks_per_node": ranks,
+        "gpu": ranks if settings.device == "cuda" else 0,
+        "gpu_if_any": ranks if settings.device == "auto" else 0,
         "timed_storage": int(run.times_storage),
     }

@@ -1,4 +1,4 @@
-"""The two kinds of error that end in a message instead of a traceback."""
+"""The errors that end in a message instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -22,6 +22,14 @@ class RunError(Exception):
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be saved or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Its files are not those that were written."""
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:

@@ -2,18 +2,14 @@
 
 import pytest
 
-from shardbench.launch import supervisor
-from support import data, plain
-from support.experiments import one_run, run_folder
-from support.ranks import Result
+from support import data, plain, ranks
 
 pytestmark = pytest.mark.needs("gpu")
 SMALL = {"model": {"layers": 16, "hidden": 256, "heads": 4}, "accumulation": 2, "device": "cuda"}
 
 
 def launch(**settings):
-    folder = run_folder(one_run(**SMALL | settings))
-    return Result(folder, supervisor.measure(folder, 4))
+    return ranks.launch(**SMALL | settings)
 
 
 @pytest.mark.parametrize(

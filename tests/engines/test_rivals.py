@@ -57,7 +57,7 @@ def test_an_fp16_overflow_skips_the_step_and_training_goes_on(here):
 @pytest.mark.parametrize(
     ("job", "settings", "reason"),
     [
-        ("checkpoint", {"engine": "fsdp2"}, "needs the engine deepspeed"),
+        ("checkpoint", {"engine": "fsdp2"}, "writer torch needs the engine deepspeed"),
         ("train", {"engine": "fsdp2", "offload_optimizer": "cpu"}, "together"),
         ("train", {"engine": "tensor", "offload_param": "cpu"}, "does not offload"),
         ("train", {"engine": "tensor", "ranks_per_node": 3}, "divide by 3 ranks"),

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from shardbench.experiment import costs
@@ -15,13 +16,14 @@ WIDE = {"layers": 2, "hidden": 256, "heads": 2}
         {"zero_stage": 2, "ranks_per_node": 2, "offload_optimizer": "cpu"},
         {"ranks_per_node": 2, "precision": "bf16", "tuned": False},
         {"optimizer": "sgd", "offload_param": "cpu"},
+        {"writer": "direct", "zero_stage": 1, "ranks_per_node": 2, "checkpoint_every": 1},
     ],
     ids=str,
 )
 def test_a_checkpoint_loads_in_new_processes_and_has_the_predicted_size(here, settings):
     result = measure("checkpoint", model=WIDE, steps=2, checkpoint_dir="my disk", **settings)
     assert result.row["status"] == "ok", result.row["reason"]
-    (save,) = result.table("checkpoints").itertuples()
+    *_, save = result.table("checkpoints").itertuples()
     assert save.verified
     assert 0 < save.stall_seconds < save.durable_seconds
     assert save.load_seconds > 0
@@ -45,11 +47,40 @@ def test_a_flipped_bit_is_a_resume_mismatch(here):
     assert result.table("checkpoints")["verified"].tolist() == [False]
 
 
-@pytest.mark.needs("libaio")
-def test_deepspeeds_incomplete_resume_from_nvme_is_reported(here):
-    row = measure("checkpoint", model=WIDE, steps=2, offload_optimizer="nvme").row
-    assert row["status"] == "resume_mismatch", row["reason"]
-    assert "optimizer state" in row["reason"]
+def test_mock_has_a_stall_and_no_bandwidth(here):
+    result = measure("checkpoint", writer="mock", ranks_per_node=2)
+    (save,) = result.table("checkpoints").to_dict("records")
+    assert result.row["status"] == "ok", result.row["reason"]
+    assert {key for key, value in save.items() if pd.notna(value)} == {
+        "run_id",
+        "step",
+        "stall_seconds",
+    }
+
+
+def test_gds_without_its_driver_is_unsupported(here):
+    row = measure("checkpoint", writer="gds", device="auto", before=hooks.hide_gpus).row
+    assert (row["status"], row["writer_io"]) == ("unsupported", None)
+    assert "nvidia-fs" in row["reason"]
+
+
+@pytest.mark.parametrize("memory", [None, "1MiB"])
+def test_training_goes_on_beside_a_write_and_waiting_for_buffers_is_stall(here, memory):
+    settings = {"writer": "direct", "checkpoint_memory": memory, "before": hooks.slow_disk}
+    result = measure("checkpoint", model={"hidden": 72}, steps=4, ranks_per_node=1, **settings)
+    (save,), row, steps = (
+        result.table("checkpoints").itertuples(),
+        result.row,
+        result.table("steps"),
+    )
+    assert save.verified
+    assert steps["saving"].tolist() == [False] * 4 + [True] * (len(steps) - 4)
+    assert row["saving_step_seconds"] == pytest.approx(steps["seconds"][4:].mean())
+    assert (row["measured_steps"], row["final_loss"]) == (2, result.losses[3])
+    assert save.durable_seconds > max(0.3, save.stall_seconds)
+    if memory:
+        assert row["writer_host_bytes"] == 2**20 < save.bytes
+        assert save.stall_seconds > 0.3 - steps["seconds"][:4].max()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from shardbench.errors import InputError
 from shardbench.experiment import costs, hf_models
 from support import data, plain
 from support.experiments import one_run
-from support.ranks import measure
+from support.ranks import launch, measure
 
 pytestmark = pytest.mark.usefixtures("here", "described")
 DESCRIBE = hf_models._describe  # in a process of its own
@@ -112,7 +112,7 @@ def test_refusals(settings, message):
 def test_gpt2s_perplexity_on_wikitext_is_that_of_transformers(real_data):
     name, text = "openai-community/gpt2", (real_data / "wikitext-2/test.txt").read_text()[:3000]
     Path("test.txt").write_text(text)
-    row = measure(model=f"hf:{name}", eval_data="test.txt", steps=0, seq_len=128, micro_batch=2).row
+    row = launch(model=f"hf:{name}", eval_data="test.txt", steps=0, seq_len=128, micro_batch=2).row
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"])
     windows = tokens.unfold(0, 129, 128)
     with torch.no_grad():

@@ -77,7 +77,28 @@ def slow_last_rank(_phase):
 
 def slow_saves(_phase):
     """Adds 3 s to each save."""
-    _wrap(_engine(), "save", lambda original, *args: (time.sleep(3), original(*args)))
+    from shardbench.engines.deepspeed.writers import StockWriter
+
+    _wrap(StockWriter, "save", lambda original, *args: (time.sleep(3), original(*args)))
+
+
+def use_dropout(_phase):
+    """So that the losses depend on the random state."""
+    from shardbench.models.base import Head
+
+    _wrap(Head, "forward", lambda f, head, hidden, y: f(head, torch.dropout(hidden, 0.1, True), y))
+
+
+def use_cpu_adam(_phase):
+    """As a run on a GPU does."""
+    from shardbench.engines.deepspeed import config, operators
+
+    config.uses_deepspeed_adam = operators.uses_deepspeed_adam = lambda _: True
+
+
+def slow_disk(_phase):
+    """Adds 0.3 s to each of the direct writer's writes."""
+    _wrap(os, "pwritev", lambda original, *args: (time.sleep(0.3), original(*args))[1])
 
 
 def exhaust_memory(_phase):

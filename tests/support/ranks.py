@@ -22,6 +22,8 @@ _CONTEXT.set_forkserver_preload(
         "shardbench.engines.tensor",
         "shardbench.models.hf",
         "transformers.models.gpt2.modeling_gpt2",
+        "shardbench.checkpointing.dcp",
+        "shardbench.direct",
         "torch._dynamo",
         "pandas",
     ]
@@ -47,10 +49,10 @@ def measure(job="train", *, before=None, **settings):
     tiny = {key: value for key, value in TINY.items() if key != "steps" or "epochs" not in settings}
     folder = run_folder(one_run(job, **(tiny | settings)))
 
-    def run_phase(folder, run, phase, _node, shared):
+    def run_phase(folder, settings, phase, _node, shared):
         ranks = [
             _CONTEXT.Process(target=_rank, args=(folder, phase, shared, index, os.getcwd(), before))
-            for index in range(run.settings.ranks)
+            for index in range(settings.ranks)
         ]
         for rank in ranks:
             rank.start()
@@ -74,6 +76,12 @@ def measure(job="train", *, before=None, **settings):
         supervisor.measure(folder, 1)
     (row,) = parquet.read(folder.record, "runs").to_pylist()
     return Result(folder, row)
+
+
+def launch(job="train", **settings):
+    """Through the ordinary launcher, so on ranks that have imported nothing."""
+    folder = run_folder(one_run(job, **settings))
+    return Result(folder, supervisor.measure(folder, 2))
 
 
 def _failed(ranks):

@@ -1,11 +1,15 @@
 """Compares an engine's state before a save and after a load, bit for bit."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 import xxhash
 
-_CHUNK_BYTES = 1 << 26
+from shardbench.checkpointing import values
+
+_CHUNK = 1 << 22
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(state: Iterable[tuple[str, object]]) -> dict[str, str]:
@@ -15,10 +19,24 @@ def fingerprint(state: Iterable[tuple[str, object]]) -> dict[str, str]:
 def _digest(value: object) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
-    digest = xxhash.xxh3_64()
-    for chunk in value.detach().reshape(-1).view(torch.uint8).split(_CHUNK_BYTES):
-        digest.update(chunk.cpu().numpy().data)
-    return digest.hexdigest()
+    # Sums of the bits times odd factors, which wrap. They are taken where the tensor is, and
+    # change whenever one element does.
+    flat = value.detach().reshape(-1)
+    bits = flat.view(_INTEGERS[flat.itemsize])
+    factors = _factors(bits.device)
+    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)]
+    return digest_plain([len(flat), *torch.stack(sums).tolist()])
+
+
+@cache
+def _factors(device: torch.device) -> torch.Tensor:
+    return (
+        torch.randint(2**62, (_CHUNK,), generator=torch.Generator().manual_seed(0)).to(device) | 1
+    )
+
+
+def digest_plain(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(values.dumps(value))
 
 
 def differences(saved: dict[str, str], loaded: dict[str, str]) -> list[str]:

@@ -6,7 +6,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from shardbench.engines.protocol import Setup
-from shardbench.engines.updater import TorchEngine, Updater
+from shardbench.engines.torch_engine import TorchEngine
+from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from shardbench.engines.protocol import Batch, Mark, Setup, Update
-from shardbench.engines.updater import TorchEngine, Updater
+from shardbench.engines.torch_engine import TorchEngine
+from shardbench.engines.updater import Updater
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.models import factory
@@ -67,7 +68,7 @@ class PipelineEngine(TorchEngine):
         first, last = rank == 0, rank == settings.ranks - 1
         names = [f"blocks.{layer}" for layer in stage_layers(settings)[rank]]
         names = ["embedding"] * first + names + ["head"] * last
-        model = factory.outline(settings, device)
+        self._model = model = factory.outline(settings, device)
         self.network = self._part = _Part(model, names)
         Weights(settings, model, device).fill(self._part, factory.DTYPES[settings.precision])
         self._tied = None
@@ -84,6 +85,9 @@ class PipelineEngine(TorchEngine):
         self._schedule = _SCHEDULES[settings.pipeline_schedule](
             self._stage, self._micro_batches, loss_fn=self._scaled_loss, scale_grads=False
         )
+
+    def _whole_model(self) -> nn.Module:
+        return self._model
 
     def _scaled_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         assert self._part.head is not None

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from shardbench.checkpointing.state import Source
 from shardbench.experiment.settings import Settings
 
 Phase = Literal["data", "forward", "backward", "optimizer"]
@@ -46,6 +47,8 @@ class Setup:
     settings: Settings
     device: torch.device
     swap_folder: Path
+    saves: bool = False
+    """Whether it will save with `settings.writer`."""
 
 
 class Engine(Protocol):
@@ -65,15 +68,14 @@ class Engine(Protocol):
     def in_force(self) -> dict[str, object]:
         """Columns of the run's row, read back from the engine. Settings among them are checked."""
 
+    def source(self) -> Source:
+        """Its state, for a checkpoint writer."""
 
-@runtime_checkable
-class Checkpointable(Protocol):
-    """What the checkpoint job also needs."""
-
-    def save(self, folder: Path) -> None:
-        """Returns when training may go on, which can be before the data is durable."""
-
-    def load(self, folder: Path) -> None: ...
+    def call_before_update(self, function: Callable[[], None]) -> None:
+        """From now on, before anything that `source` gives can change."""
 
     def state(self) -> Iterator[tuple[str, object]]:
-        """This rank's weights and optimizer state, by name: all that a checkpoint must restore."""
+        """This rank's weights and optimizer state, by name: all that a checkpoint must restore.
+
+        It checks what went through `source`, so it must find them by itself.
+        """

@@ -14,7 +14,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 from shardbench.engines.protocol import Batch, Mark, Setup, Update
-from shardbench.engines.updater import TorchEngine, Updater
+from shardbench.engines.torch_engine import TorchEngine
+from shardbench.engines.updater import Updater
 from shardbench.models import factory, loss
 from shardbench.models.base import Network
 from shardbench.models.weights import Weights
@@ -22,6 +23,7 @@ from shardbench.models.weights import Weights
 
 class TensorEngine(TorchEngine):
     splits_batch = False
+    _deals_rows = True
 
     def __init__(self, setup: Setup) -> None:
         settings, device, shape = setup.settings, setup.device, setup.settings.model

@@ -1,14 +1,14 @@
 """The optimizer's step for the engines that torch provides, on the same terms as DeepSpeed's:
 fp32 master weights, clipping by the global norm, and a dynamic loss scale in fp16."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardbench.engines.protocol import ADAMW, Batch, Holdings, Mark, Setup, Update
+from shardbench.engines.protocol import ADAMW, Holdings, Setup, Update
 from shardbench.experiment.settings import Settings
 
 _FIRST_SCALE = 2.0**16
@@ -30,9 +30,11 @@ class Updater:
         """`copies` says of each of this rank's parameters how many ranks hold the same values."""
         self._setup = setup
         self._copies = copies
+        self.device = setup.device
+        self.before_update: list[Callable[[], None]] = []
         with torch.no_grad():
             self._masters = [local(parameter).detach().float() for parameter in copies]
-        self._optimizer = torch_optimizer(self._masters, setup.settings)
+        self.optimizer = torch_optimizer(self._masters, setup.settings)
         self._scales = setup.settings.precision == "fp16"
         self._good_steps = 0
         self.loss_scale = _FIRST_SCALE if self._scales else 1.0
@@ -41,15 +43,32 @@ class Updater:
         held = sum(m.numel() / n for m, n in zip(self._masters, self._copies.values(), strict=True))
         total = torch.tensor(held, dtype=torch.float64, device=self._setup.device)
         dist.all_reduce(total)
-        name = type(self._optimizer).__name__
+        name = type(self.optimizer).__name__
         return {
             "parameters": round(total.item()),
             "optimizer": name.lower(),
             "optimizer_class": name,
         }
 
+    @property
+    def scaling(self) -> tuple[float, int]:
+        return self.loss_scale, self._good_steps
+
+    @scaling.setter
+    def scaling(self, state: tuple[float, int]) -> None:
+        self.loss_scale, self._good_steps = state
+
+    def masters(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
+        """Each parameter, its fp32 master, and its number of copies."""
+        for (parameter, copies), master in zip(self._copies.items(), self._masters, strict=True):
+            if parameter.dtype == torch.float32:
+                with torch.no_grad():
+                    master.data = local(parameter)  # it is its own, and FSDP2 may have moved it
+            yield parameter, master, copies
+
     def holdings(self) -> Holdings:
-        moments = [value for state in self._optimizer.state.values() for value in state.values()]
+        states = (self.optimizer.state.get(master, {}) for master in self._masters)
+        moments = [value for state in states for _, value in sorted(state.items())]
         return Holdings(
             model=list(self._copies),
             gradient=[p.grad for p in self._copies if p.grad is not None],
@@ -58,6 +77,8 @@ class Updater:
 
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> Update:
+        for function in self.before_update:
+            function()
         gradients = []
         for parameter in self._copies:
             gradient = parameter.grad  # none for, say, an expert that no token was sent to
@@ -65,7 +86,7 @@ class Updater:
                 local(torch.zeros_like(parameter) if gradient is None else gradient).float()
             )
             parameter.grad = None
-        group = self._optimizer.param_groups[0]
+        group = self.optimizer.param_groups[0]
         group["lr"] = lr
         scale = self.loss_scale
         applied = self._unscale_and_clip(gradients)
@@ -75,12 +96,10 @@ class Updater:
 
     def _apply(self, gradients: list[Tensor]) -> None:
         weights = [local(parameter) for parameter in self._copies]
-        for master, weight, gradient in zip(self._masters, weights, gradients, strict=True):
-            if weight.dtype == torch.float32:
-                master.data = weight  # it is its own master, and FSDP2 may have moved it
+        for (_, master, _), gradient in zip(self.masters(), gradients, strict=True):
             master.grad = gradient
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         if weights[0].dtype != torch.float32:
             torch._foreach_copy_(weights, self._masters)
 
@@ -117,28 +136,3 @@ def squared_norms(tensors: list[Tensor]) -> Tensor:
     # Only a GPU sums pairwise. A CPU's running sum in fp32 loses digits.
     dtype = torch.float32 if tensors[0].is_cuda else torch.float64
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).double().square()
-
-
-class TorchEngine:
-    """For a model that takes one micro-batch after another."""
-
-    network: nn.Module
-    _updater: Updater
-
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        losses = []
-        for batch in batches:
-            loss = self.network(*batch)
-            mark("forward")
-            (loss * (self._updater.loss_scale / len(batches))).backward()
-            mark("backward")
-            losses.append(loss.detach())
-        update = self._updater.step(torch.stack(losses).mean(), lr)
-        mark("optimizer")
-        return update
-
-    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat([self.network(*batch) for batch in batches])
-
-    def holdings(self) -> Holdings:
-        return self._updater.holdings()

@@ -1,7 +1,7 @@
 """Counts of parameters, FLOPs and bytes. docs/method.md states the formulas."""
 
 from shardbench.data.samples import Task, predictions_per_sample
-from shardbench.experiment.settings import Settings
+from shardbench.experiment.settings import DEEPSPEED_WRITERS, Settings
 from shardbench.experiment.shapes import Shape
 
 CLASSES = 2
@@ -90,9 +90,14 @@ def state_bytes_per_device(count: int, settings: Settings) -> int:
 
 
 def checkpoint_bytes(count: int, settings: Settings) -> int:
-    """ZeRO-3 saves fp32 weights and moments. Lower stages save the module's weights as well."""
+    """ZeRO-3 saves fp32 weights and moments. Lower stages save the module's weights as well.
+
+    The writers that are not DeepSpeed's never do.
+    """
     weight, _ = _bytes_per_parameter(settings)
     moments = 8 if settings.optimizer == "adamw" else 0
+    if settings.writer not in DEEPSPEED_WRITERS:
+        return count * (4 + moments)
     master = 0 if settings.zero_stage == 0 and settings.precision == "fp32" else 4
     module = 0 if settings.zero_stage == 3 else weight
     return count * (module + master + moments)

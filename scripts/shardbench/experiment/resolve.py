@@ -12,8 +12,10 @@ from shardbench.experiment.settings import DEFAULTS, Job, Settings, applies, cyc
 
 
 def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
-    engine = cell.get("engine", DEFAULTS.engine)
-    given = {key: v for key, v in cell.items() if v is not None and applies(key, job, engine)}
+    engine, writer = cell.get("engine", DEFAULTS.engine), cell.get("writer", DEFAULTS.writer)
+    given = {
+        key: v for key, v in cell.items() if v is not None and applies(key, job, engine, writer)
+    }
     values = DEFAULTS.__dict__ | {key: value for key, value in given.items() if "." not in key}
     if job == "probe":
         return Settings.model_construct(**values)
@@ -29,10 +31,16 @@ def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
         values["offload_optimizer"] = "cpu"
     if "nvme" not in (values["offload_param"], values["offload_optimizer"]):
         values["nvme_dir"] = DEFAULTS.nvme_dir
-    if values["checkpoint_every"] == values["steps"] and not values["epochs"]:
+    usual_save = values["steps"] // 2 if job == "resume" else values["steps"]
+    if values["checkpoint_every"] == usual_save and not values["epochs"]:
         values["checkpoint_every"] = 0
+    if values["resume_ranks_per_node"] == values["ranks_per_node"]:
+        values["resume_ranks_per_node"] = None
     settings = Settings.model_construct(**values)
     _check(settings)
+    resumed(settings)
+    if settings.steps and not settings.epochs:
+        _check_steps(settings, job)
     return settings
 
 
@@ -92,11 +100,26 @@ def _check(s: Settings) -> None:
         raise InputError("offload_optimizer: cpu needs zero_stage 1, 2 or 3, not 0")
     if not s.steps and (not s.eval_data or s.overhead_steps):
         raise InputError("steps: 0 only evaluates, so it needs eval_data, and no overhead_steps")
-    if s.steps and not s.epochs:
-        _check_steps(s)
 
 
-def with_steps(settings: Settings, samples_per_epoch: int) -> Settings:
+def resumed(settings: Settings) -> Settings:
+    """Those of a resume job's second half: the same global batch, on `resume_ranks_per_node`."""
+    if settings.resume_ranks_per_node is None:
+        return settings
+    ranks = settings.nodes * settings.resume_ranks_per_node
+    share = settings.global_batch // ranks
+    if settings.global_batch % ranks:
+        raise InputError(
+            f"global_batch {settings.global_batch} does not divide by the {ranks} ranks that resume"
+        )
+    micro = math.gcd(share, settings.micro_batch)
+    changed = {"ranks_per_node": settings.resume_ranks_per_node, "resume_ranks_per_node": None}
+    return settings.model_copy(
+        update=changed | {"micro_batch": micro, "accumulation": share // micro}
+    )
+
+
+def with_steps(settings: Settings, job: Job, samples_per_epoch: int) -> Settings:
     """Turns `epochs` into steps, once the data is tokenised. The next epoch fills the last one."""
     if not settings.epochs:
         return settings
@@ -105,11 +128,13 @@ def with_steps(settings: Settings, samples_per_epoch: int) -> Settings:
     if warmup == DEFAULTS.warmup_steps:
         warmup = min(warmup, steps - 1)
     settings = settings.model_copy(update={"steps": steps, "warmup_steps": warmup})
-    _check_steps(settings)
+    _check_steps(settings, job)
     return settings
 
 
-def _check_steps(s: Settings) -> None:
+def _check_steps(s: Settings, job: Job) -> None:
+    if job == "resume" and not 0 < s.resume_step < s.steps:
+        raise InputError("a resume job needs steps on both sides of its save at checkpoint_every")
     if s.warmup_steps >= s.steps:
         raise InputError(
             f"warmup_steps {s.warmup_steps} leaves none of the {s.steps} steps to measure. "

@@ -5,7 +5,7 @@ setting's default must mean what earlier releases did.
 """
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -23,7 +23,9 @@ from shardbench.experiment.values import (
     unset,
 )
 
-Job = Annotated[Literal["train", "checkpoint", "probe"], spelled()]
+Job = Annotated[Literal["train", "checkpoint", "resume", "probe"], spelled()]
+DeepSpeedWriter = Literal["torch", "mock", "python", "fast", "gds", "decoupled"]
+DEEPSPEED_WRITERS = get_args(DeepSpeedWriter)
 Scalar = bool | int | float | str
 
 
@@ -106,7 +108,13 @@ class Settings(BaseModel):
     deepspeed: dict[str, Scalar] = {}
     """Further DeepSpeed keys, by dotted name."""
 
-    writer: Annotated[Literal["torch"], spelled()] = "torch"
+    writer: Annotated[Literal[DeepSpeedWriter, "dcp", "dcp_async", "direct"], spelled()] = "torch"
+    checkpoint_zip: Switch = True
+    writer_buffer: Size = 2**26
+    double_buffer: Switch = True
+    checkpoint_memory: Annotated[Size | None, unset("auto")] = None
+    repair_resume: Switch = True
+    resume_ranks_per_node: Annotated[Count | None, unset()] = None
     checkpoint_every: Natural = 0
     checkpoint_dir: Folder = "results/scratch"
     nvme_dir: Folder = "results/scratch"
@@ -144,6 +152,15 @@ class Settings(BaseModel):
         every = self.checkpoint_every or self.steps
         return list(range(every, self.steps + 1, every))
 
+    @property
+    def resume_step(self) -> int:
+        """The step after which a resume job saves."""
+        return self.checkpoint_every or self.steps // 2
+
+    @property
+    def most_ranks_per_node(self) -> int:
+        return max(self.ranks_per_node, self.resume_ranks_per_node or 0)
+
     def columns(self, job: Job) -> dict[str, Scalar | None]:
         """The settings as flat table columns. Those that do not bear on the run are null."""
         values = dict(self.__dict__, model=self.model.label)
@@ -152,16 +169,25 @@ class Settings(BaseModel):
         if self.epochs:
             values["steps"] = None
         return {
-            name: value if applies(name, job, self.engine) else None
+            name: value if applies(name, job, self.engine, self.writer) else None
             for name, value in values.items()
         }
 
 
 DEFAULTS = Settings()
 _PROBE = {"precision", "checkpoint_dir", "probe_bytes", "nodes", "ranks_per_node", "device"}
+WRITERS_OF = {
+    "checkpoint_zip": DEEPSPEED_WRITERS,
+    "repair_resume": DEEPSPEED_WRITERS,
+    "writer_buffer": ("fast", "gds"),
+    "double_buffer": ("fast", "gds"),
+    "checkpoint_memory": ("direct",),
+}
+_SAVING = {"writer", "checkpoint_every", "checkpoint_dir", *WRITERS_OF}
 _NOT_FOR = {
-    "train": {"writer", "checkpoint_every", "checkpoint_dir", "probe_bytes"},
-    "checkpoint": {"overhead_steps", "probe_bytes", "eval_data"},
+    "train": {"probe_bytes", "resume_ranks_per_node", *_SAVING},
+    "checkpoint": {"overhead_steps", "probe_bytes", "eval_data", "resume_ranks_per_node"},
+    "resume": {"overhead_steps", "probe_bytes", "eval_data"},
     "probe": set(Settings.model_fields) - _PROBE,
 }
 
@@ -171,7 +197,9 @@ ENGINE_OF = dict.fromkeys(("zero_stage", "offload_method", "deepspeed"), "deepsp
 }
 
 
-def applies(name: str, job: Job, engine: str | None = None) -> bool:
-    """Whether a setting, or a dotted part of one, bears on a job with this engine, or with any."""
+def applies(name: str, job: Job, engine: str | None = None, writer: str | None = None) -> bool:
+    """Whether a setting, or a dotted part of one, bears on a job with this engine and writer."""
     name = name.partition(".")[0]
+    if writer and writer not in WRITERS_OF.get(name, (writer,)):
+        return False
     return name not in _NOT_FOR[job] and (not engine or ENGINE_OF.get(name, engine) == engine)

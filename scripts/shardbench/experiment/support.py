@@ -1,14 +1,37 @@
 """What an engine cannot do. Such a cell is a fair question, so it is a row, not an error."""
 
-from shardbench.experiment.settings import Job, Settings
+from shardbench.experiment.resolve import resumed
+from shardbench.experiment.settings import DEEPSPEED_WRITERS, Job, Settings
 
 REFLOW_NEEDS_A_GPU = "reflow needs a GPU"
 
 
 def why_unsupported(job: Job, settings: Settings) -> str | None:
     if settings.engine == "deepspeed":
-        return _by_model(settings) or _by_offload_method(job, settings)
-    return _by_model(settings) or _by_torch_engine(job, settings)
+        by_engine = _by_offload_method(job, settings)
+    else:
+        by_engine = _by_torch_engine(settings) or _by_torch_engine(resumed(settings))
+    return _by_model(settings) or by_engine or _by_writer(job, settings)
+
+
+def _by_writer(job: Job, settings: Settings) -> str | None:
+    writer, engine = settings.writer, settings.engine
+    if job not in ("checkpoint", "resume"):
+        return None
+    if writer in DEEPSPEED_WRITERS and engine != "deepspeed":
+        return f"the writer {writer} needs the engine deepspeed, not {engine}. Use direct or dcp"
+    if writer == "gds" and settings.device == "cpu":
+        return "gds needs a GPU"
+    if writer == "mock" and job == "resume":
+        return "mock writes nothing to resume from"
+    if settings.resume_ranks_per_node and engine == "tensor":
+        return "the engine tensor resumes only on as many ranks as it saved on"
+    converts = (
+        settings.resume_ranks_per_node and writer in DEEPSPEED_WRITERS and settings.zero_stage
+    )
+    if converts and (settings.uses_nvme or settings.optimizer != "adamw"):
+        return "DeepSpeed changes the number of ranks only with adamw and without NVMe. Use direct"
+    return None
 
 
 def _by_model(settings: Settings) -> str | None:
@@ -41,10 +64,8 @@ def _by_offload_method(job: Job, settings: Settings) -> str | None:
     return None
 
 
-def _by_torch_engine(job: Job, settings: Settings) -> str | None:
+def _by_torch_engine(settings: Settings) -> str | None:
     engine, shape, ranks = settings.engine, settings.model, settings.ranks
-    if job == "checkpoint":
-        return f"the checkpoint job needs the engine deepspeed, not {engine}"
     offloads = {settings.offload_param, settings.offload_optimizer}
     if engine == "fsdp2" and offloads not in ({"none"}, {"cpu"}):
         return "fsdp2 offloads parameters and optimizer together, and only to cpu"

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardbench.errors import InputError, RunError, Status
-from shardbench.jobs import checkpoint, probe, train
+from shardbench.errors import CheckpointError, DamagedCheckpointError, InputError, RunError, Status
+from shardbench.jobs import checkpoint, probe, resume, train
 from shardbench.jobs.rank import Rank, join, report_hardware
 from shardbench.records.layout import RunFolder
 
@@ -18,6 +18,8 @@ PHASES = {
     "train": train.main,
     "save": checkpoint.save,
     "load": checkpoint.load,
+    "first": resume.first,
+    "second": resume.second,
     "probe": probe.main,
 }
 _OUT_OF_MEMORY = (
@@ -31,7 +33,9 @@ _OUT_OF_MEMORY = (
 def classify(error: Exception) -> tuple[Status, str]:
     if isinstance(error, RunError):
         return error.status, str(error)
-    if isinstance(error, InputError):
+    if isinstance(error, DamagedCheckpointError):
+        return "resume_mismatch", str(error)
+    if isinstance(error, InputError | CheckpointError):
         return "failed", str(error)
     if isinstance(cause := error.__cause__, Exception) and classify(cause)[0] != "failed":
         return classify(cause)  # torch's pipeline wraps whatever a stage raises
@@ -51,7 +55,8 @@ def main(settings_file: str, phase: str) -> None:
     try:
         run = folder.read_run()
         rank = Rank(run, folder, join(run.settings), folder.settings_in_steps(run))
-        report_hardware(rank)
+        if phase != "second":  # which may have other ranks
+            report_hardware(rank)
         PHASES[phase](rank)
         rank.barrier()
     except Exception as error:

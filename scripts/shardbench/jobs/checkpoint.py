@@ -1,74 +1,81 @@
 """The checkpoint job: `save` trains and saves, then `load` reads each save in new processes."""
 
-import time
+import dataclasses
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from shardbench.checkpointing import disk, verify
-from shardbench.engines.protocol import Checkpointable
+from shardbench.checkpointing.peers import Peers
+from shardbench.checkpointing.writer import Writer
+from shardbench.engines import writers
+from shardbench.engines.protocol import Engine
 from shardbench.errors import RunError
-from shardbench.experiment import costs
+from shardbench.jobs import saver
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import Trainer, start_engine
-from shardbench.records.provenance import filesystem
-
-
-def _root(rank: Rank) -> Path:
-    return rank.folder.scratch(rank.settings.checkpoint_dir, "disk")
 
 
 def save(rank: Rank) -> None:
-    settings = rank.settings
-    each = costs.checkpoint_bytes(costs.parameters(settings.model, settings.task), settings)
-    disk.prepare(_root(rank), each * len(settings.save_steps), "checkpoint_dir")
-    rank.report("disk", {"filesystem": filesystem(_root(rank))})
-    trainer = Trainer(rank)
-    assert isinstance(trainer.engine, Checkpointable)
-    trainer.train(
-        {step: partial(_save, rank, trainer.engine, step) for step in settings.save_steps}
-    )
+    saver.prepare_disk(rank, len(rank.settings.save_steps))
+    train_and_save(Trainer(rank, saves=True), rank.settings.save_steps, until_durable=True)
 
 
-def _save(rank: Rank, engine: Checkpointable, step: int) -> None:
-    folder = _root(rank) / f"step-{step}"
-    rank.barrier()
-    start = time.perf_counter()
-    engine.save(folder)
-    rank.synchronize()
-    stall = time.perf_counter() - start
-    rank.barrier()
-    if rank.first_on_node:  # only the node that wrote a page can flush it
-        disk.make_durable(folder)
-    durable = time.perf_counter() - start
-    row = {
-        "step": step,
-        "stall_seconds": max(rank.gather(stall)),
-        "durable_seconds": max(rank.gather(durable)),
-        "bytes": disk.size(folder),
-    }
-    rank.say(f"saved {row['bytes'] / 1e9:.3f} GB, durable after {row['durable_seconds']:.2f} s")
-    note = {"row": row, "state": verify.fingerprint(engine.state())}
-    rank.folder.write_note(f"save{rank.index}", f"{step:010}", note)
+def train_and_save(
+    trainer: Trainer,
+    steps: list[int],
+    until_durable: bool,
+    before_save: Callable[[], None] = lambda: None,
+) -> None:
+    """With `until_durable`, training goes on past its last step while a save is being written."""
+
+    def pause(step: int) -> None:
+        before_save()
+        saves.save(step)
+
+    saves, peers = saver.Saver(trainer.rank, trainer.engine), Peers()
+    trainer.log.overlaps_a_save = lambda: saves.writing
+    trainer.train({step: partial(pause, step) for step in steps})
+    if until_durable and saves.writer.background:
+        # At least one, since it is the next update that a writer may hold up.
+        due = steps[-1] == trainer.done
+        while due or any(peers.gather(saves.writing)):
+            trainer.measured_step(trainer.log)
+            due = False
+    trainer.finish()
+    saves.close()
 
 
 def load(rank: Rank) -> None:
-    engine = start_engine(rank)
-    assert isinstance(engine, Checkpointable)
+    engine = start_engine(dataclasses.replace(rank, continues=True))
+    writer = writers.create(engine, rank.settings)
     rows, faults = [], []
     for note in rank.folder.read_notes(f"save{rank.index}"):
-        step = note["row"]["step"]
-        folder = _root(rank) / f"step-{step}"
-        if rank.first_on_node:
-            disk.evict(folder)
-        seconds = rank.time(partial(engine.load, folder))
-        own = verify.differences(note["state"], verify.fingerprint(engine.state()))
-        wrong = list(dict.fromkeys(name for names in rank.gather(own) for name in names))
-        rows.append(note["row"] | {"load_seconds": seconds, "verified": not wrong})
-        rank.say(f"loaded step {step} in {seconds:.2f} s")
+        row = note["row"] | {"load_seconds": load_cold(rank, writer, note["row"]["step"])}
+        wrong = differences(rank, engine, note["state"])
+        rows.append(row | {"verified": not wrong})
         if wrong:
-            more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
-            faults.append(f"loading step {step} did not restore {', '.join(wrong[:3])}{more}")
+            faults.append(f"loading step {row['step']} did not restore {wrong}")
+    writer.close()
     rank.write_table("checkpoints", rows)
     rank.barrier()
     if faults:
         raise RunError("resume_mismatch", faults[0])
+
+
+def load_cold(rank: Rank, writer: Writer, step: int) -> float:
+    folder, extra = saver.folder_of(rank, step), {}
+    if rank.first_on_node:
+        disk.evict(folder)
+    seconds = rank.time(lambda: extra.update(writer.load(folder)))
+    rank.say(f"loaded step {step} in {seconds:.2f} s")
+    if extra["step"] != step:
+        raise RunError("resume_mismatch", f"the save of step {step} goes on from {extra['step']}")
+    return seconds
+
+
+def differences(rank: Rank, engine: Engine, expected: dict[str, Any]) -> str:
+    """Names what differs on any rank from the fingerprint `expected`. Empty if nothing does."""
+    own = verify.differences(expected, saver.fingerprint(rank, engine))
+    wrong = list(dict.fromkeys(name for names in rank.gather(own) for name in names))
+    return ", ".join(wrong[:3]) + f" and {len(wrong) - 3} more" * (len(wrong) > 3)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardbench.errors import RunError
+from shardbench.experiment import costs
 from shardbench.experiment.hardware import peak_tflops
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
@@ -27,6 +28,8 @@ class Rank:
     device: torch.device
     settings: Settings
     """The run's, with `epochs` turned into steps."""
+    continues: bool = False
+    """Whether an earlier phase has described the run, with settings that may differ from these."""
 
     @property
     def index(self) -> int:
@@ -36,15 +39,16 @@ class Rank:
     def first_on_node(self) -> bool:
         return self.index % self.settings.ranks_per_node == 0
 
-    def synchronize(self) -> None:
+    def synchronize(self, own_stream: bool = False) -> None:
+        """Waits for the device, or only for the stream that training runs on."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
+            (torch.cuda.current_stream() if own_stream else torch.cuda).synchronize()
 
-    def barrier(self) -> None:
+    def barrier(self, own_stream: bool = False) -> None:
         """Returns when every rank is here and this one's device is idle."""
-        self.synchronize()
-        dist.barrier()
-        self.synchronize()
+        self.synchronize(own_stream)
+        dist.all_reduce(torch.zeros(1, device=self.device))
+        self.synchronize(own_stream)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * dist.get_world_size()
@@ -67,6 +71,16 @@ class Rank:
         """Adds columns to the run's row. Rank 0 speaks for all."""
         if self.index == 0:
             self.folder.write_note("columns", name, columns)
+
+    def require_in_force(self, in_force: Mapping[str, object]) -> None:
+        """Fails the run if something read back is not what the settings ask for."""
+        asked = self.settings.columns(self.run.job)
+        asked["parameters"] = costs.parameters(self.settings.model, self.settings.task)
+        for name, actual in in_force.items():
+            if name in asked and actual != asked[name]:
+                raise RunError(
+                    "failed", f"{name} should be {asked[name]}, but {actual} is in force"
+                )
 
     def write_table(self, name: str, rows: Sequence[parquet.Row]) -> None:
         if self.index == 0:
@@ -97,10 +111,10 @@ def _device(settings: Settings) -> torch.device:
     count = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if settings.device != "cuda" and count == 0:
         return torch.device("cpu")
-    if count < settings.ranks_per_node:
+    if count < settings.most_ranks_per_node:
         raise RunError(
             "unsupported",
-            f"the run needs {settings.ranks_per_node} GPU(s) on each node, and torch "
+            f"the run needs {settings.most_ranks_per_node} GPU(s) on each node, and torch "
             f"{torch.__version__} sees {count} on {socket.gethostname()}",
         )
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))

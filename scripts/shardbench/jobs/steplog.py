@@ -28,6 +28,7 @@ class _Step:
     marks: list[tuple[Phase, Stamp]]
     update: Update
     loss_sum: Callable[[], float]
+    saving: bool
 
 
 def _sum_later(value: torch.Tensor) -> Callable[[], float]:
@@ -65,6 +66,10 @@ class Clock:
 class StepLog:
     def __init__(self, rank: Rank) -> None:
         self.rows: list[dict[str, Any]] = []
+        self.earlier: list[dict[str, Any]] = []
+        """All ranks' rows from processes before these."""
+        self.phase = "train"
+        self.overlaps_a_save: Callable[[], bool] = lambda: False
         self._rank = rank
         self._clock = Clock(rank.device)
         self._marks: list[tuple[Phase, Stamp]] = []
@@ -72,15 +77,15 @@ class StepLog:
 
     def start(self) -> None:
         """Starts the clock on all ranks together: at first, and after each `pause`."""
-        self._rank.barrier()
+        self._rank.barrier(own_stream=True)  # a save may be copying beside it
         self._marks = []
         self.mark("data")
 
     def mark(self, phase: Phase) -> None:
         self._marks.append((phase, self._clock.now()))
 
-    def end_step(self, number: int, update: Update) -> None:
-        step = _Step(number, self._marks, update, _sum_later(update.loss))
+    def end_step(self, number: int, update: Update, saving: bool) -> None:
+        step = _Step(number, self._marks, update, _sum_later(update.loss), saving)
         self._marks = self._marks[-1:]
         self.pause()
         self._pending = step
@@ -100,9 +105,10 @@ class StepLog:
             {
                 "step": step.number,
                 "rank": self._rank.index,
-                "phase": "train",
+                "phase": self.phase,
                 "warmup": step.number <= settings.warmup_steps,
                 "skipped": step.update.skipped,
+                "saving": step.saving,
                 "loss": loss,
                 "lr": step.update.lr,
                 "loss_scale": step.update.loss_scale if settings.precision == "fp16" else None,
@@ -111,7 +117,7 @@ class StepLog:
             }
             | {f"{phase}_seconds": value for phase, value in phases.items()}
         )
-        total = f"/{settings.steps}" if step.number <= settings.steps else " (overhead)"
+        total = f"/{settings.steps}" if step.number <= settings.steps else " (extra)"
         self._rank.say(
             f"step {step.number}{total}  loss {loss:.4f}  "
             f"{settings.tokens_per_step / seconds:,.0f} tokens/s"
@@ -124,6 +130,6 @@ class StepLog:
 
     def write(self) -> None:
         self.pause()
-        rows = [row for rows in self._rank.gather(self.rows) for row in rows]
+        rows = self.earlier + [row for rows in self._rank.gather(self.rows) for row in rows]
         rows.sort(key=lambda row: (row["phase"] != "train", row["step"], row["rank"]))
         self._rank.write_table("steps", rows)

@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Callable, Mapping
 
+import torch
+
 from shardbench.checkpointing import disk
 from shardbench.engines import registry
 from shardbench.engines.protocol import Engine, Mark, Setup, Update
-from shardbench.errors import RunError
-from shardbench.experiment import costs
 from shardbench.experiment.schedules import learning_rate
 from shardbench.jobs import memory
 from shardbench.jobs.evaluate import evaluate
@@ -23,6 +23,7 @@ _OVERHEAD_ROUNDS = 4
 def main(rank: Rank) -> None:
     trainer = Trainer(rank)
     trainer.train()
+    trainer.finish()
     if rank.run.eval_corpus:
         trainer.log.rows += evaluate(rank, trainer.engine)
         trainer.log.write()
@@ -33,54 +34,59 @@ def main(rank: Rank) -> None:
         memory.report_kinds(rank, trainer.engine, trainer.step)
 
 
-def start_engine(rank: Rank) -> Engine:
+def start_engine(rank: Rank, saves: bool = False) -> Engine:
     """The engine, once it is known to do what the settings say."""
     settings = rank.settings
     swap_folder = rank.folder.scratch(settings.nvme_dir, "swap")
     if settings.uses_nvme:
         disk.prepare(swap_folder, 0, "nvme_dir")
-    engine = registry.create(Setup(settings=settings, device=rank.device, swap_folder=swap_folder))
-    asked = settings.columns(rank.run.job)
-    asked["parameters"] = costs.parameters(settings.model, settings.task)
+    engine = registry.create(
+        Setup(settings=settings, device=rank.device, swap_folder=swap_folder, saves=saves)
+    )
     in_force = engine.in_force()
-    for name, actual in in_force.items():
-        if name in asked and actual != asked[name]:
-            raise RunError("failed", f"{name} should be {asked[name]}, but {actual} is in force")
-    rank.report("engine", in_force | {"compile": compiles(settings, rank.device)})
+    rank.require_in_force(in_force)
+    if not rank.continues:
+        rank.report("engine", in_force | {"compile": compiles(settings, rank.device)})
     return engine
 
 
 class Trainer:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, saves: bool = False) -> None:
         assert rank.run.corpus is not None
-        self._rank = rank
-        self._done = 0
-        self.engine = start_engine(rank)
+        self.rank = rank
+        self.done = 0
+        """Steps so far, which decide the next samples and learning rate."""
+        self.engine = start_engine(rank, saves)
         self._feed = Feed(rank, rank.run.corpus, self.engine.splits_batch)
         self.log = StepLog(rank)
+        if not rank.continues:
+            torch.manual_seed(rank.settings.seed * rank.settings.ranks + rank.index)
 
     def train(self, pauses: Mapping[int, Callable[[], None]] | None = None) -> None:
-        """Runs every step. After a step in `pauses` its function runs, with the clock stopped."""
+        """Runs the steps that are left. After one in `pauses` its function runs, off the clock."""
         log = self.log
         log.start()
-        for step in range(1, self._rank.settings.steps + 1):
-            self._measured_step(log)
-            if pauses and step in pauses:
+        while self.done < self.rank.settings.steps:
+            self.measured_step(log)
+            if pauses and self.done in pauses:
                 log.pause()
-                pauses[step]()
+                pauses[self.done]()
                 log.start()
-        log.write()
-        memory.report_peaks(self._rank)
+
+    def finish(self) -> None:
+        self.log.write()
+        memory.report_peaks(self.rank)
         self._report_swap()
 
-    def _measured_step(self, log: StepLog) -> None:
+    def measured_step(self, log: StepLog) -> None:
+        saving = log.overlaps_a_save()
         update = self.step(log.mark)
-        log.end_step(self._done, update)
+        log.end_step(self.done, update, saving)
 
     def step(self, mark: Mark) -> Update:
-        lr = learning_rate(self._rank.settings, self._done)
-        batches = self._feed.shuffled(self._done)
-        self._done += 1
+        lr = learning_rate(self.rank.settings, self.done)
+        batches = self._feed.shuffled(self.done)
+        self.done += 1
         mark("data")
         return self.engine.train_step(batches, lr, mark)
 
@@ -89,7 +95,7 @@ class Trainer:
 
         The order is bare, measured, measured, bare and so on, so that drift favours neither.
         """
-        rank, count = self._rank, self._rank.settings.overhead_steps
+        rank, count = self.rank, self.rank.settings.overhead_steps
 
         def bare() -> None:
             for _ in range(count):
@@ -97,7 +103,7 @@ class Trainer:
 
         def measured() -> None:
             for _ in range(count):
-                self._measured_step(log)
+                self.measured_step(log)
             log.pause()
 
         log = StepLog(rank)
@@ -113,7 +119,7 @@ class Trainer:
         rank.report("overhead", columns)
 
     def _report_swap(self) -> None:
-        rank = self._rank
+        rank = self.rank
         if rank.settings.uses_nvme:
             folder = rank.folder.scratch(rank.settings.nvme_dir, "swap")
             own = sum(map(disk.size, folder.rglob(f"rank{rank.index}")))

@@ -10,12 +10,18 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from shardbench.experiment.resolve import resumed
 from shardbench.experiment.run import Run
+from shardbench.experiment.settings import Settings
 from shardbench.launch import processes
 from shardbench.records.layout import RunFolder
 
-PHASES = {"train": ["train"], "checkpoint": ["save", "load"], "probe": ["probe"]}
-"""Each phase of a job runs in new processes."""
+_PHASES = {"checkpoint": ["save", "load"], "resume": ["first", "second"]}
+
+
+def phases(run: Run) -> list[str]:
+    """Each runs in new processes."""
+    return _PHASES.get(run.job, [run.job])[: 1 if run.settings.writer == "mock" else None]
 
 
 class Rendezvous(BaseModel):
@@ -30,9 +36,10 @@ def main(folder: RunFolder, rendezvous: Rendezvous) -> int:
     run = folder.read_run()
     node = int(os.environ["SLURM_NODEID"]) if run.settings.nodes > 1 else 0
     try:
-        for phase, port in zip(PHASES[run.job], rendezvous.ports, strict=True):
-            shared = _environment(run, node, rendezvous, port)
-            if not _run_phase(folder, run, phase, node, shared):
+        for phase, port in zip(phases(run), rendezvous.ports, strict=True):
+            settings = resumed(run.settings) if phase == "second" else run.settings
+            shared = _environment(settings, node, rendezvous, port)
+            if not _run_phase(folder, settings, phase, node, shared):
                 return 1
             # The next phase must not find this one's state in the swap files.
             shutil.rmtree(folder.scratch(run.settings.nvme_dir, "swap"), ignore_errors=True)
@@ -47,8 +54,9 @@ def remove_scratch(folder: RunFolder, run: Run) -> None:
     shutil.rmtree(folder.scratch(settings.checkpoint_dir, "disk"), ignore_errors=True)
 
 
-def _environment(run: Run, node: int, rendezvous: Rendezvous, port: int) -> dict[str, str]:
-    settings = run.settings
+def _environment(
+    settings: Settings, node: int, rendezvous: Rendezvous, port: int
+) -> dict[str, str]:
     cores = min(rendezvous.cores, len(os.sched_getaffinity(0)))
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // settings.ranks_per_node))}
     if settings.nodes == 1:
@@ -71,8 +79,10 @@ def _environment(run: Run, node: int, rendezvous: Rendezvous, port: int) -> dict
     return defaults | dict(os.environ) | fixed
 
 
-def _run_phase(folder: RunFolder, run: Run, phase: str, node: int, shared: dict[str, str]) -> bool:
-    count = run.settings.ranks_per_node
+def _run_phase(
+    folder: RunFolder, settings: Settings, phase: str, node: int, shared: dict[str, str]
+) -> bool:
+    count = settings.ranks_per_node
     ranks = range(node * count, (node + 1) * count)
     command = [sys.executable, "-P", "-m", "shardbench.jobs", str(folder.settings), phase]
     kills_before = _out_of_memory_kills()

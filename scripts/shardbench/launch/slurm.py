@@ -19,7 +19,7 @@ def _is_own_job() -> bool:
 def cores_per_node(settings: Settings) -> int | None:
     if not _is_own_job():
         return None
-    return int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) * settings.ranks_per_node
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) * settings.most_ranks_per_node
 
 
 def on_every_node(nodes: int, cores: int) -> list[str]:

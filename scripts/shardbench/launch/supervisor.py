@@ -46,8 +46,8 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
         row |= columns
     if row["status"] == "ok" and run.job != "probe":
         steps = parquet.read(folder.table("steps"), "steps").to_pylist()
-        row |= summary.speeds(run.settings, steps, row.get("peak_tflops"))
-        if row["steps"] and not row["measured_steps"]:
+        row |= summary.speeds(folder.settings_in_steps(run), steps, row.get("peak_tflops"))
+        if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
             row["status"] = "diverged"
             row["reason"] = (
                 "the gradients overflowed in every step after warm-up, so no update was timed. "
@@ -123,7 +123,7 @@ def rendezvous(run: Run, cores: int) -> Iterator[node.Rendezvous]:
     with contextlib.ExitStack() as stack:
         yield node.Rendezvous(
             host=socket.gethostname() if run.settings.nodes > 1 else "127.0.0.1",
-            ports=[_reserve_port(stack) for _ in node.PHASES[run.job]],
+            ports=[_reserve_port(stack) for _ in node.phases(run)],
             cores=cores,
         )
 

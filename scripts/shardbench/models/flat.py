@@ -43,6 +43,12 @@ class FlatBlock(Block):
         self.flat = nn.Parameter(torch.empty(len(layers) * sum(layout.sizes)))
         self._run = layout.apply
 
+    @property
+    def checkpoint_parts(self) -> dict[str, torch.Size]:
+        """The tensors in `flat`, under the names that they have in ordinary blocks."""
+        shapes = self.layout.shapes.items()
+        return {f"blocks.{layer}.{part}": size for layer in self.layers for part, size in shapes}
+
     def compute(self, hidden: Tensor) -> Tensor:
         count = len(self.layers)
         for weights in self.flat.chunk(count) if count > 1 else [self.flat]:

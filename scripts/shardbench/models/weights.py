@@ -30,11 +30,7 @@ class Weights:
         owner = self._model.get_submodule(name.rpartition(".")[0])
         if isinstance(owner, FlatBlock):
             return torch.cat(
-                [
-                    self._draw(f"blocks.{layer}.{part}", size).flatten()
-                    for layer in owner.layers
-                    for part, size in owner.layout.shapes.items()
-                ]
+                [self._draw(*part).flatten() for part in owner.checkpoint_parts.items()]
             )
         return self._draw(name, parameter.shape)
 

@@ -72,7 +72,7 @@ class RunFolder:
             return settings
         path = tokens_file(self.results, corpus.key)
         samples = cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
-        return with_steps(settings, samples.per_epoch)
+        return with_steps(settings, run.job, samples.per_epoch)
 
     def write_run(self, run: Run) -> None:
         text = run.model_dump_json(indent=2) + "\n"

@@ -51,7 +51,12 @@ SETTINGS = _columns("""
     text: pipeline_schedule offload_param offload_optimizer offload_method
     int: device_memory_limit
     text: deepspeed writer
-    int: checkpoint_every
+    bool: checkpoint_zip
+    int: writer_buffer
+    bool: double_buffer
+    int: checkpoint_memory
+    bool: repair_resume
+    int: resume_ranks_per_node checkpoint_every
     text: checkpoint_dir nvme_dir
     int: probe_bytes nodes ranks_per_node
     text: device
@@ -78,6 +83,8 @@ MEASURED = _columns("""
     real: eval_loss eval_perplexity eval_accuracy eval_f1
     real: eval_tokens_per_second eval_tflops_per_device eval_mfu
     int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
+    real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
+    int: writer_host_bytes
 """)
 
 _PROVENANCE = _columns("""
@@ -87,7 +94,7 @@ _PROVENANCE = _columns("""
     int: device_bytes
     text: cpu_name
     int: threads_per_rank host_bytes
-    text: filesystem backend optimizer_class deepspeed_config
+    text: filesystem writer_io backend optimizer_class deepspeed_config
     text: data_digest eval_data_digest model_digest
     text: shardbench_version commit code_fingerprint
     text: python_version torch_version deepspeed_version transformers_version
@@ -105,6 +112,7 @@ SCHEMAS = {
             real: loss lr seconds data_seconds forward_seconds backward_seconds optimizer_seconds
             real: loss_scale
             int: samples
+            bool: saving
         """)
     ),
     "checkpoints": _schema(
@@ -113,6 +121,7 @@ SCHEMAS = {
             int: step bytes
             real: stall_seconds durable_seconds load_seconds
             bool: verified
+            real: convert_seconds
         """)
     ),
     "probes": _schema(

@@ -41,14 +41,20 @@ def _slowest(steps: Iterable[Step]) -> dict[int, float]:
     return dict(sorted(slowest.items()))
 
 
-def step_samples(steps: Iterable[Step], cycle: int) -> list[float]:
-    """The seconds of one run's timed steps. Warm-up and skipped updates do not count.
+def _timed(steps: Sequence[Step], saving: bool) -> list[float]:
+    rows = [s for s in steps if s["phase"] == "train" and not s["warmup"] and not s["skipped"]]
+    beside_a_save = {row["step"] for row in rows if row["saving"]}
+    return [s for step, s in _slowest(rows).items() if (step in beside_a_save) == saving]
+
+
+def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:
+    """The seconds of one run's timed steps. Warm-up, skipped updates and steps beside a save
+    do not count.
 
     Where the work repeats only every `cycle` steps, a sample is the mean of so many in a row: a
     median of single steps would leave out the dear ones.
     """
-    timed = (s for s in steps if s["phase"] == "train" and not s["warmup"] and not s["skipped"])
-    seconds = list(_slowest(timed).values())
+    seconds = _timed(steps, saving=False)
     starts = range(0, len(seconds) - cycle + 1, cycle)
     return [sum(seconds[start : start + cycle]) / cycle for start in starts]
 
@@ -77,8 +83,10 @@ def _training(
     summary = {
         "measured_steps": len(seconds) * settings.cycle,
         "skipped_steps": len({row["step"] for row in steps if row["skipped"]}),
-        "final_loss": max(steps, key=lambda row: row["step"])["loss"] if steps else None,
+        "final_loss": next((row["loss"] for row in steps if row["step"] == settings.steps), None),
     }
+    if saving := _timed(steps, saving=True):
+        summary["saving_step_seconds"] = float(np.mean(saving))
     if not seconds:
         return summary
     low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))

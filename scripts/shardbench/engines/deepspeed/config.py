@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardbench.engines.deepspeed import tuning
+from shardbench.engines.deepspeed import tuning, writers
 from shardbench.engines.protocol import ADAMW, Setup
 from shardbench.errors import RunError
 from shardbench.experiment import costs
@@ -49,6 +49,8 @@ def flat_config(setup: Setup) -> dict[str, Any]:
         keys |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     if settings.tuned:
         keys |= tuning.keys(settings)
+    if setup.saves:
+        keys |= writers.keys(settings)
     return keys | _users_keys(settings)
 
 

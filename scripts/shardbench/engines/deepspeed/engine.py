@@ -1,14 +1,24 @@
 """The engine itself."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from shardbench.engines.deepspeed import config, holdings, operators, readback, tuning, workarounds
+from shardbench.checkpointing.state import Source
+from shardbench.engines.deepspeed import (
+    config,
+    holdings,
+    operators,
+    readback,
+    tuning,
+    workarounds,
+    writers,
+)
+from shardbench.engines.deepspeed.attachment import call_before_update
+from shardbench.engines.deepspeed.source import DeepSpeedSource
 from shardbench.engines.protocol import Batch, Holdings, Mark, Setup, Update
 from shardbench.engines.updater import torch_optimizer
 from shardbench.errors import RunError
@@ -16,8 +26,6 @@ from shardbench.experiment.support import REFLOW_NEEDS_A_GPU
 from shardbench.models import factory
 from shardbench.models.base import Network
 from shardbench.models.weights import Weights
-
-_TAG = "state"
 
 
 class DeepSpeedEngine:
@@ -29,7 +37,10 @@ class DeepSpeedEngine:
             raise RunError("unsupported", "DeepSpeed refuses fp16 on this CPU. Use bf16 or a GPU")
         if settings.offload_method == "reflow" and setup.device.type == "cpu":
             raise RunError("unsupported", REFLOW_NEEDS_A_GPU)
+        writers.check_machine(settings, setup.device)
         workarounds.install()
+        if setup.saves and settings.writer == "fast" and setup.device.type == "cpu":
+            workarounds.let_fast_writer_run_on_a_cpu()
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())
         keys = config.flat_config(setup)
@@ -38,7 +49,7 @@ class DeepSpeedEngine:
         for parameter in model.parameters():
             with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
                 parameter.copy_(weights.of(parameter))
-        self._engine, *_ = deepspeed.initialize(
+        self.inner, *_ = deepspeed.initialize(
             model=model,
             model_parameters=list(model.parameters()),
             optimizer=None
@@ -48,11 +59,11 @@ class DeepSpeedEngine:
         )
         weights.fill_buffers()
         if tuning.applies(settings):
-            tuning.adjust(self._engine)
-        config.check_users_keys(settings, readback.configuration(self._engine))
+            tuning.adjust(self.inner)
+        config.check_users_keys(settings, readback.configuration(self.inner))
 
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        engine = self._engine
+        engine = self.inner
         for group in engine.optimizer.param_groups:
             group["lr"] = lr
         skipped_before = engine.skipped_steps
@@ -74,24 +85,22 @@ class DeepSpeedEngine:
         )
 
     def evaluate(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat([self._engine(*batch) for batch in batches])
+        return torch.cat([self.inner(*batch) for batch in batches])
 
     def holdings(self) -> Holdings:
-        return holdings.of(self._engine)
+        return holdings.of(self.inner)
 
     def in_force(self) -> dict[str, object]:
-        return readback.columns(self._engine)
+        return readback.columns(self.inner)
 
-    def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), _TAG)
+    def source(self) -> Source:
+        return DeepSpeedSource(self.inner)
 
-    def load(self, folder: Path) -> None:
-        loaded, _ = self._engine.load_checkpoint(str(folder), _TAG)
-        if loaded is None:  # DeepSpeed only warns
-            raise RunError("failed", f"DeepSpeed found no checkpoint in {folder}")
+    def call_before_update(self, function: Callable[[], None]) -> None:
+        call_before_update(self.inner, function)
 
     def state(self) -> Iterator[tuple[str, object]]:
-        return readback.state(self._engine)
+        return readback.state(self.inner)
 
 
 def _model(setup: Setup, ds_config: dict[str, object]) -> Network:
@@ -102,6 +111,9 @@ def _model(setup: Setup, ds_config: dict[str, object]) -> Network:
     settings, device = setup.settings, setup.device
     if settings.zero_stage == 3 and settings.offload_method != "zenflow":
         flat = factory.layout(settings.model) if tuning.is_flat(settings) else None
+        if settings.model.hf:  # what transformers imports on first use fails inside zero.Init
+            with torch.device("meta"):
+                factory.build(settings.model)
         with deepspeed.zero.Init(
             config_dict_or_path=ds_config, dtype=factory.DTYPES[settings.precision]
         ):

@@ -16,7 +16,9 @@ from shardbench.files import digest_value, user_cache
 from shardbench.records.provenance import cpu_info
 
 _NEEDS = {
-    "AsyncIOBuilder": "NVMe offload needs a C++ compiler and libaio's headers (libaio-dev)",
+    "AsyncIOBuilder": "NVMe offload and the fast writer need a C++ compiler and libaio-dev",
+    "GDSBuilder": "gds needs the CUDA toolkit with cuFile",
+    "UtilsBuilder": "the fast writer needs a C++ compiler",
     "CPUAdamBuilder": "an offloaded AdamW needs a C++ compiler and the CUDA toolkit",
     "ReflowCPUAdamBuilder": "reflow needs a C++ compiler and an x86 CPU with AVX2",
     "FusedAdamBuilder": "stock DeepSpeed's AdamW needs a C++ compiler and the CUDA toolkit",
@@ -24,7 +26,10 @@ _NEEDS = {
 
 
 def load(setup: Setup) -> None:
-    builders = ["AsyncIOBuilder"] if setup.settings.uses_nvme else []
+    writer = setup.settings.writer if setup.saves else None
+    builders = ["AsyncIOBuilder"] if setup.settings.uses_nvme or writer in ("fast", "gds") else []
+    if writer in ("fast", "gds") and setup.device.type == "cuda":
+        builders += ["UtilsBuilder"] + ["GDSBuilder"] * (writer == "gds")
     if setup.settings.offload_method == "reflow":
         builders.append("ReflowCPUAdamBuilder")
     elif uses_deepspeed_adam(setup):

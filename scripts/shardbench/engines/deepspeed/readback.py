@@ -80,9 +80,10 @@ def state(engine: Any) -> Iterator[tuple[str, object]]:
         yield from _weight(name, parameter)
     zero = engine.optimizer
     if engine.zero_optimization_stage() < 3:
-        yield from _leaves("optimizer", zero.state_dict())
+        state = {key: value for key, value in zero.state_dict().items() if key != "overflow"}
+        yield from _leaves("optimizer", state)
         return
-    yield "loss scale", zero.loss_scale
+    yield from _leaves("loss scale", zero.loss_scaler)
     for index, master in enumerate(zero.fp32_partitioned_groups_flat):
         swapped = zero._swappable_optimizer_subgroup(index)
         if swapped:
@@ -100,7 +101,7 @@ def _weight(name: str, parameter: Any) -> Iterator[tuple[str, object]]:
         yield name, parameter.data
 
 
-def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping):
         for key, child in value.items():
             yield from _leaves(f"{name}/{key}", child)
@@ -110,4 +111,6 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
     elif isinstance(value, torch.Tensor | int | float):
         yield name, value
     elif hasattr(value, "cur_scale"):
-        yield name, value.cur_scale
+        yield name, float(value.cur_scale)
+        if value.dynamic:
+            yield f"{name}'s age", (value.cur_iter, value.last_overflow_iter, value.cur_hysteresis)

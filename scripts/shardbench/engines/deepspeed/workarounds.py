@@ -3,7 +3,13 @@
 Each has a test in tests/engines/test_workarounds.py that fails once the fault is gone.
 """
 
+import os
+from types import SimpleNamespace
+from typing import Any
+
 import deepspeed
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
@@ -28,3 +34,38 @@ def skip_dummy_step() -> None:
     """
     for wrapper in (FP16_Optimizer, FP16_UnfusedOptimizer):
         wrapper.initialize_optimizer_states = lambda _: None
+
+
+def let_fast_writer_run_on_a_cpu() -> None:
+    """It needs page-locked memory, and loads an operator that the CPU accelerator lacks.
+
+    Only a patched torch.save would call that operator, so the writer's work stays the same.
+    """
+    from deepspeed.io import fast_file_writer
+
+    os.environ["DS_PIN_MEMORY_BACKEND"] = "native"
+    operator = SimpleNamespace(cast_to_byte_tensor=None)
+    fast_file_writer.UtilsBuilder = lambda: SimpleNamespace(load=lambda: operator)
+
+
+def one_writer_for_shared_state(engine: Any) -> None:
+    """Below stage 3 the ranks are meant to share the writing of each file, but only a patched
+    torch.save does. Otherwise all write all of it, and `fast` under names that nothing loads."""
+    if engine.zero_optimization_stage() < 3:
+        engine.checkpoint_engine.optimize_dp_state = False
+        engine.save_non_zero_checkpoint = engine.global_rank == 0
+
+
+def replay_cpu_adam(optimizer: Any) -> None:
+    """CPUAdam multiplies up the powers of its betas step by step, outside its saved state. After a
+    load it takes them with pow, which rounds otherwise. So take it through the steps again."""
+    if type(optimizer) is not DeepSpeedCPUAdam:
+        return
+    steps = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+    tensors = [torch.zeros(1) for _ in range(4)]
+    betas = dict.fromkeys(tuple(group["betas"]) for group in optimizer.param_groups)
+    for step in range(1, steps + 1):
+        for pair in betas:
+            optimizer.ds_opt_adam.adam_update(
+                optimizer.opt_id, step, 0, *pair, 1, 0, True, *tensors
+            )

@@ -1,0 +1,1 @@
+"""Our own writer. docs/checkpoints.md describes its format and its guarantees."""

@@ -1,0 +1,192 @@
+"""Saves and loads any engine's state, through its `Source`."""
+
+import atexit
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from shardbench.checkpointing import randomness, restoring
+from shardbench.checkpointing.direct import manifest, store
+from shardbench.checkpointing.direct.reader import Reader
+from shardbench.checkpointing.direct.saving import Save
+from shardbench.checkpointing.direct.transfers import Transfers
+from shardbench.checkpointing.peers import Peers
+from shardbench.checkpointing.state import Source
+from shardbench.checkpointing.writer import Writer
+from shardbench.errors import CheckpointError, DamagedCheckpointError
+
+
+class Loaded(NamedTuple):
+    path: Path
+    extra: dict[str, Any]
+    damaged: list[str]
+    """Why each newer checkpoint was passed over."""
+
+
+def usual_memory() -> int:
+    """A quarter of the node's memory, or of its Slurm job's, shared among its ranks."""
+    allowed = int(os.environ.get("SLURM_MEM_PER_NODE", "0")) << 20
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    return (allowed or psutil.virtual_memory().total) // 4 // ranks
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        source: Source,
+        memory: int | None = None,
+        keep: int | None = None,
+        timeout: float = 1800,
+    ) -> None:
+        """A wait fails after `timeout` seconds in which nothing was written."""
+        if keep is not None and keep < 1:
+            raise ValueError(f"keep is {keep}. Valid: 1 or more, or None for all")
+        self.transfers = Transfers(source.device, memory or usual_memory())
+        self.last: Save | None = None
+        self._source, self._keep, self._timeout = source, keep, timeout
+        self._peers = Peers(timeout)
+        self._saves: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
+        self._thread.start()
+        atexit.register(self.wait)
+
+    def _serve(self) -> None:
+        for run in iter(self._saves.get, None):
+            assert run is not None
+            run()
+
+    def reserve(self) -> None:
+        self.transfers.reserve(self._source.size())
+
+    def save(self, root: Path, tag: str, extra: dict[str, Any], in_rotation: bool = True) -> None:
+        """Waits for the save before it, starts this one and returns."""
+        self.wait()
+        store.check_tag(tag)
+        try:
+            save = Save(self._source, self.transfers, self._peers, extra)
+        except CheckpointError as error:
+            self._peers.gather([None, [False, str(error)]])  # what the others' saves wait for first
+            raise
+        self.last = save
+        self._saves.put(partial(save.run, root.absolute(), tag, in_rotation, self._keep))
+        if self._source.transient:
+            self.before_update()
+
+    def before_update(self) -> None:
+        if self.last:
+            self._await(self.last.snapshot_taken)
+
+    def wait(self) -> None:
+        """Returns once the last save is durable, or raises why it is not, on every rank."""
+        if save := self.last:
+            self._await(save.ended)
+            failure, save.failure = save.failure, None
+            if failure:
+                raise failure
+
+    def _await(self, event: threading.Event) -> None:
+        while not event.wait(min(1, self._timeout)):
+            if not self._thread.is_alive():
+                raise CheckpointError("the background writer has died")
+            if time.monotonic() - self.transfers.last_progress > self._timeout:
+                raise CheckpointError(
+                    f"the checkpoint has made no progress for {self._timeout:g} s"
+                )
+
+    def load(self, root: Path, tag: str | None = None, weights_only: bool = False) -> Loaded | None:
+        """The newest checkpoint that is whole, or the one with `tag`. None if there is none."""
+        self.wait()
+        paths = self._peers.by_first(
+            lambda: [
+                str(entry.path.absolute())
+                for entry in store.entries(root)
+                if (entry.in_rotation if tag is None else entry.tag == tag)
+            ]
+        )
+        damaged: list[str] = []
+        for path in map(Path, paths):
+            try:
+                return Loaded(path, self._load(path, weights_only), damaged)
+            except DamagedCheckpointError as error:
+                damaged.append(f"{path} is damaged: {error}")
+                if self._peers.rank == 0:
+                    print(f"shardbench: {damaged[-1]}", file=sys.stderr, flush=True)
+            except CheckpointError as error:
+                raise CheckpointError(f"cannot load {path}: {error}") from error
+        if damaged:
+            raise DamagedCheckpointError(
+                f"{'; '.join(damaged)}. No older one is left, and the engine may hold a part of it"
+            )
+        return None
+
+    def _load(self, path: Path, weights_only: bool) -> dict[str, Any]:
+        peers, source = self._peers, self._source
+        reader = Reader(path, peers.by_first(lambda: manifest.read(path)))
+        transfers = self.transfers
+        if reader.chunk > transfers.chunk:  # it was saved with more memory
+            transfers = Transfers(source.device, 2 * reader.chunk, reader.chunk)
+        read = partial(reader.read, transfers)
+        try:
+            names = peers.together(
+                lambda: restoring.fill(source, reader.catalogue, read, weights_only)
+            )
+        finally:
+            if transfers is not self.transfers:
+                transfers.close()
+        restoring.require_the_same_names(reader.catalogue, names)
+        records = reader.records
+        if not weights_only:
+            source.restore(records[0]["header"])
+            randomness.restore([record["random"] for record in records], peers.rank, source.device)
+        extra: dict[str, Any] = records[peers.rank if len(records) == peers.count else 0]["extra"]
+        return extra
+
+    def close(self) -> None:
+        atexit.unregister(self.wait)
+        self.wait()
+        self._saves.put(None)
+        self.transfers.close()
+
+
+class DirectWriter(Writer):
+    """The checkpointer, as a job's writer."""
+
+    background = True
+
+    def __init__(self, source: Source, memory: int | None, keep: int | None = None) -> None:
+        self._checkpointer = Checkpointer(source, memory, keep)
+
+    def reserve(self) -> None:
+        self._checkpointer.reserve()
+
+    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+        self._checkpointer.save(folder, f"step-{extra['step']}", extra)
+
+    def before_update(self) -> None:
+        with self.blocking():
+            self._checkpointer.before_update()
+
+    def wait(self) -> None:
+        self._checkpointer.wait()
+
+    def load(self, folder: Path) -> dict[str, Any]:
+        loaded = self._checkpointer.load(folder)
+        if loaded is None:
+            raise CheckpointError(f"{folder} holds no checkpoint")
+        return loaded.extra
+
+    def in_force(self) -> dict[str, object]:
+        save, held = self._checkpointer.last, self._checkpointer.transfers.held
+        io = save and {True: "direct", False: "buffered", None: None}[save.direct]
+        return {"writer": "direct", "writer_io": io, "writer_host_bytes": held}
+
+    def close(self) -> None:
+        self._checkpointer.close()

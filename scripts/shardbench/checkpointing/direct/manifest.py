@@ -1,0 +1,87 @@
+"""The small files that describe a checkpoint, each guarded by a checksum.
+
+A change to their meaning needs a new FORMAT_VERSION, and the old ones must still load.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from shardbench.checkpointing import values
+from shardbench.checkpointing.direct.transfers import checksum
+from shardbench.errors import CheckpointError, DamagedCheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def data_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.data"
+
+
+def _record_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.json"
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_record(folder: Path, rank: int, record: dict[str, Any]) -> dict[str, Any]:
+    """Returns the rank's entry in the manifest."""
+    content = values.dumps(record)
+    _write(_record_file(folder, rank), content)
+    return {"checksum": checksum(content), "bytes": record["bytes"]}
+
+
+def _seal(body: dict[str, Any]) -> bytes:
+    return json.dumps(body | {"checksum": checksum(json.dumps(body).encode())}).encode()
+
+
+def write(folder: Path, tag: str, ranks: list[dict[str, Any]]) -> None:
+    for rank, entry in enumerate(ranks):
+        _require_data(folder, rank, entry["bytes"])
+    _write(folder / MANIFEST, _seal({"format_version": FORMAT_VERSION, "tag": tag, "ranks": ranks}))
+
+
+def _require_data(folder: Path, rank: int, size: int) -> None:
+    path = data_file(folder, rank)
+    if not path.exists():
+        raise DamagedCheckpointError(f"{path.name} is missing")
+    if (actual := path.stat().st_size) != size:
+        raise DamagedCheckpointError(f"{path.name} has {actual:,} bytes instead of {size:,}")
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{path.name} is missing") from None
+
+
+def read(folder: Path) -> list[dict[str, Any]]:
+    """Each rank's record, once all files are known to be there in full."""
+    content = _content(folder / MANIFEST)
+    try:
+        body = {key: value for key, value in json.loads(content).items() if key != "checksum"}
+    except (ValueError, AttributeError):
+        body = {}
+    if _seal(body) != content:
+        raise DamagedCheckpointError(f"{MANIFEST} fails its checksum")
+    if body["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format version {body['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade shardbench"
+        )
+    records = []
+    for rank, entry in enumerate(body["ranks"]):
+        _require_data(folder, rank, entry["bytes"])
+        content = _content(_record_file(folder, rank))
+        if checksum(content) != entry["checksum"]:
+            raise DamagedCheckpointError(f"{_record_file(folder, rank).name} fails its checksum")
+        records.append(values.loads(content))
+    return records

@@ -1,0 +1,75 @@
+"""Writes one rank's pieces end to end into a file, a chunk at a time."""
+
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardbench.checkpointing.direct.transfers import Buffer, File, Transfers, aligned, checksum
+from shardbench.checkpointing.state import Piece
+
+# The device serves copies in turn, so a longer queue would hold up training's own.
+_COPIES_IN_FLIGHT = 4
+
+
+class ShardWriter:
+    def __init__(self, transfers: Transfers, file: File) -> None:
+        self.places: list[list[Any]] = []
+        """For each piece: kind, name, start, length, and its offset in the file."""
+        self.checksums: list[str] = []
+        self.size = 0
+        self._transfers = transfers
+        self._file = file
+        self._buffer: Buffer | None = None
+        self._copies: deque[Any] = deque()
+
+    def add(self, pieces: Iterable[Piece]) -> None:
+        """Returns once their values have left the tensors."""
+        pieces = list(pieces)
+        # Direct writes that extend a file take turns; writes inside it run side by side.
+        self._file.resize(aligned(self.size + sum(piece.values.nbytes for piece in pieces)))
+        for kind, name, start, values in pieces:
+            self.places.append([kind, name, start, len(values), self.size])
+            self._append(values.view(torch.uint8))
+        if copied := self._transfers.mark():
+            copied.synchronize()
+
+    def _append(self, rest: Tensor) -> None:
+        chunk = self._transfers.chunk
+        while len(rest):
+            self._buffer = self._buffer or self._transfers.take()
+            used = self.size % chunk
+            part, rest = rest[: chunk - used], rest[chunk - used :]
+            self._buffer.tensor[used : used + len(part)].copy_(part, non_blocking=True)
+            self.size += len(part)
+            if self.size % chunk == 0:
+                self._send(chunk)
+
+    def finish(self) -> None:
+        """Sends the last chunk, filled with zeros to a whole block."""
+        if self._buffer:
+            used = self.size % self._transfers.chunk
+            self._buffer.tensor[used : aligned(used)].zero_()
+            self.size = aligned(self.size)
+            self._send(aligned(used))
+
+    def _send(self, length: int) -> None:
+        buffer, self._buffer = self._buffer, None
+        assert buffer is not None
+        copied = self._transfers.mark()
+        self.checksums.append("")
+        work = partial(self._write, buffer.memory[:length], len(self.checksums) - 1, copied)
+        self._transfers.submit(buffer, work)
+        if copied:
+            self._copies.append(copied)
+            if len(self._copies) > _COPIES_IN_FLIGHT:
+                self._copies.popleft().synchronize()
+
+    def _write(self, memory: memoryview, index: int, copied: Any) -> None:
+        if copied:
+            copied.synchronize()
+        self.checksums[index] = checksum(memory)
+        self._file.write(memory, index * self._transfers.chunk)

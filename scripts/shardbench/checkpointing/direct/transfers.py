@@ -1,0 +1,192 @@
+"""The reused host buffers through which every byte passes, and the threads that serve the disk."""
+
+import contextlib
+import errno
+import mmap
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from shardbench.errors import CheckpointError
+
+ALIGNMENT = 1 << 12
+THREADS = 8
+_LARGEST_CHUNK = 1 << 25
+
+
+class Buffer(NamedTuple):
+    memory: memoryview
+    tensor: torch.Tensor
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def checksum(data: bytes | memoryview) -> str:
+    digest = xxhash.xxh3_64()
+    digest.update(data)  # this form lets other threads run
+    return digest.hexdigest()
+
+
+class Transfers:
+    """Buffers are made as they are needed, up to `limit` bytes, and pinned if there is a GPU."""
+
+    def __init__(self, device: torch.device, limit: int, chunk: int | None = None) -> None:
+        self.device = device
+        self.chunk = chunk or max(
+            ALIGNMENT, min(_LARGEST_CHUNK, limit // 16) // ALIGNMENT * ALIGNMENT
+        )
+        self.last_progress = time.monotonic()
+        self._most = max(1, limit // self.chunk)
+        self._all: list[Buffer] = []
+        self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
+        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._failures: list[BaseException] = []
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # Started now and as daemons: a save can then finish at exit, and a stuck one ends with it.
+        for _ in range(THREADS):
+            threading.Thread(target=self._serve, name="checkpoint-io", daemon=True).start()
+
+    @property
+    def held(self) -> int:
+        return len(self._all) * self.chunk
+
+    def reserve(self, size: int) -> None:
+        while self.held < size and len(self._all) < self._most:
+            self._free.put(self._allocate())
+
+    def _allocate(self) -> Buffer:
+        memory = mmap.mmap(-1, self.chunk, mmap.MAP_PRIVATE)  # so aligned for direct I/O
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
+            with contextlib.suppress(OSError):
+                memory.madvise(advice)
+        tensor = torch.frombuffer(memory, dtype=torch.uint8).zero_()
+        if self._stream:
+            torch.cuda.check_error(
+                int(_cudart().cudaHostRegister(tensor.data_ptr(), self.chunk, 1))
+            )
+        self._all.append(Buffer(memoryview(memory), tensor))
+        return self._all[-1]
+
+    def take(self, most: int | None = None) -> Buffer:
+        """Waits for one if `most` or all that are allowed are in use. `submit` gives it back."""
+        if self._failures:
+            raise self._failures[0]
+        if self._free.empty() and len(self._all) < min(most or self._most, self._most):
+            return self._allocate()
+        return self._free.get()
+
+    def submit(self, buffer: Buffer, work: Callable[[], object]) -> None:
+        def task() -> None:
+            try:
+                if not self._failures:
+                    work()
+            except BaseException as error:
+                self._failures.append(error)
+            self.last_progress = time.monotonic()
+            self._free.put(buffer)
+
+        self._tasks.put(task)
+
+    @contextlib.contextmanager
+    def all_done(self) -> Iterator[None]:
+        """On leaving, no task runs any more. The first that failed raises its error."""
+        try:
+            yield
+        finally:
+            self._tasks.join()
+            failures, self._failures = self._failures, []
+        if failures:
+            raise failures[0]
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # it may hold the engine's tensors
+            self._tasks.task_done()
+
+    @contextlib.contextmanager
+    def side_stream(self, after: Any = None) -> Iterator[None]:
+        """Copies go beside training, and start once the device has passed the event `after`."""
+        if self._stream:
+            torch.cuda.set_device(self.device)  # a new thread starts on device 0
+            if after:
+                self._stream.wait_event(after)
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            yield
+
+    def mark(self) -> Any:
+        """An event at the present end of this thread's stream, or None without a GPU."""
+        if not self._stream:
+            return None
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))
+
+    def close(self) -> None:
+        for _ in range(THREADS):
+            self._tasks.put(None)
+        for buffer in self._all if self._stream else []:
+            _cudart().cudaHostUnregister(buffer.tensor.data_ptr())
+        self._all, self._free = [], queue.LifoQueue()
+
+
+def _cudart() -> Any:
+    return torch.cuda.cudart()
+
+
+class File:
+    """With direct I/O, or buffered where the file system refuses that."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self.path = path
+        self._buffered = os.open(path, flags, 0o666)
+        try:
+            self._direct = os.open(path, flags & ~(os.O_CREAT | os.O_EXCL) | os.O_DIRECT)
+        except OSError:
+            self._direct = os.dup(self._buffered)
+            self.direct = False
+        else:
+            self.direct = True
+
+    def _transfer(self, call: Callable[..., int], memory: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(memory):
+            direct = self.direct and done % ALIGNMENT == 0
+            try:
+                count = call(
+                    self._direct if direct else self._buffered, [memory[done:]], offset + done
+                )
+            except OSError as error:
+                if not direct or error.errno not in (errno.EINVAL, errno.EFAULT):
+                    raise OSError(error.errno, error.strerror, str(self.path)) from None
+                self.direct = False  # some accept the flag, and refuse the transfer
+                continue
+            if not count:
+                raise CheckpointError(f"{self.path} ends at byte {offset + done}")
+            done += count
+
+    def write(self, memory: memoryview, offset: int) -> None:
+        self._transfer(os.pwritev, memory, offset)
+
+    def read(self, memory: memoryview, offset: int) -> None:
+        self._transfer(os.preadv, memory, offset)
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self._buffered, size)
+
+    def flush(self) -> None:
+        os.fsync(self._buffered)
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._direct)
+        os.close(self._buffered)

@@ -1,0 +1,52 @@
+"""What a job asks of a checkpoint writer."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+class Writer:
+    """Every rank makes every call. A save includes the state of the random number generators."""
+
+    background = False
+    """Whether `save` returns before the files are written."""
+    blocked_seconds = 0.0
+    """How long in all training has waited for this writer outside `save`."""
+
+    def reserve(self) -> None:
+        """Does now what only the first save would have to."""
+
+    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+        """Returns when training may go on, which can be before the data is durable."""
+        raise NotImplementedError
+
+    def before_update(self) -> None:
+        """The engine calls it before it changes weights or optimizer state."""
+
+    def wait(self) -> None:
+        """Returns once all ranks' files are written. Any thread may call it."""
+
+    def convert(self, folder: Path) -> bool:
+        """Prepares a checkpoint for another number of ranks. False if it needs nothing."""
+        return False
+
+    def load(self, folder: Path) -> dict[str, Any]:
+        """Returns the `extra` that was saved."""
+        raise NotImplementedError
+
+    def in_force(self) -> dict[str, object]:
+        """Columns of the run's row, read back from the writer."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.blocked_seconds += time.perf_counter() - start

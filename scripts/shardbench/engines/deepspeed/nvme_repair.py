@@ -1,0 +1,58 @@
+"""Loads one of DeepSpeed's own checkpoints into an engine that swaps to NVMe.
+
+With the optimizer there, `load_checkpoint` only copies swap files that a new engine does not know
+of, so Adam starts afresh without a word. With the parameters there, it fails. The files hold all
+that is needed, so we let it restore its counters and fill the ZeRO state ourselves.
+"""
+
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardbench.checkpointing import restoring
+from shardbench.checkpointing.state import WEIGHT, tensors_of
+from shardbench.engines.deepspeed.source import DeepSpeedSource
+from shardbench.errors import CheckpointError
+
+
+@torch.no_grad()
+def load(engine: Any, folder: Path, tag: str) -> tuple[str | None, Any]:
+    with (
+        mock.patch.object(engine, "_load_zero_checkpoint"),
+        mock.patch.object(engine, "zero_nvme_offload_optimizer", return_value=False),
+    ):
+        loaded, client = engine.load_checkpoint(str(folder), tag)
+    zero, rank = engine.optimizer, dist.get_rank()
+    saved = engine._get_all_zero_checkpoints(str(folder), tag)[rank]
+    for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
+        setattr(zero, name, saved[name])
+    optimizer = saved["optimizer_state_dict"]
+    for group, settings in zip(zero.optimizer.param_groups, optimizer["param_groups"], strict=True):
+        group.update(settings, params=group["params"])
+    numbers = {master: n for n, master in enumerate(zero.fp32_partitioned_groups_flat)}
+    swap_folders = sorted((folder / tag / "offloaded_tensors").glob("rank*"))
+    for units in DeepSpeedSource(engine).units_to_fill():
+        for unit in units:
+            number = numbers[unit.master]
+            state = {WEIGHT: saved["fp32_flat_groups"][number]} | optimizer["state"].get(number, {})
+            tensors = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
+            scalars = {key: value for key, value in state.items() if key not in tensors}
+            restoring.set_state(unit, dict.fromkeys(tensors, "float32"), scalars)
+            for kind, target in tensors_of(unit).items():
+                if zero._swappable_optimizer_subgroup(number):
+                    name = f"{kind}-" * (kind != WEIGHT) + f"{unit.master.ds_id}.tensor.swp"  # type: ignore[attr-defined]
+                    _read(swap_folders[rank] / name, target)
+                else:
+                    target.copy_(tensors[kind])
+    return loaded, client
+
+
+def _read(path: Path, target: Tensor) -> None:
+    rest = target.detach().view(torch.uint8).numpy().data
+    with path.open("rb") as file:
+        if file.readinto(rest) != len(rest):
+            raise CheckpointError(f"{path} is too short")

@@ -1,0 +1,58 @@
+"""The state of one of torch's engines as named pieces."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardbench.checkpointing.state import Names, Span, Unit
+from shardbench.engines.updater import Updater, local
+
+
+class TorchSource:
+    transient = False
+
+    def __init__(self, model: nn.Module, updater: Updater, dealt: bool) -> None:
+        """With `dealt`, a rank's shard is no consecutive part of a tensor, so it is named apart."""
+        self.device = updater.device
+        self._names, self._updater, self._dealt = Names(model), updater, dealt
+
+    def _unit(self, parameter: Tensor, master: Tensor, copies: int) -> Unit:
+        rank, ranks, optimizer = dist.get_rank(), dist.get_world_size(), self._updater.optimizer
+        if copies > 1:  # on all ranks, or at both ends of a pipeline
+            spans = self._names.spans(parameter, 0, master.numel(), 0)
+            return Unit(master, spans, optimizer, (min(rank, copies - 1), copies))
+        start = 0
+        if isinstance(parameter, DTensor) and self._dealt and ranks > 1:
+            name = f"{self._names.spans(parameter, 0, 0, 0)[0].name} of rank {rank}/{ranks}"
+            return Unit(master, [Span(name, tuple(master.shape), 0, master.numel(), 0)], optimizer)
+        if isinstance(parameter, DTensor):
+            start = rank * -(-len(parameter) // ranks) * parameter.shape[1:].numel()
+        return Unit(master, self._names.spans(parameter, start, master.numel(), 0), optimizer)
+
+    def units(self) -> Iterator[Unit]:
+        return (self._unit(*held) for held in self._updater.masters())
+
+    def units_to_fill(self) -> Iterator[list[Unit]]:
+        yield list(self.units())
+        with torch.no_grad():
+            for parameter, master, _ in self._updater.masters():
+                local(parameter).copy_(master)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {}
+
+    def size(self) -> int:
+        adam = isinstance(self._updater.optimizer, torch.optim.AdamW)
+        return sum(m.nbytes * (3 if adam else 1) // n for _, m, n in self._updater.masters())
+
+    def header(self) -> dict[str, Any]:
+        group = self._updater.optimizer.param_groups[0]
+        settings = {key: value for key, value in group.items() if key != "params"}
+        return {"groups": [settings], "scaling": self._updater.scaling}
+
+    def restore(self, header: Mapping[str, Any]) -> None:
+        self._updater.scaling = header.get("scaling", self._updater.scaling)

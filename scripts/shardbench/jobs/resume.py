@@ -1,0 +1,114 @@
+"""The resume job: `first` trains, saves and trains on. In new processes, `second` loads, trains the
+same steps, and compares."""
+
+import dataclasses
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardbench.checkpointing import compare, disk
+from shardbench.checkpointing.direct.checkpointer import DirectWriter
+from shardbench.engines import writers
+from shardbench.errors import RunError
+from shardbench.experiment.resolve import resumed
+from shardbench.jobs import checkpoint, saver
+from shardbench.jobs.rank import Rank
+from shardbench.jobs.train import Trainer
+from shardbench.records import parquet
+
+# On other ranks sums are taken in another order. For the loss, and for each kind of tensor as a
+# share of its norm:
+_TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 2e-2}
+
+
+def _repeatable() -> None:
+    """Some of a GPU's fastest kernels add in any order, so two runs would differ anyway."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _reference(rank: Rank, step: int) -> Path:
+    return saver.root(rank) / f"reference-{step}"
+
+
+def _keep_reference(trainer: Trainer) -> None:
+    """The whole state in a form that other ranks can compare theirs with."""
+    writer = DirectWriter(trainer.engine.source(), compare.MEMORY)
+    writer.save(_reference(trainer.rank, trainer.done), {"step": trainer.done})
+    writer.close()
+
+
+def first(rank: Rank) -> None:
+    _repeatable()
+    settings = rank.settings
+    reshards = settings.resume_ranks_per_node is not None
+    saver.prepare_disk(rank, 5 if reshards else 1)  # two references, and converting takes two
+    trainer = Trainer(rank, saves=True)
+    keep = partial(_keep_reference, trainer) if reshards else lambda: None
+    checkpoint.train_and_save(
+        trainer, [settings.resume_step], until_durable=False, before_save=keep
+    )
+    keep()
+    rank.folder.write_note(f"end{rank.index}", "state", saver.fingerprint(rank, trainer.engine))
+
+
+def second(rank: Rank) -> None:
+    _repeatable()
+    reshards = rank.settings.resume_ranks_per_node is not None
+    step, steps = rank.settings.resume_step, rank.settings.steps
+    rank = dataclasses.replace(rank, settings=resumed(rank.settings), continues=True)
+    trainer = Trainer(rank)
+    writer = writers.create(trainer.engine, rank.settings)
+    (note,) = rank.folder.read_notes("save0" if reshards else f"save{rank.index}")
+    row = note["row"]
+    if reshards:
+        converted: list[bool] = []
+        seconds = rank.time(lambda: converted.append(writer.convert(saver.folder_of(rank, step))))
+        row["convert_seconds"] = seconds if converted[0] else None
+        if rank.first_on_node:
+            disk.make_durable(saver.folder_of(rank, step))  # or it could not be evicted
+    row["load_seconds"] = checkpoint.load_cold(rank, writer, step)
+    if reshards:
+        errors = compare.relative_errors(trainer.engine.source(), _reference(rank, step))
+        unrestored = ", ".join(f"every {kind}" for kind, error in errors.items() if error)
+    else:
+        unrestored = checkpoint.differences(rank, trainer.engine, note["state"])
+    rank.write_table("checkpoints", [row | {"verified": not unrestored}])
+
+    trainer.done = step
+    trainer.log.phase = "resumed"
+    trainer.log.earlier = parquet.read(rank.folder.table("steps"), "steps").to_pylist()
+    trainer.train()
+    trainer.log.write()
+    writer.close()
+    faults = [f"loading step {step} did not restore {unrestored}"] if unrestored else []
+    faults += _compare(
+        rank, trainer, _TOLERANCES[rank.settings.precision] if reshards else 0, steps
+    )
+    rank.barrier()
+    if faults:
+        raise RunError("resume_mismatch", "; ".join(faults))
+
+
+def _compare(rank: Rank, trainer: Trainer, tolerance: float, steps: int) -> list[str]:
+    expected = {row["step"]: row["loss"] for row in trainer.log.earlier}
+    gaps = {row["step"]: abs(row["loss"] - expected[row["step"]]) for row in trainer.log.rows}
+    columns: dict[str, Any] = {"resume_loss_error": max(gaps.values())}
+    faults = [
+        f"the loss of step {n} is off by {gap:.3g}" for n, gap in gaps.items() if gap > tolerance
+    ]
+    del faults[1:]
+    if tolerance:
+        errors = compare.relative_errors(trainer.engine.source(), _reference(rank, steps))
+        columns["resume_state_error"] = max(errors.values())
+        wrong = ", ".join(f"{k} (by {e:.3g})" for k, e in errors.items() if not e <= tolerance)
+    else:
+        (state,) = rank.folder.read_notes(f"end{rank.index}")
+        wrong = checkpoint.differences(rank, trainer.engine, state)
+        columns["resume_state_error"] = None if wrong else 0.0
+    rank.report("resume", columns)
+    return faults + ([f"after step {steps} these differ: {wrong}"] if wrong else [])
