@@ -55,6 +55,23 @@ def test_a_compiled_hugging_face_model(here):
     assert 0 < result.row["eval_peak_device_bytes"] <= result.row["peak_device_bytes"]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"writer": "direct", "compile": True, "checkpoint_memory": "16MiB"},
+        {"writer": "direct", "offload_param": "cpu", "offload_optimizer": "cpu"},
+        {"writer": "direct", "offload_param": "nvme", "offload_optimizer": "nvme"},
+        {"writer": "fast", "offload_optimizer": "nvme"},
+        {"writer": "decoupled"},
+        {"writer": "dcp_async", "engine": "fsdp2"},
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_a_resume_is_bit_exact(here, settings):
+    row = launch(job="resume", **{"precision": "bf16", "compile": False} | settings).row
+    assert (row["status"], row["resume_loss_error"]) == ("ok", 0), row["reason"]
+
+
 def test_the_memory_limit_binds(here):
     row = launch(device_memory_limit="32MiB", compile=False).row
     assert row["status"] == "out_of_memory"

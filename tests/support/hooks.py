@@ -1,6 +1,7 @@
 """Faults and checks that a test installs inside each rank."""
 
 import os
+import shutil
 import time
 import weakref
 from pathlib import Path
@@ -59,6 +60,11 @@ def flip_a_bit(phase):
         content = bytearray(path.read_bytes())
         content[len(content) // 2] ^= 1
         path.write_bytes(content)
+
+
+def keep_the_checkpoint(phase):
+    if phase == "load" and os.environ["RANK"] == "0":
+        shutil.copytree(next(Path("results/scratch").glob("*/step-*")), "kept")
 
 
 def slow_last_rank(_phase):

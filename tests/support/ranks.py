@@ -1,33 +1,34 @@
 """Runs real jobs on ranks that are forked from one warm process, which saves importing torch and
 DeepSpeed each time. The tests in launch/ and workflow/ start their ranks the ordinary way."""
 
+import contextlib
 import multiprocessing
 import os
+import pickle
+import tempfile
 from dataclasses import dataclass
+from functools import cache
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
+from shardbench.experiment.settings import Settings
 from shardbench.launch import node, supervisor
 from shardbench.records import parquet
 from shardbench.records.layout import RunFolder
-from support.experiments import TINY, one_run, run_folder
+from support.experiments import ROOT, TINY, one_run, run_folder
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "shardbench.jobs.__main__",
-        "shardbench.engines.deepspeed.engine",
-        "shardbench.engines.fsdp2",
-        "shardbench.engines.pipeline",
-        "shardbench.engines.tensor",
-        "shardbench.models.hf",
-        "transformers.models.gpt2.modeling_gpt2",
-        "shardbench.checkpointing.dcp",
-        "shardbench.direct",
-        "torch._dynamo",
-        "pandas",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["support.warm"])
+
+
+@cache
+def _start_server():
+    """It does not get this process's sys.path."""
+    paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        forkserver.ensure_running()
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Result:
 
 def measure(job="train", *, before=None, **settings):
     """Each rank first calls `before`, a function from support.hooks, with the phase's name."""
+    _start_server()
     tiny = {key: value for key, value in TINY.items() if key != "steps" or "epochs" not in settings}
     folder = run_folder(one_run(job, **(tiny | settings)))
 
@@ -99,3 +101,41 @@ def _rank(folder, phase, environment, index, directory, before):
     if before:
         before(phase)
     main(str(folder.settings), phase)
+
+
+def call(function, *arguments, ranks=1, exits=None):
+    """What a function of a module in support/ returns on each rank of a gloo group."""
+    _start_server()
+    with contextlib.ExitStack() as stack:
+        out, port = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            supervisor._reserve_port(stack),
+        )
+        shared = node._environment(
+            Settings(ranks_per_node=ranks, device="cpu"),
+            0,
+            node.Rendezvous(host="127.0.0.1", ports=[], cores=1),
+            port,
+        )
+        processes = [
+            _CONTEXT.Process(target=_call, args=(function, arguments, shared, n, os.getcwd(), out))
+            for n in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+            stack.callback(process.kill)
+        for process in processes:
+            process.join(120)
+        assert [process.exitcode for process in processes] == (exits or [0] * ranks)
+        return [pickle.loads(path.read_bytes()) for path in sorted(out.iterdir())]
+
+
+def _call(function, arguments, environment, index, directory, out):
+    import torch
+
+    os.chdir(directory)
+    os.environ.update(environment, RANK=str(index), LOCAL_RANK=str(index))
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo")
+    (out / str(index)).write_bytes(pickle.dumps(function(*arguments)))
+    os._exit(0)

@@ -90,7 +90,7 @@ def _deepspeed(checkpoint: Checkpoint, folder: Path) -> None:
             tensor = checkpoint.tensors([name], kind)[name]
             torch.save({"param": tensor}, own / f"{'fp32' if kind == WEIGHT else kind}.pt")
         if "step" in entry["scalars"]:
-            step = int(entry["scalars"]["step"])
+            step = entry["scalars"]["step"]
             torch.save(step, own / "step.pt")
     version = metadata.version("deepspeed")
     optimizer = {

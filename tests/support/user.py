@@ -1,0 +1,104 @@
+"""Somebody's own DeepSpeed training, with none of our models, engines or jobs."""
+
+import deepspeed
+import torch
+from torch import nn
+
+from shardbench.direct import attach
+from support import toy
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(7, 33).requires_grad_(False)
+        self.norm = nn.LayerNorm(33)
+        self.first, self.second, self.last = nn.Linear(33, 33), nn.Linear(33, 33), nn.Linear(33, 1)
+        self.second.weight = self.first.weight
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.calls += 1
+        hidden = self.second(self.first(self.norm(self.frozen(inputs))).tanh())
+        return (self.last(hidden) - inputs[:, :1] - self.calls / 100).square().mean()
+
+
+def engine(stage, seed=0, plain=False, **config):
+    """`plain` has one group of parameters and none frozen, as the universal format needs."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    torch.manual_seed(seed)
+    model = Net().requires_grad_() if plain else Net()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in trained if p.dim() == n], "lr": n / 100} for n in (1, 2)]
+    optimizer = torch.optim.AdamW(trained if plain else groups, lr=0.01)
+    config = {"train_batch_size": 12, "zero_optimization": {"stage": stage}} | config
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.5)
+    return deepspeed.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
+    )[0]
+
+
+def train(engine, until):
+    losses = []
+    while engine.global_steps < until:
+        batch = torch.randn(12, 7, generator=torch.Generator().manual_seed(engine.global_steps))
+        loss = engine(
+            batch.chunk(engine.world_size)[engine.global_rank].to(engine.get_data_types()[0])
+        )
+        engine.backward(loss)
+        engine.step()
+        torch.distributed.all_reduce(total := loss.detach().float())
+        losses.append(total.item() / engine.world_size)
+    return losses
+
+
+def save_midway(stage, options):
+    """Returns the losses after the save."""
+    own = engine(stage, **options)
+    saver = attach(own, memory="1MiB")
+    assert own.load_checkpoint("saves") == (None, None)
+    train(own, 3)
+    own.save_checkpoint("saves", client_state={"epoch": (1, 2)})
+    losses = train(own, 6)
+    saver.wait()
+    return losses
+
+
+def go_on(stage, options, folder="saves", attached=True):
+    own = engine(stage, seed=1, **options)
+    if attached:
+        attach(own)
+        torch.load = None  # nothing is unpickled
+    _, client = own.load_checkpoint(folder)
+    assert (own.global_steps, client["epoch"]) == (3, (1, 2))
+    return train(own, 6)
+
+
+def stock_then_attached():
+    own = engine(2)
+    train(own, 3)
+    own.save_checkpoint("saves")
+    attach(own, keep=1)
+    first = train(own, 5)
+    own.load_checkpoint("saves")
+    for tag, latest in (("kept", False), ("a", True), ("b", True), ("last", False)):
+        own.save_checkpoint("saves", tag, save_latest=latest)
+    return first, train(own, 5), own.load_checkpoint("saves")[0]
+
+
+def train_until_killed(call):
+    """Goes on from the last checkpoint, and saves after every step."""
+    own = engine(3)
+    saver = attach(own, keep=1)
+    own.load_checkpoint("saves")
+    start, losses = own.global_steps, []
+    if call is not None and own.global_rank == 0:
+        toy.die_at_call(call)
+    try:
+        while own.global_steps < 20:
+            losses += train(own, own.global_steps + 1)
+            own.save_checkpoint("saves")
+        saver.wait()
+    except RuntimeError:
+        assert call is not None  # its peer has died
+    return start, losses

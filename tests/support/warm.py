@@ -1,0 +1,23 @@
+"""What the process that ranks are forked from does once, so that each rank need not."""
+
+import gc
+import importlib
+
+for name in (
+    "shardbench.jobs.__main__",
+    "shardbench.engines.deepspeed.engine",
+    "shardbench.engines.fsdp2",
+    "shardbench.engines.pipeline",
+    "shardbench.engines.tensor",
+    "shardbench.checkpointing.dcp",
+    "shardbench.direct",
+    "shardbench.models.hf",
+    "transformers.models.gpt2.modeling_gpt2",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.module_inject.auto_ep_layer",
+    "pandas",
+):
+    importlib.import_module(name)
+assert importlib.import_module("deepspeed.ops").__compatible_ops__  # it probes on first use
+gc.freeze()
