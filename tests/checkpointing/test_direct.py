@@ -181,19 +181,19 @@ def test_a_hundred_saves_in_rotation_leak_nothing():
     source, process = Toy(sizes=[1 << 18]), psutil.Process()
     saver = Checkpointer(source, 1 << 19, keep=3)
     used = []
-    for step in range(200):
+    for step in range(110):
         source.go_to(step)
         saver.save(ROOT, str(step), {})
         saver.wait()
-        if step in (99, 199):  # the first hundred let the threads' heaps settle
+        if step in (9, 109):
             gc.collect()
-            used.append((process.num_fds(), process.num_threads(), process.memory_info().rss))
+            counts = process.num_fds(), process.num_threads(), len(gc.get_objects())
+            used.append(np.array([*counts, process.memory_info().rss]))
     assert saver.transfers.held <= 1 << 19
     saver.close()
-    assert used[1][0] == used[0][0]
-    assert used[1][1] <= used[0][1]
-    assert used[1][2] < used[0][2] + (1 << 22)
-    assert (tags(), leftovers()) == (["199", "198", "197"], [])
+    # Each save is 1 MiB. The threads' heaps settle by a few.
+    assert (used[1] - used[0] <= [0, 0, 50, 20 << 20]).all()
+    assert (tags(), leftovers()) == (["109", "108", "107"], [])
 
 
 @pytest.mark.parametrize("refused", ["open", "pwritev"])

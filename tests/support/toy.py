@@ -27,6 +27,7 @@ class Toy:
 
     def __init__(self, step=0, sizes=(30_001, 1, 7_000)):
         self.tensors = {f"w{n}": torch.empty(size) for n, size in enumerate(sizes)}
+        self.copy = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.go_to(step)
 
     def go_to(self, step):
@@ -39,8 +40,7 @@ class Toy:
         return self.step == step and all(map(torch.equal, self.tensors.values(), expected))
 
     def units(self):
-        copy = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return (state.whole(*item)._replace(copy=copy) for item in self.tensors.items())
+        return (state.whole(*item)._replace(copy=self.copy) for item in self.tensors.items())
 
     def units_to_fill(self):
         yield list(self.units())

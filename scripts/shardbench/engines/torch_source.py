@@ -17,11 +17,12 @@ class TorchSource:
 
     def __init__(self, model: nn.Module, updater: Updater, dealt: bool) -> None:
         """With `dealt`, a rank's shard is no consecutive part of a tensor, so it is named apart."""
+        self._place = dist.get_rank(), dist.get_world_size()
         self.device = updater.device
         self._names, self._updater, self._dealt = Names(model), updater, dealt
 
     def _unit(self, parameter: Tensor, master: Tensor, copies: int) -> Unit:
-        rank, ranks, optimizer = dist.get_rank(), dist.get_world_size(), self._updater.optimizer
+        rank, ranks, optimizer = *self._place, self._updater.optimizer
         if copies > 1:  # on all ranks, or at both ends of a pipeline
             spans = self._names.spans(parameter, 0, master.numel(), 0)
             return Unit(master, spans, optimizer, (min(rank, copies - 1), copies))
