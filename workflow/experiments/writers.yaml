@@ -9,6 +9,7 @@ defaults:
   micro_batch: 8
   accumulation: 4
   precision: bf16
+  compile: false
   device: cuda
   lr: 1e-4
 studies:
