@@ -213,6 +213,12 @@ def test_where_direct_io_is_refused_it_writes_buffered(refused):
     assert (saver.last.direct, toy.load()) == (False, (7, []))
 
 
+def test_the_first_format_loads():
+    source = Toy(sizes=(1500, 1))
+    Checkpointer(source).load(Path(__file__).with_name("format-1"))
+    assert source.is_at(5)
+
+
 def test_another_model_or_a_later_format_is_refused_without_falling_back():
     toy.save(1)
     for sizes, message in (

@@ -71,9 +71,52 @@ def engines():
         yield row(name, *speeds(run), "yes" if run["exact"] else "no")
 
 
+def saves(writer):
+    """The writer's run, and the medians of its saves."""
+    (run,) = (run for run in study("writers", "writers") if run["writer"] == writer)
+    own = reference("writers").checkpoints.set_index("run_id").loc[[run["run_id"]]]
+    return run, own.median(numeric_only=True)
+
+
+def share_of_disk(writer, column, link):
+    ceiling = cells.disk_ceiling(reference("writers"), saves("direct")[0], link)
+    save = saves(writer)[1]
+    return f"{save['bytes'] / save[column] / ceiling:.0%}"
+
+
+def writers():
+    for writer in ("direct", "dcp_async", "dcp", "python", "torch", "decoupled", "fast"):
+        save = saves(writer)[1]
+        yield row(
+            writer,
+            f"{save['stall_seconds']:.{3 if writer == 'direct' else 1}f}",
+            f"{save['durable_seconds']:.1f}",
+            share_of_disk(writer, "durable_seconds", "disk_write"),
+            f"{save['load_seconds']:.1f}",
+            share_of_disk(writer, "load_seconds", "disk_read"),
+        )
+    yield row("mock", f"{saves('mock')[1]['stall_seconds']:.1f}", "", "", "", "")
+    run = saves("direct")[0]
+    write, read = (
+        cells.disk_ceiling(reference("writers"), run, f"disk_{w}") for w in ("write", "read")
+    )
+    yield f"writes {write / 1e9:.2f} GB/s and reads {read / 1e9:.2f} GB/s"
+    yield f"{run['saving_step_seconds'] / run['step_seconds_mean'] - 1:.1%} slower"
+    yield f"{gib(run['writer_host_bytes'])} GiB of buffers took {run['writer_setup_seconds']:.1f} s"
+
+
+def workloads():
+    (lm,), (pairs,), (masked,) = reference("workloads").studies().values()
+    yield f"perplexity {lm['eval_perplexity']:.3f} over {lm['eval_samples']} windows"
+    yield f"accuracy {pairs['eval_accuracy']:.1%} and F1 {pairs['eval_f1']:.1%}"
+    first = reference("workloads").steps.set_index("run_id")["loss"][masked["run_id"]].iloc[0]
+    yield f"from {first:.2f} to {masked['final_loss']:.2f}, and is {masked['eval_loss']:.2f}"
+
+
 def lines():
-    return [line for part in (tuning, ceilings, engines) for line in part()]
+    return [line for part in (tuning, ceilings, engines, writers, workloads) for line in part()]
 
 
 def headlines():
-    return [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
+    ratios = [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
+    return [*ratios, share_of_disk("direct", "durable_seconds", "disk_write")]

@@ -16,7 +16,7 @@ def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
 
     kept = [name for name in rows[0] if groups([name]) > 1]
     wanted = groups(kept)
-    always = {"engine"}  # its own settings would tell it apart, but not name it
+    always = {"engine", "writer"}  # their own settings would tell them apart, but not name them
     for name in sorted(kept, key=lambda name: "." in name or name in _DERIVED)[::-1]:
         fewer = [other for other in kept if other != name]
         if name not in always and groups(fewer) == wanted:

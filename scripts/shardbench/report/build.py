@@ -19,6 +19,7 @@ FIGURES: list[tuple[str, str, Draw]] = [  # job, name, function
     ("train", "throughput", throughput.draw),
     ("train", "evaluation", throughput.draw_evaluation),
     ("checkpoint", "checkpoint-bandwidth", checkpoints.draw),
+    ("resume", "checkpoint-bandwidth", checkpoints.draw),
     ("probe", "link-bandwidth", links.draw),
 ]
 
@@ -33,6 +34,8 @@ _COLUMNS = [  # heading, column, unit
     ("perplexity", "eval_perplexity", 1),
     ("accuracy, %", "eval_accuracy", 0.01),
     ("F1, %", "eval_f1", 0.01),
+    ("step beside a save, s", "saving_step_seconds", 1),
+    ("loss error after resuming", "resume_loss_error", 1),
 ]
 
 

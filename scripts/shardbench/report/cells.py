@@ -7,7 +7,7 @@ from typing import cast
 import pandas as pd
 
 from shardbench.experiment.labels import distinguishing
-from shardbench.experiment.settings import ENGINE_OF
+from shardbench.experiment.settings import ENGINE_OF, WRITERS_OF
 from shardbench.records.schemas import SETTINGS
 from shardbench.report.tables import Row, Tables
 
@@ -53,8 +53,10 @@ class Cell:
 
 def cells(runs: list[Row]) -> list[Cell]:
     keys = [{name: run[name] for name in (*_SETTINGS, *_HARDWARE)} for run in runs]
-    for key in keys:  # a run stored before the setting existed
+    for key in keys:  # a run stored before these settings existed
         key["offload_method"] = key["offload_method"] or ("plain" if key["deepspeed"] else None)
+        if key["writer"] == "torch":
+            key.update({n: True for n in ("checkpoint_zip", "repair_resume") if key[n] is None})
     _borrow_unknowns(runs, keys)
     axes = distinguishing(keys)
     groups: dict[tuple[object, ...], list[Row]] = {}
@@ -65,6 +67,7 @@ def cells(runs: list[Row]) -> list[Cell]:
 
 def _label(axes: list[str], values: tuple[object, ...], run: Row) -> str:
     label = ", ".join(filter(None, map(_name, axes, values))) or run["model"] or ""
+    label += " (serialises only)" * (run["writer"] == "mock")
     return label + INEXACT * (run["exact"] is False)
 
 
@@ -85,13 +88,18 @@ def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:
 
 
 def _name(axis: str, value: object) -> str:
-    if value is None and axis in ENGINE_OF:
-        return ""  # another engine's setting
+    if value is None and axis in (*ENGINE_OF, *WRITERS_OF):
+        return ""  # another engine's or writer's setting
     if axis == "offload_method":
         return "" if value == "plain" else str(value)
-    if axis in ("model", "engine", "precision", "device_name"):
+    if axis in ("model", "engine", "precision", "device_name", "writer"):
         return str(value)
-    if axis in ("device_memory_limit", "probe_bytes") and isinstance(value, int):
+    if axis in (
+        "device_memory_limit",
+        "probe_bytes",
+        "writer_buffer",
+        "checkpoint_memory",
+    ) and isinstance(value, int):
         value = f"{value / 2**30:.3g} GiB"
     return f"{axis}={str(value).lower() if isinstance(value, bool | None) else value}"
 

@@ -42,11 +42,11 @@ def collect(report: Path) -> None:
         folder = RunFolder.of(report.parent.parent, run_id)
         if folder.record.exists():
             (row,) = parquet.read(folder.record, "runs").to_pylist()
-            for name, tables in parts.items():
-                if folder.table(name).exists():
-                    tables.append(parquet.read(folder.table(name), name))
         else:
             row = summary.base_row(folder.read_run(), "failed", NO_RECORD)
+        for name, tables in parts.items():  # a run that was cut off keeps what it had measured
+            if folder.table(name).exists():
+                tables.append(parquet.read(folder.table(name), name))
         rows.append(row | {"study": names[0], "studies": names})
     for name, tables in parts.items():
         parquet.write(report / f"{name}.parquet", pa.concat_tables(tables).combine_chunks())

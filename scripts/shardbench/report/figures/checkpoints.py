@@ -17,7 +17,7 @@ def draw(study: str, cells: list[Cell], tables: Tables) -> Figure:
         (read, "load_seconds", "disk_read", "cold load"),
     ):
         limits = [disk_ceiling(tables, cell.example, link) for cell in cells]
-        rates = [list(rows["bytes"] / rows[column] / 1e9) for rows in saves]
+        rates = [list((rows["bytes"] / rows[column] / 1e9).dropna()) for rows in saves]
         note = "" if any(limits) else "\n(no matching probe)"
         drawing.bars(axes, cells, rates, f"{name}, GB/s{note}")
         drawing.ceilings(axes, [limit and limit / 1e9 for limit in limits], link.replace("_", " "))
