@@ -31,6 +31,16 @@ def test_every_setting_preset_and_column_is_described():
             assert f"`{name}`" in page("docs/results.md")
 
 
+@pytest.mark.needs("hub")
+@pytest.mark.parametrize("name", ["engines", "mobius", "resume", "writers", "zero3-tuning"])
+def test_the_shipped_benchmarks_can_be_planned(here, name):
+    (here / "data/wikitext-2").mkdir(parents=True)
+    for split in ("valid", "test"):
+        (here / f"data/wikitext-2/{split}.txt").write_text("Some text. " * 7000)
+    runs = load(page(f"workflow/experiments/{name}.yaml")).runs.values()
+    assert [run.unsupported for run in runs] == [None] * len(runs)
+
+
 @pytest.mark.parametrize(("name", "runs"), [("README.md", 14), ("docs/experiments.md", 18)])
 def test_the_examples_are_valid(here, name, runs):
     assert len(load(re.search(r"```yaml\n(.*?)```", page(name), re.DOTALL)[1]).runs) == runs

@@ -3,9 +3,10 @@
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -41,6 +42,17 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def remembered(kind: str, key: object, compute: Callable[[], object]) -> Any:
+    """A JSON value that is slow to compute, from the user's cache if it is there."""
+    path = user_cache(kind) / f"{digest_value(key)}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    value = compute()
+    with suppress(OSError):
+        write_text(path, json.dumps(value))
+    return value
 
 
 def digest_value(value: object) -> str:

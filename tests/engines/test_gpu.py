@@ -72,6 +72,17 @@ def test_a_resume_is_bit_exact(here, settings):
     assert (row["status"], row["resume_loss_error"]) == ("ok", 0), row["reason"]
 
 
+@pytest.mark.parametrize("clip", [0, 0.5])
+def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, clip):
+    settings = {"engine": "mobius", "device_memory_limit": "128MiB", "compile": False}
+    results = [launch(steps=20, lr=1e-4, clip=clip, **settings) for _ in range(3)]
+    expected = plain.losses(results[0].folder.read_run(), "cuda")
+    for result in results:
+        assert result.row["bytes_to_host"] > 0, result.row["reason"]
+        assert result.row["final_loss"] == pytest.approx(expected[-1], abs=1e-5)
+    assert results[-1].losses == pytest.approx(expected, abs=1e-5)
+
+
 def test_the_memory_limit_binds(here):
     row = launch(device_memory_limit="32MiB", compile=False).row
     assert row["status"] == "out_of_memory"

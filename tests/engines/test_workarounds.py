@@ -20,3 +20,13 @@ def test_stage_0_still_takes_a_dummy_step(here):
 def test_a_lock_left_by_a_killed_build_does_not_hang_the_next_run(here):
     row = measure(steps=1, offload_optimizer="nvme", before=hooks.leave_a_build_lock).row
     assert row["status"] == "ok", row["reason"]
+
+
+@pytest.mark.needs("libaio")
+@pytest.mark.parametrize(
+    "before", [hooks.leave_the_fast_writer_alone, hooks.let_every_rank_write_shared_state]
+)
+def test_the_fast_writer_still_needs_help(here, before):
+    assert (
+        measure("checkpoint", writer="fast", zero_stage=1, before=before).row["status"] == "failed"
+    )

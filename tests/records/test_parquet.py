@@ -72,7 +72,8 @@ def test_stored_results_open_whole(name):
 
 
 def test_recomputation_counts_for_hfu_and_never_for_mfu():
-    steps = [{"step": 1, "warmup": False, "skipped": False, "seconds": 1.0, "loss": 1.0}]
+    steps = [dict.fromkeys(("warmup", "skipped", "saving"), False)]
+    steps[0] |= {"step": 1, "phase": "train", "seconds": 1.0, "loss": 1.0}
     kept, redone = (summary.speeds(Settings(recompute=r), steps, 1.0) for r in (False, True))
     assert kept["mfu"] == kept["hfu"] == redone["mfu"] == kept["tflops_per_device"]
     assert 1.25 < redone["hfu"] / redone["mfu"] < 4 / 3

@@ -125,6 +125,18 @@ def allow_dummy_step(_phase):
     workarounds.skip_dummy_step = lambda: None
 
 
+def leave_the_fast_writer_alone(_phase):
+    from shardbench.engines.deepspeed import workarounds
+
+    workarounds.let_fast_writer_run_on_a_cpu = lambda: None
+
+
+def let_every_rank_write_shared_state(_phase):
+    from shardbench.engines.deepspeed import workarounds
+
+    workarounds.one_writer_for_shared_state = lambda _: None
+
+
 def allow_shared_memory_operator(_phase):
     import deepspeed
     from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
@@ -149,3 +161,7 @@ def leave_a_build_lock(_phase):
 
 def hide_gpus(_phase):
     torch.cuda.device_count = lambda: 0
+
+
+def shrink_host_memory(_phase):
+    os.environ["SLURM_MEM_PER_NODE"] = "1"

@@ -119,4 +119,5 @@ def lines():
 
 def headlines():
     ratios = [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
-    return [*ratios, share_of_disk("direct", "durable_seconds", "disk_write")]
+    times = (("direct", "durable"), ("torch", "stall"), ("torch", "durable"))
+    return ratios + [f"{saves(writer)[1][f'{kind}_seconds']:.1f} s" for writer, kind in times]

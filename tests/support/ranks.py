@@ -36,6 +36,11 @@ class Result:
     folder: RunFolder
     row: dict
 
+    @classmethod
+    def of(cls, folder):
+        (row,) = parquet.read(folder.record, "runs").to_pylist()
+        return cls(folder, row)
+
     def table(self, name):
         return parquet.read(self.folder.table(name), name).to_pandas()
 
@@ -76,14 +81,14 @@ def measure(job="train", *, before=None, **settings):
         mock.patch.object(supervisor, "_run_nodes", run_nodes),
     ):
         supervisor.measure(folder, 1)
-    (row,) = parquet.read(folder.record, "runs").to_pylist()
-    return Result(folder, row)
+    return Result.of(folder)
 
 
 def launch(job="train", **settings):
     """Through the ordinary launcher, so on ranks that have imported nothing."""
     folder = run_folder(one_run(job, **settings))
-    return Result(folder, supervisor.measure(folder, 2))
+    supervisor.measure(folder, 2)
+    return Result.of(folder)
 
 
 def _failed(ranks):

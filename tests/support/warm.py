@@ -11,6 +11,7 @@ for name in (
     "shardbench.engines.tensor",
     "shardbench.checkpointing.dcp",
     "shardbench.direct",
+    "shardbench.mobius",
     "shardbench.models.hf",
     "transformers.models.gpt2.modeling_gpt2",
     "deepspeed.runtime.zero.muon.muon_optimizer",

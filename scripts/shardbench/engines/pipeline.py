@@ -14,7 +14,6 @@ from shardbench.engines.updater import Updater
 from shardbench.experiment import costs
 from shardbench.experiment.settings import Settings
 from shardbench.models import factory
-from shardbench.models.base import Network
 from shardbench.models.weights import Weights
 
 _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
@@ -35,10 +34,10 @@ def stage_layers(settings: Settings) -> list[range]:
 class _Part(nn.Module):
     """One stage's modules. The head runs as the schedule's loss function."""
 
-    def __init__(self, model: Network, names: list[str]) -> None:
+    def __init__(self, body: list[nn.Module], head: nn.Module | None) -> None:
         super().__init__()
-        self.body = nn.Sequential(*(model.get_submodule(n) for n in names if n != "head"))
-        self.head = model.head if "head" in names else None
+        self.body = nn.Sequential(*body)
+        self.head = head
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden: Tensor = self.body(inputs)
@@ -66,17 +65,19 @@ class PipelineEngine(TorchEngine):
     def __init__(self, setup: Setup) -> None:
         settings, device, rank = setup.settings, setup.device, dist.get_rank()
         first, last = rank == 0, rank == settings.ranks - 1
-        names = [f"blocks.{layer}" for layer in stage_layers(settings)[rank]]
-        names = ["embedding"] * first + names + ["head"] * last
         self._model = model = factory.outline(settings, device)
-        self.network = self._part = _Part(model, names)
-        Weights(settings, model, device).fill(self._part, factory.DTYPES[settings.precision])
+        embedding, *blocks, head = model.layers()
+        body = [embedding] * first + [blocks[layer] for layer in stage_layers(settings)[rank]]
+        self.network = self._part = _Part(body, head if last else None)
+        weights = Weights(settings, model, device)
+        weights.fill(self._part, factory.DTYPES[settings.precision])
+        weights.fill_buffers()
         self._tied = None
-        tied = model.get_parameter(factory.TOKENS) is model.get_parameter(factory.LOGITS)
+        tied = set(embedding.parameters()) & set(head.parameters())
         if tied and settings.ranks > 1:  # each end holds a copy of the table
             self._ends = dist.new_group([0, settings.ranks - 1])
             if first or last:
-                self._tied = model.get_parameter(factory.TOKENS)
+                (self._tied,) = tied
         self._updater = Updater(
             setup, {p: 2 if p is self._tied else 1 for p in self._part.parameters()}
         )
@@ -93,7 +94,7 @@ class PipelineEngine(TorchEngine):
         assert self._part.head is not None
         loss: Tensor = self._part.head(hidden, targets)
         self._stage.mark("forward")
-        share = self._updater.loss_scale / self._micro_batches
+        share = self._updater.scale.value / self._micro_batches
         return loss * share if self._part.training else loss
 
     def _run(
@@ -124,7 +125,7 @@ class PipelineEngine(TorchEngine):
         mark("backward")
         # Only the last stage knows the loss, and the log takes the mean over ranks.
         scaled = sum((loss.detach() for loss in losses), torch.zeros((), device=device))
-        update = self._updater.step(scaled * stage.num_stages / self._updater.loss_scale, lr)
+        update = self._updater.step(scaled * stage.num_stages / self._updater.scale.value, lr)
         mark("optimizer")
         return update
 

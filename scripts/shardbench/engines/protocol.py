@@ -68,6 +68,9 @@ class Engine(Protocol):
     def in_force(self) -> dict[str, object]:
         """Columns of the run's row, read back from the engine. Settings among them are checked."""
 
+    def findings(self, folder: Path) -> dict[str, object]:
+        """Columns that only this engine measures, after training. Files may go in `folder`."""
+
     def source(self) -> Source:
         """Its state, for a checkpoint writer."""
 

@@ -1,6 +1,7 @@
 """What torch's engines share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class TorchEngine:
         for batch in batches:
             loss = self.network(*batch)
             mark("forward")
-            (loss * (self._updater.loss_scale / len(batches))).backward()
+            (loss * (self._updater.scale.value / len(batches))).backward()
             mark("backward")
             losses.append(loss.detach())
         update = self._updater.step(torch.stack(losses).mean(), lr)
@@ -39,6 +40,9 @@ class TorchEngine:
     def _whole_model(self) -> nn.Module:
         return self.network
 
+    def findings(self, folder: Path) -> dict[str, object]:
+        return {}
+
     def source(self) -> Source:
         return TorchSource(self._whole_model(), self._updater, self._deals_rows)
 
@@ -47,7 +51,7 @@ class TorchEngine:
 
     def state(self) -> Iterator[tuple[str, object]]:
         held = self.holdings()
-        yield "the loss scale", self._updater.scaling
+        yield "the loss scale", self._updater.scale.state
         for kind, tensors in (("weights", held.model), ("optimizer state", held.optimizer)):
             for index, tensor in enumerate(tensors):
                 yield f"{kind} {index}", local(tensor)

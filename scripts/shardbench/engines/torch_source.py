@@ -53,7 +53,7 @@ class TorchSource:
     def header(self) -> dict[str, Any]:
         group = self._updater.optimizer.param_groups[0]
         settings = {key: value for key, value in group.items() if key != "params"}
-        return {"groups": [settings], "scaling": self._updater.scaling}
+        return {"groups": [settings], "scaling": self._updater.scale.state}
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        self._updater.scaling = header.get("scaling", self._updater.scaling)
+        self._updater.scale.restore(header.get("scaling"))

@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardbench.engines.protocol import ADAMW, Holdings, Setup, Update
+from shardbench.engines.scaling import LossScale
 from shardbench.experiment.settings import Settings
-
-_FIRST_SCALE = 2.0**16
-_STEPS_BEFORE_DOUBLING = 1000
 
 
 def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
@@ -35,9 +33,7 @@ class Updater:
         with torch.no_grad():
             self._masters = [local(parameter).detach().float() for parameter in copies]
         self.optimizer = torch_optimizer(self._masters, setup.settings)
-        self._scales = setup.settings.precision == "fp16"
-        self._good_steps = 0
-        self.loss_scale = _FIRST_SCALE if self._scales else 1.0
+        self.scale = LossScale(dynamic=setup.settings.precision == "fp16")
 
     def in_force(self) -> dict[str, object]:
         held = sum(m.numel() / n for m, n in zip(self._masters, self._copies.values(), strict=True))
@@ -49,14 +45,6 @@ class Updater:
             "optimizer": name.lower(),
             "optimizer_class": name,
         }
-
-    @property
-    def scaling(self) -> tuple[float, int]:
-        return self.loss_scale, self._good_steps
-
-    @scaling.setter
-    def scaling(self, state: tuple[float, int]) -> None:
-        self.loss_scale, self._good_steps = state
 
     def masters(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
         """Each parameter, its fp32 master, and its number of copies."""
@@ -88,7 +76,7 @@ class Updater:
             parameter.grad = None
         group = self.optimizer.param_groups[0]
         group["lr"] = lr
-        scale = self.loss_scale
+        scale = self.scale.value
         applied = self._unscale_and_clip(gradients)
         if applied:
             self._apply(gradients)
@@ -106,11 +94,11 @@ class Updater:
     def _unscale_and_clip(self, gradients: list[Tensor]) -> bool:
         """False if the gradients overflowed."""
         clip = self._setup.settings.clip
-        if not clip and not self._scales:
+        if not clip and not self.scale.dynamic:
             return True
-        scale = self.loss_scale
+        scale = self.scale.value
         norm = self._norm(gradients) / scale
-        if self._scales and not self._adapt_scale(bool(norm.isfinite())):
+        if self.scale.dynamic and not self.scale.adapt(bool(norm.isfinite())):
             return False
         factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
         torch._foreach_mul_(gradients, (factor / scale).to(gradients[0]))
@@ -122,14 +110,6 @@ class Updater:
         total = (squares / copies).sum().to(self._setup.device)
         dist.all_reduce(total)
         return total.sqrt()
-
-    def _adapt_scale(self, finite: bool) -> bool:
-        self._good_steps = self._good_steps + 1 if finite else 0
-        if not finite:
-            self.loss_scale = max(1.0, self.loss_scale / 2)
-        elif self._good_steps % _STEPS_BEFORE_DOUBLING == 0:
-            self.loss_scale *= 2
-        return finite
 
 
 def squared_norms(tensors: list[Tensor]) -> Tensor:

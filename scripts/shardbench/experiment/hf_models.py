@@ -4,7 +4,6 @@ import contextlib
 import json
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +13,7 @@ from shardbench.data import hub
 from shardbench.data.sources import Sources
 from shardbench.errors import InputError
 from shardbench.experiment.shapes import HfModel, Shape
-from shardbench.files import PACKAGE, digest_files, digest_value, user_cache, write_text
+from shardbench.files import PACKAGE, digest_files, digest_value, remembered
 
 _WEIGHTS = (
     "model.safetensors",
@@ -38,7 +37,7 @@ def shape(sources: Sources, source: str, pretrained: bool | None) -> Shape:
         raise InputError(f"model: {folder} has no config.json")
     describer = digest_files([PACKAGE / "models" / "describe.py"])
     key = [digest_files([config]), metadata.version("transformers"), describer]
-    sizes = _remembered(key, lambda: _describe(config))
+    sizes = remembered("models", key, lambda: _describe(config))
     weights = [] if pretrained is False else _weights(source, folder)
     if not weights and (pretrained or (pretrained is None and not folder)):
         place = folder or f"the hub's {source}, or the hub cannot be reached"
@@ -84,7 +83,7 @@ def _digest(path: Path) -> Any:
     try:
         stat = path.stat()
         key = [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        return _remembered(key, lambda: digest_files([path]))
+        return remembered("models", key, lambda: digest_files([path]))
     except OSError as error:
         raise InputError(f"model: cannot read {path}: {error.strerror}") from None
 
@@ -96,14 +95,3 @@ def _describe(config: Path) -> Any:
         cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
         raise InputError(f"model: transformers cannot build a causal LM from {config}: {cause}")
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def _remembered(key: object, compute: Callable[[], object]) -> Any:
-    """Both importing transformers and reading all weights are too slow for every plan."""
-    path = user_cache("models") / f"{digest_value(key)}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    value = compute()
-    with contextlib.suppress(OSError):
-        write_text(path, json.dumps(value))
-    return value

@@ -29,6 +29,9 @@ def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
         values["warmup_steps"] = max(0, min(usual, values["steps"] - 1))
     if values["offload_method"] != "plain" and "offload_optimizer" not in given:
         values["offload_optimizer"] = "cpu"
+    for name in ("offload_param", "offload_optimizer"):
+        if engine == "mobius" and values[name] == "cpu":  # it decides that by itself
+            values[name] = "none"
     if "nvme" not in (values["offload_param"], values["offload_optimizer"]):
         values["nvme_dir"] = DEFAULTS.nvme_dir
     usual_save = values["steps"] // 2 if job == "resume" else values["steps"]

@@ -95,10 +95,14 @@ class Settings(BaseModel):
     clip: Annotated[Real, BeforeValidator(_off_is_zero)] = 0.0
     seed: Natural = 0
 
-    engine: Annotated[Literal["deepspeed", "fsdp2", "pipeline", "tensor"], spelled()] = "deepspeed"
+    engine: Annotated[Literal["deepspeed", "fsdp2", "pipeline", "tensor", "mobius"], spelled()] = (
+        "deepspeed"
+    )
     tuned: Switch = True
     zero_stage: Annotated[Natural, AfterValidator(_stage)] = 3
     pipeline_schedule: Annotated[Literal["1f1b", "gpipe"], spelled()] = "1f1b"
+    partition: Annotated[Literal["profiled", "uniform"], spelled()] = "profiled"
+    mapping: Annotated[Literal["cross", "sequential"], spelled()] = "cross"
     offload_param: Place = "none"
     offload_optimizer: Place = "none"
     offload_method: Annotated[
@@ -193,7 +197,9 @@ _NOT_FOR = {
 
 
 ENGINE_OF = dict.fromkeys(("zero_stage", "offload_method", "deepspeed"), "deepspeed") | {
-    "pipeline_schedule": "pipeline"
+    "pipeline_schedule": "pipeline",
+    "partition": "mobius",
+    "mapping": "mobius",
 }
 
 

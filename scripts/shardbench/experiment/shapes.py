@@ -30,6 +30,7 @@ class HfModel(BaseModel, frozen=True):
     head_width: int
     attention_width: int
     """Summed over the blocks."""
+    family: str
     can_recompute: bool
 
 

@@ -3,6 +3,7 @@
 from shardbench.experiment.resolve import resumed
 from shardbench.experiment.settings import DEEPSPEED_WRITERS, Job, Settings
 
+_SPLITTABLE = ("gpt2", "gptj", "llama")  # by models/hf_layers.py
 REFLOW_NEEDS_A_GPU = "reflow needs a GPU"
 
 
@@ -69,10 +70,16 @@ def _by_torch_engine(settings: Settings) -> str | None:
     offloads = {settings.offload_param, settings.offload_optimizer}
     if engine == "fsdp2" and offloads not in ({"none"}, {"cpu"}):
         return "fsdp2 offloads parameters and optimizer together, and only to cpu"
-    if engine != "fsdp2" and offloads != {"none"}:
+    if engine == "mobius" and "nvme" in offloads:
+        return "mobius offloads to host memory only"
+    if engine in ("pipeline", "tensor") and offloads != {"none"}:
         return f"the engine {engine} does not offload"
-    if engine != "fsdp2" and shape.hf:
-        return f"the engine {engine} splits our own models only: use model.arch for the same shape"
+    if engine == "tensor" and shape.hf:
+        return "the engine tensor splits our own models only: use model.arch for the same shape"
+    if engine != "fsdp2" and shape.hf and shape.hf.family not in _SPLITTABLE:
+        return f"the engine {engine} splits {', '.join(_SPLITTABLE)}, and not {shape.hf.family}"
+    if engine == "mobius" and ranks > shape.layers + 2:
+        return f"{shape.layers} layers, the embedding and the head are too few for {ranks} ranks"
     if engine == "pipeline" and ranks > shape.layers:
         return f"{shape.layers} layers are too few for {ranks} pipeline stages"
     heads = shape.kv_heads or shape.heads

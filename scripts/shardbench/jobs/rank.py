@@ -122,9 +122,11 @@ def _device(settings: Settings) -> torch.device:
 
 def report_hardware(rank: Rank) -> None:
     hosts = rank.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    limit = rank.settings.device_memory_limit
     columns: dict[str, object] = {
         "device": rank.device.type,
-        "device_memory_limit": None,
+        # On a CPU nothing enforces it, but mobius plans for it.
+        "device_memory_limit": limit if rank.settings.engine == "mobius" else None,
         "hosts": list(dict.fromkeys(hosts)),
         "backend": dist.get_backend(),
         "threads_per_rank": torch.get_num_threads(),
@@ -136,7 +138,7 @@ def report_hardware(rank: Rank) -> None:
         columns |= {
             "device_name": name,
             "device_bytes": properties.total_memory,
-            "device_memory_limit": rank.settings.device_memory_limit,
+            "device_memory_limit": limit,
             "peak_tflops": peak_tflops(name, rank.settings.precision),
             "cuda_version": torch.version.cuda,
             "nccl_version": ".".join(map(str, torch.cuda.nccl.version())),

@@ -77,6 +77,8 @@ class Trainer:
         self.log.write()
         memory.report_peaks(self.rank)
         self._report_swap()
+        if self.done:
+            self.rank.report("findings", self.engine.findings(self.rank.folder.path))
 
     def measured_step(self, log: StepLog) -> None:
         saving = log.overlaps_a_save()

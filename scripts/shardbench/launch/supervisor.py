@@ -47,6 +47,7 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     if row["status"] == "ok" and run.job != "probe":
         steps = parquet.read(folder.table("steps"), "steps").to_pylist()
         row |= summary.speeds(folder.settings_in_steps(run), steps, row.get("peak_tflops"))
+        row |= summary.own_recomputation(run.settings, row)
         if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
             row["status"] = "diverged"
             row["reason"] = (

@@ -90,6 +90,10 @@ class Network(nn.Module):
     def prepare_blocks(self, recompute: bool, compile_them: bool) -> None:
         raise NotImplementedError
 
+    def layers(self) -> list[nn.Module]:
+        """The same as a sequence: the embedding, the blocks, and a last that takes the targets."""
+        raise NotImplementedError
+
 
 class Model(Network):
     def __init__(self, embedding: nn.Module, blocks: Iterable[Block], head: Head) -> None:
@@ -104,6 +108,9 @@ class Model(Network):
             block.recompute = recompute
             if compile_them:
                 block.compile_compute()
+
+    def layers(self) -> list[nn.Module]:
+        return [self.embedding, *self.blocks, self.head]
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         hidden = self.embedding(inputs)

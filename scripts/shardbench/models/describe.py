@@ -43,6 +43,7 @@ def describe(file: Path) -> dict[str, Any]:
             "other_weights": _matrices(model, config) - inside - head.weight.numel(),
             "head_width": head.weight.shape[1],
             "attention_width": attending * heads * head_size,
+            "family": config.model_type,
             "can_recompute": model.supports_gradient_checkpointing,
         },
     }

@@ -21,7 +21,6 @@ ARCHITECTURES = {
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-TOKENS, LOGITS = "embedding.tokens.weight", "head.logits.weight"
 
 
 def precision_of(module: nn.Module) -> str:

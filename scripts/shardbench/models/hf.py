@@ -12,6 +12,7 @@ from shardbench.errors import RunError
 from shardbench.experiment.costs import CLASSES
 from shardbench.experiment.shapes import HfModel
 from shardbench.files import digest_value
+from shardbench.models import hf_layers
 from shardbench.models.base import Head, Network, compiled
 
 _PREFIX = "inner."
@@ -69,6 +70,9 @@ class HfNetwork(Network):
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
         for block in self.blocks if compile_them else []:
             block.forward = compiled(block.forward)
+
+    def layers(self) -> list[nn.Module]:
+        return hf_layers.split(self.inner, self.blocks, self.head)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         model = self.inner.base_model if self._classifies else self.inner

@@ -48,7 +48,7 @@ SETTINGS = _columns("""
     text: engine
     bool: tuned
     int: zero_stage
-    text: pipeline_schedule offload_param offload_optimizer offload_method
+    text: pipeline_schedule partition mapping offload_param offload_optimizer offload_method
     int: device_memory_limit
     text: deepspeed writer
     bool: checkpoint_zip
@@ -84,7 +84,8 @@ MEASURED = _columns("""
     real: eval_tokens_per_second eval_tflops_per_device eval_mfu
     int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
     real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
-    int: writer_host_bytes
+    int: writer_host_bytes bytes_to_device bytes_to_host
+    real: stalled_seconds predicted_step_seconds recomputed_share
 """)
 
 _PROVENANCE = _columns("""
@@ -94,7 +95,7 @@ _PROVENANCE = _columns("""
     int: device_bytes
     text: cpu_name
     int: threads_per_rank host_bytes
-    text: filesystem writer_io backend optimizer_class deepspeed_config
+    text: filesystem writer_io backend optimizer_class deepspeed_config mobius_plan
     text: data_digest eval_data_digest model_digest
     text: shardbench_version commit code_fingerprint
     text: python_version torch_version deepspeed_version transformers_version

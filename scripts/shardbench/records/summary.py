@@ -76,6 +76,14 @@ def speeds(settings: Settings, steps: Sequence[Step], peak_tflops: float | None)
     return summary
 
 
+def own_recomputation(settings: Settings, row: Mapping[str, Any]) -> dict[str, Any]:
+    """`hfu` for an engine that decides by itself how many of the blocks it recomputes."""
+    if row.get("recomputed_share") is None or row.get("mfu") is None:
+        return {}
+    again = row["recomputed_share"] * costs.block_flops(settings.model, settings.seq_len)
+    return {"hfu": row["mfu"] * (1 + again / _flops(settings))}
+
+
 def _training(
     settings: Settings, steps: Sequence[Step], peak_tflops: float | None
 ) -> dict[str, Any]:

@@ -66,9 +66,9 @@ def cells(runs: list[Row]) -> list[Cell]:
 
 
 def _label(axes: list[str], values: tuple[object, ...], run: Row) -> str:
-    label = ", ".join(filter(None, map(_name, axes, values))) or run["model"] or ""
-    label += " (serialises only)" * (run["writer"] == "mock")
-    return label + INEXACT * (run["exact"] is False)
+    label = ", ".join(filter(None, map(_name, axes, values))) or str(run["model"] or "")
+    label += " (serialises only)" if run["writer"] == "mock" else ""
+    return label + (INEXACT if run["exact"] is False else "")
 
 
 def _borrow_unknowns(runs: list[Row], keys: list[Row]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import queue
 import threading
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from shardbench.checkpointing import pinned
 from shardbench.errors import CheckpointError
 
 ALIGNMENT = 1 << 12
@@ -64,16 +64,7 @@ class Transfers:
             self._free.put(self._allocate())
 
     def _allocate(self) -> Buffer:
-        memory = mmap.mmap(-1, self.chunk, mmap.MAP_PRIVATE)  # so aligned for direct I/O
-        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
-            with contextlib.suppress(OSError):
-                memory.madvise(advice)
-        tensor = torch.frombuffer(memory, dtype=torch.uint8).zero_()
-        if self._stream:
-            torch.cuda.check_error(
-                int(_cudart().cudaHostRegister(tensor.data_ptr(), self.chunk, 1))
-            )
-        self._all.append(Buffer(memoryview(memory), tensor))
+        self._all.append(Buffer(*pinned.allocate(self.chunk, self.device)))
         return self._all[-1]
 
     def take(self, most: int | None = None) -> Buffer:
@@ -132,13 +123,9 @@ class Transfers:
     def close(self) -> None:
         for _ in range(THREADS):
             self._tasks.put(None)
-        for buffer in self._all if self._stream else []:
-            _cudart().cudaHostUnregister(buffer.tensor.data_ptr())
+        for buffer in self._all:
+            pinned.release(buffer.tensor, self.device)
         self._all, self._free = [], queue.LifoQueue()
-
-
-def _cudart() -> Any:
-    return torch.cuda.cudart()
 
 
 class File:

@@ -1,6 +1,7 @@
 """The engine itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import deepspeed
 import torch
@@ -92,6 +93,9 @@ class DeepSpeedEngine:
 
     def in_force(self) -> dict[str, object]:
         return readback.columns(self.inner)
+
+    def findings(self, folder: Path) -> dict[str, object]:
+        return {}
 
     def source(self) -> Source:
         return DeepSpeedSource(self.inner)

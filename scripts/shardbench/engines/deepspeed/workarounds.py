@@ -1,6 +1,7 @@
 """Every place where we reach into DeepSpeed to avoid a fault.
 
-Each has a test in tests/engines/test_workarounds.py that fails once the fault is gone.
+Each has a test that fails once the fault is gone, in tests/engines/test_workarounds.py or, for
+loading, tests/jobs/test_resume.py.
 """
 
 import os

@@ -9,17 +9,23 @@ from shardbench.report.figures import drawing
 from shardbench.report.tables import Tables
 
 
+def _seconds(cell: Cell, tables: Tables) -> list[float]:
+    cycle = cycle_of(cell.example["offload_method"])
+    return [s for steps in cell.steps(tables.steps) for s in summary.step_samples(steps, cycle)]
+
+
+def draw_step_time(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
+    if all(cell.example["steps"] == 0 for cell in cells):
+        return None
+    figure, (axes,) = drawing.bar_canvas(f"{study}: step time", cells, 1)
+    drawing.bars(axes, cells, [_seconds(cell, tables) for cell in cells], "seconds for a step")
+    return figure
+
+
 def draw(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
     if all(cell.example["steps"] == 0 for cell in cells):
         return None
-    rates = [
-        [
-            cell.example["tokens_per_step"] / seconds
-            for steps in cell.steps(tables.steps)
-            for seconds in summary.step_samples(steps, cycle_of(cell.example["offload_method"]))
-        ]
-        for cell in cells
-    ]
+    rates = [[c.example["tokens_per_step"] / s for s in _seconds(c, tables)] for c in cells]
     return _draw(f"{study}: training throughput", cells, tables, rates, 1)
 
 

@@ -1,0 +1,48 @@
+"""Hands activations and their gradients from stage to stage."""
+
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardbench.engines.mobius.planning import Layout
+
+
+class Exchange:
+    def __init__(self, layout: Layout, rank: int, device: torch.device) -> None:
+        self._layout, self._rank, self._device = layout, rank, device
+        self._local: deque[Tensor] = deque()
+        self._sent: list[tuple[Any, Tensor]] = []
+        self._earlier: list[tuple[Any, Tensor]] = []
+        # A group for each direction: NCCL serves one group's calls in turn, so two ranks that
+        # both send before they receive would wait for each other.
+        order = layout.order
+        pairs = [(rank, order[n - 1]) for n, rank in enumerate(order)] if len(order) > 1 else []
+        pairs = sorted({*pairs, *(pair[::-1] for pair in pairs)})
+        self._groups = {pair: dist.new_group(sorted(pair)) for pair in pairs}
+
+    def send(self, tensor: Tensor, to_stage: int) -> None:
+        peer = self._layout.rank_of(to_stage)
+        if peer == self._rank:
+            self._local.append(tensor)
+        else:
+            tensor = tensor.contiguous()
+            self._sent.append((dist.isend(tensor, peer, self._groups[self._rank, peer]), tensor))
+
+    def receive(self, from_stage: int, layer: int) -> Tensor:
+        """The output of `layer`, or its gradient."""
+        peer = self._layout.rank_of(from_stage)
+        if peer == self._rank:
+            return self._local.popleft()
+        shape, dtype = self._layout.outputs[layer]
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+        dist.recv(tensor, peer, self._groups[peer, self._rank])
+        return tensor
+
+    def end_visit(self) -> None:
+        """What the visit before sent has arrived, or this one could not have begun."""
+        for work, _ in self._earlier:
+            work.wait()
+        self._earlier, self._sent = self._sent, []

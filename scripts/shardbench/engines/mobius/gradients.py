@@ -1,0 +1,121 @@
+"""Takes each stage's gradients to their update, as early as an exact result allows."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardbench.engines.mobius.link import Event, Link
+from shardbench.engines.mobius.planning import Layout
+from shardbench.engines.mobius.slabs import Group, Slab
+from shardbench.engines.mobius.updates import HostQueue, Optimizer
+from shardbench.engines.scaling import LossScale
+from shardbench.engines.updater import squared_norms
+
+
+class Gradients:
+    def __init__(
+        self,
+        layout: Layout,
+        groups: list[Group],
+        optimizer: Optimizer,
+        link: Link,
+        scale: LossScale,
+        clip: float,
+    ) -> None:
+        self.before_update: list[Callable[[], None]] = []
+        self.queue = HostQueue()
+        self._layout, self._optimizer, self._link = layout, optimizer, link
+        self._scale, self._clip = scale, clip
+        self._ends: dict[tuple[int, ...], Any] = {}  # for the ranks that hold a tied weight
+        for group in groups:
+            ranks = sorted({layout.rank_of(stage) for stage in layout.stages_of(group)})
+            if len(ranks) > 1 and group.layers not in self._ends:
+                self._ends[group.layers] = dist.new_group(ranks, backend="gloo")
+        self.begin(0.0)
+
+    def begin(self, lr: float) -> None:
+        self._lr, self._announced = lr, False
+        self._leaving: list[tuple[Tensor, Event]] = []
+        self._waiting: dict[Slab, tuple[Tensor, Event]] = {}
+        self._tied: dict[Slab, Event] = {}
+        self._squares = torch.zeros((), dtype=torch.float64, device=self._link.device)
+
+    def finished(self, stage: int, gradients: dict[Slab, Tensor]) -> None:
+        self._let_go()
+        link, waits = self._link, self._layout.problem.waits_for_norm
+        for slab, gradient in gradients.items():
+            tied = len(self._layout.stages_of(slab.group)) > 1
+            if waits and not tied:
+                self._squares += squared_norms([gradient]).sum()
+            landed, there = None, gradient
+            if not slab.resident:
+                there = slab.landed[stage]
+                landed = link.copy("download", slab.name, there, gradient, link.now())
+                self._leaving.append((gradient, landed))
+            if tied:
+                self._tied[slab] = landed
+            elif waits:
+                self._waiting[slab] = there, landed
+            else:
+                self._update(slab, there, landed, 1.0)
+
+    def _let_go(self) -> None:
+        """The device may reuse the memory of the last stage's gradients once they have landed."""
+        for _, landed in self._leaving:
+            self._link.stream_waits(landed)
+        self._leaving = []
+
+    def end(self) -> bool:
+        """Starts the updates that had to wait. False if the gradients overflowed."""
+        self._let_go()
+        for slab in sorted(self._tied, key=lambda slab: slab.group.layers):
+            self._waiting[slab] = self._sum_of_tied(slab), self._tied[slab]
+        factor = 1.0
+        if self._layout.problem.waits_for_norm:
+            if len(self._layout.order) > 1:
+                dist.all_reduce(self._squares)
+            scale = self._scale.value
+            norm = math.sqrt(self._squares.item()) / scale
+            if self._scale.dynamic and not self._scale.adapt(math.isfinite(norm)):
+                self._waiting = {}
+                return False
+            factor = (min(self._clip / (norm + 1e-6), 1.0) if self._clip else 1.0) / scale
+        for slab in sorted(self._waiting, key=lambda slab: slab.group.layers):
+            self._update(slab, *self._waiting.pop(slab), factor)
+        return True
+
+    def _sum_of_tied(self, slab: Slab) -> Tensor:
+        self._link.host_waits(self._tied[slab])
+        total, *others = slab.landed.values()
+        for other in others:
+            total += other
+        copies = 1
+        if ends := self._ends.get(slab.group.layers):
+            dist.all_reduce(total, group=ends)
+            copies = ends.size()
+        if self._layout.problem.waits_for_norm:
+            self._squares += squared_norms([total]).item() / copies
+        return total
+
+    def _update(self, slab: Slab, gradient: Tensor, landed: Event, factor: float) -> None:
+        if not self._announced:
+            self._announced = True
+            for function in self.before_update:
+                function()
+        link, record, lr = self._link, self._link.record, self._lr
+        if slab.resident:
+            self._optimizer.update(slab.master, gradient, slab.weights, lr, factor)
+            return
+
+        def work() -> None:
+            link.host_waits(landed)
+            start = time.perf_counter()
+            self._optimizer.update(slab.master, gradient, slab.weights, lr, factor)
+            record.spans.append(("host update", slab.name, start, time.perf_counter()))
+
+        slab.updated = self.queue.submit(slab.group.layers[0], work)

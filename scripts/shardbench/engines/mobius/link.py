@@ -1,0 +1,99 @@
+"""The copies between host and device, and a record of what happened when.
+
+Device memory is taken and freed on the compute stream alone, and events order the copies against
+it. So the allocator reuses memory at once, however far the host runs ahead. On a CPU every copy
+is done when its call returns.
+"""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Event = Any  # a CUDA event, or the host's clock
+_STEPS_REMEMBERED = 8
+
+
+@dataclass
+class StepRecord:
+    spans: list[tuple[str, str, Event, Event]] = field(default_factory=list)
+    """Lane, name, start and end."""
+    bytes: dict[str, int] = field(default_factory=lambda: {"upload": 0, "download": 0})
+
+
+class Link:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.steps: deque[StepRecord] = deque(maxlen=_STEPS_REMEMBERED)
+        self.record = StepRecord()
+        on_gpu = device.type == "cuda"
+        self._streams = {lane: torch.cuda.Stream(device) for lane in self.record.bytes if on_gpu}
+        self._origin = self.now()
+        self.host_waits(self._origin)
+        self._host_origin, self._wall_origin = time.perf_counter(), time.time()
+
+    def begin(self, remember: bool) -> None:
+        self.record = StepRecord()
+        if remember:
+            self.steps.append(self.record)
+
+    def now(self) -> Event:
+        """The present end of this thread's stream."""
+        if not self._streams:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        return torch.cuda.current_stream(self.device).record_event(event)
+
+    def stream_waits(self, event: Event) -> None:
+        if self._streams:
+            torch.cuda.current_stream(self.device).wait_event(event)
+
+    def host_waits(self, event: Event) -> None:
+        if self._streams:
+            event.synchronize()
+
+    @contextlib.contextmanager
+    def span(self, lane: str, name: str) -> Iterator[None]:
+        start = self.now()
+        yield
+        self.record.spans.append((lane, name, start, self.now()))
+
+    def copy(self, lane: str, name: str, target: Tensor, source: Tensor, after: Event) -> Event:
+        """Starts once the event `after` has passed, and returns the event of its end."""
+        self.record.bytes[lane] += source.nbytes
+        with torch.cuda.stream(self._streams[lane]) if self._streams else contextlib.nullcontext():
+            self.stream_waits(after)
+            with self.span(lane, name):
+                target.copy_(source, non_blocking=True)
+            return self.now()
+
+    def seconds(self, event: Event) -> float:
+        """Since the link was made. The device must have passed the event."""
+        if isinstance(event, float):
+            return event - self._host_origin
+        return float(self._origin.elapsed_time(event)) / 1e3
+
+    def total(self, record: StepRecord, lane: str) -> float:
+        return sum(
+            self.seconds(b) - self.seconds(a) for own, _, a, b in record.spans if own == lane
+        )
+
+    def trace(self, rank: int) -> list[dict[str, Any]]:
+        """The remembered steps, as events of Chrome's trace format."""
+        spans = [span for record in self.steps for span in record.spans]
+        lanes = list(dict.fromkeys(lane for lane, *_ in spans))
+        names = [
+            {"ph": "M", "name": "thread_name", "pid": rank, "tid": number, "args": {"name": lane}}
+            for number, lane in enumerate(lanes, 1)
+        ]
+        return names + [
+            {"ph": "X", "name": name, "cat": lane, "pid": rank, "tid": lanes.index(lane) + 1}
+            | {"ts": 1e6 * (self._wall_origin + self.seconds(start))}
+            | {"dur": 1e6 * (self.seconds(end) - self.seconds(start))}
+            for lane, name, start, end in spans
+        ]

@@ -1,0 +1,151 @@
+"""Measures each kind of layer, the link and the host's optimizer."""
+
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardbench.engines.mobius.schedule import Layer
+from shardbench.engines.mobius.slabs import Group, Values
+from shardbench.engines.mobius.updates import Optimizer
+from shardbench.files import digest_code, remembered
+from shardbench.records.provenance import cpu_info
+
+_SAMPLE = 1 << 24
+
+
+class Profile(NamedTuple):
+    layers: list[Layer]
+    outputs: list[tuple[list[int], str]]
+    """Each layer's shape and type."""
+    bandwidth: float
+
+
+class Profiler:
+    def __init__(self, values: Values, dtype: torch.dtype, device: torch.device) -> None:
+        self._values, self._dtype, self._device = values, dtype, device
+        gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+        cpu = [cpu_info("model name") or platform.machine(), torch.get_num_threads()]
+        self._machine = [gpu, *cpu, torch.__version__, str(dtype), digest_code("engines/mobius")]
+
+    def _remembered(self, key: object, measure: Callable[[], object]) -> Any:
+        """Timings vary, and a run that resumes must come to the same plan."""
+        return remembered("profiles", [self._machine, key], measure)
+
+    def profile(
+        self,
+        layers: Sequence[nn.Module],
+        groups: list[Group],
+        example: Sequence[Tensor],
+        optimizer: Optimizer,
+        variant: str,
+    ) -> Profile:
+        """`variant` tells apart layers that look alike and run otherwise."""
+        rate = self._remembered(optimizer.name, lambda: self._update_rate(optimizer))
+        size, masters = self._dtype.itemsize, 4 * (self._dtype != torch.float32)
+        hidden, targets = (tensor.to(self._device) for tensor in example)
+        found, outputs = [], []
+        for number, layer in enumerate(layers):
+            arguments = (hidden, targets) if number == len(layers) - 1 else (hidden,)
+            key = [
+                variant,
+                repr(layer),
+                [[name, list(p.shape), p.requires_grad] for name, p in layer.named_parameters()],
+                [[list(tensor.shape), str(tensor.dtype)] for tensor in arguments],
+                number == 0,
+            ]
+            first = number == 0
+            measured = self._remembered(key, lambda: self._layer(layer, arguments, first))  # noqa: B023
+            shape, dtype = measured.pop("output")
+            hidden = torch.randn(shape, device=self._device).to(getattr(torch, dtype))
+            own = [group for group in groups if number in group.layers]
+            alone = sum(g.size for g in own if g.trained and len(g.layers) == 1)
+            found.append(
+                Layer(
+                    weights=size * sum(g.size for g in own),
+                    shared=size * sum(g.size for g in own if len(g.layers) > 1),
+                    state=alone * (masters + 4 * len(optimizer.kinds)),
+                    update=sum(g.size for g in own if g.trained and g.layers[0] == number) / rate,
+                    output=hidden.nbytes,
+                    **measured,
+                )
+            )
+            outputs.append((shape, dtype))
+        return Profile(found, outputs, self._remembered("link", self._bandwidth))
+
+    def _time(self, work: Callable[[], object]) -> float:
+        wait = torch.cuda.synchronize if self._device.type == "cuda" else lambda: None
+        wait()
+        start = time.perf_counter()
+        work()
+        wait()
+        return time.perf_counter() - start
+
+    def _layer(self, layer: nn.Module, arguments: Sequence[Tensor], first: bool) -> dict[str, Any]:
+        device, on_gpu = self._device, self._device.type == "cuda"
+        tensors: dict[str, Tensor] = {
+            name: nn.Parameter(self._values(p).detach().to(device, self._dtype), p.requires_grad)
+            for name, p in layer.named_parameters()
+        }
+        tensors |= {name: b.to(device, copy=True) for name, b in layer.named_buffers()}
+        weights = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+        kept: dict[int, int] = {}
+        output = arguments[0]
+
+        def keep(tensor: Tensor) -> Tensor:
+            if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+                kept[storage.data_ptr()] = storage.nbytes()
+            return tensor.detach()
+
+        def forward() -> None:
+            nonlocal output
+            kept.clear()
+            inputs = arguments[0].detach().requires_grad_(not first)
+            with saved_tensors_hooks(keep, lambda tensor: tensor):
+                output = torch.func.functional_call(layer, tensors, (inputs, *arguments[1:]))
+            if not isinstance(output, Tensor):
+                raise TypeError(
+                    f"a layer must return one tensor, and {type(layer).__name__} does not"
+                )
+
+        def backward() -> None:
+            if output.requires_grad:
+                output.backward(torch.ones_like(output))
+
+        times = []
+        for _ in range(3):  # the first compiles, and makes the gradients
+            before = torch.cuda.memory_allocated(device) if on_gpu else 0
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats(device)
+            times.append((self._time(forward), self._time(backward)))
+        activations = sum(kept.values())
+        # A CPU has no count of its peak, so take twice the largest tensor that is kept.
+        temporaries = 2 * max(kept.values(), default=0)
+        if on_gpu:
+            temporaries = max(0, torch.cuda.max_memory_allocated(device) - before - activations)
+        return {
+            "forward": min(there for there, _ in times[1:]),
+            "backward": min(back for _, back in times[1:]),
+            "activations": activations,
+            "temporaries": temporaries,
+            "output": [list(output.shape), str(output.dtype).removeprefix("torch.")],
+        }
+
+    def _bandwidth(self) -> float:
+        host = torch.ones(_SAMPLE, pin_memory=self._device.type == "cuda")
+        there = torch.empty_like(host, device=self._device)
+        return host.nbytes / min(self._time(lambda: there.copy_(host)) for _ in range(3))
+
+    def _update_rate(self, optimizer: Optimizer) -> float:
+        """Parameters in a second."""
+        spare, master = replace(optimizer, state={}), torch.ones(_SAMPLE)
+        gradient, weights = master.to(self._dtype, copy=True), master.to(self._dtype)
+        times = [
+            self._time(lambda: spare.update(master, gradient, weights, 0, 1)) for _ in range(3)
+        ]
+        return _SAMPLE / min(times)

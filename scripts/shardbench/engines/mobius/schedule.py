@@ -1,0 +1,139 @@
+"""What a plan needs of each device's memory, and how long its step takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+
+class Layer(NamedTuple):
+    """Seconds and bytes for one micro-batch."""
+
+    forward: float
+    backward: float
+    weights: int
+    shared: int
+    """Of `weights`, those that another layer has too. They always live on the host."""
+    state: int
+    """The optimizer's, for the rest."""
+    update: float
+    """For all its weights, on the host."""
+    output: int
+    activations: int
+    temporaries: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    layers: Sequence[Layer]
+    devices: int
+    micro_batches: int
+    memory: float
+    bandwidth: float
+    waits_for_norm: bool
+    """Whether no update may start before the last gradient is there."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    cuts: tuple[int, ...]
+    """The first layer of each stage after the first."""
+    resident: int = 0
+    """So many first layers stay on their device, with their optimizer state."""
+    kept: int = 0
+    """Stages within so many last layers keep their activations instead of recomputing them."""
+    offloads_inputs: bool = False
+
+    def stages(self, layers: int) -> list[range]:
+        return [range(a, b) for a, b in pairwise((0, *self.cuts, layers))]
+
+    def keeps(self, stage: range, layers: int) -> bool:
+        return stage.stop == layers or stage.start >= layers - self.kept
+
+
+class Visit(NamedTuple):
+    """A stage's turn on its device. The last stage has one, for both passes."""
+
+    stage: int
+    backward: bool
+    seconds: float
+    """For each micro-batch."""
+    upload: int
+    room: float
+    """What is left for the next visit's weights. Negative if the visit does not fit."""
+
+
+def visits(problem: Problem, plan: Plan) -> list[Visit]:
+    layers, count, micro = problem.layers, problem.devices, problem.micro_batches
+    stages = plan.stages(len(layers))
+    # What arrives for a visit, and what it and the one before have yet to hand on.
+    passing = (2 if count == 1 else 3) * micro * max(layer.output for layer in layers)
+    fixed = [passing] * count
+    forward, backward = [], []
+    for index, stage in enumerate(stages):
+        own, last = layers[stage.start : stage.stop], stage.stop == len(layers)
+        resident = own[: max(0, plan.resident - stage.start)]
+        staying = sum(layer.weights - layer.shared for layer in resident)
+        weights = sum(layer.weights for layer in own)
+        held = staying * (1 + problem.waits_for_norm) + sum(layer.state for layer in resident)
+        activations = sum(layer.activations for layer in own)
+        keeps = plan.keeps(stage, len(layers)) and not last
+        if keeps:
+            held += micro * (activations + own[-1].output)
+        elif stage.start and not last and not plan.offloads_inputs:
+            held += micro * layers[stage.start - 1].output
+        fixed[index % count] += held
+        upload, there = weights - staying, sum(layer.forward for layer in own)
+        need = upload + max(layer.temporaries for layer in own)
+        if not last:
+            forward.append((index, False, there, upload, need + max(x.activations for x in own)))
+        after = stages[index + count] if index + count < len(stages) else range(0)
+        gradients = weights + sum(layers[n].weights for n in after)  # those are still leaving
+        back = sum(layer.backward for layer in own) + there * (not keeps)
+        backward.append((index, True, back, upload, need + gradients + activations * (not keeps)))
+    return [
+        Visit(index, back, seconds, upload, problem.memory - fixed[index % count] - need)
+        for index, back, seconds, upload, need in (*forward, *reversed(backward))
+    ]
+
+
+def step_seconds(problem: Problem, plan: Plan) -> float:
+    """Infinite if the plan does not fit."""
+    order = visits(problem, plan)
+    if any(visit.room < 0 for visit in order):
+        return math.inf
+    arrived = [0.0] * problem.micro_batches
+    before: dict[int, tuple[Visit, float, float]] = {}  # each device's last visit, start and end
+    turn = 0.0
+    for visit in order:
+        device, late, free = visit.stage % problem.devices, visit.upload, 0.0
+        if device in before:
+            previous, start, free = before[device]
+            early = min(previous.room, problem.bandwidth * (free - start))
+            late = 0 if previous.stage == visit.stage else max(0, late - int(early))
+        clock = free + late / problem.bandwidth
+        start = max(clock, arrived[0])
+        turn = turn or (start if visit.backward else 0.0)
+        for micro, arrival in enumerate(arrived):
+            arrived[micro] = clock = max(clock, arrival) + visit.seconds
+        before[device] = visit, start, clock
+    return _with_updates(problem, plan, order, arrived[-1], turn)
+
+
+def _with_updates(
+    problem: Problem, plan: Plan, order: list[Visit], passes: float, turn: float
+) -> float:
+    """The host's updates hide behind the passes as far as they fit, all but the first stage's."""
+    host = [0.0] * problem.devices
+    first = 0.0
+    for index, stage in enumerate(plan.stages(len(problem.layers))):
+        for number in stage:
+            layer = problem.layers[number]
+            share = layer.shared / max(1, layer.weights) if number < plan.resident else 1
+            host[index % problem.devices] += share * layer.update
+        first = first if index else host[0] + order[-1].upload / problem.bandwidth
+    last_stage = next(visit for visit in order if visit.backward).seconds * problem.micro_batches
+    return max(
+        passes + first, max(host) + (passes - turn if problem.waits_for_norm else last_stage)
+    )

@@ -1,0 +1,146 @@
+"""Parameters that move and are updated together, end to end in one vector."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardbench.checkpointing import pinned
+from shardbench.engines.mobius.link import Event, Link
+
+Values = Callable[[nn.Parameter], Tensor]
+_ALIGNMENT = 64  # elements; the fastest kernels need aligned operands
+
+
+class Group(NamedTuple):
+    layers: tuple[int, ...]
+    """Those that use the parameters: several if they are tied."""
+    trained: bool
+    parameters: list[nn.Parameter]
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters)
+
+
+def groups(layers: Sequence[nn.Module]) -> list[Group]:
+    users: dict[nn.Parameter, list[int]] = defaultdict(list)
+    for number, layer in enumerate(layers):
+        for parameter in layer.parameters():
+            users[parameter].append(number)
+    found: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = defaultdict(list)
+    for parameter, numbers in users.items():
+        found[tuple(numbers), parameter.requires_grad].append(parameter)
+    return [Group(*key, parameters) for key, parameters in found.items()]
+
+
+class Slab:
+    """Between visits its parameters point at `weights`, on the host unless it is resident."""
+
+    def __init__(
+        self, group: Group, values: Values, dtype: torch.dtype, link: Link, resident: bool
+    ) -> None:
+        self.group, self.resident, self._link = group, resident, link
+        self.name = f"layer {'+'.join(map(str, group.layers))}"
+        self.offsets, size = [], 0
+        for parameter in group.parameters:
+            self.offsets.append(size)
+            size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._pinned: list[Tensor] = []
+        self._buffer = torch.zeros(size, dtype=dtype, device=link.device)
+        self.weights = self._buffer if resident else self._pin_like(self._buffer)
+        full = dtype == torch.float32 or not group.trained
+        self.master = self.weights if full else torch.zeros_like(self.weights, dtype=torch.float32)
+        self._home, self._away = self.views(self.weights), self.views(self._buffer)
+        with torch.no_grad():
+            for parameter, target in zip(group.parameters, self.views(self.master), strict=True):
+                target.copy_(values(parameter))
+            self.weights.copy_(self.master)
+        for parameter, home in zip(group.parameters, self._home, strict=True):
+            if parameter.is_meta:
+                torch.utils.swap_tensors(parameter, nn.Parameter(home, group.trained))
+            parameter.grad, parameter.data = None, home
+        self.landed: dict[int, Tensor] = {}
+        """Host buffers for the gradient, by stage."""
+        self.updated: Future[None] | None = None
+        self._allocated: Event = None
+        self._arrived: Event = None
+        self.release()
+
+    def _pin_like(self, tensor: Tensor) -> Tensor:
+        self._pinned.append(pinned.allocate(max(8, tensor.nbytes), self._link.device)[1])
+        return self._pinned[-1].view(tensor.dtype)[: len(tensor)]
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(self.group.parameters, self.offsets, strict=True)
+        return [flat[offset : offset + p.numel()].view(p.shape) for p, offset in pairs]
+
+    def expect_gradient(self, stage: int) -> None:
+        if self.group.trained and not self.resident:
+            self.landed[stage] = self._pin_like(self.weights)
+
+    def settle(self) -> None:
+        """Waits for its update on the host."""
+        if updated := self.updated:
+            updated.result()
+
+    @property
+    def missing_bytes(self) -> int:
+        return 0 if self.resident or self._allocated else self.weights.nbytes
+
+    def allocate(self) -> None:
+        if self.missing_bytes:
+            self._buffer.untyped_storage().resize_(self.weights.nbytes)
+            self._allocated = self._link.now()
+
+    def send(self, wait: bool) -> None:
+        """Starts the upload, if there is room for it and (or once) the weights are up to date."""
+        if not self._allocated or self._arrived:
+            return
+        if wait or self.updated is None or self.updated.done():
+            self.settle()
+            link = self._link
+            self._arrived = link.copy(
+                "upload", self.name, self._buffer, self.weights, self._allocated
+            )
+
+    def bind(self) -> None:
+        if not self.resident:
+            self.allocate()
+            self.send(wait=True)
+            if self._arrived:
+                self._link.stream_waits(self._arrived)
+            self._point_at(self._away)
+
+    def release(self) -> None:
+        """The storage shrinks and grows again, so the views that autograd has kept stay right."""
+        if not self.resident:
+            if self._arrived:
+                self._link.stream_waits(self._arrived)
+            self._point_at(self._home)
+            self._buffer.untyped_storage().resize_(0)
+            self._allocated = self._arrived = None
+
+    def _point_at(self, views: list[Tensor]) -> None:
+        for parameter, view in zip(self.group.parameters, views, strict=True):
+            parameter.data = view
+
+    def start_gradient(self) -> Tensor:
+        """The vector on the device into which the next backward passes add."""
+        gradient = torch.zeros(
+            len(self.weights), dtype=self.weights.dtype, device=self._link.device
+        )
+        for parameter, view in zip(self.group.parameters, self.views(gradient), strict=True):
+            parameter.grad = view
+        return gradient
+
+    def end_gradient(self) -> None:
+        for parameter in self.group.parameters:
+            parameter.grad = None
+
+    def close(self) -> None:
+        while self._pinned:
+            pinned.release(self._pinned.pop(), self._link.device)

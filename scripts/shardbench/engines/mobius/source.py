@@ -1,0 +1,58 @@
+"""Mobius' state as named pieces."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardbench.checkpointing import state
+from shardbench.checkpointing.state import Names, Unit
+from shardbench.engines.mobius.slabs import Slab
+from shardbench.engines.mobius.trainer import Trainer
+
+
+class MobiusSource:
+    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
+        """`model` gives the names."""
+        self._trainer, self._names, self.device = trainer, Names(model), trainer.link.device
+        own = {id(buffer) for layer in trainer.own_layers for buffer in layer.buffers()}
+        buffers = state.persistent_buffers(model).items()
+        self._buffers = [state.whole(name, buffer) for name, buffer in buffers if id(buffer) in own]
+        self.transient = bool(self._buffers)  # a forward pass may change them
+
+    def _unit(self, slab: Slab) -> Unit:
+        trainer, spans = self._trainer, []
+        for parameter, offset in zip(slab.group.parameters, slab.offsets, strict=True):
+            spans += self._names.spans(parameter, 0, parameter.numel(), offset)
+        ranks = sorted({trainer.layout.rank_of(n) for n in trainer.layout.stages_of(slab.group)})
+        optimizer = trainer.optimizer if slab.group.trained else None
+        return Unit(slab.master, spans, optimizer, (ranks.index(trainer.peers.rank), len(ranks)))
+
+    def units(self) -> Iterator[Unit]:
+        for slab in self._trainer.slabs:
+            slab.settle()
+            yield self._unit(slab)
+        yield from self._buffers
+
+    def units_to_fill(self) -> Iterator[list[Unit]]:
+        self._trainer.synchronize()
+        yield list(self.units())
+        with torch.no_grad():
+            for slab in self._trainer.slabs:
+                slab.weights.copy_(slab.master)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {}
+
+    def size(self) -> int:
+        kinds = 1 + len(self._trainer.optimizer.kinds)
+        return sum(slab.master.nbytes * kinds for slab in self._trainer.slabs)
+
+    def header(self) -> dict[str, Any]:
+        optimizer = self._trainer.optimizer
+        group = {name: getattr(optimizer, name) for name in ("betas", "eps", "weight_decay")}
+        return {"groups": [group], "scaling": self._trainer.scale.state}
+
+    def restore(self, header: Mapping[str, Any]) -> None:
+        self._trainer.scale.restore(header.get("scaling"))

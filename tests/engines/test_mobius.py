@@ -1,0 +1,151 @@
+"""Mobius computes what plain PyTorch does, however little memory it is given."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import data, hooks, mobius, plain, ranks
+from support.experiments import ROOT
+from support.ranks import measure
+
+pytestmark = pytest.mark.usefixtures("here")
+TIGHT = {"engine": "mobius", "device_memory_limit": "1MiB", "micro_batch": 1, "global_batch": 6}
+DEEP = {"model": {"layers": 10, "hidden": 48, "heads": 2}}
+CLIPPED = {"optimizer": "sgd", "lr": 0.1, "clip": 0.5}  # Adam would hide a wrong norm
+
+
+def plan_of(result):
+    return json.loads(result.row["mobius_plan"])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("options", [{"schedule": "one_cycle"}, CLIPPED], ids=["adamw", "clipped"])
+def test_fp32_losses_are_those_of_plain_pytorch(count, options):
+    result = measure(ranks_per_node=count, steps=20, **TIGHT | DEEP | options)
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
+    assert len(plan_of(result)["cuts"]) >= count
+    assert plan_of(result)["resident"] < 6
+
+
+def test_each_weight_crosses_once_in_each_pass_and_the_timeline_shows_it():
+    result = measure(recompute=True, partition="uniform", **TIGHT | DEEP, **{"model.tied": False})
+    row, events = result.row, json.loads((result.folder.path / "timeline.json").read_text())
+    assert not plan_of(result)["offloads_inputs"]
+    streamed = row["bytes_to_host"]
+    assert 0.7 * 4 * row["parameters"] < streamed < 1.02 * 4 * row["parameters"]
+    assert 1.7 * streamed < row["bytes_to_device"] <= 2 * streamed
+    assert 0 < row["stalled_seconds"] < row["step_seconds_p75"]
+    assert row["predicted_step_seconds"] > 0
+    assert row["recomputed_share"] >= 0.8
+    spans = [event for event in events["traceEvents"] if event["ph"] == "X"]
+    assert {span["cat"] for span in spans} == {
+        "stall",
+        "compute",
+        "upload",
+        "download",
+        "host update",
+    }
+    assert all(span["dur"] >= 0 for span in spans)
+
+
+def test_with_room_for_everything_nothing_moves_or_is_recomputed():
+    row = measure(engine="mobius", accumulation=2, **{"model.tied": False}).row
+    assert (row["bytes_to_device"], row["bytes_to_host"], row["recomputed_share"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "mlm", "mapping": "sequential"},
+        {"task": "qqp", "model.arch": "gptj"},
+        {"model.arch": "llama", "tuned": False},
+        {"hf": "gpt2"},
+        {"hf": "gptj", "task": "qqp"},
+        {"hf": "llama"},
+        {"hf": "llama", "engine": "pipeline"},
+    ],
+    ids=str,
+)
+def test_every_model_trains_and_evaluates(settings):
+    settings = dict(settings)
+    file = data.pairs("a.tsv", 17) if settings.get("task") == "qqp" else data.text("a.txt", 17)
+    if kind := settings.pop("hf", None):
+        settings["model"] = data.hf_folder(kind, True, rotary_dim=4, intermediate_size=48)
+    with data.described_here():
+        result = measure(
+            data=file, eval_data=file, ranks_per_node=2, recompute=True, **TIGHT | settings
+        )
+    run = result.folder.read_run()
+    losses, network = plain.train(run)
+    assert result.losses == pytest.approx(losses, abs=1e-5)
+    everything = map(torch.tensor, plain.samples(run, run.eval_corpus).in_order(range(17)))
+    assert result.row["eval_loss"] == pytest.approx(network(*everything).item(), abs=1e-5)
+
+
+def test_bf16_follows_fp32():
+    result = measure(precision="bf16", ranks_per_node=2, **TIGHT | DEEP)
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=0.01)
+
+
+def test_an_fp16_overflow_skips_the_step_on_all_ranks_and_the_run_resumes_exactly():
+    tiny = {"seq_len": 1, "global_batch": 2, "steps": 12, "before": hooks.use_dropout}
+    result = measure(
+        "resume", writer="direct", precision="fp16", ranks_per_node=2, **TIGHT | DEEP | tiny
+    )
+    assert (result.row["status"], result.row["resume_loss_error"]) == ("ok", 0), result.row[
+        "reason"
+    ]
+    steps = result.table("steps").query("phase == 'train'").groupby("step")["skipped"]
+    assert (steps.nunique() == 1).all()
+    assert steps.first().iloc[0]
+    assert not steps.first().iloc[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": {"hidden": 256}}, "the largest layer and its gradient take"),
+        ({"micro_batch": 64, "global_batch": 64}, "even one layer at a time takes"),
+        ({"before": hooks.shrink_host_memory}, "of host memory, and"),
+    ],
+    ids=["layer", "activations", "host"],
+)
+def test_what_cannot_fit_is_said_beforehand(settings, message):
+    row = measure(**TIGHT | DEEP | settings).row
+    assert row["status"] == "out_of_memory"
+    assert message in row["reason"]
+
+
+@pytest.mark.parametrize(("limit", "count"), [(400_000, 1), (None, 1), (400_000, 3)])
+def test_ones_own_layers_with_frozen_and_tied_weights(limit, count):
+    expected, model = mobius.plain(12, clip=0.3)
+    results = ranks.call(mobius.train, 12, limit, 0.3, ranks=count)
+    for losses, plan, _ in results:
+        assert losses == pytest.approx(expected, abs=1e-5)
+        assert (plan.resident == 11) == (limit is None)
+    assert any(torch.allclose(weight, model[1][0].weight, atol=1e-5) for *_, weight in results)
+
+
+def test_recomputation_draws_the_same_dropout():
+    """With one micro-batch, the masks are drawn in the plain loop's order."""
+    ((losses, plan, _),) = ranks.call(mobius.train, 8, 250_000, 0, 0.3, 1)
+    assert plan.kept < 6
+    assert losses == pytest.approx(mobius.plain(8, dropout=0.3, count=1)[0], abs=1e-5)
+
+
+def test_ones_own_loop_resumes_exactly():
+    whole = ranks.call(mobius.train, 8, 400_000, 0, 0.3, 3, 3, ranks=2)[0][0]
+    assert ranks.call(mobius.train, 8, 400_000, 0, 0.3, ranks=2)[0][0] == whole[3:]
+
+
+def test_the_manuals_example_learns():
+    names = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/mobius.md").read_text(), re.DOTALL)[1],
+        names,
+    )
+    assert names["loss"] < 1
+    assert Path("timeline.json").exists()

@@ -1,0 +1,87 @@
+"""The partition and the order of devices."""
+
+import math
+from dataclasses import replace
+from itertools import product
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardbench.engines.mobius import mapping, search
+from shardbench.engines.mobius.schedule import Layer, Plan, Problem, step_seconds, visits
+
+
+def layer(seconds=1.0, weights=0, activations=0):
+    return Layer(seconds, 2 * seconds, weights, 0, 6 * weights, 0.0, 0, activations, 0)
+
+
+LAYERS = st.builds(layer, st.floats(0.1, 3), st.integers(1, 50), st.integers(0, 30))
+PROBLEMS = st.builds(
+    Problem,
+    st.lists(LAYERS, min_size=3, max_size=8),
+    st.integers(1, 3),
+    st.integers(1, 4),
+    st.integers(100, 900),
+    st.floats(1, 50),
+    st.booleans(),
+)
+
+
+def brute_force(problem):
+    choices = product([False, True], repeat=len(problem.layers) - 1)
+    every = (tuple(n for n, cut in enumerate(choice, 1) if cut) for choice in choices)
+    return min(
+        step_seconds(problem, Plan(cuts)) for cuts in every if len(cuts) + 1 >= problem.devices
+    )
+
+
+@given(PROBLEMS)
+def test_the_search_equals_brute_force_and_its_descent_beats_even_cuts(problem):
+    def found(**options):
+        finest = Plan(tuple(range(1, len(problem.layers))))
+        return step_seconds(problem, search.best_cuts(problem, finest, **options))
+
+    assert found() == brute_force(problem)
+    with mock.patch.object(search, "_MOST_LAYERS_FOR_ALL_CUTS", 0):
+        assert brute_force(problem) <= found() <= found(uniform=True)
+
+
+@given(PROBLEMS)
+def test_a_plan_fits_and_spare_memory_never_costs_time(problem):
+    plan = search.best_plan(problem)
+    if plan is None:
+        assert brute_force(problem) == math.inf
+    else:
+        assert all(visit.room >= 0 for visit in visits(problem, plan))
+        assert step_seconds(problem, plan) <= brute_force(problem)
+
+
+def test_schedules_worked_by_hand():
+    # GPipe's (micro-batches + stages - 1) x (forward + backward), less the last stage's head start.
+    pipeline = Problem([layer()] * 2, 2, 4, math.inf, 1.0, False)
+    assert step_seconds(pipeline, Plan((1,), kept=2)) == 1 + 4 * 3 + 2
+    # 10 s up, 1 + 1 s forward, 3 s for each stage backward, and 10 s down. Of the four other
+    # uploads, only what the visit before lasts is hidden.
+    streamed = Problem([layer(weights=10)] * 3, 1, 1, 100, 1.0, False)
+    assert step_seconds(streamed, Plan((1, 2))) == 10 + 2 + 9 + 10 + (9 + 9 + 7 + 7)
+    assert step_seconds(replace(streamed, memory=29), Plan((1, 2))) == math.inf
+
+
+def test_contention_is_the_papers_and_cross_mapping_minimises_it():
+    found = [mapping.contention(order, 4) for order in ("AABB", "ABBA", "ABAB")]
+    assert found == pytest.approx([4, 8 / 3, 2])
+    assert mapping.cross_order("AABB", 4) == [0, 2, 1, 3]
+    assert mapping.cross_order([None] * 3, 7) == [0, 1, 2]
+    many = "AAAAABBBBB"
+    assert "".join(many[rank] for rank in mapping.cross_order(many, 20)) in ("AB" * 5, "BA" * 5)
+
+
+def test_the_root_complex_comes_from_sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_PCI_DEVICES", tmp_path)
+    for address, root in (("0000:3b:00.0", "3a"), ("0000:3d:00.0", "3a"), ("0000:86:00.0", "85")):
+        (tmp_path / address).symlink_to(f"devices/pci0000:{root}/0000:{root}:00.0/{address}")
+    a, b, c, unknown = (mapping.complex_at(f"0000:{bus}:00.0") for bus in ("3b", "3d", "86", "99"))
+    assert a == b != c
+    assert unknown is None

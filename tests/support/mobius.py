@@ -1,0 +1,51 @@
+"""Somebody's own layers under Mobius."""
+
+import torch
+from torch import nn
+
+from shardbench.mobius import Mobius
+
+
+class Last(nn.Linear):
+    def forward(self, hidden, targets):
+        return nn.functional.mse_loss(super().forward(hidden), targets)
+
+
+def layers(dropout=0.0):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(96, 96), nn.Dropout(dropout), nn.Tanh()) for _ in range(9)]
+    blocks[6][0].weight = blocks[1][0].weight
+    blocks[3].register_buffer("unused", torch.ones(2))
+    return [nn.Linear(5, 96).requires_grad_(False), *blocks, Last(96, 1)]
+
+
+def batches(step, count=3):
+    inputs = torch.randn(count, 32, 5, generator=torch.Generator().manual_seed(step))
+    return [(part, part.sum(1, keepdim=True)) for part in inputs]
+
+
+def plain(steps, clip=0.0, dropout=0.0, count=3):
+    *body, last = model = nn.ModuleList(layers(dropout))
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.003), []
+    for step in range(steps):
+        loss = sum(last(nn.Sequential(*body)(x), y) for x, y in batches(step, count)) / count
+        loss.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, model
+
+
+def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None):
+    """Goes on from a save if there is one. Returns the losses, the plan and the first block."""
+    own = layers(dropout)
+    engine = Mobius(own, batches(0, count), memory_limit=memory_limit, clip=clip)
+    losses = []
+    for step in range((engine.load("saves") or {"step": 0})["step"], steps):
+        losses.append(engine.step(batches(step, count), lr=0.003).item())
+        if step + 1 == save_at:
+            engine.save("saves", step + 1)
+    engine.close()
+    return losses, engine._trainer.layout.plan, own[1][0].weight.detach().clone()
