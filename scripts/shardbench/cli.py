@@ -1,7 +1,10 @@
 """The `shardbench` command."""
 
+import argparse
+import contextlib
 import json
 import os
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -18,6 +21,7 @@ from shardbench.experiment.labels import distinguishing
 from shardbench.experiment.plan import Plan, load, studies_by_run
 from shardbench.experiment.settings import applies
 from shardbench.files import PACKAGE
+from shardbench.records.layout import RESULTS, RunFolder
 
 app = typer.Typer(
     help="Benchmarks of sharded training, offload and checkpoints.",
@@ -35,7 +39,16 @@ def workflow_root() -> Path:
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(context: typer.Context) -> None:
+def run(
+    context: typer.Context,
+    retry: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STATUSES",
+            help="Measure runs with these statuses again, such as failed,hang or stale.",
+        ),
+    ] = None,
+) -> None:
     """Run an experiment: shardbench run [X.yaml] [Snakemake options].
 
     Without a file it runs the smoke experiment. Results go to ./results.
@@ -45,12 +58,58 @@ def run(context: typer.Context) -> None:
     if experiment := _take_experiment(options):
         load(experiment)  # Snakemake would answer a syntax error without its line
         command += ["--configfile", str(experiment)]
+    if retry is not None:
+        command += _retry(retry, experiment or root / "workflow/experiments/smoke.yaml", options)
     command += ["--snakefile", str(root / "Snakefile")]
     options = _with_shipped_profiles(options, root / "profiles")
     placed = ("--profile", "--executor", "-e", "--cores", "-c", "--jobs", "-j")
     if "SNAKEMAKE_PROFILE" not in os.environ and not any(o.startswith(placed) for o in options):
         command += ["--cores", "all"]
     os.execv(sys.executable, command + options)
+
+
+def _retry(statuses: str, experiment: Path, options: list[str]) -> list[str]:
+    """Sets the runs aside. For a dry run it returns the options that show the same jobs."""
+    from shardbench.records import attempts
+
+    wanted = attempts.read_statuses(statuses)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-d", "--directory", type=Path, default=Path())
+    parser.add_argument("--configfile", "--configfiles", type=Path, default=experiment)
+    known, others = parser.parse_known_args(options)
+    path = known.configfile.absolute()
+    if not known.directory.is_dir():
+        return []
+    with contextlib.chdir(known.directory):
+        found = attempts.matching((RunFolder.of(RESULTS, n) for n in load(path).runs), wanted)
+        if any(re.fullmatch(r"--dry.*|-[a-zA-Z]*n[a-zA-Z]*", word) for word in others):
+            return ["--forcerun", *(str(folder.record) for folder in found)] if found else []
+        for folder in found:
+            attempts.set_aside(folder)
+    print(f"Measuring {len(found):,} run(s) again", file=sys.stderr, flush=True)
+    return []
+
+
+@app.command()
+def status(
+    experiment: Annotated[
+        Path | None, typer.Argument(help="Its YAML file. Default: all that were started here.")
+    ] = None,
+) -> None:
+    """Show runs by state, the time left, the hours used, and each failure's cause and log."""
+    from shardbench.report import status as standing
+    from shardbench.report.tables import studies_of
+    from snakemake_executor_plugin_submitit import slurm
+
+    if experiment:
+        planned = load(experiment)
+        experiments = {planned.name: planned.studies}
+    else:
+        experiments = {path.name: studies_of(path) for path in standing.reports(RESULTS)}
+    jobs = slurm.live_jobs(Path()).items()
+    queue = {name.removeprefix("measure-"): state for name, state in jobs}
+    for name, studies in experiments.items():
+        print(standing.describe(name, standing.states(RESULTS, studies, queue)))
 
 
 def _take_experiment(options: list[str]) -> Path | None:

@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 ENDED = {
     "BOOT_FAIL",
@@ -39,6 +40,13 @@ def job_states() -> dict[str, str] | None:
     if answer is None:
         return None
     return {words[0]: words[1] for words in map(str.split, answer.splitlines()) if len(words) > 1}
+
+
+def live_jobs(folder: Path) -> dict[str, str]:
+    """The states, by name, of this user's jobs from `folder` that have not ended."""
+    answer = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%T %j %Z")
+    rows = (line.split(" ", 2) for line in (answer or "").splitlines())
+    return {row[1]: row[0] for row in rows if row[2:] == [str(folder.resolve())]}
 
 
 @cache

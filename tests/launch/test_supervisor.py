@@ -1,5 +1,6 @@
 """The real launcher, with its processes killed under it."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from shardbench.launch import slurm, supervisor
 from shardbench.records import parquet
+from shardbench.report import status
 from support.cluster import wait_until
 from support.experiments import TINY, one_run, run_folder
 
@@ -42,6 +44,8 @@ def command_line(process):
 def test_a_killed_rank_ends_the_run_as_a_row(endless):
     launcher, folder, ranks = endless
     wait_until(lambda: "step 2/" in folder.log.read_text(), "training")
+    (state,) = status.states(folder.results, {"only": [folder.path.name]}, {})
+    assert re.search(r"\(only\) running: step \d+ of 1000000", status.describe("x", [state]))
     ranks[1].kill()
     assert launcher.wait(60) == 0
     (row,) = parquet.read(folder.record, "runs").to_pylist()
@@ -58,6 +62,7 @@ def test_a_stopped_launcher_leaves_no_rank_and_no_record(endless, number):
     assert launcher.wait(60) != 0
     wait_until(lambda: not any(map(command_line, ranks)), "the ranks to end")
     assert not folder.record.exists()
+    assert not folder.runs_here()
 
 
 def test_the_cause_is_not_a_peers_lost_connection():

@@ -4,6 +4,7 @@ Each of the three hosts has its own network, mount and host-name namespace, join
 the controller's, so nothing listens on the machine's own network. It needs root.
 """
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -119,6 +120,16 @@ class Cluster:
 
     def queue(self, *options):
         return self.run("squeue", "--noheader", "--format=%i", *options, check=False).stdout.split()
+
+    def processes(self, word):
+        """Those on this cluster's nodes that have the word in their command."""
+        nodes = {os.readlink(f"/proc/{self._hosts[node]}/ns/net") for node in NODES}
+        named = (p for p in psutil.process_iter(["cmdline"]) if word in (p.info["cmdline"] or []))
+        found = []
+        for process in named:
+            with contextlib.suppress(OSError):
+                found += [process] * (os.readlink(f"/proc/{process.pid}/ns/net") in nodes)
+        return found
 
     def _spawn(self, name, command):
         with (self.state / f"{name}.log").open("w") as log:

@@ -4,10 +4,13 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from shardbench.files import PACKAGE
+from shardbench.records import attempts, provenance
+from shardbench.records.layout import RunFolder
 from support.experiments import write
 from support.workflow import SHARDBENCH, SNAKEMAKE, call, copy_checkout, measured, table
 
@@ -118,3 +121,32 @@ def test_bad_input_is_refused_before_any_job(here, options, message):
     write("studies:\n  a:\n    set: {steps: 3,\n      steps: 4}")
     assert message in call(SNAKEMAKE, "--profile", "slurm", *options, expect=1)
     assert not Path("results").exists()
+
+
+def test_status_names_a_failure_and_retry_measures_only_that_run_again(here):
+    write("""
+        studies:
+          no-room: {job: probe, set: {checkpoint_dir: blocked, probe_bytes: 1MiB, device: cpu}}
+          impossible: {set: {engine: tensor, ranks_per_node: 3}}
+    """)
+    Path("blocked").touch()
+    call(SHARDBENCH, "run", "experiment.yaml", expect=1)
+    before, shown = measured(), call(SHARDBENCH, "status")
+    assert "experiment: 2 of 2 run(s) ended\n  1 failed, 1 unsupported" in shown
+    folder = Path(
+        re.search(r"failed: checkpoint_dir: cannot make .*\n +log: (.*)", shown)[1]
+    ).parent
+    assert "Did you mean 'failed'" in call(SHARDBENCH, "run", "--retry", "faild", expect=2)
+    assert "measure" in call(SHARDBENCH, "run", "experiment.yaml", "--retry=failed", "-n")
+    assert measured() == before
+
+    Path("blocked").unlink()
+    call(SHARDBENCH, "run", "--retry", "Failed,hang", "experiment.yaml")
+    assert table("runs")[["status", "attempt"]].values.tolist() == [["ok", 2], ["unsupported", 1]]
+    assert [path.parent for path, time in measured().items() if time != before[path]] == [folder]
+    (kept,) = attempts.earlier(RunFolder(folder))
+    assert attempts.record_of(kept)["status"] == "failed"
+    assert "cannot make" in kept.log.read_text()
+    with mock.patch.object(provenance, "code_fingerprint", return_value="edited"):
+        assert attempts.matching([RunFolder(folder)], {"stale"})
+    assert not attempts.matching([RunFolder(folder)], {"stale"})

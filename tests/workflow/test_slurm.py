@@ -1,5 +1,6 @@
 """`snakemake --profile slurm` on a real Slurm without accounting."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -69,10 +70,27 @@ def test_a_run_that_meets_the_time_limit_is_a_timeout(cluster, here):
     assert not cluster.queue()
 
 
+def test_a_rank_that_is_stuck_on_another_node_is_a_hang(cluster, here):
+    write("studies: {endless: {set: {steps: 1e6, nodes: 2, hang_seconds: 25}}}")
+    driver = start(cluster)
+    (log,) = wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
+    wait_until(lambda: "step 2/" in log.read_text(), "training")
+    ranks = cluster.processes("shardbench.jobs")
+    next(rank for rank in ranks if rank.environ()["RANK"] == "1").suspend()
+    output = driver.communicate(timeout=120)[0]
+    assert (driver.returncode, list(table("runs")["status"])) == (1, ["hang"]), output + logs()
+    text = log.read_text()
+    assert "The stacks of rank 0" in text
+    assert "The stacks of rank 1" in text
+    assert len(re.findall(r'jobs/train.py", line \d+ in train\n', text)) == 2
+    assert not any(rank.is_running() and rank.status() != "zombie" for rank in ranks)
+
+
 def test_a_cancelled_job_is_a_failed_row_and_is_not_remembered(cluster, here):
     write(ENDLESS % 1)
     driver = start(cluster)
     wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
+    assert "  1 running\n" in cluster.run(SHARDBENCH, "status").stdout
     cluster.run("scancel", *cluster.queue())
     output = driver.communicate(timeout=120)[0]
     assert driver.returncode == 1

@@ -80,6 +80,8 @@ def read_study(name: str, node: Node, defaults: Layer) -> Study:
         child = entries["grid"].mapping()[axis]
         if not applies(axis, job):
             raise child.error(f"{axis} has no effect on a {job} job")
+        if axis == "hang_seconds":
+            raise child.error("hang_seconds changes no measurement. Put it under `set`")
         if axis in fixed:
             raise child.error(f"{axis} is both under `set` and under `grid`. Remove one")
         if axis in _LENGTHS and _LENGTHS.issubset(axes):

@@ -10,7 +10,7 @@ from shardbench.experiment.support import why_unsupported
 from shardbench.files import digest_value
 
 # The corpora's digests stand in for the first three, so a moved file keeps its runs.
-_NOT_IN_ID = ("data", "eval_data", "tokenizer", "global_batch", "model")
+_NOT_IN_ID = ("data", "eval_data", "tokenizer", "global_batch", "model", "hang_seconds")
 
 
 class Run(BaseModel):

@@ -127,6 +127,7 @@ class Settings(BaseModel):
     nodes: Count = 1
     ranks_per_node: Count = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], spelled(gpu="cuda")] = "auto"
+    hang_seconds: Count = 1800
 
     @property
     def ranks(self) -> int:
@@ -179,7 +180,15 @@ class Settings(BaseModel):
 
 
 DEFAULTS = Settings()
-_PROBE = {"precision", "checkpoint_dir", "probe_bytes", "nodes", "ranks_per_node", "device"}
+_PROBE = {
+    "precision",
+    "checkpoint_dir",
+    "probe_bytes",
+    "nodes",
+    "ranks_per_node",
+    "device",
+    "hang_seconds",
+}
 WRITERS_OF = {
     "checkpoint_zip": DEEPSPEED_WRITERS,
     "repair_resume": DEEPSPEED_WRITERS,

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -92,8 +93,11 @@ def join(settings: Settings) -> torch.device:
     """Takes this rank's device and connects it to the other ranks."""
     device = _device(settings)
     os.environ["DS_ACCELERATOR"] = device.type
+    timeout = timedelta(
+        seconds=2 * settings.hang_seconds
+    )  # so that the launcher names a hang first
     if device.type == "cpu":
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timeout)
         return device
     torch.cuda.set_device(device)
     if limit := settings.device_memory_limit:
@@ -103,7 +107,7 @@ def join(settings: Settings) -> torch.device:
                 "unsupported", f"device_memory_limit exceeds the device's {total / 2**30:.1f} GiB"
             )
         torch.cuda.set_per_process_memory_fraction(limit / total)
-    dist.init_process_group("nccl", device_id=device)
+    dist.init_process_group("nccl", device_id=device, timeout=timeout)
     return device
 
 

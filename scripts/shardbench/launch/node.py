@@ -14,6 +14,7 @@ from shardbench.experiment.resolve import resumed
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
 from shardbench.launch import processes
+from shardbench.launch.watchdog import Watchdog
 from shardbench.records.layout import RunFolder
 
 _PHASES = {"checkpoint": ["save", "load"], "resume": ["first", "second"]}
@@ -93,7 +94,11 @@ def _run_phase(
             )
             for local, rank in enumerate(ranks)
         ]
-        codes = processes.wait_for_all_or_a_failure(children)
+        watchdog = Watchdog(folder, dict(zip(ranks, children, strict=True)), settings.hang_seconds)
+        codes = processes.wait_for_all_or_a_failure(children, watchdog.stuck)
+        if watchdog.barked:
+            watchdog.dump_stacks(settings.nodes)
+            return False
         explained = {fault["rank"] for fault in folder.read_notes("fault")}
         for rank, code in zip(ranks, codes, strict=True):
             if code and rank not in explained:

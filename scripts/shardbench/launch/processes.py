@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 
 Process = subprocess.Popen[bytes]
@@ -53,10 +53,12 @@ def child(
         process.wait()
 
 
-def wait_for_all_or_a_failure(processes: Sequence[Process]) -> list[int | None]:
-    """The exit codes; None for a process that still runs because another has failed."""
+def wait_for_all_or_a_failure(
+    processes: Sequence[Process], give_up: Callable[[], bool]
+) -> list[int | None]:
+    """The exit codes; None for a process that still runs."""
     while True:
         codes = [process.poll() for process in processes]
-        if any(codes) or None not in codes:
+        if any(codes) or None not in codes or give_up():
             return codes
         time.sleep(0.1)

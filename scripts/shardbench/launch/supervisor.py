@@ -18,7 +18,7 @@ from shardbench.data import cache
 from shardbench.errors import InputError, RunError
 from shardbench.experiment.run import Run
 from shardbench.launch import node, processes, slurm
-from shardbench.records import parquet, provenance, summary
+from shardbench.records import attempts, parquet, provenance, summary
 from shardbench.records.layout import RunFolder, tokens_file
 from shardbench.records.schemas import SCHEMAS
 
@@ -29,6 +29,8 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     run = folder.read_run()
     _clear(folder, run)
     origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
+    origin["attempt"] = 1 + len(attempts.earlier(folder))
+    folder.note_launcher()
     start = time.monotonic()
     of_the_data: dict[str, Any] = {}
     try:

@@ -2,11 +2,15 @@
 
 import json
 import os
+import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from shardbench.data import cache
 from shardbench.errors import Status
@@ -26,6 +30,16 @@ def tokens_file(results: Path, key: str) -> Path:
 
 def report_folder(results: Path, name: str) -> Path:
     return results / "reports" / name
+
+
+def _process(pid: int) -> dict[str, object]:
+    process = psutil.Process(pid)
+    ended = process.status() == psutil.STATUS_ZOMBIE
+    return {
+        "host": socket.gethostname(),
+        "pid": pid,
+        "command": None if ended else process.cmdline(),
+    }
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,15 @@ class RunFolder:
 
     def read_notes(self, kind: str) -> list[dict[str, Any]]:
         return [json.loads(path.read_bytes()) for path in sorted(self.notes.glob(f"{kind}-*.json"))]
+
+    def note_launcher(self) -> None:
+        self.write_note("launcher", "process", _process(os.getpid()))
+
+    def runs_here(self) -> bool:
+        """Whether its launcher is alive on this host."""
+        with suppress(OSError, psutil.Error):
+            return any(note == _process(note["pid"]) for note in self.read_notes("launcher"))
+        return False
 
     def write_fault(self, rank: int, status: Status, reason: str, sudden: bool = False) -> None:
         """Notes why a rank ended. `sudden` means that it had no chance to say so itself."""

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -16,11 +17,16 @@ from shardbench.files import PACKAGE, digest_code
 _MEASURING_CODE = ("checkpointing", "data", "engines", "jobs", "launch", "models")
 
 
+@cache
+def code_fingerprint() -> str:
+    return digest_code(*_MEASURING_CODE)
+
+
 def describe() -> dict[str, object]:
     return {
         "shardbench_version": __version__,
         "commit": commit(),
-        "code_fingerprint": digest_code(*_MEASURING_CODE),
+        "code_fingerprint": code_fingerprint(),
         "python_version": platform.python_version(),
         "torch_version": version("torch"),
         "deepspeed_version": version("deepspeed"),

@@ -12,7 +12,7 @@ from shardbench.records.schemas import SETTINGS
 from shardbench.report.tables import Row, Tables
 
 INEXACT = " (changes the mathematics)"
-_SETTINGS = [field.name for field in SETTINGS]
+_SETTINGS = [field.name for field in SETTINGS if field.name != "hang_seconds"]
 _HARDWARE = ("device_name", "cpu_name", "threads_per_rank", "filesystem")
 # Settings that a row holds as they were in force, and as asked if its run died before it knew.
 _RESOLVED = ("device", "compile", "device_memory_limit")

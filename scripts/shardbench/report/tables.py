@@ -33,9 +33,14 @@ class Tables:
         return found
 
 
+def studies_of(report: Path) -> dict[str, list[str]]:
+    studies: dict[str, list[str]] = json.loads((report / PLAN_FILE).read_bytes())["studies"]
+    return studies
+
+
 def collect(report: Path) -> None:
     """Writes the tables for the plan that lies in `report`."""
-    studies = studies_by_run(json.loads((report / PLAN_FILE).read_bytes())["studies"])
+    studies = studies_by_run(studies_of(report))
     rows = []
     parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items() if name != "runs"}
     for run_id, names in studies.items():

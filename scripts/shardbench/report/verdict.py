@@ -19,7 +19,7 @@ def summary(report: Path) -> tuple[bool, str]:
             lines.append(f"  {run['run_id']} ({run['study']}) {run['status']}: {run['reason']}")
             lines.append(f"    log: {log}")
     if len(lines) > 1:
-        lines.append("To measure a run again, delete its folder and repeat the command.")
+        lines.append("To measure runs again: shardbench run <experiment> --retry <statuses>")
     unusable = {
         run[f"{prefix}data"]: count
         for run in runs
