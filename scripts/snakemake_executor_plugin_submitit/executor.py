@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import shutil
-import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -17,7 +17,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
-from snakemake_executor_plugin_submitit import request, slurm
+from snakemake_executor_plugin_submitit import request, runner, slurm
 
 _FOLDER = Path(".snakemake", "submitit")
 
@@ -26,7 +26,7 @@ _FOLDER = Path(".snakemake", "submitit")
 class _Submission:
     folder: Path
     """Its own, since Slurm reuses job ids and submitit names its files by them."""
-    job: submitit.Job[int]
+    job: submitit.Job[None]
     forgotten_at: float | None = None
 
 
@@ -44,13 +44,15 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         _FOLDER.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=_FOLDER, prefix=f"{job.name}-")).absolute()
         name = "-".join([job.name, *([] if job.is_group() else job.wildcards)])
-        executor = submitit.SlurmExecutor(folder)
+        # Without exec, a signal for the batch process would kill the shell around it.
+        executor = submitit.SlurmExecutor(folder, python=f"exec {shlex.quote(sys.executable)}")
         resources = dict(job.resources.items())
         executor.update_parameters(**request.parameters(name, resources, self.executor_settings))
-        command = ["bash", "-c", self._command(job)]
         try:
             with _outside_any_allocation():
-                submitted = executor.submit(subprocess.check_call, command, cwd=os.getcwd())
+                submitted = executor.submit(
+                    runner.run, self._command(job), os.getcwd(), self._is_plain(job)
+                )
         except submitit.core.utils.FailedJobError as error:
             raise WorkflowError(f"sbatch refused the job; check the profile.\n{error}") from None
         self._live[submitted.job_id] = _Submission(folder, submitted)
@@ -58,11 +60,14 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.logger.info(f"Submitted {name} as Slurm job {submitted.job_id}")
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=submitted.job_id))
 
-    def _command(self, job: Any) -> str:
+    def _is_plain(self, job: Any) -> bool:
         """A plain shell rule runs as it is, so a queued job does not depend on the workflow's
         files staying unedited. Anything else needs Snakemake on the node."""
         plain = not job.is_group() and job.is_shell and not (job.is_shadow or job.benchmark)
-        if not plain or self.workflow.deployment_settings.deployment_method:
+        return plain and not self.workflow.deployment_settings.deployment_method
+
+    def _command(self, job: Any) -> str:
+        if not self._is_plain(job):
             return str(self.format_job_exec(job))
         for path in (*job.output, *job.log):
             Path(path).parent.mkdir(parents=True, exist_ok=True)

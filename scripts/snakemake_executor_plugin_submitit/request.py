@@ -30,7 +30,9 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
         "wckey": None,  # a cluster that tracks these refuses submitit's default
     }
     # By default submitit has USR2 sent to the job's steps before the time limit, which kills them.
-    further = {"signal": "B:CONT@0"} | dict(map(_sbatch_option, site.sbatch))
+    further = {"signal": "B:CONT@0", "requeue": True} | dict(map(_sbatch_option, site.sbatch))
+    if "no_requeue" in further:
+        del further["requeue"]
     for key, value in (options | further).items():
         # submitit quotes each value, but a line break would still end the #SBATCH comment.
         if re.search(r"[\x00-\x1f]", str(value)):

@@ -121,6 +121,21 @@ class Cluster:
     def queue(self, *options):
         return self.run("squeue", "--noheader", "--format=%i", *options, check=False).stdout.split()
 
+    def start_now(self, job):
+        """Slurm holds a requeued job for two minutes, counted anew once its nodes are free."""
+
+        def started():
+            self.run("scontrol", "update", f"job={job}", "StartTime=now", check=False)
+            time.sleep(1)
+            return job in self.queue("--states=R")
+
+        try:
+            wait_until(started, "the job to start again", 30)
+        except AssertionError:
+            print(self.run("scontrol", "show", "job").stdout)
+            print((self.state / "slurmctld.log").read_text()[-2000:])
+            raise
+
     def processes(self, word):
         """Those on this cluster's nodes that have the word in their command."""
         nodes = {os.readlink(f"/proc/{self._hosts[node]}/ns/net") for node in NODES}

@@ -163,5 +163,18 @@ def hide_gpus(_phase):
     torch.cuda.device_count = lambda: 0
 
 
+def be_warned_in_step_3(_phase):
+    from shardbench.jobs import restart
+    from shardbench.launch import interruptions
+
+    def look(original, self):
+        if len(self._log.rows) == 1:
+            interruptions.ask_to_stop(self._rank.folder)
+        return original(self)
+
+    restart._SECONDS_BETWEEN_LOOKS = 0
+    _wrap(restart.Restarts, "_asked_to_stop", look)
+
+
 def shrink_host_memory(_phase):
     os.environ["SLURM_MEM_PER_NODE"] = "1"

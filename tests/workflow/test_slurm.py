@@ -61,8 +61,8 @@ def test_zero3_trains_across_two_nodes(cluster, here):
     assert not list(Path("results/scratch").iterdir())
 
 
-def test_a_run_that_meets_the_time_limit_is_a_timeout(cluster, here):
-    write(ENDLESS % 2)
+def test_a_run_that_meets_the_time_limit_and_may_not_restart_is_a_timeout(cluster, here):
+    write(ENDLESS.replace("nodes", "max_restarts: 0, nodes") % 2)
     driver = start(cluster, "--default-resources", "runtime=1", "mem_mb=2000")
     output = driver.communicate(timeout=120)[0]
     assert driver.returncode == 1
@@ -70,8 +70,31 @@ def test_a_run_that_meets_the_time_limit_is_a_timeout(cluster, here):
     assert not cluster.queue()
 
 
+def test_a_warning_and_a_requeue_without_one_cost_no_step_and_change_no_loss(cluster, here):
+    settings = "nodes: 2, steps: 200, checkpoint_every: 70, schedule: cosine, lr: 1e-4"
+    path = write(f"studies: {{a: {{set: {{{settings}, model: {{hidden: 32, layers: 1}}}}}}}}")
+    driver = start(cluster)
+    (log,) = wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
+    (job,) = cluster.queue()
+    warning = ["scancel", "--batch", "--signal=USR2", job]
+    for line, command in (("step 1/", warning), ("saved step 140", ["scontrol", "requeue", job])):
+        wait_until(lambda line=line: line in log.read_text(), line)
+        cluster.run(*command)
+        wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
+        cluster.start_now(job)
+    output = driver.communicate(timeout=120)[0]
+    assert driver.returncode == 0, output + logs()
+    (run,), steps = table("runs").itertuples(), table("steps").query("rank == 1")
+    assert (run.restarts, run.slurm_job_id, run.measured_steps) == (2, job, 200 - 3 * 2)
+    assert list(steps["step"]) == list(range(1, 201))
+    assert list(steps.query("warmup")["step"])[-2:] == [141, 142]
+    expected = plain.losses(plan.load(path).runs[run.run_id])
+    assert list(steps["loss"]) == pytest.approx(expected, abs=1e-5)
+    assert not list(Path("results/scratch").iterdir())
+
+
 def test_a_rank_that_is_stuck_on_another_node_is_a_hang(cluster, here):
-    write("studies: {endless: {set: {steps: 1e6, nodes: 2, hang_seconds: 25}}}")
+    write("studies: {endless: {set: {steps: 1e6, nodes: 2, hang_seconds: 35}}}")
     driver = start(cluster)
     (log,) = wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
     wait_until(lambda: "step 2/" in log.read_text(), "training")

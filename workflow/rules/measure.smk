@@ -20,4 +20,4 @@ rule measure:
         python=driver.python,
         settings=driver.settings_of_run,
     shell:
-        "exec {params.python:q} -m shardbench.launch {params.settings:q} {threads} 3>&2 >{log:q} 2>&1"
+        "exec {params.python:q} -m shardbench.launch {params.settings:q} {threads} 3>&2 >>{log:q} 2>&1"

@@ -147,7 +147,7 @@ def _check_steps(s: Settings, job: Job) -> None:
         raise InputError(
             f"zenflow repeats every {s.cycle} steps, so it needs that many after warmup_steps"
         )
-    if s.checkpoint_every > s.steps:
+    if job != "train" and s.checkpoint_every > s.steps:
         raise InputError(
             f"checkpoint_every {s.checkpoint_every} never saves in {s.steps} steps. "
             f"Valid: 1 to {s.steps}"

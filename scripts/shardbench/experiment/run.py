@@ -5,12 +5,20 @@ from functools import cached_property
 from pydantic import BaseModel, ConfigDict
 
 from shardbench.data.corpus import Corpus
-from shardbench.experiment.settings import DEFAULTS, Job, Settings
+from shardbench.experiment.settings import DEFAULTS, FOR_RESTARTS, Job, Settings
 from shardbench.experiment.support import why_unsupported
 from shardbench.files import digest_value
 
 # The corpora's digests stand in for the first three, so a moved file keeps its runs.
-_NOT_IN_ID = ("data", "eval_data", "tokenizer", "global_batch", "model", "hang_seconds")
+_NOT_IN_ID = (
+    "data",
+    "eval_data",
+    "tokenizer",
+    "global_batch",
+    "model",
+    "hang_seconds",
+    "max_restarts",
+)
 
 
 class Run(BaseModel):
@@ -31,11 +39,12 @@ class Run(BaseModel):
     @cached_property
     def id(self) -> str:
         changed, model = _changed(self.settings, DEFAULTS), self.settings.model
+        left_out = (*_NOT_IN_ID, *FOR_RESTARTS) if self.job == "train" else _NOT_IN_ID
         return digest_value(
             {
                 "job": self.job,
                 "repeat": self.repeat,
-                "settings": {key: v for key, v in changed.items() if key not in _NOT_IN_ID},
+                "settings": {key: v for key, v in changed.items() if key not in left_out},
                 "model": model.hf.digest if model.hf else _changed(model, DEFAULTS.model),
                 "data": self.corpus and self.corpus.identity,
             }
@@ -49,7 +58,14 @@ class Run(BaseModel):
 
     @property
     def times_storage(self) -> bool:
-        return self.job != "train" or self.settings.uses_nvme
+        """Or would disturb a run that does, with its periodic saves."""
+        settings = self.settings
+        return self.job != "train" or settings.uses_nvme or bool(settings.checkpoint_every)
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether it can go on from a save. Any other run starts again from its first step."""
+        return self.job == "train" and self.settings.offload_method == "plain"
 
 
 def _changed(values: BaseModel, defaults: BaseModel) -> dict[str, object]:

@@ -128,6 +128,7 @@ class Settings(BaseModel):
     ranks_per_node: Count = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], spelled(gpu="cuda")] = "auto"
     hang_seconds: Count = 1800
+    max_restarts: Natural = 5
 
     @property
     def ranks(self) -> int:
@@ -188,6 +189,7 @@ _PROBE = {
     "ranks_per_node",
     "device",
     "hang_seconds",
+    "max_restarts",
 }
 WRITERS_OF = {
     "checkpoint_zip": DEEPSPEED_WRITERS,
@@ -196,9 +198,10 @@ WRITERS_OF = {
     "double_buffer": ("fast", "gds"),
     "checkpoint_memory": ("direct",),
 }
-_SAVING = {"writer", "checkpoint_every", "checkpoint_dir", *WRITERS_OF}
+FOR_RESTARTS = ("checkpoint_every", "checkpoint_dir")
+"""In a train job these change no measurement."""
 _NOT_FOR = {
-    "train": {"probe_bytes", "resume_ranks_per_node", *_SAVING},
+    "train": {"probe_bytes", "resume_ranks_per_node", "writer", *WRITERS_OF},
     "checkpoint": {"overhead_steps", "probe_bytes", "eval_data", "resume_ranks_per_node"},
     "resume": {"overhead_steps", "probe_bytes", "eval_data"},
     "probe": set(Settings.model_fields) - _PROBE,

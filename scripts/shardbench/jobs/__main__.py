@@ -60,8 +60,10 @@ def main(settings_file: str, phase: str) -> None:
         PHASES[phase](rank)
         rank.barrier()
     except Exception as error:
-        traceback.print_exc()
-        folder.write_fault(int(os.environ["RANK"]), *classify(error))
+        status, reason = classify(error)
+        if status != "timeout":  # which is an orderly stop
+            traceback.print_exc()
+        folder.write_fault(int(os.environ["RANK"]), status, reason)
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)  # an orderly exit would wait for ranks that wait for this one

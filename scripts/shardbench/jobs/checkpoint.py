@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from shardbench.checkpointing import disk, verify
@@ -35,7 +34,7 @@ def train_and_save(
 
     saves, peers = saver.Saver(trainer.rank, trainer.engine), Peers()
     trainer.log.overlaps_a_save = lambda: saves.writing
-    trainer.train({step: partial(pause, step) for step in steps})
+    trainer.train(set(steps).__contains__, pause)
     if until_durable and saves.writer.background:
         # At least one, since it is the next update that a writer may hold up.
         due = steps[-1] == trainer.done

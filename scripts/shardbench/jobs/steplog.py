@@ -14,6 +14,7 @@ from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from shardbench.engines.protocol import Phase, Update
 from shardbench.errors import RunError
@@ -27,11 +28,12 @@ class _Step:
     number: int
     marks: list[tuple[Phase, Stamp]]
     update: Update
-    loss_sum: Callable[[], float]
+    sums: Callable[[], list[float]]
+    """Over ranks: of the loss, and of the wish to stop."""
     saving: bool
 
 
-def _sum_later(value: torch.Tensor) -> Callable[[], float]:
+def _sum_later(value: torch.Tensor) -> Callable[[], list[float]]:
     """Starts a sum over ranks. Reading it waits for that alone, not for work queued since."""
     wait = dist.all_reduce(value, async_op=True).wait
     if value.is_cuda:
@@ -39,9 +41,9 @@ def _sum_later(value: torch.Tensor) -> Callable[[], float]:
         value = value.to("cpu", non_blocking=True)
         wait = torch.cuda.current_stream().record_event().synchronize
 
-    def read() -> float:
+    def read() -> list[float]:
         wait()
-        return value.item()
+        return value.tolist()
 
     return read
 
@@ -70,6 +72,10 @@ class StepLog:
         """All ranks' rows from processes before these."""
         self.phase = "train"
         self.overlaps_a_save: Callable[[], bool] = lambda: False
+        self.warm_after = rank.settings.warmup_steps
+        self.wants_to_stop: Callable[[], bool] = lambda: False
+        self.stopping = False
+        """Turns true on all ranks in the same step, once one has wanted to stop."""
         self._rank = rank
         self._clock = Clock(rank.device)
         self._marks: list[tuple[Phase, Stamp]] = []
@@ -85,7 +91,8 @@ class StepLog:
         self._marks.append((phase, self._clock.now()))
 
     def end_step(self, number: int, update: Update, saving: bool) -> None:
-        step = _Step(number, self._marks, update, _sum_later(update.loss), saving)
+        shared = F.pad(update.loss.view(1), (0, 1), value=self.wants_to_stop())
+        step = _Step(number, self._marks, update, _sum_later(shared), saving)
         self._marks = self._marks[-1:]
         self.pause()
         self._pending = step
@@ -96,7 +103,9 @@ class StepLog:
         if step is None:
             return
         settings = self._rank.settings
-        loss = step.loss_sum() / settings.ranks
+        loss, wishes = step.sums()
+        loss /= settings.ranks
+        self.stopping |= wishes > 0
         phases = dict.fromkeys(get_args(Phase), 0.0)
         for (_, before), (phase, after) in pairwise(step.marks):
             phases[phase] += self._clock.between(before, after)
@@ -106,7 +115,7 @@ class StepLog:
                 "step": step.number,
                 "rank": self._rank.index,
                 "phase": self.phase,
-                "warmup": step.number <= settings.warmup_steps,
+                "warmup": step.number <= self.warm_after,
                 "skipped": step.update.skipped,
                 "saving": step.saving,
                 "loss": loss,

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
@@ -13,6 +13,7 @@ from shardbench.jobs import memory
 from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
 from shardbench.jobs.rank import Rank
+from shardbench.jobs.restart import Restarts
 from shardbench.jobs.steplog import StepLog
 from shardbench.models.factory import compiles
 from shardbench.records.provenance import filesystem
@@ -22,7 +23,12 @@ _OVERHEAD_ROUNDS = 4
 
 def main(rank: Rank) -> None:
     trainer = Trainer(rank)
-    trainer.train()
+    if rank.run.can_restart:
+        restarts = Restarts(rank, trainer.engine, trainer.log)
+        trainer.done = restarts.resume()
+        trainer.train(restarts.due, restarts.save)
+    else:
+        trainer.train()
     trainer.finish()
     if rank.run.eval_corpus:
         trainer.log.rows += evaluate(rank, trainer.engine)
@@ -62,15 +68,19 @@ class Trainer:
         if not rank.continues:
             torch.manual_seed(rank.settings.seed * rank.settings.ranks + rank.index)
 
-    def train(self, pauses: Mapping[int, Callable[[], None]] | None = None) -> None:
-        """Runs the steps that are left. After one in `pauses` its function runs, off the clock."""
+    def train(
+        self,
+        due: Callable[[int], bool] = lambda _: False,
+        pause: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Runs the steps that are left. After one that is `due`, `pause` runs, off the clock."""
         log = self.log
         log.start()
         while self.done < self.rank.settings.steps:
             self.measured_step(log)
-            if pauses and self.done in pauses:
+            if due(self.done):
                 log.pause()
-                pauses[self.done]()
+                pause(self.done)
                 log.start()
 
     def finish(self) -> None:

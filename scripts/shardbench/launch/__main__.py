@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from shardbench.launch import processes, progress, supervisor
+from shardbench.launch import interruptions, processes, progress, supervisor
 from shardbench.records.layout import RunFolder
 
 _SNAKEMAKES_OUTPUT = 3  # the rule keeps this descriptor, while 1 and 2 go to the log
@@ -11,6 +11,7 @@ _SNAKEMAKES_OUTPUT = 3  # the rule keeps this descriptor, while 1 and 2 go to th
 if __name__ == "__main__":
     processes.exit_on_signals()
     folder = RunFolder(Path(sys.argv[1]).parent)
+    interruptions.stop_on_warnings(folder)
     with progress.shown(folder.log, _SNAKEMAKES_OUTPUT):
         row = supervisor.measure(folder, int(sys.argv[2]))
     print(f"{row['status']}: {row['reason']}" if row["reason"] else row["status"])

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from shardbench.experiment.resolve import resumed
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
-from shardbench.launch import processes
+from shardbench.launch import interruptions, processes
 from shardbench.launch.watchdog import Watchdog
 from shardbench.records.layout import RunFolder
 
@@ -50,6 +50,7 @@ def main(folder: RunFolder, rendezvous: Rendezvous) -> int:
 
 
 def remove_scratch(folder: RunFolder, run: Run) -> None:
+    """All but what a restart needs."""
     settings = run.settings
     shutil.rmtree(folder.scratch(settings.nvme_dir, "swap"), ignore_errors=True)
     shutil.rmtree(folder.scratch(settings.checkpoint_dir, "disk"), ignore_errors=True)
@@ -126,4 +127,6 @@ def _out_of_memory_kills() -> int:
 
 if __name__ == "__main__":
     processes.exit_on_signals()
-    sys.exit(main(RunFolder(Path(sys.argv[1]).parent), Rendezvous.model_validate_json(sys.argv[2])))
+    own_folder = RunFolder(Path(sys.argv[1]).parent)
+    interruptions.stop_on_warnings(own_folder)
+    sys.exit(main(own_folder, Rendezvous.model_validate_json(sys.argv[2])))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 
 Process = subprocess.Popen[bytes]
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+"""That the job will soon end. A child ignores them until it has a handler of its own."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,12 +36,18 @@ def child(
     """A process with its own group. On leaving, the group has `grace` seconds to end."""
     prctl = ctypes.CDLL(None).prctl
     orphaned = signal.SIGTERM if grace else signal.SIGKILL
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(orphaned))
+        for number in WARNINGS:
+            signal.signal(number, signal.SIG_IGN)
+
     process = subprocess.Popen(
         command,
         env=environment,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(orphaned)),  # noqa: PLW1509
+        preexec_fn=prepare,  # noqa: PLW1509
     )
     try:
         yield process

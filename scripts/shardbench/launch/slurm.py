@@ -11,13 +11,13 @@ def allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
-def _is_own_job() -> bool:
+def is_own_job() -> bool:
     """Whether the executor made a job for this run alone, with one task for each rank."""
     return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
 
 
 def cores_per_node(settings: Settings) -> int | None:
-    if not _is_own_job():
+    if not is_own_job():
         return None
     return int(os.environ.get("SLURM_CPUS_PER_TASK", "1")) * settings.most_ranks_per_node
 
@@ -40,14 +40,34 @@ def seconds_left() -> int | None:
 
     Also None in an allocation that several runs share: its end says nothing about any one of them.
     """
-    if not _is_own_job():
+    return parse_duration(_of_own_job("%L") or "")
+
+
+def restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0")) if is_own_job() else 0
+
+
+def is_ending() -> bool:
+    """Whether the job has been cancelled, preempted or requeued."""
+    return _of_own_job("%T") not in (None, "", "RUNNING")
+
+
+def requeue() -> bool:
+    return _ask("scontrol", "requeue", os.environ["SLURM_JOB_ID"]) is not None
+
+
+def _of_own_job(field: str) -> str | None:
+    if not is_own_job():
         return None
-    command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%L"]
+    return _ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", f"--format={field}")
+
+
+def _ask(*command: str) -> str | None:
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
-    except (OSError, subprocess.TimeoutExpired):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
         return None
-    return parse_duration(answer.stdout.strip())
+    return done.stdout.strip()
 
 
 def parse_duration(text: str) -> int | None:

@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -17,12 +16,19 @@ from typing import Any
 from shardbench.data import cache
 from shardbench.errors import InputError, RunError
 from shardbench.experiment.run import Run
-from shardbench.launch import node, processes, slurm
+from shardbench.launch import interruptions, node, processes, slurm
 from shardbench.records import attempts, parquet, provenance, summary
 from shardbench.records.layout import RunFolder, tokens_file
 from shardbench.records.schemas import SCHEMAS
 
-_SECONDS_TO_WIND_UP = 20
+_NO_TIMED_STEP = {  # by whether any overflowed
+    True: {
+        "status": "diverged",
+        "reason": "the gradients overflowed in every step after warm-up, so no update was timed. "
+        "Raise steps, or lower deepspeed.fp16.initial_scale_power",
+    },
+    False: {"status": "failed", "reason": "with its restarts, every step was one of warm-up"},
+}
 
 
 def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
@@ -30,16 +36,19 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     _clear(folder, run)
     origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
     origin["attempt"] = 1 + len(attempts.earlier(folder))
+    origin["restarts"] = interruptions.count_start(folder)
     folder.note_launcher()
     start = time.monotonic()
     of_the_data: dict[str, Any] = {}
     try:
         if run.unsupported:
             raise RunError("unsupported", run.unsupported)
+        interruptions.refuse_endless_restarts(run)
         of_the_data = _prepare_tokens(folder, run)
         _run_nodes(folder, run, slurm.cores_per_node(run.settings) or cores)
         row = summary.base_row(run, "ok", None)
     except RunError as error:
+        interruptions.leave_if_interrupted(folder, run, error)
         row = summary.base_row(run, error.status, str(error))
     finally:
         node.remove_scratch(folder, run)
@@ -51,13 +60,12 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
         row |= summary.speeds(folder.settings_in_steps(run), steps, row.get("peak_tflops"))
         row |= summary.own_recomputation(run.settings, row)
         if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
-            row["status"] = "diverged"
-            row["reason"] = (
-                "the gradients overflowed in every step after warm-up, so no update was timed. "
-                "Raise steps, or lower deepspeed.fp16.initial_scale_power"
-            )
+            row |= _NO_TIMED_STEP[bool(row["skipped_steps"])]
     _remove_leftovers(folder)
     parquet.write(folder.record, parquet.from_rows("runs", [row]))
+    folder.starts.unlink(missing_ok=True)
+    if row["status"] != "timeout":  # after that, --retry goes on from the last save
+        shutil.rmtree(folder.restart_folder(run.settings), ignore_errors=True)
     return row
 
 
@@ -106,17 +114,13 @@ def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:
             "unsupported",
             f"the run needs {nodes} nodes. Delete {folder.path} and use --profile slurm",
         )
-    left = slurm.seconds_left()
     command = slurm.on_every_node(nodes, cores) if nodes > 1 else []
     command += [sys.executable, "-P", "-m", "shardbench.launch.node", str(folder.settings)]
     with (
         rendezvous(run, cores) as meeting,
         processes.child([*command, meeting.model_dump_json()], os.environ, grace=10) as process,
     ):
-        try:
-            code = process.wait(None if left is None else left - _SECONDS_TO_WIND_UP)
-        except subprocess.TimeoutExpired:
-            raise RunError("timeout", f"the job's time limit came after {left} s") from None
+        code = interruptions.wait(process, folder, run)
     if code:
         raise first_cause(folder.read_notes("fault"), code)
 

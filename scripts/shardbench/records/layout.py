@@ -73,6 +73,15 @@ class RunFolder:
         """Messages between the run's processes, removed when it ends."""
         return self.path / "notes"
 
+    @property
+    def starts(self) -> Path:
+        """Counts the starts of an attempt that has not ended."""
+        return self.path / "starts.txt"
+
+    def restart_folder(self, settings: Settings) -> Path:
+        """A train job's saves. They outlive an interrupted job."""
+        return self.scratch(settings.checkpoint_dir, "restart")
+
     def table(self, name: str) -> Path:
         return self.path / ("run.parquet" if name == "runs" else f"{name}.parquet")
 

@@ -60,14 +60,14 @@ SETTINGS = _columns("""
     text: checkpoint_dir nvme_dir
     int: probe_bytes nodes ranks_per_node
     text: device
-    int: hang_seconds
+    int: hang_seconds max_restarts
 """)
 
 _IDENTITY = _columns("""
     text: run_id study
     texts: studies
     text: job
-    int: repeat attempt
+    int: repeat attempt restarts
     text: status reason
     bool: exact
 """)

@@ -7,12 +7,12 @@ from typing import cast
 import pandas as pd
 
 from shardbench.experiment.labels import distinguishing
-from shardbench.experiment.settings import ENGINE_OF, WRITERS_OF
+from shardbench.experiment.settings import ENGINE_OF, FOR_RESTARTS, WRITERS_OF
 from shardbench.records.schemas import SETTINGS
 from shardbench.report.tables import Row, Tables
 
 INEXACT = " (changes the mathematics)"
-_SETTINGS = [field.name for field in SETTINGS if field.name != "hang_seconds"]
+_SETTINGS = [field.name for field in SETTINGS if field.name not in ("hang_seconds", "max_restarts")]
 _HARDWARE = ("device_name", "cpu_name", "threads_per_rank", "filesystem")
 # Settings that a row holds as they were in force, and as asked if its run died before it knew.
 _RESOLVED = ("device", "compile", "device_memory_limit")
@@ -55,6 +55,8 @@ def cells(runs: list[Row]) -> list[Cell]:
     keys = [{name: run[name] for name in (*_SETTINGS, *_HARDWARE)} for run in runs]
     for key in keys:  # a run stored before these settings existed
         key["offload_method"] = key["offload_method"] or ("plain" if key["deepspeed"] else None)
+        if key["writer"] is None and key["model"]:  # a train job's saves change no measurement
+            key.update(dict.fromkeys(FOR_RESTARTS))
         if key["writer"] == "torch":
             key.update({n: True for n in ("checkpoint_zip", "repair_resume") if key[n] is None})
     _borrow_unknowns(runs, keys)

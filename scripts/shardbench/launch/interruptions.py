@@ -1,0 +1,71 @@
+"""Decides when a run stops for its job's sake, and whether it then goes back into the queue."""
+
+import signal
+import subprocess
+import time
+
+from shardbench.errors import RunError
+from shardbench.experiment import costs
+from shardbench.experiment.run import Run
+from shardbench.files import write_text
+from shardbench.launch import processes, slurm
+from shardbench.records.layout import RunFolder
+
+_SECONDS_TO_WIND_UP = 20
+_SLOW_DISK = 2e8
+
+
+def count_start(folder: RunFolder) -> int:
+    """How often this attempt has been started before."""
+    try:
+        before = int(folder.starts.read_text())
+    except (OSError, ValueError):
+        before = 0
+    write_text(folder.starts, str(before + 1))
+    return before
+
+
+def ask_to_stop(folder: RunFolder) -> None:
+    folder.write_note("stop", "request", {})
+
+
+def stop_on_warnings(folder: RunFolder) -> None:
+    for number in processes.WARNINGS:
+        signal.signal(number, lambda *_: ask_to_stop(folder))
+
+
+def wait(process: processes.Process, folder: RunFolder, run: Run) -> int:
+    """The exit code. Before the job's time limit, ranks that can save get the time to do so."""
+    left = slurm.seconds_left()
+    if left is None:
+        return process.wait()
+    end = time.monotonic() + left - _SECONDS_TO_WIND_UP
+    if run.can_restart and slurm.restarts() < run.settings.max_restarts:
+        size = 12 * costs.parameters(run.settings.model, run.settings.task)
+        try:
+            return process.wait(end - time.monotonic() - min(10 + size / _SLOW_DISK, left / 3))
+        except subprocess.TimeoutExpired:
+            ask_to_stop(folder)
+    try:
+        return process.wait(end - time.monotonic())
+    except subprocess.TimeoutExpired:
+        raise RunError("timeout", f"the job's time limit came after {left} s") from None
+
+
+def refuse_endless_restarts(run: Run) -> None:
+    if slurm.restarts() > run.settings.max_restarts:
+        raise RunError(
+            "failed", f"Slurm restarted the job more than {run.settings.max_restarts} times"
+        )
+
+
+def leave_if_interrupted(folder: RunFolder, run: Run, error: RunError) -> None:
+    """Exits without a record if the error is not the run's own, so that the run goes on later."""
+    if slurm.is_ending():  # Slurm's signals can reach the ranks before the launcher
+        raise SystemExit(f"Slurm is ending the job: {error}")
+    if error.status != "timeout" or not folder.read_notes("saved"):
+        return
+    if not slurm.is_own_job():
+        raise SystemExit(f"{error}. The same command goes on from there")
+    if slurm.restarts() < run.settings.max_restarts and slurm.requeue():
+        raise SystemExit(f"{error}. The job is requeued")
