@@ -1,10 +1,7 @@
 """The `shardbench` command."""
 
-import argparse
-import contextlib
 import json
 import os
-import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -15,13 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shardbench import invocation
 from shardbench.errors import InputError
 from shardbench.experiment import costs
 from shardbench.experiment.labels import distinguishing
 from shardbench.experiment.plan import Plan, load, studies_by_run
-from shardbench.experiment.settings import applies
-from shardbench.files import PACKAGE
-from shardbench.records.layout import RESULTS, RunFolder
+from shardbench.experiment.settings import DEFAULTS, applies
+from shardbench.records.layout import RESULTS
 
 app = typer.Typer(
     help="Benchmarks of sharded training, offload and checkpoints.",
@@ -30,12 +27,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def workflow_root() -> Path:
-    """The folder with the Snakefile: inside an installed package, or the checkout."""
-    bundled = PACKAGE / "bundled"
-    return bundled if bundled.is_dir() else PACKAGE.resolve().parent.parent
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -48,46 +39,19 @@ def run(
             help="Measure runs with these statuses again, such as failed,hang or stale.",
         ),
     ] = None,
+    detach: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SBATCH_OPTIONS",
+            help='Run Snakemake itself as a batch job, such as --detach="--time=2-0".',
+        ),
+    ] = None,
 ) -> None:
     """Run an experiment: shardbench run [X.yaml] [Snakemake options].
 
     Without a file it runs the smoke experiment. Results go to ./results.
     """
-    root, options = workflow_root(), list(context.args)
-    command = [sys.executable, "-P", "-m", "snakemake"]
-    if experiment := _take_experiment(options):
-        load(experiment)  # Snakemake would answer a syntax error without its line
-        command += ["--configfile", str(experiment)]
-    if retry is not None:
-        command += _retry(retry, experiment or root / "workflow/experiments/smoke.yaml", options)
-    command += ["--snakefile", str(root / "Snakefile")]
-    options = _with_shipped_profiles(options, root / "profiles")
-    placed = ("--profile", "--executor", "-e", "--cores", "-c", "--jobs", "-j")
-    if "SNAKEMAKE_PROFILE" not in os.environ and not any(o.startswith(placed) for o in options):
-        command += ["--cores", "all"]
-    os.execv(sys.executable, command + options)
-
-
-def _retry(statuses: str, experiment: Path, options: list[str]) -> list[str]:
-    """Sets the runs aside. For a dry run it returns the options that show the same jobs."""
-    from shardbench.records import attempts
-
-    wanted = attempts.read_statuses(statuses)
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-d", "--directory", type=Path, default=Path())
-    parser.add_argument("--configfile", "--configfiles", type=Path, default=experiment)
-    known, others = parser.parse_known_args(options)
-    path = known.configfile.absolute()
-    if not known.directory.is_dir():
-        return []
-    with contextlib.chdir(known.directory):
-        found = attempts.matching((RunFolder.of(RESULTS, n) for n in load(path).runs), wanted)
-        if any(re.fullmatch(r"--dry.*|-[a-zA-Z]*n[a-zA-Z]*", word) for word in others):
-            return ["--forcerun", *(str(folder.record) for folder in found)] if found else []
-        for folder in found:
-            attempts.set_aside(folder)
-    print(f"Measuring {len(found):,} run(s) again", file=sys.stderr, flush=True)
-    return []
+    invocation.start(list(context.args), retry, detach)
 
 
 @app.command()
@@ -106,33 +70,10 @@ def status(
         experiments = {planned.name: planned.studies}
     else:
         experiments = {path.name: studies_of(path) for path in standing.reports(RESULTS)}
-    jobs = slurm.live_jobs(Path()).items()
-    queue = {name.removeprefix("measure-"): state for name, state in jobs}
+    jobs = (job for job in slurm.jobs_from_here() or [] if job.state not in slurm.ENDED)
+    queue = {job.name.removeprefix("measure-"): job.state for job in jobs}
     for name, studies in experiments.items():
         print(standing.describe(name, standing.states(RESULTS, studies, queue)))
-
-
-def _take_experiment(options: list[str]) -> Path | None:
-    """Removes the experiment from among the options, where Snakemake would take it for a target."""
-    for index, word in enumerate(options):
-        is_value = index and options[index - 1].startswith(("--configfile", "--profile"))
-        is_value = is_value and "=" not in options[index - 1]
-        named = index == 0 or (word.lower().endswith((".yaml", ".yml")) and not is_value)
-        if named and not word.startswith("-"):
-            return Path(options.pop(index))
-    return None
-
-
-def _with_shipped_profiles(options: list[str], profiles: Path) -> list[str]:
-    """`--profile slurm` means ours, unless the user has a profile of that name."""
-    from snakemake.cli import get_profile_dir
-
-    words = [w for o in options for w in (o.split("=", 1) if o.startswith("--profile=") else [o])]
-    for index, name in enumerate(words[1:], 1):
-        shipped = words[index - 1] == "--profile" and (profiles / name).is_dir()
-        if shipped and get_profile_dir(name) is None:
-            words[index] = str(profiles / name)
-    return words
 
 
 @app.command()
@@ -185,6 +126,26 @@ def _print(planned: Plan) -> None:
             table.add_row(*map(Text, cells))
         console.print(Text(f"{study} ({runs[0].job})", style="bold"), table, "")
     console.print(Text(f"{planned.name}: {len(planned.runs):,} run(s)"))
+
+
+@app.command()
+def doctor(
+    nodes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SRUN_OPTIONS",
+            help='Check compute nodes in a short job, such as --nodes="-N2 -p gpu --gres=gpu:1".',
+        ),
+    ] = None,
+    scratch: Annotated[
+        str, typer.Option(help="Your checkpoint_dir or nvme_dir.")
+    ] = DEFAULTS.checkpoint_dir,
+) -> None:
+    """Check what a sweep needs, and say how to mend what is missing."""
+    from shardbench.launch import doctor as checks
+
+    sound = checks.here(scratch) if nodes is None else checks.on_nodes(scratch, nodes)
+    raise typer.Exit(0 if sound else 1)
 
 
 class Format(StrEnum):

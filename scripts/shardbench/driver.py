@@ -9,6 +9,7 @@ from snakemake.io import ancient
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
+from shardbench import locks
 from shardbench.errors import InputError
 from shardbench.experiment import plan
 from shardbench.experiment.run import Run
@@ -32,6 +33,7 @@ class Driver:
             self.plan = plan.load(_experiment(workflow, config))
         except InputError as error:
             raise WorkflowError(str(error)) from None
+        self._lock = locks.join_drivers()
         self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         self._folder = report_folder(RESULTS, self.plan.name)
         self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method

@@ -1,38 +1,35 @@
-"""Submits jobs, and follows them with one query for all."""
+"""Submits jobs or adopts them, and follows them with one query for all."""
 
-import contextlib
-import os
 import shlex
 import shutil
-import sys
-import tempfile
+import threading
 import time
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import submitit
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
-from snakemake_executor_plugin_submitit import request, runner, slurm
+from snakemake_executor_plugin_submitit import request, slurm, submission
+from snakemake_executor_plugin_submitit.submission import Submission
 
-_FOLDER = Path(".snakemake", "submitit")
+_CLUSTERS_FAULTS = ("BOOT_FAIL", "NODE_FAIL", "PREEMPTED")
+_MOST_TRIES = 4
 
 
-@dataclass
-class _Submission:
-    folder: Path
-    """Its own, since Slurm reuses job ids and submitit names its files by them."""
-    job: submitit.Job[None]
-    forgotten_at: float | None = None
+def _name(job: Any) -> str:
+    return "-".join([job.name, *([] if job.is_group() else job.wildcards)])
 
 
 class Executor(RemoteExecutor):  # type: ignore[misc]
     def __post_init__(self) -> None:
-        self._live: dict[str, _Submission] = {}
+        self._live: dict[str, Submission] = {}
+        self._earlier: dict[str, slurm.Job] | None = None
+        self._submitting = threading.Lock()
         self._interval = 1.0
 
     def get_python_executable(self) -> str:
@@ -41,24 +38,35 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def run_job(self, job: Any) -> None:
         if shutil.which("sbatch") is None:
             raise WorkflowError("sbatch is not on the PATH. To run on this machine, drop --profile")
-        _FOLDER.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=_FOLDER, prefix=f"{job.name}-")).absolute()
-        name = "-".join([job.name, *([] if job.is_group() else job.wildcards)])
-        # Without exec, a signal for the batch process would kill the shell around it.
-        executor = submitit.SlurmExecutor(folder, python=f"exec {shlex.quote(sys.executable)}")
-        resources = dict(job.resources.items())
-        executor.update_parameters(**request.parameters(name, resources, self.executor_settings))
-        try:
-            with _outside_any_allocation():
-                submitted = executor.submit(
-                    runner.run, self._command(job), os.getcwd(), self._is_plain(job)
-                )
-        except submitit.core.utils.FailedJobError as error:
-            raise WorkflowError(f"sbatch refused the job; check the profile.\n{error}") from None
-        self._live[submitted.job_id] = _Submission(folder, submitted)
+        own = self._adopt(job) or self._submit(job)
+        self._live[own.job_id] = own
         self._interval = 1.0
-        self.logger.info(f"Submitted {name} as Slurm job {submitted.job_id}")
-        self.report_job_submission(SubmittedJobInfo(job, external_jobid=submitted.job_id))
+        self.report_job_submission(SubmittedJobInfo(job, external_jobid=own.job_id))
+
+    def _adopt(self, job: Any) -> Submission | None:
+        """The job of a driver that was killed, if it lives or succeeded since this one began."""
+        if self._earlier is None:
+            self._earlier = submission.left_by_earlier_drivers(self.logger.warning)
+        found = None if job.is_group() else self._earlier.pop(_name(job), None)
+        if found is None or not found.folder.exists():
+            return None
+        began = psutil.Process().create_time()
+        made = (path.exists() and path.stat().st_mtime > began for path in map(Path, job.output))
+        if found.state in slurm.ENDED and (found.state != "COMPLETED" or not all(made)):
+            return None
+        self.logger.info(f"Adopted Slurm job {found.id} for {found.name}")
+        return Submission(found.id, found.folder)
+
+    def _submit(self, job: Any) -> Submission:
+        parameters = request.parameters(
+            _name(job), dict(job.resources.items()), self.executor_settings
+        )
+        with self._submitting:
+            own = submission.submit(
+                parameters, self._command(job), self._is_plain(job), self.logger.warning
+            )
+        self.logger.info(f"Submitted {_name(job)} as Slurm job {own.job_id}")
+        return own
 
     def _is_plain(self, job: Any) -> bool:
         """A plain shell rule runs as it is, so a queued job does not depend on the workflow's
@@ -76,49 +84,42 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         states = slurm.job_states() if active_jobs else None
         for info in active_jobs:
-            submission = self._live[info.external_jobid]
-            ending = None if states is None else self._ending(submission, states)
+            own = self._live[info.external_jobid]
+            ending = None if states is None else self._ending(own, states)
             if ending is None:
                 yield info
                 continue
-            del self._live[info.external_jobid]
+            del self._live[own.job_id]
             self._interval = 1.0
+            message = f"Slurm job {own.job_id} ended as {ending}. "
             if ending == "COMPLETED":
-                shutil.rmtree(submission.folder, ignore_errors=True)
+                shutil.rmtree(own.folder, ignore_errors=True)
                 self.report_job_success(info)
+            elif ending in _CLUSTERS_FAULTS and own.tries < _MOST_TRIES:  # Slurm did not requeue it
+                self.logger.warning(message)
+                again = self._submit(info.job)
+                again.tries, info.external_jobid = own.tries + 1, again.job_id
+                self._live[again.job_id] = again
+                yield info
             else:
-                log = str(submission.job.paths.stdout)
-                message = f"Slurm job {info.external_jobid} ended as {ending}. "
-                self.report_job_error(info, msg=message, aux_logs=[log])
+                self.report_job_error(info, msg=message, aux_logs=[str(own.paths.stdout)])
         longest = self.workflow.remote_execution_settings.seconds_between_status_checks
         self.next_seconds_between_status_checks = min(self._interval, longest)
         self._interval = min(1.2 * self._interval, longest)
 
-    def _ending(self, submission: _Submission, states: dict[str, str]) -> str | None:
+    def _ending(self, own: Submission, states: dict[str, str]) -> str | None:
         """Slurm's word counts. submitit's `done()` is wrong for requeued and cancelled jobs."""
-        state = states.get(submission.job.job_id)
+        state = states.get(own.job_id)
         if state is not None:
             return state if state in slurm.ENDED else None
-        result = submission.job.paths.result_pickle
+        result = own.paths.result_pickle
         if result.exists():
             outcome, _ = submitit.core.utils.pickle_load(result)
             return "COMPLETED" if outcome == "success" else "FAILED"
-        submission.forgotten_at = submission.forgotten_at or time.monotonic()
-        waited = time.monotonic() - submission.forgotten_at
+        own.forgotten_at = own.forgotten_at or time.monotonic()
+        waited = time.monotonic() - own.forgotten_at
         return "LOST" if waited > self.workflow.execution_settings.latency_wait else None
 
     def cancel_jobs(self, active_jobs: list[Any]) -> None:
         # `active_jobs` is empty while a poll is under way.
         slurm.cancel(list(self._live))
-
-
-@contextlib.contextmanager
-def _outside_any_allocation() -> Iterator[None]:
-    """Hides the variables of a job that Snakemake itself runs in, which new jobs would inherit."""
-    inside = "SLURM_JOB_ID" in os.environ
-    names = [n for n in os.environ if inside and n.startswith("SLURM") and n != "SLURM_CONF"]
-    hidden = {name: os.environ.pop(name) for name in names}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

@@ -5,7 +5,9 @@ import subprocess
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+FOLDER = Path(".snakemake", "submitit")
 ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -42,11 +44,23 @@ def job_states() -> dict[str, str] | None:
     return {words[0]: words[1] for words in map(str.split, answer.splitlines()) if len(words) > 1}
 
 
-def live_jobs(folder: Path) -> dict[str, str]:
-    """The states, by name, of this user's jobs from `folder` that have not ended."""
-    answer = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%T %j %Z")
-    rows = (line.split(" ", 2) for line in (answer or "").splitlines())
-    return {row[1]: row[0] for row in rows if row[2:] == [str(folder.resolve())]}
+class Job(NamedTuple):
+    id: str
+    state: str
+    name: str
+    folder: Path
+
+
+def jobs_from_here() -> list[Job] | None:
+    """Those that this executor submitted from the working directory, by their scripts' paths."""
+    fields = "--format=%i\t%T\t%j\t%o"
+    answer = _ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", fields)
+    if answer is None:
+        return None
+    rows = (row for row in (line.split("\t") for line in answer.splitlines()) if len(row) == 4)
+    jobs = (Job(number, state, name, Path(script).parent) for number, state, name, script in rows)
+    here = FOLDER.resolve()
+    return [job for job in jobs if job.folder.parent == here]
 
 
 @cache

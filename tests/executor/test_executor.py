@@ -28,6 +28,10 @@ rule fail:
     output: "fail.txt"
     shell: "touch {output}; exit 3"
 
+rule wait:
+    output: "waited-{n}.txt"
+    shell: "until [ -e go ]; do sleep 0.1; done; echo $SLURM_JOB_ID >> {output}"
+
 rule sleep:
     output: "sleep.txt"
     shell: "sleep 600"
@@ -116,3 +120,40 @@ def test_a_requeued_job_is_waited_for_and_ctrl_c_cancels_only_ours(cluster):
     driver.send_signal(signal.SIGINT)
     driver.wait(60)
     wait_until(lambda: cluster.queue() == [other], "our job, and only ours, to go")
+
+
+def start(cluster, *arguments):
+    command = cluster.on("head", *COMMAND, *arguments)
+    with Path("driver.log").open("w") as log:
+        return subprocess.Popen(command, env=cluster.environment, stdout=log, stderr=log)
+
+
+def said(text):
+    return lambda: text in Path("driver.log").read_text()
+
+
+def test_a_submit_limit_and_a_silent_controller_are_waited_out(cluster):
+    cluster.run("scancel", "--user=root")
+    limit = ("sacctmgr", "--immediate", "modify", "user", "root", "set")
+    cluster.run(*limit, "MaxSubmitJobs=1")
+    driver = start(cluster, "waited-1.txt", "waited-2.txt")
+    wait_until(said("takes no job for now"), "the refusal")
+    cluster.controller.send_signal(signal.SIGSTOP)
+    Path("go").touch()
+    with pytest.raises(subprocess.TimeoutExpired):
+        driver.wait(8)
+    cluster.controller.send_signal(signal.SIGCONT)
+    cluster.run(*limit, "MaxSubmitJobs=-1")
+    assert driver.wait(120) == 0, Path("driver.log").read_text()
+    assert [len(path.read_text().split()) for path in Path().glob("waited-*")] == [1, 1]
+
+
+def test_a_job_that_is_lost_with_its_node_is_submitted_again(cluster):
+    driver = start(cluster, "waited-1.txt", "--submitit-sbatch", "no-requeue")
+    (first,) = wait_until(lambda: cluster.queue("--states=R", "--name=wait-1"), "the job")
+    (node,) = cluster.queue(f"--jobs={first}", "--format=%N")
+    cluster.run("scontrol", "update", f"node={node}", "state=down", "reason=test")
+    wait_until(said("ended as NODE_FAIL"), "the failure")
+    Path("go").touch()
+    assert driver.wait(120) == 0, Path("driver.log").read_text()
+    assert Path("waited-1.txt").read_text().split()[-1] != first

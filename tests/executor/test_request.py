@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from snakemake_executor_plugin_submitit import ExecutorSettings, request, slurm
-from snakemake_executor_plugin_submitit.executor import Executor, _Submission
+from snakemake_executor_plugin_submitit.executor import Executor
+from snakemake_executor_plugin_submitit.submission import Submission
 
 
 @pytest.mark.parametrize(
@@ -34,4 +35,4 @@ def test_a_job_that_slurm_has_forgotten(tmp_path, outcome, patience, ending):
         submitit.core.utils.cloudpickle_dump((outcome, 0), job.paths.result_pickle)
     settings = SimpleNamespace(execution_settings=SimpleNamespace(latency_wait=patience))
     executor = SimpleNamespace(workflow=settings)
-    assert Executor._ending(executor, _Submission(tmp_path, job), {"8": "RUNNING"}) == ending
+    assert Executor._ending(executor, Submission("7", tmp_path), {"8": "RUNNING"}) == ending

@@ -36,6 +36,7 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 KillWait=5
+MessageTimeout=5
 GresTypes=gpu
 NodeName=node[1-2] CPUs=8 RealMemory=16000 Gres=gpu:standin:2 Features=fast
 PartitionName=main Nodes=ALL Default=YES
@@ -44,6 +45,7 @@ PartitionName=other Nodes=ALL
 ACCOUNTING = """
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=head
+AccountingStorageEnforce=limits
 AccountingStoragePass={state}/munge.socket
 """
 SLURMDBD_CONF = """
@@ -204,7 +206,7 @@ class Cluster:
         wait_until(socket.exists, "munged")
         if self.accounting:
             self._start_accounting()
-        self._spawn("slurmctld", self.on("head", "slurmctld", "-D"))
+        self.controller = self._spawn("slurmctld", self.on("head", "slurmctld", "-D"))
         for node in NODES:
             self._spawn(f"slurmd-{node}", self.on(node, "slurmd", "-D", "-N", node))
         idle = ("sinfo", "--noheader", "--partition=main", "--format=%t %D")

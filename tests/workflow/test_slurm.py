@@ -93,6 +93,41 @@ def test_a_warning_and_a_requeue_without_one_cost_no_step_and_change_no_loss(clu
     assert not list(Path("results/scratch").iterdir())
 
 
+def test_a_killed_drivers_jobs_are_adopted_by_the_next_and_a_second_live_one_is_refused(
+    cluster, here
+):
+    write("studies: {a: {set: {engine: tensor, ranks_per_node: 3}, repeats: 3}}")  # no ranks start
+    held = ("--submitit-sbatch", "hold")
+    first = start(cluster, *held)
+    jobs = wait_until(lambda: len(queue := cluster.queue()) == 3 and queue, "three jobs")
+    second = start(cluster, *held)
+    assert "cannot be locked" in second.communicate(timeout=60)[0]
+    first.kill()
+    first.communicate()
+    cluster.run("scontrol", "release", jobs[0])
+    wait_until(measured, "one job to end without a driver")
+
+    cluster.run(SHARDBENCH, "run", "experiment.yaml", "--profile=slurm", "--detach=--time=5")
+    (log,) = wait_until(lambda: list(Path().glob("shardbench-*.log")), "the driver's job")
+    wait_until(lambda: log.read_text().count("Adopted") == 2, "the adoption")
+    cluster.run("scontrol", "release", ",".join(jobs[1:]))
+    wait_until(lambda: not cluster.queue(), "the workflow to end")
+    assert sorted(table("runs")["slurm_job_id"]) == sorted(jobs), log.read_text()
+    assert "Submitted" not in log.read_text()
+
+
+def test_the_doctor_checks_the_nodes_and_names_what_is_wrong(cluster, here):
+    Path("file").touch()
+    asked = ("--nodes=-N2", "--scratch=file/x")
+    done = cluster.run("env", "CXX=no-such-compiler", SHARDBENCH, "doctor", *asked, check=False)
+    assert done.returncode == 1
+    for line in ("ok    2 nodes meet", "note  no C++ compiler", "FAULT scratch: cannot write"):
+        assert f"node2: {line}" in done.stdout, done.stdout + done.stderr
+    done = cluster.run(SHARDBENCH, "doctor", "--nodes=-p nowhere", check=False)
+    assert (done.returncode, "invalid partition" in done.stdout) == (1, True)
+    assert [path.name for path in here.iterdir()] == ["file"]
+
+
 def test_a_rank_that_is_stuck_on_another_node_is_a_hang(cluster, here):
     write("studies: {endless: {set: {steps: 1e6, nodes: 2, hang_seconds: 35}}}")
     driver = start(cluster)

@@ -29,6 +29,10 @@ def exit_on_signals() -> None:
             signal.signal(number, stop)
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
 @contextlib.contextmanager
 def child(
     command: Sequence[str], environment: Mapping[str, str], grace: float = 0
