@@ -2,9 +2,9 @@
 
 import shlex
 import shutil
-import threading
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
 from snakemake_executor_plugin_submitit import request, slurm, submission
-from snakemake_executor_plugin_submitit.submission import Submission
+from snakemake_executor_plugin_submitit.submission import Submission, Task
 
 _CLUSTERS_FAULTS = ("BOOT_FAIL", "NODE_FAIL", "PREEMPTED")
 _MOST_TRIES = 4
@@ -29,16 +29,30 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def __post_init__(self) -> None:
         self._live: dict[str, Submission] = {}
         self._earlier: dict[str, slurm.Job] | None = None
-        self._submitting = threading.Lock()
         self._interval = 1.0
 
     def get_python_executable(self) -> str:
         return shlex.quote(super().get_python_executable())
 
     def run_job(self, job: Any) -> None:
+        self.run_jobs([job])
+
+    def run_jobs(self, jobs: list[Any]) -> None:
+        """Jobs with equal resources go in as arrays."""
         if shutil.which("sbatch") is None:
             raise WorkflowError("sbatch is not on the PATH. To run on this machine, drop --profile")
-        own = self._adopt(job) or self._submit(job)
+        alike: dict[str, list[Any]] = defaultdict(list)
+        for job in jobs:
+            self.run_job_pre(job)
+            if adopted := self._adopt(job):
+                self._follow(job, adopted)
+            else:
+                alike[repr(self._parameters(job))].append(job)
+        for group in alike.values():
+            for job, own in zip(group, self._submit(group), strict=True):
+                self._follow(job, own)
+
+    def _follow(self, job: Any, own: Submission) -> None:
         self._live[own.job_id] = own
         self._interval = 1.0
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=own.job_id))
@@ -48,7 +62,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         if self._earlier is None:
             self._earlier = submission.left_by_earlier_drivers(self.logger.warning)
         found = None if job.is_group() else self._earlier.pop(_name(job), None)
-        if found is None or not found.folder.exists():
+        if found is None:
             return None
         began = psutil.Process().create_time()
         made = (path.exists() and path.stat().st_mtime > began for path in map(Path, job.output))
@@ -57,16 +71,15 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.logger.info(f"Adopted Slurm job {found.id} for {found.name}")
         return Submission(found.id, found.folder)
 
-    def _submit(self, job: Any) -> Submission:
-        parameters = request.parameters(
-            _name(job), dict(job.resources.items()), self.executor_settings
-        )
-        with self._submitting:
-            own = submission.submit(
-                parameters, self._command(job), self._is_plain(job), self.logger.warning
-            )
-        self.logger.info(f"Submitted {_name(job)} as Slurm job {own.job_id}")
-        return own
+    def _parameters(self, job: Any) -> dict[str, Any]:
+        return request.parameters(job.name, dict(job.resources.items()), self.executor_settings)
+
+    def _submit(self, jobs: list[Any]) -> Iterator[Submission]:
+        tasks = [Task(_name(job), self._command(job), self._is_plain(job)) for job in jobs]
+        submitted = submission.submit(self._parameters(jobs[0]), tasks, self.logger.warning)
+        for task, own in zip(tasks, submitted, strict=True):
+            self.logger.info(f"Submitted {task.name} as Slurm job {own.job_id}")
+            yield own
 
     def _is_plain(self, job: Any) -> bool:
         """A plain shell rule runs as it is, so a queued job does not depend on the workflow's
@@ -93,11 +106,11 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             self._interval = 1.0
             message = f"Slurm job {own.job_id} ended as {ending}. "
             if ending == "COMPLETED":
-                shutil.rmtree(own.folder, ignore_errors=True)
+                own.remove_files()
                 self.report_job_success(info)
             elif ending in _CLUSTERS_FAULTS and own.tries < _MOST_TRIES:  # Slurm did not requeue it
                 self.logger.warning(message)
-                again = self._submit(info.job)
+                (again,) = self._submit([info.job])
                 again.tries, info.external_jobid = own.tries + 1, again.job_id
                 self._live[again.job_id] = again
                 yield info

@@ -1,6 +1,8 @@
 """Questions to Slurm's controller. None needs accounting."""
 
+import json
 import os
+import re
 import subprocess
 from collections.abc import Iterable
 from functools import cache
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(".snakemake", "submitit")
+NAMES = "names.json"
 ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -35,13 +38,16 @@ def _ask(*command: str) -> str | None:
     return done.stdout
 
 
+def _squeue(fields: str) -> list[list[str]] | None:
+    """This user's jobs. The controller forgets a job some minutes after it ends."""
+    options = ("--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}")
+    answer = _ask("squeue", *options, f"--format={fields}")
+    return None if answer is None else [line.split("\t") for line in answer.splitlines()]
+
+
 def job_states() -> dict[str, str] | None:
-    """This user's jobs, by id. The controller forgets a job some minutes after it ends."""
-    user = f"--user={os.getuid()}"
-    answer = _ask("squeue", "--noheader", "--all", "--states=all", user, "--format=%i %T")
-    if answer is None:
-        return None
-    return {words[0]: words[1] for words in map(str.split, answer.splitlines()) if len(words) > 1}
+    answer = _squeue("%i\t%T")
+    return None if answer is None else {row[0]: row[1] for row in answer if len(row) == 2}
 
 
 class Job(NamedTuple):
@@ -53,14 +59,32 @@ class Job(NamedTuple):
 
 def jobs_from_here() -> list[Job] | None:
     """Those that this executor submitted from the working directory, by their scripts' paths."""
-    fields = "--format=%i\t%T\t%j\t%o"
-    answer = _ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", fields)
+    answer = _squeue("%i\t%T\t%o")
     if answer is None:
         return None
-    rows = (row for row in (line.split("\t") for line in answer.splitlines()) if len(row) == 4)
-    jobs = (Job(number, state, name, Path(script).parent) for number, state, name, script in rows)
-    here = FOLDER.resolve()
-    return [job for job in jobs if job.folder.parent == here]
+    here, names, jobs = FOLDER.resolve(), cache(_names), []
+    for number, state, script in (row for row in answer if len(row) == 3):
+        if (folder := Path(script).parent).parent == here:
+            index = number.partition("_")[2]
+            name = names(folder).get(index or "0", "")
+            jobs.append(Job(number, state, name, folder))
+    return jobs
+
+
+def _names(folder: Path) -> dict[str, str]:
+    """By the index in the array."""
+    try:
+        return {str(n): name for n, name in enumerate(json.loads((folder / NAMES).read_bytes()))}
+    except (OSError, ValueError):
+        return {}
+
+
+@cache
+def largest_array() -> int:
+    """1 where arrays are off, or the limit is unknown."""
+    config = _ask("scontrol", "show", "config") or ""
+    limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)
+    return max(1, min(map(int, limits), default=1))
 
 
 @cache

@@ -1,5 +1,6 @@
 """The executor on a workflow of its own, on a real Slurm with accounting."""
 
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -41,7 +42,7 @@ COMMAND = (SNAKEMAKE, "--executor=submitit", "--jobs=4")
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(accounting=True) as running:
+    with Cluster(accounting=True, largest_array=3) as running:
         yield running
 
 
@@ -132,8 +133,18 @@ def said(text):
     return lambda: text in Path("driver.log").read_text()
 
 
-def test_a_submit_limit_and_a_silent_controller_are_waited_out(cluster):
+def test_equal_jobs_go_in_as_arrays_within_the_limit(cluster):
     cluster.run("scancel", "--user=root")
+    Path("go").touch()
+    done = cluster.run(*COMMAND, *(f"waited-{n}.txt" for n in range(4)))
+    ids = re.findall(r"Submitted wait-\d as Slurm job (\d+)(_\d)?", done.stderr)
+    assert [index for _, index in ids] == ["_0", "_1", "_2", ""]
+    assert len({number for number, _ in ids}) == 2
+    assert len({path.read_text() for path in Path().glob("waited-*")}) == 4
+    assert not list(Path(".snakemake/submitit").iterdir())
+
+
+def test_a_submit_limit_and_a_silent_controller_are_waited_out(cluster):
     limit = ("sacctmgr", "--immediate", "modify", "user", "root", "set")
     cluster.run(*limit, "MaxSubmitJobs=1")
     driver = start(cluster, "waited-1.txt", "waited-2.txt")

@@ -37,10 +37,14 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 KillWait=5
 MessageTimeout=5
+MaxArraySize={largest_array}
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=node[1-2] CPUs=8 RealMemory=16000 Gres=gpu:standin:2 Features=fast
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=other Nodes=ALL
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 ACCOUNTING = """
 AccountingStorageType=accounting_storage/slurmdbd
@@ -68,7 +72,8 @@ def wait_until(condition, what, seconds=90):
 
 
 class Cluster:
-    def __init__(self, accounting):
+    def __init__(self, accounting, largest_array=1001):
+        self.largest_array = largest_array
         self.accounting = accounting
         self.state = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, since it holds sockets
         self.environment = os.environ | {
@@ -121,7 +126,15 @@ class Cluster:
         )
 
     def queue(self, *options):
-        return self.run("squeue", "--noheader", "--format=%i", *options, check=False).stdout.split()
+        return self.run(
+            "squeue", "--noheader", "--array", "--format=%i", *options, check=False
+        ).stdout.split()
+
+    def limit_link(self, rate):
+        """Between the nodes, in tc's units, such as 100mbit."""
+        shaping = ("root", "tbf", "rate", rate, "burst", "256k", "latency", "50ms")
+        for node in NODES:
+            self.run("tc", "qdisc", "replace", "dev", "eth0", *shaping, host=node)
 
     def start_now(self, job):
         """Slurm holds a requeued job for two minutes, counted anew once its nodes are free."""
@@ -163,7 +176,9 @@ class Cluster:
         )
         files = {
             "hosts": f"127.0.0.1 localhost\n{hosts}",
-            "slurm.conf": (SLURM_CONF + ACCOUNTING * self.accounting).format(state=state),
+            "slurm.conf": (SLURM_CONF + ACCOUNTING * self.accounting).format(
+                state=state, largest_array=self.largest_array
+            ),
             "slurmdbd.conf": SLURMDBD_CONF.format(state=state),
             "gres.conf": gpus,
             "munge.key": secrets.token_hex(64),

@@ -47,6 +47,8 @@ def test_zero3_trains_across_two_nodes(cluster, here):
     assert runs["slurm_job_id"].nunique() == 3
     train = runs.loc["train"]
     assert (train["zero_stage"], train["nodes"], train["device"]) == (3, 2, "cpu")
+    # Each of two nodes sends its half of the weights and of the gradients, or with gloo more.
+    assert 2 < train["network_bytes_per_step"] / (4 * train["parameters"]) < 8
     assert "gpu:1" in cluster.run("scontrol", "show", "job", train["slurm_job_id"]).stdout
 
     steps = table("steps", "two-nodes").query("run_id == @train.run_id")
@@ -70,14 +72,15 @@ def test_a_run_that_meets_the_time_limit_and_may_not_restart_is_a_timeout(cluste
     assert not cluster.queue()
 
 
-def test_a_warning_and_a_requeue_without_one_cost_no_step_and_change_no_loss(cluster, here):
+def test_a_warning_and_preemption_without_one_cost_no_step_and_change_no_loss(cluster, here):
     settings = "nodes: 2, steps: 200, checkpoint_every: 70, schedule: cosine, lr: 1e-4"
     path = write(f"studies: {{a: {{set: {{{settings}, model: {{hidden: 32, layers: 1}}}}}}}}")
     driver = start(cluster)
     (log,) = wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
     (job,) = cluster.queue()
     warning = ["scancel", "--batch", "--signal=USR2", job]
-    for line, command in (("step 1/", warning), ("saved step 140", ["scontrol", "requeue", job])):
+    preemption = ["srun", "--partition=urgent", "--nodes=2", "--exclusive", "true"]
+    for line, command in (("step 1/", warning), ("saved step 140", preemption)):
         wait_until(lambda line=line: line in log.read_text(), line)
         cluster.run(*command)
         wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
@@ -112,7 +115,7 @@ def test_a_killed_drivers_jobs_are_adopted_by_the_next_and_a_second_live_one_is_
     wait_until(lambda: log.read_text().count("Adopted") == 2, "the adoption")
     cluster.run("scontrol", "release", ",".join(jobs[1:]))
     wait_until(lambda: not cluster.queue(), "the workflow to end")
-    assert sorted(table("runs")["slurm_job_id"]) == sorted(jobs), log.read_text()
+    assert table("runs")["slurm_job_id"].nunique() == 3, log.read_text()
     assert "Submitted" not in log.read_text()
 
 

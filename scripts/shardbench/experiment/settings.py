@@ -127,6 +127,7 @@ class Settings(BaseModel):
     nodes: Count = 1
     ranks_per_node: Count = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], spelled(gpu="cuda")] = "auto"
+    label: Annotated[Text | None, unset()] = None
     hang_seconds: Count = 1800
     max_restarts: Natural = 5
 
@@ -188,6 +189,7 @@ _PROBE = {
     "nodes",
     "ranks_per_node",
     "device",
+    "label",
     "hang_seconds",
     "max_restarts",
 }

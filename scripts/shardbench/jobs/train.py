@@ -12,6 +12,7 @@ from shardbench.experiment.schedules import learning_rate
 from shardbench.jobs import memory
 from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
+from shardbench.jobs.network import NetworkMeter
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.restart import Restarts
 from shardbench.jobs.steplog import StepLog
@@ -65,6 +66,7 @@ class Trainer:
         self.engine = start_engine(rank, saves)
         self._feed = Feed(rank, rank.run.corpus, self.engine.splits_batch)
         self.log = StepLog(rank)
+        self._network = NetworkMeter(rank)
         if not rank.continues:
             torch.manual_seed(rank.settings.seed * rank.settings.ranks + rank.index)
 
@@ -77,6 +79,10 @@ class Trainer:
         log = self.log
         log.start()
         while self.done < self.rank.settings.steps:
+            if self._network.counts and self.done == log.warm_after:
+                log.pause()
+                self._network.start(self.done)
+                log.start()
             self.measured_step(log)
             if due(self.done):
                 log.pause()
@@ -84,6 +90,7 @@ class Trainer:
                 log.start()
 
     def finish(self) -> None:
+        self._network.report(self.done)
         self.log.write()
         memory.report_peaks(self.rank)
         self._report_swap()

@@ -53,13 +53,19 @@ def is_ending() -> bool:
 
 
 def requeue() -> bool:
-    return _ask("scontrol", "requeue", os.environ["SLURM_JOB_ID"]) is not None
+    return _ask("scontrol", "requeue", _own_id()) is not None
+
+
+def _own_id() -> str:
+    """The last task of an array has the array's own number, which would name all of them."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{kind}_ID") for kind in ("JOB", "TASK"))
+    return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
 
 
 def _of_own_job(field: str) -> str | None:
     if not is_own_job():
         return None
-    return _ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", f"--format={field}")
+    return _ask("squeue", "--noheader", f"--jobs={_own_id()}", f"--format={field}")
 
 
 def _ask(*command: str) -> str | None:

@@ -59,7 +59,7 @@ SETTINGS = _columns("""
     int: resume_ranks_per_node checkpoint_every
     text: checkpoint_dir nvme_dir
     int: probe_bytes nodes ranks_per_node
-    text: device
+    text: device label
     int: hang_seconds max_restarts
 """)
 
@@ -85,7 +85,7 @@ MEASURED = _columns("""
     real: eval_tokens_per_second eval_tflops_per_device eval_mfu
     int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
     real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
-    int: writer_host_bytes bytes_to_device bytes_to_host
+    int: network_bytes_per_step writer_host_bytes bytes_to_device bytes_to_host
     real: stalled_seconds predicted_step_seconds recomputed_share
 """)
 

@@ -11,7 +11,15 @@ from shardbench.files import write_text
 from shardbench.records.layout import STAMP_PREFIX
 from shardbench.report import tables
 from shardbench.report.cells import Cell, cells
-from shardbench.report.figures import checkpoints, drawing, links, losses, throughput, traffic
+from shardbench.report.figures import (
+    checkpoints,
+    drawing,
+    links,
+    losses,
+    network,
+    throughput,
+    traffic,
+)
 
 Draw = Callable[[str, list[Cell], tables.Tables], Figure | None]
 
@@ -19,6 +27,7 @@ FIGURES: list[tuple[str, str, Draw]] = [  # job, name, function
     ("train", "throughput", throughput.draw),
     ("train", "step-time", throughput.draw_step_time),
     ("train", "loss", losses.draw),
+    ("train", "network", network.draw),
     ("train", "traffic", traffic.draw),
     ("train", "evaluation", throughput.draw_evaluation),
     ("checkpoint", "checkpoint-bandwidth", checkpoints.draw),

@@ -94,7 +94,7 @@ def _name(axis: str, value: object) -> str:
         return ""  # another engine's or writer's setting
     if axis == "offload_method":
         return "" if value == "plain" else str(value)
-    if axis in ("model", "engine", "precision", "device_name", "writer"):
+    if axis in ("model", "engine", "precision", "device_name", "writer", "label"):
         return str(value)
     if axis in (
         "device_memory_limit",
@@ -127,6 +127,13 @@ def matmul_ceiling(tables: Tables, run: Row) -> float | None:
     cpu = ("cpu_name", "threads_per_rank") if run["device"] == "cpu" else ()
     rows = _probed(tables, run, "matmul", ("device", "device_name", "precision", *cpu))
     return None if rows.empty else rows.groupby("size_bytes")["flops_per_second"].median().max()
+
+
+def collective_bandwidth(tables: Tables, run: Row) -> float | None:
+    """Bytes/s of the largest all-gather, from probes with the same ranks and label."""
+    same = ("label", "nodes", "ranks_per_node", "device", "device_name")
+    rows = _probed(tables, run, "all_gather", same)
+    return None if rows.empty else rows.groupby("size_bytes")["bytes_per_second"].median().iloc[-1]
 
 
 def disk_ceiling(tables: Tables, run: Row, link: str) -> float | None:
