@@ -1,5 +1,6 @@
 """What the Snakefile asks about an experiment. It runs inside Snakemake, without torch."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -78,7 +79,12 @@ class Driver:
         return [ancient(str(tokens_file(RESULTS, key))) for key in keys]
 
     def resource(self, name: str) -> Callable[[Any], int]:
-        return lambda wildcards: _resources(self.plan.runs[wildcards.run_id])[name]
+        def amount(wildcards: Any) -> int:
+            return _resources(self.plan.runs[wildcards.run_id])[name]
+
+        # Snakemake asks for it several times for each job, which is a fifth of a large dry run.
+        amount.__signature__ = inspect.signature(amount)  # type: ignore[attr-defined]
+        return amount
 
     def start(self) -> None:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""

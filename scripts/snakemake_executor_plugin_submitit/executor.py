@@ -26,10 +26,12 @@ def _name(job: Any) -> str:
 
 
 class Executor(RemoteExecutor):  # type: ignore[misc]
+    # Snakemake's polling thread starts before __post_init__, and dies unseen if this is missing.
+    _interval = 1.0
+
     def __post_init__(self) -> None:
         self._live: dict[str, Submission] = {}
         self._earlier: dict[str, slurm.Job] | None = None
-        self._interval = 1.0
 
     def get_python_executable(self) -> str:
         return shlex.quote(super().get_python_executable())

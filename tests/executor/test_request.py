@@ -1,3 +1,4 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -36,3 +37,14 @@ def test_a_job_that_slurm_has_forgotten(tmp_path, outcome, patience, ending):
     settings = SimpleNamespace(execution_settings=SimpleNamespace(latency_wait=patience))
     executor = SimpleNamespace(workflow=settings)
     assert Executor._ending(executor, Submission("7", tmp_path), {"8": "RUNNING"}) == ending
+
+
+def test_a_poll_may_come_before_the_executor_is_set_up():
+    executor = Executor.__new__(Executor)
+    settings = SimpleNamespace(seconds_between_status_checks=10)
+    executor.workflow = SimpleNamespace(remote_execution_settings=settings)
+
+    async def poll():
+        return [job async for job in executor.check_active_jobs([])]
+
+    assert asyncio.run(poll()) == []
