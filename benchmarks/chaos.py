@@ -32,7 +32,7 @@ def start(cluster, *options):
 def strike(cluster, draw, seen):
     """One run in four is struck once, after its first save. Returns how."""
     for rank in cluster.processes("shardbench.jobs"):
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError, LookupError):
             log, variables = Path(rank.cmdline()[-2]).with_name("log.txt"), rank.environ()
             if log in seen or "saved step" not in log.read_text():
                 continue
