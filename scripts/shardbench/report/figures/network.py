@@ -3,7 +3,7 @@
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, NullFormatter
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from shardbench.report.cells import Cell, cells, collective_bandwidth
 from shardbench.report.figures import drawing
@@ -37,6 +37,7 @@ def draw(study: str, groups: list[Cell], tables: Tables) -> Figure | None:
     axes.set(
         xscale="log", xlabel="measured all-gather, Gbit/s", ylabel="seconds for a step", ylim=0
     )
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     sns.move_legend(axes, "upper right", title=None)
