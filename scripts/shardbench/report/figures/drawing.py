@@ -96,6 +96,13 @@ def bars(axes: Axes, cells: Sequence[Cell], samples: Sequence[Sequence[float]], 
     axes.grid(visible=False, axis="y")
 
 
+def lines(axes: Axes, frame: pd.DataFrame, **mapping: Any) -> None:
+    """A line through the medians of each group, with their quartiles as a band."""
+    sns.lineplot(
+        frame, palette="colorblind", estimator="median", errorbar=("pi", 50), ax=axes, **mapping
+    )
+
+
 def ceilings(axes: Axes, values: Sequence[float | None], name: str, dashes: str = "--") -> None:
     """A line across each row that has a ceiling."""
     known = {row: value for row, value in enumerate(values) if value is not None}

@@ -16,15 +16,12 @@ def draw(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
     if frame.empty:
         return None
     figure, (axes,) = drawing.canvas(f"{study}: link bandwidth", cells, 1, 4.0)
-    sns.lineplot(
+    drawing.lines(
+        axes,
         frame.assign(rate=frame["bytes_per_second"] / 1e9),
         x="size_bytes",
         y="rate",
         hue="link",
-        palette="colorblind",
-        estimator="median",
-        errorbar=("pi", 50),
-        ax=axes,
         **({"style": "setting", "markers": True} if len(cells) > 1 else {"marker": "o"}),
     )
     axes.set_xscale("log", base=4)

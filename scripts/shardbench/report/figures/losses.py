@@ -21,17 +21,14 @@ def draw(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
     figure, (axes,) = drawing.canvas(f"{study}: loss", cells, 1, 4.0)
     named = len(cells) <= _MOST_IN_A_LEGEND
     # Exact engines share a curve, so each also gets its own dashes.
-    sns.lineplot(
+    drawing.lines(
+        axes,
         frame,
         x="step",
         y="loss",
         hue="run",
         style="run" if named else None,
-        palette="colorblind",
-        errorbar=("pi", 50),
-        estimator="median",
         legend=named,
-        ax=axes,
     )
     axes.set(ylabel="loss, nats for each target")
     axes.locator_params(axis="x", integer=True)

@@ -23,16 +23,13 @@ def draw(study: str, groups: list[Cell], tables: Tables) -> Figure | None:
         (c.label, run["bandwidth"], run["step_seconds"]) for c in cells(runs) for run in c.runs
     ]
     figure, (axes,) = drawing.canvas(f"{study}: step time by network", groups, 1, 4.0)
-    sns.lineplot(
+    drawing.lines(
+        axes,
         pd.DataFrame(points, columns=["run", "bandwidth", "seconds"]),
         x="bandwidth",
         y="seconds",
         hue="run",
         marker="o",
-        palette="colorblind",
-        estimator="median",
-        errorbar=("pi", 50),
-        ax=axes,
     )
     axes.set(
         xscale="log", xlabel="measured all-gather, Gbit/s", ylabel="seconds for a step", ylim=0
