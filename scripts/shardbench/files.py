@@ -76,5 +76,5 @@ def digest_code(*subpackages: str) -> str:
         path
         for name in subpackages
         for path in sorted((PACKAGE / name).rglob("*"))
-        if path.suffix in (".py", ".html")
+        if path.suffix in (".py", ".html", ".cpp")
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import data, plain, ranks
+from support import data, mobius, plain, ranks
 
 pytestmark = pytest.mark.needs("gpu")
 SMALL = {"model": {"layers": 16, "hidden": 256, "heads": 4}, "accumulation": 2, "device": "cuda"}
@@ -62,6 +62,7 @@ def test_a_compiled_hugging_face_model(here):
         {"writer": "direct", "offload_param": "cpu", "offload_optimizer": "cpu"},
         {"writer": "direct", "offload_param": "nvme", "offload_optimizer": "nvme"},
         {"writer": "fast", "offload_optimizer": "nvme"},
+        {"writer": "direct", "engine": "mobius", "device_memory_limit": "128MiB"},
         {"writer": "decoupled"},
         {"writer": "dcp_async", "engine": "fsdp2"},
     ],
@@ -81,6 +82,18 @@ def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, cl
         assert result.row["bytes_to_host"] > 0, result.row["reason"]
         assert result.row["final_loss"] == pytest.approx(expected[-1], abs=1e-5)
     assert results[-1].losses == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("clip", [0, 0.5])
+def test_mobius_streams_do_not_race(here, monkeypatch, clip):
+    """The layers are wide, so that their copies last longer than Python takes to go on."""
+    monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.share", 0.4)
+    first, *again = (mobius.train(20, "256MiB", clip, width=2048)[0] for _ in range(3))
+    assert again == [first, first]
+    expected, _ = mobius.plain(20, clip, width=2048, device="cuda")
+    assert first == pytest.approx(expected, abs=1e-5)
+    mobius.train(4, "256MiB", clip, width=2048, save_at=3)
+    assert mobius.train(20, "256MiB", clip, width=2048)[0] == first[3:]
 
 
 def test_the_memory_limit_binds(here):

@@ -30,6 +30,17 @@ def test_fp32_losses_are_those_of_plain_pytorch(count, options):
     assert plan_of(result)["resident"] < 6
 
 
+@pytest.mark.parametrize("options", [{}, CLIPPED, {"precision": "bf16"}], ids=str)
+def test_the_devices_share_of_the_updates_changes_only_the_traffic(options):
+    settings = TIGHT | DEEP | options | {"model.tied": False, "recompute": True}
+    usual = measure(**settings)
+    losses, gradients = usual.losses, usual.row["bytes_to_host"]
+    shared = measure(before=hooks.let_the_device_update, **settings)
+    assert shared.losses == pytest.approx(losses, abs=1e-6)
+    state = {"{}": 3, str(CLIPPED): 1}.get(str(options), 7)  # in sizes of the gradient
+    assert shared.row["bytes_to_host"] == pytest.approx(gradients * (1 + 0.4 * state), rel=0.02)
+
+
 def test_each_weight_crosses_once_in_each_pass_and_the_timeline_shows_it():
     result = measure(recompute=True, partition="uniform", **TIGHT | DEEP, **{"model.tied": False})
     row, events = result.row, json.loads((result.folder.path / "timeline.json").read_text())

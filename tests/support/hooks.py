@@ -178,3 +178,11 @@ def be_warned_in_step_3(_phase):
 
 def shrink_host_memory(_phase):
     os.environ["SLURM_MEM_PER_NODE"] = "1"
+
+
+def let_the_device_update(_phase):
+    """Mobius gives a share of each update to a GPU only, and only if the host is the slower."""
+    from shardbench.engines.mobius import planning
+
+    planning.Layout.share = 0.4
+    planning.Layout.staging = property(lambda _: 1 << 17, lambda *_: None)

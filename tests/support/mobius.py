@@ -11,12 +11,14 @@ class Last(nn.Linear):
         return nn.functional.mse_loss(super().forward(hidden), targets)
 
 
-def layers(dropout=0.0):
+def layers(dropout=0.0, width=96):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(96, 96), nn.Dropout(dropout), nn.Tanh()) for _ in range(9)]
+    blocks = [
+        nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout), nn.Tanh()) for _ in range(9)
+    ]
     blocks[6][0].weight = blocks[1][0].weight
     blocks[3].register_buffer("unused", torch.ones(2))
-    return [nn.Linear(5, 96).requires_grad_(False), *blocks, Last(96, 1)]
+    return [nn.Linear(5, width).requires_grad_(False), *blocks, Last(width, 1)]
 
 
 def batches(step, count=3):
@@ -24,11 +26,12 @@ def batches(step, count=3):
     return [(part, part.sum(1, keepdim=True)) for part in inputs]
 
 
-def plain(steps, clip=0.0, dropout=0.0, count=3):
-    *body, last = model = nn.ModuleList(layers(dropout))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.003), []
+def plain(steps, clip=0.0, dropout=0.0, count=3, width=96, device="cpu"):
+    *body, last = model = nn.ModuleList(layers(dropout, width)).to(device)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.288 / width), []
     for step in range(steps):
-        loss = sum(last(nn.Sequential(*body)(x), y) for x, y in batches(step, count)) / count
+        own = [(x.to(device), y.to(device)) for x, y in batches(step, count)]
+        loss = sum(last(nn.Sequential(*body)(x), y) for x, y in own) / count
         loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -38,13 +41,13 @@ def plain(steps, clip=0.0, dropout=0.0, count=3):
     return losses, model
 
 
-def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None):
+def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None, width=96):
     """Goes on from a save if there is one. Returns the losses, the plan and the first block."""
-    own = layers(dropout)
+    own = layers(dropout, width)
     engine = Mobius(own, batches(0, count), memory_limit=memory_limit, clip=clip)
     losses = []
     for step in range((engine.load("saves") or {"step": 0})["step"], steps):
-        losses.append(engine.step(batches(step, count), lr=0.003).item())
+        losses.append(engine.step(batches(step, count), lr=0.288 / width).item())
         if step + 1 == save_at:
             engine.save("saves", step + 1)
     engine.close()

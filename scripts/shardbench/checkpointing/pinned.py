@@ -19,6 +19,10 @@ def allocate(size: int, device: torch.device) -> tuple[memoryview, torch.Tensor]
     return memoryview(memory), tensor
 
 
+def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return allocate(max(1, size) * dtype.itemsize, device)[1].view(dtype)[:size]
+
+
 def release(tensor: torch.Tensor, device: torch.device) -> None:
     if device.type == "cuda":
         _cudart().cudaHostUnregister(tensor.data_ptr())

@@ -1,7 +1,6 @@
 """One rank's place in a run: its device, its peers and its folder."""
 
 import os
-import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardbench import host
 from shardbench.errors import RunError
 from shardbench.experiment import costs
 from shardbench.experiment.hardware import peak_tflops
@@ -119,13 +119,13 @@ def _device(settings: Settings) -> torch.device:
         raise RunError(
             "unsupported",
             f"the run needs {settings.most_ranks_per_node} GPU(s) on each node, and torch "
-            f"{torch.__version__} sees {count} on {socket.gethostname()}",
+            f"{torch.__version__} sees {count} on {host.name()}",
         )
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 
 
 def report_hardware(rank: Rank) -> None:
-    hosts = rank.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    hosts = rank.gather(host.name())
     limit = rank.settings.device_memory_limit
     columns: dict[str, object] = {
         "device": rank.device.type,

@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
+from shardbench import host
 from shardbench.checkpointing import randomness, restoring
 from shardbench.checkpointing.direct import manifest, store
 from shardbench.checkpointing.direct.reader import Reader
@@ -33,9 +32,8 @@ class Loaded(NamedTuple):
 
 def usual_memory() -> int:
     """A quarter of the node's memory, or of its Slurm job's, shared among its ranks."""
-    allowed = int(os.environ.get("SLURM_MEM_PER_NODE", "0")) << 20
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return (allowed or psutil.virtual_memory().total) // 4 // ranks
+    return host.memory() // 4 // ranks
 
 
 class Checkpointer:

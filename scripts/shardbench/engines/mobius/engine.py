@@ -64,13 +64,15 @@ class MobiusEngine:
 
     def in_force(self) -> dict[str, object]:
         trainer, layout = self._trainer, self._trainer.layout
+        dtype = trainer.slabs[0].weights.dtype
         held = trainer.peers.gather({s.group.layers: s.group.size for s in trainer.slabs})
         blocks = range(1, len(layout.problem.layers) - 1)
         again = [s for s in layout.stages if not layout.plan.keeps(s, len(layout.problem.layers))]
         return {
             "parameters": sum({k: size for own in held for k, size in own.items()}.values()),
-            "precision": factory.PRECISIONS[trainer.slabs[0].weights.dtype],
+            "precision": factory.PRECISIONS[dtype],
             "optimizer": trainer.optimizer.name,
+            "optimizer_class": "Mobius" if trainer.optimizer.kernel(dtype) else "torch",
             "mobius_plan": json.dumps(planning.describe(layout)),
             "recomputed_share": sum(n in blocks for stage in again for n in stage) / len(blocks),
         }

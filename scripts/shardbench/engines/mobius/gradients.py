@@ -1,7 +1,6 @@
 """Takes each stage's gradients to their update, as early as an exact result allows."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardbench.engines.mobius.background import Background
 from shardbench.engines.mobius.link import Event, Link
 from shardbench.engines.mobius.planning import Layout
 from shardbench.engines.mobius.slabs import Group, Slab
-from shardbench.engines.mobius.updates import HostQueue, Optimizer
+from shardbench.engines.mobius.updates import Optimizer
 from shardbench.engines.scaling import LossScale
 from shardbench.engines.updater import squared_norms
 
@@ -24,16 +24,17 @@ class Gradients:
         groups: list[Group],
         optimizer: Optimizer,
         link: Link,
+        background: Background,
         scale: LossScale,
         clip: float,
     ) -> None:
         self.before_update: list[Callable[[], None]] = []
-        self.queue = HostQueue()
+        self._background = background
         self._layout, self._optimizer, self._link = layout, optimizer, link
         self._scale, self._clip = scale, clip
         self._ends: dict[tuple[int, ...], Any] = {}  # for the ranks that hold a tied weight
         for group in groups:
-            ranks = sorted({layout.rank_of(stage) for stage in layout.stages_of(group)})
+            ranks = layout.ranks_of(group)
             if len(ranks) > 1 and group.layers not in self._ends:
                 self._ends[group.layers] = dist.new_group(ranks, backend="gloo")
         self.begin(0.0)
@@ -107,15 +108,8 @@ class Gradients:
             self._announced = True
             for function in self.before_update:
                 function()
-        link, record, lr = self._link, self._link.record, self._lr
+        work = self._optimizer.next_step(slab.master, gradient, slab.weights, self._lr, factor)
         if slab.resident:
-            self._optimizer.update(slab.master, gradient, slab.weights, lr, factor)
-            return
-
-        def work() -> None:
-            link.host_waits(landed)
-            start = time.perf_counter()
-            self._optimizer.update(slab.master, gradient, slab.weights, lr, factor)
-            record.spans.append(("host update", slab.name, start, time.perf_counter()))
-
-        slab.updated = self.queue.submit(slab.group.layers[0], work)
+            self._optimizer.apply(*work)
+        else:
+            slab.updated = self._background.submit(slab.group.layers[0], slab.name, landed, *work)

@@ -31,8 +31,8 @@ class Link:
         self.device = device
         self.steps: deque[StepRecord] = deque(maxlen=_STEPS_REMEMBERED)
         self.record = StepRecord()
-        on_gpu = device.type == "cuda"
-        self._streams = {lane: torch.cuda.Stream(device) for lane in self.record.bytes if on_gpu}
+        self._on_gpu = device.type == "cuda"
+        self._streams: dict[str, torch.cuda.Stream] = {}
         self._origin = self.now()
         self.host_waits(self._origin)
         self._host_origin, self._wall_origin = time.perf_counter(), time.time()
@@ -44,18 +44,29 @@ class Link:
 
     def now(self) -> Event:
         """The present end of this thread's stream."""
-        if not self._streams:
+        if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         return torch.cuda.current_stream(self.device).record_event(event)
 
     def stream_waits(self, event: Event) -> None:
-        if self._streams:
+        if self._on_gpu:
             torch.cuda.current_stream(self.device).wait_event(event)
 
     def host_waits(self, event: Event) -> None:
-        if self._streams:
+        if self._on_gpu:
             event.synchronize()
+
+    def has_passed(self, event: Event) -> bool:
+        return not self._on_gpu or bool(event.query())
+
+    def beside(self, lane: str) -> contextlib.AbstractContextManager[object]:
+        """Work in this block goes on the lane's own stream."""
+        if not self._on_gpu:
+            return contextlib.nullcontext()
+        if lane not in self._streams:
+            self._streams[lane] = torch.cuda.Stream(self.device, priority=-1)
+        return torch.cuda.stream(self._streams[lane])
 
     @contextlib.contextmanager
     def span(self, lane: str, name: str) -> Iterator[None]:
@@ -63,11 +74,12 @@ class Link:
         yield
         self.record.spans.append((lane, name, start, self.now()))
 
-    def copy(self, lane: str, name: str, target: Tensor, source: Tensor, after: Event) -> Event:
-        """Starts once the event `after` has passed, and returns the event of its end."""
+    def copy(self, lane: str, name: str, target: Tensor, source: Tensor, *after: Event) -> Event:
+        """Starts once the events `after` have passed, and returns the event of its end."""
         self.record.bytes[lane] += source.nbytes
-        with torch.cuda.stream(self._streams[lane]) if self._streams else contextlib.nullcontext():
-            self.stream_waits(after)
+        with self.beside(lane):
+            for event in after:
+                self.stream_waits(event)
             with self.span(lane, name):
                 target.copy_(source, non_blocking=True)
             return self.now()

@@ -1,17 +1,18 @@
 """From layers and a memory limit to a plan that all ranks share, or to why there is none."""
 
 import math
-import os
-import socket
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import psutil
 import torch
 
+from shardbench import host
 from shardbench.checkpointing.peers import Peers
-from shardbench.engines.mobius import mapping, schedule, search
+from shardbench.engines.mobius import background, mapping, schedule, search
 from shardbench.engines.mobius.profile import Profile
 from shardbench.engines.mobius.schedule import Layer, Plan, Problem
 from shardbench.engines.mobius.slabs import Group
@@ -36,8 +37,15 @@ class Layout:
     plan: Plan
     order: list[int]
     outputs: list[tuple[list[int], str]]
+    staging: int
+    """Bytes of each device, for the state that it updates on its way through."""
 
-    @property
+    @cached_property
+    def share(self) -> float:
+        """The device's, of each update of a layer that lives on the host."""
+        return schedule.predict(self.problem, self.plan).share
+
+    @cached_property
     def stages(self) -> list[range]:
         return self.plan.stages(len(self.problem.layers))
 
@@ -45,7 +53,10 @@ class Layout:
         return self.order[stage % len(self.order)]
 
     def stages_of(self, group: Group) -> list[int]:
-        return [n for n, stage in enumerate(self.stages) if any(x in stage for x in group.layers)]
+        return sorted({bisect(self.plan.cuts, layer) for layer in group.layers})
+
+    def ranks_of(self, group: Group) -> list[int]:
+        return sorted({self.rank_of(stage) for stage in self.stages_of(group)})
 
     def is_resident(self, group: Group) -> bool:
         return len(group.layers) == 1 and group.layers[0] < self.plan.resident
@@ -83,14 +94,16 @@ def make(
         )
     profile = peers.gather(measure() if peers.rank == 0 else None)[0]
     assert profile is not None
-    layers, outputs, bandwidth = profile
+    layers, outputs, bandwidth, duplex = profile
+    staging = background.staging_bytes(memory) if duplex else 0
     problem = Problem(
         [Layer(*layer) for layer in layers],
         peers.count,
         options.micro_batches,
-        memory,
+        memory - staging,
         bandwidth,
         options.waits_for_norm,
+        duplex,
     )
     plan = search.best_plan(problem, options.uniform, options.may_keep)
     if plan is None:
@@ -103,16 +116,13 @@ def make(
         )
     complexes, stages = [name for _, name in facts], len(plan.cuts) + 1
     order = mapping.cross_order(complexes, stages) if options.cross else list(range(peers.count))
-    return Layout(problem, plan, order, outputs)
+    return Layout(problem, plan, order, outputs, staging)
 
 
 def require_host_memory(needed: int, peers: Peers) -> None:
     """`needed` is this rank's. The ranks of a node share its memory."""
-    available = psutil.virtual_memory().available
-    if allowed := int(os.environ.get("SLURM_MEM_PER_NODE", "0")) << 20:
-        available = min(available, allowed)
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    everyone: list[Any] = peers.gather([node, needed, available])
+    available = min(psutil.virtual_memory().available, host.memory())
+    everyone: list[Any] = peers.gather([host.name(), needed, available])
     for name, _, free in everyone:
         if (total := sum(size for other, size, _ in everyone if other == name)) > free:
             raise RunError(
@@ -122,4 +132,4 @@ def require_host_memory(needed: int, peers: Peers) -> None:
 
 
 def describe(layout: Layout) -> dict[str, Any]:
-    return asdict(layout.plan) | {"order": layout.order}
+    return asdict(layout.plan) | {"order": layout.order, "device_share": layout.share}

@@ -3,20 +3,23 @@
 import platform
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from shardbench.checkpointing import pinned
+from shardbench.engines.mobius.link import Link
 from shardbench.engines.mobius.schedule import Layer
 from shardbench.engines.mobius.slabs import Group, Values
-from shardbench.engines.mobius.updates import Optimizer
+from shardbench.engines.mobius.updates import Optimizer, Step
 from shardbench.files import digest_code, remembered
 from shardbench.records.provenance import cpu_info
 
-_SAMPLE = 1 << 24
+_SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}
+_ROUNDS = 32  # copies that last about as long as the update
 
 
 class Profile(NamedTuple):
@@ -24,6 +27,7 @@ class Profile(NamedTuple):
     outputs: list[tuple[list[int], str]]
     """Each layer's shape and type."""
     bandwidth: float
+    duplex: float
 
 
 class Profiler:
@@ -46,8 +50,9 @@ class Profiler:
         variant: str,
     ) -> Profile:
         """`variant` tells apart layers that look alike and run otherwise."""
-        rate = self._remembered(optimizer.name, lambda: self._update_rate(optimizer))
-        size, masters = self._dtype.itemsize, 4 * (self._dtype != torch.float32)
+        kind = [optimizer.name, bool(optimizer.kernel(self._dtype))]
+        rate, bandwidth, duplex = self._remembered(kind, lambda: self._rates(optimizer))
+        size = self._dtype.itemsize
         hidden, targets = (tensor.to(self._device) for tensor in example)
         found, outputs = [], []
         for number, layer in enumerate(layers):
@@ -69,14 +74,14 @@ class Profiler:
                 Layer(
                     weights=size * sum(g.size for g in own),
                     shared=size * sum(g.size for g in own if len(g.layers) > 1),
-                    state=alone * (masters + 4 * len(optimizer.kinds)),
+                    state=alone * optimizer.state_bytes(self._dtype),
                     update=sum(g.size for g in own if g.trained and g.layers[0] == number) / rate,
                     output=hidden.nbytes,
                     **measured,
                 )
             )
             outputs.append((shape, dtype))
-        return Profile(found, outputs, self._remembered("link", self._bandwidth))
+        return Profile(found, outputs, bandwidth, duplex)
 
     def _time(self, work: Callable[[], object]) -> float:
         wait = torch.cuda.synchronize if self._device.type == "cuda" else lambda: None
@@ -136,16 +141,26 @@ class Profiler:
             "output": [list(output.shape), str(output.dtype).removeprefix("torch.")],
         }
 
-    def _bandwidth(self) -> float:
-        host = torch.ones(_SAMPLE, pin_memory=self._device.type == "cuda")
-        there = torch.empty_like(host, device=self._device)
-        return host.nbytes / min(self._time(lambda: there.copy_(host)) for _ in range(3))
-
-    def _update_rate(self, optimizer: Optimizer) -> float:
-        """Parameters in a second."""
-        spare, master = replace(optimizer, state={}), torch.ones(_SAMPLE)
-        gradient, weights = master.to(self._dtype, copy=True), master.to(self._dtype)
-        times = [
-            self._time(lambda: spare.update(master, gradient, weights, 0, 1)) for _ in range(3)
-        ]
-        return _SAMPLE / min(times)
+    def _rates(self, optimizer: Optimizer) -> list[float]:
+        """The host's updates and the link's bytes each way in a second, which slow each other, and
+        between them the link's bytes alone."""
+        device, link = self._device, Link(self._device)
+        size, zeros = _SAMPLE[device.type], partial(pinned.zeros, device=device)
+        operands = optimizer.blank(size, self._dtype, zeros)
+        host = zeros(size // 2, torch.uint8)
+        there = torch.empty_like(host, device=device)
+        bandwidth = len(host) / min(self._time(lambda: there.copy_(host)) for _ in range(3))
+        updates, copies = [], []
+        for _ in range(3):
+            link.begin(remember=False)
+            for _ in range(_ROUNDS * (device.type == "cuda")):
+                link.copy("upload", "", there, host)
+                link.copy("download", "", host, there)
+            start = time.perf_counter()
+            optimizer.apply(operands, Step(1, 0.0, 1.0))
+            updates.append(time.perf_counter() - start)
+            self._time(lambda: None)
+            copies.append(link.total(link.record, "upload"))
+        for tensor in (host, operands.gradient, *operands.outputs):
+            pinned.release(tensor, device)
+        return [size / min(updates), bandwidth, min(copies) and _ROUNDS * len(host) / min(copies)]

@@ -33,6 +33,8 @@ class Problem:
     bandwidth: float
     waits_for_norm: bool
     """Whether no update may start before the last gradient is there."""
+    duplex: float = 0.0
+    """Bytes in a second each way, beside the host's updates. With 0 the host does them all."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,21 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     ]
 
 
-def step_seconds(problem: Problem, plan: Plan) -> float:
+class Prediction(NamedTuple):
+    seconds: float
     """Infinite if the plan does not fit."""
+    share: float
+    """Of the updates of layers on the host, what the device had best take."""
+
+
+def step_seconds(problem: Problem, plan: Plan) -> float:
+    return predict(problem, plan).seconds
+
+
+def predict(problem: Problem, plan: Plan) -> Prediction:
     order = visits(problem, plan)
     if any(visit.room < 0 for visit in order):
-        return math.inf
+        return Prediction(math.inf, 0.0)
     arrived = [0.0] * problem.micro_batches
     before: dict[int, tuple[Visit, float, float]] = {}  # each device's last visit, start and end
     turn = 0.0
@@ -123,17 +135,30 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
 
 def _with_updates(
     problem: Problem, plan: Plan, order: list[Visit], passes: float, turn: float
-) -> float:
-    """The host's updates hide behind the passes as far as they fit, all but the first stage's."""
-    host = [0.0] * problem.devices
+) -> Prediction:
+    """The updates hide behind the passes as far as they fit, all but the first stage's."""
+    count = problem.devices
+    host, state, uploads = [0.0] * count, [0.0] * count, [0.0] * count
     first = 0.0
     for index, stage in enumerate(plan.stages(len(problem.layers))):
         for number in stage:
-            layer = problem.layers[number]
-            share = layer.shared / max(1, layer.weights) if number < plan.resident else 1
-            host[index % problem.devices] += share * layer.update
+            layer, resident = problem.layers[number], number < plan.resident
+            share = layer.shared / max(1, layer.weights) if resident else 1
+            host[index % count] += share * layer.update
+            state[index % count] += (layer.weights - layer.shared + layer.state) * (not resident)
         first = first if index else host[0] + order[-1].upload / problem.bandwidth
-    last_stage = next(visit for visit in order if visit.backward).seconds * problem.micro_batches
-    return max(
-        passes + first, max(host) + (passes - turn if problem.waits_for_norm else last_stage)
-    )
+    for visit in order:
+        uploads[visit.stage % count] += visit.upload * (
+            not visit.backward or not problem.waits_for_norm
+        )
+    # No gradient is ready from the last upload of the forward pass until the first has landed.
+    top = next(visit for visit in order if visit.backward)
+    idle = top.seconds * problem.micro_batches + 2 * top.upload / problem.bandwidth
+    idle = passes - turn if problem.waits_for_norm else idle
+    passes, work, share, link = passes + first, max(host), 0.0, 0.0
+    if problem.duplex and work > max(0, passes - idle):
+        weights, streaming = max(uploads) / problem.duplex, max(state) / problem.duplex
+        balanced = (work - weights) / (work + streaming)
+        share = round(max(0, min(balanced, 1 - (passes - idle) / work)), 2)
+        link = (weights + share * streaming) * bool(share)
+    return Prediction(max(passes, idle + max(work * (1 - share), link)), share)

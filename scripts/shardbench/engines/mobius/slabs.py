@@ -12,7 +12,7 @@ from shardbench.checkpointing import pinned
 from shardbench.engines.mobius.link import Event, Link
 
 Values = Callable[[nn.Parameter], Tensor]
-_ALIGNMENT = 64  # elements; the fastest kernels need aligned operands
+ALIGNMENT = 64  # elements; the fastest kernels need aligned operands
 
 
 class Group(NamedTuple):
@@ -48,12 +48,12 @@ class Slab:
         self.offsets, size = [], 0
         for parameter in group.parameters:
             self.offsets.append(size)
-            size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+            size += -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
         self._pinned: list[Tensor] = []
         self._buffer = torch.zeros(size, dtype=dtype, device=link.device)
-        self.weights = self._buffer if resident else self._pin_like(self._buffer)
+        self.weights = self._buffer if resident else self.zeros_like(self._buffer)
         full = dtype == torch.float32 or not group.trained
-        self.master = self.weights if full else torch.zeros_like(self.weights, dtype=torch.float32)
+        self.master = self.weights if full else self.zeros_like(self.weights, torch.float32)
         self._home, self._away = self.views(self.weights), self.views(self._buffer)
         with torch.no_grad():
             for parameter, target in zip(group.parameters, self.views(self.master), strict=True):
@@ -65,14 +65,17 @@ class Slab:
             parameter.grad, parameter.data = None, home
         self.landed: dict[int, Tensor] = {}
         """Host buffers for the gradient, by stage."""
-        self.updated: Future[None] | None = None
+        self.updated: Future[list[Event]] | None = None
         self._allocated: Event = None
         self._arrived: Event = None
         self.release()
 
-    def _pin_like(self, tensor: Tensor) -> Tensor:
-        self._pinned.append(pinned.allocate(max(8, tensor.nbytes), self._link.device)[1])
-        return self._pinned[-1].view(tensor.dtype)[: len(tensor)]
+    def zeros_like(self, vector: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Where the slab lives."""
+        if self.resident:
+            return torch.zeros_like(vector, dtype=dtype)
+        self._pinned.append(pinned.zeros(len(vector), dtype or vector.dtype, self._link.device))
+        return self._pinned[-1]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         pairs = zip(self.group.parameters, self.offsets, strict=True)
@@ -80,19 +83,24 @@ class Slab:
 
     def expect_gradient(self, stage: int) -> None:
         if self.group.trained and not self.resident:
-            self.landed[stage] = self._pin_like(self.weights)
+            self.landed[stage] = self.zeros_like(self.weights)
 
     def settle(self) -> None:
-        """Waits for its update on the host."""
-        if updated := self.updated:
-            updated.result()
+        """Waits for its update."""
+        for event in self._end_of_update():
+            self._link.host_waits(event)
+
+    def _end_of_update(self) -> list[Event]:
+        """Waits for the host's share, and returns the ends of the device's."""
+        updated = self.updated
+        return updated.result() if updated else []
 
     @property
     def missing_bytes(self) -> int:
         return 0 if self.resident or self._allocated else self.weights.nbytes
 
     def allocate(self) -> None:
-        if self.missing_bytes:
+        if not (self.resident or self._allocated):
             self._buffer.untyped_storage().resize_(self.weights.nbytes)
             self._allocated = self._link.now()
 
@@ -101,18 +109,13 @@ class Slab:
         if not self._allocated or self._arrived:
             return
         if wait or self.updated is None or self.updated.done():
-            self.settle()
-            link = self._link
-            self._arrived = link.copy(
-                "upload", self.name, self._buffer, self.weights, self._allocated
-            )
+            after = [self._allocated, *self._end_of_update()]
+            self._arrived = self._link.copy("upload", self.name, self._buffer, self.weights, *after)
 
     def bind(self) -> None:
+        """After `send`."""
         if not self.resident:
-            self.allocate()
-            self.send(wait=True)
-            if self._arrived:
-                self._link.stream_waits(self._arrived)
+            self._link.stream_waits(self._arrived)
             self._point_at(self._away)
 
     def release(self) -> None:

@@ -25,7 +25,7 @@ class MobiusSource:
         trainer, spans = self._trainer, []
         for parameter, offset in zip(slab.group.parameters, slab.offsets, strict=True):
             spans += self._names.spans(parameter, 0, parameter.numel(), offset)
-        ranks = sorted({trainer.layout.rank_of(n) for n in trainer.layout.stages_of(slab.group)})
+        ranks = trainer.layout.ranks_of(slab.group)
         optimizer = trainer.optimizer if slab.group.trained else None
         return Unit(slab.master, spans, optimizer, (ranks.index(trainer.peers.rank), len(ranks)))
 

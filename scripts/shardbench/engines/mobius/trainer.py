@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardbench.checkpointing.peers import Peers
 from shardbench.engines.mobius import planning, schedule, slabs
+from shardbench.engines.mobius.background import Background
 from shardbench.engines.mobius.gradients import Gradients
 from shardbench.engines.mobius.link import Link
 from shardbench.engines.mobius.passes import Passes
@@ -72,7 +73,10 @@ class Trainer:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self._passes = Passes(layers, layout, self.slabs, self.link, self.peers.rank)
-        self.gradients = Gradients(layout, groups, optimizer, self.link, self.scale, clip)
+        self._background = Background(self.link, optimizer, dtype, layout.share, layout.staging)
+        self.gradients = Gradients(
+            layout, groups, optimizer, self.link, self._background, self.scale, clip
+        )
 
     def _allocate(
         self, groups: list[slabs.Group], own: set[int], values: Values, dtype: torch.dtype
@@ -80,7 +84,7 @@ class Trainer:
         layout = self.layout
         held = [(group, sorted(own.intersection(layout.stages_of(group)))) for group in groups]
         held = [(group, stages) for group, stages in held if stages]
-        state = 4 * (dtype != torch.float32) + 4 * len(self.optimizer.kinds)
+        state = self.optimizer.state_bytes(dtype)
         on_host = (
             group.size * (dtype.itemsize + group.trained * (state + dtype.itemsize * len(stages)))
             for group, stages in held
@@ -93,7 +97,7 @@ class Trainer:
             for stage in stages:
                 made[-1].expect_gradient(stage)
             if group.trained:
-                self.optimizer.prepare(made[-1].master)
+                self.optimizer.prepare(made[-1].master, made[-1].zeros_like)
         return made
 
     def _check(self, batches: Sequence[Batch]) -> None:
@@ -164,6 +168,6 @@ class Trainer:
 
     def close(self) -> None:
         self.synchronize()
-        self.gradients.queue.close()
+        self._background.close()
         for slab in self.slabs:
             slab.close()

@@ -1,19 +1,53 @@
-"""The optimizer, and the thread in which the host runs it beside the passes."""
+"""The optimizer, on the host or on a device."""
 
-import itertools
-import queue
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import ctypes
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# On the host a chunk's cast, update and cast back then meet in the cache, and so cost one pass
-# over memory. On a device it bounds the fp32 copy of the gradient.
+from shardbench.engines.mobius import host_kernel
+
+# On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
+# the fp32 copy of the gradient.
 _CHUNK = {"cpu": 1 << 21, "cuda": 1 << 24}
+
+
+class Operands(NamedTuple):
+    """Vectors of one length. In fp32 `weights` is the master."""
+
+    gradient: Tensor
+    weights: Tensor
+    state: list[Tensor]
+    """The master, and then the moments."""
+
+    @property
+    def size(self) -> int:
+        return len(self.gradient)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.gradient, *self.state]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.weights] * (self.weights.dtype != torch.float32) + self.state
+
+    def part(self, start: int, stop: int) -> "Operands":
+        gradient, weights, *state = (t[start:stop] for t in (*self[:2], *self.state))
+        return Operands(gradient, weights, state)
+
+    def chunks(self, size: int) -> Iterator["Operands"]:
+        return (self.part(start, start + size) for start in range(0, self.size, size))
+
+
+class Step(NamedTuple):
+    number: int
+    lr: float
+    factor: float
+    """For the gradient."""
 
 
 @dataclass
@@ -30,40 +64,73 @@ class Optimizer:
     def kinds(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq") if self.name == "adamw" else ()
 
-    def prepare(self, master: Tensor) -> dict[str, Any]:
+    def state_bytes(self, dtype: torch.dtype) -> int:
+        """For each weight of that type."""
+        return 4 * (dtype != torch.float32) + 4 * len(self.kinds)
+
+    def prepare(self, master: Tensor, zeros_like: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         state = self.state.setdefault(master, {})
         for kind in self.kinds:
             if kind not in state:
-                state[kind] = torch.zeros_like(master)
+                state[kind] = zeros_like(master)
         state["step"] = int(state.get("step", 0))
         return state
 
-    @torch.no_grad()
-    def update(
+    def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> Operands:
+        """From `zeros(size, dtype=...)`."""
+        state = [zeros(size, dtype=torch.float32) for _ in range(1 + len(self.kinds))]
+        weights = state[0] if dtype == torch.float32 else zeros(size, dtype=dtype)
+        return Operands(zeros(size, dtype=dtype), weights, state)
+
+    def next_step(
         self, master: Tensor, gradient: Tensor, weights: Tensor, lr: float, factor: float
-    ) -> None:
-        """With `gradient` times `factor`. `weights` gets the result, in its own precision."""
-        state, size = self.prepare(master), _CHUNK[master.device.type]
+    ) -> tuple[Operands, Step]:
+        """Counts the step. It is taken once every part of the operands has been applied."""
+        state = self.prepare(master, torch.zeros_like)
         state["step"] += 1
-        step = torch.full((), float(state["step"]), device=master.device)
-        scratch = master.new_empty(min(size, len(master)))
-        for start in range(0, len(master), size):
-            part = slice(start, start + size)
-            own = scratch[: len(master[part])].copy_(gradient[part])
-            if factor != 1:
-                own.mul_(factor)
+        operands = Operands(gradient, weights, [master, *(state[kind] for kind in self.kinds)])
+        return operands, Step(state["step"], lr, factor)
+
+    def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
+        """Ours for the host, if it serves."""
+        return host_kernel.load() if self.name == "adamw" and dtype != torch.float16 else None
+
+    @torch.no_grad()
+    def apply(self, operands: Operands, step: Step) -> None:
+        place, dtype = operands.gradient.device.type, operands.gradient.dtype
+        if place == "cpu" and (kernel := self.kernel(dtype)):
+            tensors = [t.data_ptr() for t in (*operands[:2], *operands.state)]
+            pointers = (ctypes.c_void_p * len(tensors))(*tensors)
+            bf16, threads = dtype == torch.bfloat16, torch.get_num_threads()
+            kernel(pointers, operands.size, bf16, self._constants(step), threads)
+        else:
+            self._with_torch(operands, step, _CHUNK[place])
+
+    def _constants(self, step: Step) -> ctypes.Array[ctypes.c_float]:
+        first, second = self.betas
+        values = [step.factor, 1 - step.lr * self.weight_decay, first, 1 - first, second]
+        values += [1 - second, step.lr / (1 - first**step.number)]
+        values += [(1 - second**step.number) ** -0.5, self.eps]
+        return (ctypes.c_float * len(values))(*values)
+
+    def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
+        number = torch.full((), float(step.number), device=operands.gradient.device)
+        scratch = operands.state[0].new_empty(min(chunk, operands.size))
+        for gradient, weights, (master, *moments) in operands.chunks(chunk):
+            own = scratch[: len(gradient)].copy_(gradient)
+            if step.factor != 1:
+                own.mul_(step.factor)
             if self.name == "sgd":
-                master[part].add_(own, alpha=-lr)
+                master.add_(own, alpha=-step.lr)
             else:
-                first, second = ([state[kind][part]] for kind in self.kinds)
                 torch._fused_adamw_(
-                    [master[part]],
+                    [master],
                     [own],
-                    first,
-                    second,
+                    moments[:1],
+                    moments[1:],
                     [],
-                    [step],
-                    lr=lr,
+                    [number],
+                    lr=step.lr,
                     beta1=self.betas[0],
                     beta2=self.betas[1],
                     weight_decay=self.weight_decay,
@@ -71,32 +138,5 @@ class Optimizer:
                     amsgrad=False,
                     maximize=False,
                 )
-            if weights is not master:
-                weights[part].copy_(master[part])
-
-
-class HostQueue:
-    """The lowest layer's work goes first, since the next forward pass needs it first."""
-
-    def __init__(self) -> None:
-        self._waiting: queue.PriorityQueue[tuple[int, int, Any, Any]] = queue.PriorityQueue()
-        self._tickets = itertools.count()
-        threading.Thread(target=self._serve, name="mobius-updates", daemon=True).start()
-
-    def submit(self, layer: int, work: Callable[[], None]) -> Future[None]:
-        done: Future[None] = Future()
-        self._waiting.put((layer, next(self._tickets), work, done))
-        return done
-
-    def close(self) -> None:
-        self._waiting.put((2**62, next(self._tickets), None, None))
-
-    def _serve(self) -> None:
-        while True:
-            *_, work, done = self._waiting.get()
-            if work is None:
-                return
-            try:
-                done.set_result(work())
-            except BaseException as error:
-                done.set_exception(error)
+            if weights.dtype != torch.float32:
+                weights.copy_(master)

@@ -1,0 +1,112 @@
+"""Updates the layers that live on the host, beside the passes.
+
+The host takes most of each layer. The device takes the rest, whose state goes there and back in
+chunks while the link has room.
+"""
+
+import heapq
+import itertools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from shardbench.engines.mobius.link import Event, Link, StepRecord
+from shardbench.engines.mobius.slabs import ALIGNMENT
+from shardbench.engines.mobius.updates import Operands, Optimizer, Step
+
+_LANES = 3  # one chunk comes, one is updated and one goes
+_LARGEST_CHUNK = 1 << 22
+_BYTES = 20  # for each weight of a chunk: the operands, and the gradient in fp32
+
+
+def staging_bytes(memory: float) -> int:
+    """What the chunks take of a device that has `memory`."""
+    return int(min(_LANES * _LARGEST_CHUNK * _BYTES, memory / 32))
+
+
+class _Task(NamedTuple):
+    layer: int
+    ticket: int
+    landed: Event
+    work: Callable[[], list[Event]]
+    done: Future[list[Event]]
+
+
+class Background:
+    def __init__(
+        self, link: Link, optimizer: Optimizer, dtype: torch.dtype, share: float, staging: int
+    ) -> None:
+        """`share` is the device's, which has `staging` bytes for it."""
+        self._link, self._optimizer, self._share = link, optimizer, share
+        self._chunk = max(1, staging // _LANES // _BYTES // ALIGNMENT) * ALIGNMENT
+        zeros = partial(torch.zeros, device=link.device)
+        buffers = [optimizer.blank(self._chunk, dtype, zeros) for _ in range(_LANES * bool(share))]
+        self._lanes = itertools.cycle((f"device update {n}", b) for n, b in enumerate(buffers, 1))
+        link.host_waits(link.now())
+        self._submitted: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._tickets = itertools.count()
+        threading.Thread(target=self._serve, name="mobius-updates", daemon=True).start()
+
+    def submit(
+        self, layer: int, name: str, landed: Event, operands: Operands, step: Step
+    ) -> Future[list[Event]]:
+        """The gradient is there at `landed`. The update ends with the events that it returns."""
+        cut = int(operands.size * self._share) // ALIGNMENT * ALIGNMENT
+        streamed, own = operands.part(0, cut), operands.part(cut, operands.size)
+        record = self._link.record
+        record.bytes["upload"] += sum(tensor.nbytes for tensor in streamed.inputs)
+        record.bytes["download"] += sum(tensor.nbytes for tensor in streamed.outputs)
+        work = partial(self._update, name, streamed, own, step, record)
+        task = _Task(layer, next(self._tickets), landed, work, Future())
+        self._submitted.put(task)
+        return task.done
+
+    def _update(
+        self, name: str, streamed: Operands, own: Operands, step: Step, record: StepRecord
+    ) -> list[Event]:
+        link, ends = self._link, {}
+        for chunk in streamed.chunks(self._chunk):
+            lane, staging = next(self._lanes)
+            there = staging.part(0, chunk.size)
+            with link.beside(lane):
+                start = link.now()
+                for target, source in zip(there.inputs, chunk.inputs, strict=True):
+                    target.copy_(source, non_blocking=True)
+                self._optimizer.apply(there, step)
+                for target, source in zip(chunk.outputs, there.outputs, strict=True):
+                    target.copy_(source, non_blocking=True)
+                ends[lane] = link.now()
+            record.spans.append((lane, name, start, ends[lane]))
+        start = time.perf_counter()
+        self._optimizer.apply(own, step)
+        record.spans.append(("host update", name, start, time.perf_counter()))
+        return list(ends.values())
+
+    def _serve(self) -> None:
+        """Of the gradients that have landed, the lowest layer's goes first: the next forward pass
+        needs it first. Tasks come long before they land, since Python runs ahead of the device."""
+        coming: deque[_Task] = deque()
+        ready: list[_Task] = []
+        while True:
+            while not (coming or ready) or not self._submitted.empty():
+                if (task := self._submitted.get()) is None:
+                    return
+                coming.append(task)
+            try:
+                while coming and (not ready or self._link.has_passed(coming[0].landed)):
+                    heapq.heappush(ready, coming.popleft())
+                    self._link.host_waits(ready[0].landed)
+                ready[0].done.set_result(ready[0].work())
+            except BaseException as error:
+                ready[0].done.set_exception(error)
+            heapq.heappop(ready)
+
+    def close(self) -> None:
+        self._submitted.put(None)
