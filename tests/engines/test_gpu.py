@@ -1,6 +1,9 @@
 """The paths that exist only on a GPU, through the ordinary launcher."""
 
+import gc
+
 import pytest
+import torch
 
 from support import data, mobius, plain, ranks
 
@@ -62,7 +65,7 @@ def test_a_compiled_hugging_face_model(here):
         {"writer": "direct", "offload_param": "cpu", "offload_optimizer": "cpu"},
         {"writer": "direct", "offload_param": "nvme", "offload_optimizer": "nvme"},
         {"writer": "fast", "offload_optimizer": "nvme"},
-        {"writer": "direct", "engine": "mobius", "device_memory_limit": "128MiB"},
+        {"writer": "direct", "engine": "mobius", "device_memory_limit": "256MiB"},
         {"writer": "decoupled"},
         {"writer": "dcp_async", "engine": "fsdp2"},
     ],
@@ -75,7 +78,7 @@ def test_a_resume_is_bit_exact(here, settings):
 
 @pytest.mark.parametrize("clip", [0, 0.5])
 def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, clip):
-    settings = {"engine": "mobius", "device_memory_limit": "128MiB", "compile": False}
+    settings = {"engine": "mobius", "device_memory_limit": "256MiB", "compile": False}
     results = [launch(steps=20, lr=1e-4, clip=clip, **settings) for _ in range(3)]
     expected = plain.losses(results[0].folder.read_run(), "cuda")
     for result in results:
@@ -88,12 +91,18 @@ def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, cl
 def test_mobius_streams_do_not_race(here, monkeypatch, clip):
     """The layers are wide, so that their copies last longer than Python takes to go on."""
     monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.share", 0.4)
-    first, *again = (mobius.train(20, "256MiB", clip, width=2048)[0] for _ in range(3))
+
+    def train(steps, **options):
+        gc.collect()  # a plan is for the memory that is free
+        allowed = torch.cuda.memory_allocated() / 0.95 + (300 << 20)
+        return mobius.train(steps, int(allowed), clip, width=2048, **options)
+
+    first, *again = (train(20)[0] for _ in range(3))
     assert again == [first, first]
     expected, _ = mobius.plain(20, clip, width=2048, device="cuda")
     assert first == pytest.approx(expected, abs=1e-5)
-    mobius.train(4, "256MiB", clip, width=2048, save_at=3)
-    assert mobius.train(20, "256MiB", clip, width=2048)[0] == first[3:]
+    train(4, save_at=3)
+    assert train(20)[0] == first[3:]
 
 
 def test_the_memory_limit_binds(here):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.engines.mobius import mapping, search
-from shardbench.engines.mobius.schedule import Layer, Plan, Problem, step_seconds, visits
+from shardbench.engines.mobius.schedule import Layer, Plan, Problem, predict, step_seconds, visits
 
 
 def layer(seconds=1.0, weights=0, activations=0):
@@ -67,6 +67,15 @@ def test_schedules_worked_by_hand():
     streamed = Problem([layer(weights=10)] * 3, 1, 1, 100, 1.0, False)
     assert step_seconds(streamed, Plan((1, 2))) == 10 + 2 + 9 + 10 + (9 + 9 + 7 + 7)
     assert step_seconds(replace(streamed, memory=29), Plan((1, 2))) == math.inf
+
+
+def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
+    # A layer is 7 bytes of state and weights, and 35 s of the host's. Five uploads take 5 s.
+    layers = [layer(0.0, weights=1)._replace(update=35.0)] * 3
+    alone = Problem(layers, 1, 1, 100, math.inf, False)
+    assert predict(alone, Plan((1, 2))) == (105, 0)
+    assert predict(replace(alone, duplex=1.0), Plan((1, 2))) == pytest.approx((22.05, 0.79))
+    assert predict(replace(alone, duplex=0.01), Plan((1, 2))) == (105, 0)
 
 
 def test_contention_is_the_papers_and_cross_mapping_minimises_it():

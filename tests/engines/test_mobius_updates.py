@@ -22,7 +22,7 @@ def check_against_torch(size, dtype):
     expected = operands.state[0].normal_().clone()
     optimizer = torch.optim.AdamW([expected], 0.01, ADAMW.betas, ADAMW.eps, ADAMW.weight_decay)
     for number in (1, 2, 3):
-        whole.gradient.normal_()
+        operands.gradient.normal_()
         expected.grad = operands.gradient.float() * 0.3
         optimizer.step()
         ADAMW.apply(operands, Step(number, 0.01, 0.3))

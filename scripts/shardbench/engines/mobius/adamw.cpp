@@ -6,9 +6,9 @@
 
 namespace {
 
-constexpr int64_t kBlock = 1 << 16;  // threads take these in turn, so a slow one holds none up
+constexpr int64_t kBlock = 1 << 17;  // threads take these in turn, so a slow one holds none up
 constexpr int64_t kLine = 64;
-constexpr int64_t kAhead = 512;
+constexpr int64_t kAhead = 1024;
 
 struct Constants {
   float factor, decay, beta1, rest1, beta2, rest2, step_size, correction, eps;
@@ -30,7 +30,7 @@ inline uint16_t narrow(float value) {  // to the nearest, and a tie to even
 }
 
 template <typename T>
-inline void update(const T* __restrict gradient, T* __restrict weights, float* __restrict master,
+inline void update(const T* gradient, T* weights, float* __restrict master,
                    float* __restrict first, float* __restrict second, int64_t start, int64_t count,
                    const Constants c) {
 #pragma omp simd
@@ -73,7 +73,7 @@ void run(void** tensors, int64_t size, const Constants c, int threads) {
 }  // namespace
 
 // `tensors` are the gradient, the weights, the master and the two moments. In fp32 the weights are
-// the master.
+// the master, and in bf16 they may be the gradient.
 extern "C" void adamw(void** tensors, int64_t size, bool bf16, const Constants* c, int threads) {
   (bf16 ? run<uint16_t> : run<float>)(tensors, size, *c, threads);
 }

@@ -23,7 +23,7 @@ from shardbench.engines.mobius.updates import Operands, Optimizer, Step
 
 _LANES = 3  # one chunk comes, one is updated and one goes
 _LARGEST_CHUNK = 1 << 22
-_BYTES = 20  # for each weight of a chunk: the operands, and the gradient in fp32
+_BYTES = 20  # at most, for each weight of a chunk: the operands, and the gradient in fp32
 
 
 def staging_bytes(memory: float) -> int:

@@ -18,7 +18,8 @@ from shardbench.engines.mobius.schedule import Layer, Plan, Problem
 from shardbench.engines.mobius.slabs import Group
 from shardbench.errors import RunError
 
-_USABLE = 0.9  # the rest of a GPU's memory is for the allocator's gaps and libraries' workspaces
+_USABLE = 0.95  # the rest of a GPU's memory is for the allocator's gaps
+_WORKSPACES = 96 << 20  # cuBLAS takes them at its first call on each thread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ def _device_memory(device: torch.device, limit: int | None) -> float:
     if device.type != "cuda":
         return limit or math.inf
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return _USABLE * min(limit or free, free) - torch.cuda.memory_allocated(device)
+    return _USABLE * min(limit or free, free) - torch.cuda.memory_allocated(device) - _WORKSPACES
 
 
 def make(

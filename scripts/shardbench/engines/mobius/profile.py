@@ -83,13 +83,14 @@ class Profiler:
             outputs.append((shape, dtype))
         return Profile(found, outputs, bandwidth, duplex)
 
-    def _time(self, work: Callable[[], object]) -> float:
+    def _time(self, work: Callable[[], object], times: int = 1) -> float:
         wait = torch.cuda.synchronize if self._device.type == "cuda" else lambda: None
         wait()
         start = time.perf_counter()
-        work()
+        for _ in range(times):
+            work()
         wait()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / times
 
     def _layer(self, layer: nn.Module, arguments: Sequence[Tensor], first: bool) -> dict[str, Any]:
         device, on_gpu = self._device, self._device.type == "cuda"
@@ -109,33 +110,35 @@ class Profiler:
 
         def forward() -> None:
             nonlocal output
-            kept.clear()
+            output = arguments[0]  # which frees the last pass' activations
             inputs = arguments[0].detach().requires_grad_(not first)
-            with saved_tensors_hooks(keep, lambda tensor: tensor):
-                output = torch.func.functional_call(layer, tensors, (inputs, *arguments[1:]))
+            output = torch.func.functional_call(layer, tensors, (inputs, *arguments[1:]))
             if not isinstance(output, Tensor):
                 raise TypeError(
                     f"a layer must return one tensor, and {type(layer).__name__} does not"
                 )
 
-        def backward() -> None:
+        def both() -> None:
+            forward()
             if output.requires_grad:
                 output.backward(torch.ones_like(output))
 
-        times = []
-        for _ in range(3):  # the first compiles, and makes the gradients
-            before = torch.cuda.memory_allocated(device) if on_gpu else 0
-            if on_gpu:
-                torch.cuda.reset_peak_memory_stats(device)
-            times.append((self._time(forward), self._time(backward)))
+        both()  # it compiles, and makes the gradients
+        before = torch.cuda.memory_allocated(device) - output.nbytes if on_gpu else 0
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(device)
+        with saved_tensors_hooks(keep, lambda tensor: tensor):
+            both()
         activations = sum(kept.values())
         # A CPU has no count of its peak, so take twice the largest tensor that is kept.
         temporaries = 2 * max(kept.values(), default=0)
         if on_gpu:
             temporaries = max(0, torch.cuda.max_memory_allocated(device) - before - activations)
+        # Back to back, so that Python works beside the device, as it does in a step.
+        there, all_in = (self._time(work, 6 if on_gpu else 2) for work in (forward, both))
         return {
-            "forward": min(there for there, _ in times[1:]),
-            "backward": min(back for _, back in times[1:]),
+            "forward": there,
+            "backward": max(0, all_in - there),
             "activations": activations,
             "temporaries": temporaries,
             "output": [list(output.shape), str(output.dtype).removeprefix("torch.")],
@@ -161,6 +164,6 @@ class Profiler:
             updates.append(time.perf_counter() - start)
             self._time(lambda: None)
             copies.append(link.total(link.record, "upload"))
-        for tensor in (host, operands.gradient, *operands.outputs):
+        for tensor in (host, *operands.inputs):
             pinned.release(tensor, device)
         return [size / min(updates), bandwidth, min(copies) and _ROUNDS * len(host) / min(copies)]

@@ -117,7 +117,7 @@ def predict(problem: Problem, plan: Plan) -> Prediction:
         return Prediction(math.inf, 0.0)
     arrived = [0.0] * problem.micro_batches
     before: dict[int, tuple[Visit, float, float]] = {}  # each device's last visit, start and end
-    turn = 0.0
+    spans: dict[int, tuple[float, float]] = {}  # each stage's first start and last end
     for visit in order:
         device, late, free = visit.stage % problem.devices, visit.upload, 0.0
         if device in before:
@@ -126,39 +126,44 @@ def predict(problem: Problem, plan: Plan) -> Prediction:
             late = 0 if previous.stage == visit.stage else max(0, late - int(early))
         clock = free + late / problem.bandwidth
         start = max(clock, arrived[0])
-        turn = turn or (start if visit.backward else 0.0)
         for micro, arrival in enumerate(arrived):
             arrived[micro] = clock = max(clock, arrival) + visit.seconds
         before[device] = visit, start, clock
-    return _with_updates(problem, plan, order, arrived[-1], turn)
+        spans[visit.stage] = spans.get(visit.stage, (start,))[0], clock
+    return _with_updates(problem, plan, order, spans)
 
 
 def _with_updates(
-    problem: Problem, plan: Plan, order: list[Visit], passes: float, turn: float
+    problem: Problem, plan: Plan, order: list[Visit], spans: dict[int, tuple[float, float]]
 ) -> Prediction:
-    """The updates hide behind the passes as far as they fit, all but the first stage's."""
-    count = problem.devices
+    """A stage's update starts once its gradient has landed, gives way to those of lower stages,
+    and must end in time for the stage's upload in the next step."""
+    count, passes = problem.devices, spans[0][1]
     host, state, uploads = [0.0] * count, [0.0] * count, [0.0] * count
-    first = 0.0
-    for index, stage in enumerate(plan.stages(len(problem.layers))):
-        for number in stage:
-            layer, resident = problem.layers[number], number < plan.resident
-            share = layer.shared / max(1, layer.weights) if resident else 1
-            host[index % count] += share * layer.update
-            state[index % count] += (layer.weights - layer.shared + layer.state) * (not resident)
-        first = first if index else host[0] + order[-1].upload / problem.bandwidth
-    for visit in order:
+    for visit in order:  # those that share the link with the updates
         uploads[visit.stage % count] += visit.upload * (
             not visit.backward or not problem.waits_for_norm
         )
-    # No gradient is ready from the last upload of the forward pass until the first has landed.
-    top = next(visit for visit in order if visit.backward)
-    idle = top.seconds * problem.micro_batches + 2 * top.upload / problem.bandwidth
-    idle = passes - turn if problem.waits_for_norm else idle
-    passes, work, share, link = passes + first, max(host), 0.0, 0.0
-    if problem.duplex and work > max(0, passes - idle):
-        weights, streaming = max(uploads) / problem.duplex, max(state) / problem.duplex
-        balanced = (work - weights) / (work + streaming)
-        share = round(max(0, min(balanced, 1 - (passes - idle) / work)), 2)
-        link = (weights + share * streaming) * bool(share)
-    return Prediction(max(passes, idle + max(work * (1 - share), link)), share)
+    chains = []  # for each stage: how long its weights are away apart from updates, and those
+    for visit, stage in zip(reversed(order), plan.stages(len(problem.layers)), strict=False):
+        device, (start, end) = visit.stage % count, spans[visit.stage]
+        for number in stage:
+            layer, resident = problem.layers[number], number < plan.resident
+            host[device] += layer.update * (layer.shared / max(1, layer.weights) if resident else 1)
+            state[device] += (layer.weights - layer.shared + layer.state) * (not resident)
+        crossing = visit.upload / problem.bandwidth
+        landed = max(end + crossing, passes * problem.waits_for_norm)
+        chains.append((landed + crossing - start, host[device]))
+
+    def seconds(share: float) -> float:
+        updates = max(away + (1 - share) * work for away, work in chains)
+        link = share and chains[-1][0] + (max(uploads) + share * max(state)) / problem.duplex
+        return max(passes, updates, link)
+
+    share = 0.0
+    if problem.duplex and any(host):  # where the host and the link take equally long
+        even = (max(host) * problem.duplex - max(uploads)) / (
+            max(host) * problem.duplex + max(state)
+        )
+        share = min((round(max(0, even) * part, 2) for part in (0, 0.5, 1)), key=seconds)
+    return Prediction(seconds(share), share)

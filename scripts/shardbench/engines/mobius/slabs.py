@@ -25,6 +25,12 @@ class Group(NamedTuple):
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
 
+    def lands_on_weights(self, dtype: torch.dtype) -> bool:
+        """Whether its gradient may take the place of the host's weights, which saves memory and a
+        stream through it. Nothing reads them until the update has made them anew. But in fp32 they
+        are the master, and in fp16 there may be no update."""
+        return dtype == torch.bfloat16 and len(self.layers) == 1
+
 
 def groups(layers: Sequence[nn.Module]) -> list[Group]:
     users: dict[nn.Parameter, list[int]] = defaultdict(list)
@@ -83,7 +89,8 @@ class Slab:
 
     def expect_gradient(self, stage: int) -> None:
         if self.group.trained and not self.resident:
-            self.landed[stage] = self.zeros_like(self.weights)
+            in_place = self.group.lands_on_weights(self.weights.dtype)
+            self.landed[stage] = self.weights if in_place else self.zeros_like(self.weights)
 
     def settle(self) -> None:
         """Waits for its update."""

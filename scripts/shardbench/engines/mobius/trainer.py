@@ -85,12 +85,12 @@ class Trainer:
         held = [(group, sorted(own.intersection(layout.stages_of(group)))) for group in groups]
         held = [(group, stages) for group, stages in held if stages]
         state = self.optimizer.state_bytes(dtype)
-        on_host = (
-            group.size * (dtype.itemsize + group.trained * (state + dtype.itemsize * len(stages)))
-            for group, stages in held
-            if self.link.device.type == "cpu" or not layout.is_resident(group)
-        )
-        planning.require_host_memory(sum(on_host), self.peers)
+        needed = 0
+        for group, stages in held:
+            if self.link.device.type == "cpu" or not layout.is_resident(group):
+                gradients = 0 if group.lands_on_weights(dtype) else dtype.itemsize * len(stages)
+                needed += group.size * (dtype.itemsize + group.trained * (state + gradients))
+        planning.require_host_memory(needed, self.peers)
         made = []
         for group, stages in held:
             made.append(Slab(group, values, dtype, self.link, layout.is_resident(group)))

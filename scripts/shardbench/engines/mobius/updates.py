@@ -16,7 +16,7 @@ _CHUNK = {"cpu": 1 << 21, "cuda": 1 << 24}
 
 
 class Operands(NamedTuple):
-    """Vectors of one length. In fp32 `weights` is the master."""
+    """Vectors of one length. In fp32 `weights` is the master, and else it may be `gradient`."""
 
     gradient: Tensor
     weights: Tensor
@@ -79,8 +79,8 @@ class Optimizer:
     def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> Operands:
         """From `zeros(size, dtype=...)`."""
         state = [zeros(size, dtype=torch.float32) for _ in range(1 + len(self.kinds))]
-        weights = state[0] if dtype == torch.float32 else zeros(size, dtype=dtype)
-        return Operands(zeros(size, dtype=dtype), weights, state)
+        gradient = zeros(size, dtype=dtype)
+        return Operands(gradient, state[0] if dtype == torch.float32 else gradient, state)
 
     def next_step(
         self, master: Tensor, gradient: Tensor, weights: Tensor, lr: float, factor: float
@@ -102,6 +102,7 @@ class Optimizer:
             tensors = [t.data_ptr() for t in (*operands[:2], *operands.state)]
             pointers = (ctypes.c_void_p * len(tensors))(*tensors)
             bf16, threads = dtype == torch.bfloat16, torch.get_num_threads()
+            threads -= threads // 8  # for Python. Memory is the limit, and fewer cores reach it
             kernel(pointers, operands.size, bf16, self._constants(step), threads)
         else:
             self._with_torch(operands, step, _CHUNK[place])
