@@ -65,7 +65,7 @@ def test_a_compiled_hugging_face_model(here):
         {"writer": "direct", "offload_param": "cpu", "offload_optimizer": "cpu"},
         {"writer": "direct", "offload_param": "nvme", "offload_optimizer": "nvme"},
         {"writer": "fast", "offload_optimizer": "nvme"},
-        {"writer": "direct", "engine": "mobius", "device_memory_limit": "256MiB"},
+        {"writer": "direct", "engine": "mobius", "device_memory_limit": "320MiB"},
         {"writer": "decoupled"},
         {"writer": "dcp_async", "engine": "fsdp2"},
     ],
@@ -78,7 +78,7 @@ def test_a_resume_is_bit_exact(here, settings):
 
 @pytest.mark.parametrize("clip", [0, 0.5])
 def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, clip):
-    settings = {"engine": "mobius", "device_memory_limit": "256MiB", "compile": False}
+    settings = {"engine": "mobius", "device_memory_limit": "320MiB", "compile": False}
     results = [launch(steps=20, lr=1e-4, clip=clip, **settings) for _ in range(3)]
     expected = plain.losses(results[0].folder.read_run(), "cuda")
     for result in results:
@@ -94,7 +94,7 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
 
     def train(steps, **options):
         gc.collect()  # a plan is for the memory that is free
-        allowed = torch.cuda.memory_allocated() / 0.95 + (300 << 20)
+        allowed = torch.cuda.memory_allocated() / 0.95 + (368 << 20)
         return mobius.train(steps, int(allowed), clip, width=2048, **options)
 
     first, *again = (train(20)[0] for _ in range(3))

@@ -1,5 +1,5 @@
 # Mobius against its rivals, on one GPU held to a limit, with 128 GiB of host memory.
-# docs/figures.md says where to get the text.
+# docs/figures.md has the results, and says where to get the text.
 name: mobius
 defaults:
   data: data/wikitext-2/valid.txt
@@ -11,6 +11,7 @@ defaults:
   seq_len: 512
   global_batch: 16
 studies:
+  # A rival does best with the whole batch recomputed, or else the most that fits without that.
   shape-b:
     set:
       model: {layers: 32, hidden: 2560, heads: 32, vocab: 50304, tied: false}
@@ -22,8 +23,10 @@ studies:
     include:
       - {engine: mobius, recompute: false, micro_batch: 8}
       - {offload_method: plain}
+      - {offload_method: plain, recompute: false, micro_batch: 4}
+      - {offload_method: plain, tuned: false}
       - {offload_method: reflow}
-      - {engine: fsdp2}
+      - {offload_method: reflow, recompute: false, micro_batch: 4}
   shape-a:
     set:
       model: {layers: 24, hidden: 2048, heads: 16, vocab: 50304, tied: false}
@@ -38,7 +41,8 @@ studies:
       model: gptj-6b
       device_memory_limit: 24GiB
       schedule: one_cycle
-      steps: 20
+      lr: 5e-5
+      steps: 16
       micro_batch: 16
       recompute: true
     include:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -51,6 +51,8 @@ class Background:
         self._lanes = itertools.cycle((f"device update {n}", b) for n, b in enumerate(buffers, 1))
         link.host_waits(link.now())
         self._submitted: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        # Queueing a layer's chunks takes Python a quarter of the time of the host's share.
+        self._streamer = ThreadPoolExecutor(1, "mobius-streamer")
         self._tickets = itertools.count()
         threading.Thread(target=self._serve, name="mobius-updates", daemon=True).start()
 
@@ -71,6 +73,13 @@ class Background:
     def _update(
         self, name: str, streamed: Operands, own: Operands, step: Step, record: StepRecord
     ) -> list[Event]:
+        ends = self._streamer.submit(self._stream, name, streamed, step, record)
+        start = time.perf_counter()
+        self._optimizer.apply(own, step)
+        record.spans.append(("host update", name, start, time.perf_counter()))
+        return ends.result()
+
+    def _stream(self, name: str, streamed: Operands, step: Step, record: StepRecord) -> list[Event]:
         link, ends = self._link, {}
         for chunk in streamed.chunks(self._chunk):
             lane, staging = next(self._lanes)
@@ -84,9 +93,6 @@ class Background:
                     target.copy_(source, non_blocking=True)
                 ends[lane] = link.now()
             record.spans.append((lane, name, start, ends[lane]))
-        start = time.perf_counter()
-        self._optimizer.apply(own, step)
-        record.spans.append(("host update", name, start, time.perf_counter()))
         return list(ends.values())
 
     def _serve(self) -> None:
@@ -110,3 +116,4 @@ class Background:
 
     def close(self) -> None:
         self._submitted.put(None)
+        self._streamer.shutdown()

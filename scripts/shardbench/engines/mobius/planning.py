@@ -19,7 +19,7 @@ from shardbench.engines.mobius.slabs import Group
 from shardbench.errors import RunError
 
 _USABLE = 0.95  # the rest of a GPU's memory is for the allocator's gaps
-_WORKSPACES = 96 << 20  # cuBLAS takes them at its first call on each thread
+_WORKSPACES = 160 << 20  # cuBLAS's on two threads, an update's, and the allocator's rounding
 
 
 @dataclass(frozen=True, kw_only=True)
