@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
@@ -31,12 +31,23 @@ def staging_bytes(memory: float) -> int:
     return int(min(_LANES * _LARGEST_CHUNK * _BYTES, memory / 32))
 
 
+class _Work:
+    def __init__(self, function: Callable[..., list[Event]], *arguments: object) -> None:
+        self._function = partial(function, *arguments)
+        self.done: Future[list[Event]] = Future()
+
+    def run(self) -> None:
+        try:
+            self.done.set_result(self._function())
+        except BaseException as error:
+            self.done.set_exception(error)
+
+
 class _Task(NamedTuple):
     layer: int
     ticket: int
     landed: Event
-    work: Callable[[], list[Event]]
-    done: Future[list[Event]]
+    work: _Work
 
 
 class Background:
@@ -52,9 +63,10 @@ class Background:
         link.host_waits(link.now())
         self._submitted: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         # Queueing a layer's chunks takes Python a quarter of the time of the host's share.
-        self._streamer = ThreadPoolExecutor(1, "mobius-streamer")
+        self._to_stream: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._tickets = itertools.count()
-        threading.Thread(target=self._serve, name="mobius-updates", daemon=True).start()
+        for serve in (self._serve, self._serve_device):  # daemons still serve a save at exit
+            threading.Thread(target=serve, name="mobius-updates", daemon=True).start()
 
     def submit(
         self, layer: int, name: str, landed: Event, operands: Operands, step: Step
@@ -65,19 +77,18 @@ class Background:
         record = self._link.record
         record.bytes["upload"] += sum(tensor.nbytes for tensor in streamed.inputs)
         record.bytes["download"] += sum(tensor.nbytes for tensor in streamed.outputs)
-        work = partial(self._update, name, streamed, own, step, record)
-        task = _Task(layer, next(self._tickets), landed, work, Future())
-        self._submitted.put(task)
-        return task.done
+        work = _Work(self._update, name, streamed, own, step, record)
+        self._submitted.put(_Task(layer, next(self._tickets), landed, work))
+        return work.done
 
     def _update(
         self, name: str, streamed: Operands, own: Operands, step: Step, record: StepRecord
     ) -> list[Event]:
-        ends = self._streamer.submit(self._stream, name, streamed, step, record)
+        self._to_stream.put(beside := _Work(self._stream, name, streamed, step, record))
         start = time.perf_counter()
         self._optimizer.apply(own, step)
         record.spans.append(("host update", name, start, time.perf_counter()))
-        return ends.result()
+        return beside.done.result()
 
     def _stream(self, name: str, streamed: Operands, step: Step, record: StepRecord) -> list[Event]:
         link, ends = self._link, {}
@@ -109,11 +120,15 @@ class Background:
                 while coming and (not ready or self._link.has_passed(coming[0].landed)):
                     heapq.heappush(ready, coming.popleft())
                     self._link.host_waits(ready[0].landed)
-                ready[0].done.set_result(ready[0].work())
-            except BaseException as error:
-                ready[0].done.set_exception(error)
-            heapq.heappop(ready)
+            except RuntimeError as error:  # the device has failed
+                heapq.heappop(ready).work.done.set_exception(error)
+            else:
+                heapq.heappop(ready).work.run()
+
+    def _serve_device(self) -> None:
+        while work := self._to_stream.get():
+            work.run()
 
     def close(self) -> None:
         self._submitted.put(None)
-        self._streamer.shutdown()
+        self._to_stream.put(None)
