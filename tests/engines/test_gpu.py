@@ -94,7 +94,7 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
 
     def train(steps, **options):
         gc.collect()  # a plan is for the memory that is free
-        allowed = torch.cuda.memory_allocated() / 0.95 + (368 << 20)
+        allowed = torch.cuda.memory_allocated() / 0.97 + (368 << 20)
         return mobius.train(steps, int(allowed), clip, width=2048, **options)
 
     first, *again = (train(20)[0] for _ in range(3))

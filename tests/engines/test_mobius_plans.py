@@ -70,12 +70,13 @@ def test_schedules_worked_by_hand():
 
 
 def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
-    # A layer is 7 bytes of state and weights, and 35 s of the host's. Five uploads take 5 s.
-    layers = [layer(0.0, weights=1)._replace(update=35.0)] * 3
-    alone = Problem(layers, 1, 1, 100, math.inf, False)
-    assert predict(alone, Plan((1, 2))) == (105, 0)
-    assert predict(replace(alone, duplex=1.0), Plan((1, 2))) == pytest.approx((22.05, 0.79))
-    assert predict(replace(alone, duplex=0.01), Plan((1, 2))) == (105, 0)
+    # Each layer is 7 bytes of weights and state, and 35 s of the host's. Five uploads take 5 s,
+    # and the last stage is away for 2 s more. So 105 (1 - share) = 5 + 21 share.
+    layers, plan = [layer(0.0, weights=1)._replace(update=35.0)] * 3, Plan((1, 2))
+    alone = Problem(layers, 1, 1, 100, 1.0, False)
+    assert predict(alone, plan) == (107, 0)
+    assert predict(replace(alone, device_updates=True), plan) == pytest.approx((24.05, 0.79))
+    assert predict(replace(alone, device_updates=True, bandwidth=0.01), plan).share == 0
 
 
 def test_contention_is_the_papers_and_cross_mapping_minimises_it():

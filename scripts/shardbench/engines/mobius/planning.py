@@ -1,6 +1,7 @@
 """From layers and a memory limit to a plan that all ranks share, or to why there is none."""
 
 import math
+import os
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -18,7 +19,7 @@ from shardbench.engines.mobius.schedule import Layer, Plan, Problem
 from shardbench.engines.mobius.slabs import Group
 from shardbench.errors import RunError
 
-_USABLE = 0.95  # the rest of a GPU's memory is for the allocator's gaps
+_USABLE = 0.97  # the rest of a GPU's memory is for the allocator's gaps
 _WORKSPACES = 160 << 20  # cuBLAS's on two threads, an update's, and the allocator's rounding
 
 
@@ -67,6 +68,13 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.3g} GiB"
 
 
+def close_gaps(device: torch.device) -> None:
+    """A plan fills the device with tensors of many sizes, so the gaps between them must serve."""
+    configured = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if device.type == "cuda" and not configured:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def _device_memory(device: torch.device, limit: int | None) -> float:
     if device.type != "cuda":
         return limit or math.inf
@@ -95,8 +103,8 @@ def make(
         )
     profile = peers.gather(measure() if peers.rank == 0 else None)[0]
     assert profile is not None
-    layers, outputs, bandwidth, duplex = profile
-    staging = background.staging_bytes(memory) if duplex else 0
+    layers, outputs, bandwidth = profile
+    staging = background.staging_bytes(memory) if device.type == "cuda" else 0
     problem = Problem(
         [Layer(*layer) for layer in layers],
         peers.count,
@@ -104,7 +112,7 @@ def make(
         memory - staging,
         bandwidth,
         options.waits_for_norm,
-        duplex,
+        device_updates=bool(staging),
     )
     plan = search.best_plan(problem, options.uniform, options.may_keep)
     if plan is None:

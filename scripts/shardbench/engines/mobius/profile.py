@@ -1,6 +1,7 @@
 """Measures each kind of layer, the link and the host's optimizer."""
 
 import platform
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,8 +19,8 @@ from shardbench.engines.mobius.updates import Optimizer, Step
 from shardbench.files import digest_code, remembered
 from shardbench.records.provenance import cpu_info
 
-_SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}
-_ROUNDS = 32  # copies that last about as long as the update
+_SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}  # parameters; far more than a cache holds
+_COPY = 1 << 24
 
 
 class Profile(NamedTuple):
@@ -27,7 +28,6 @@ class Profile(NamedTuple):
     outputs: list[tuple[list[int], str]]
     """Each layer's shape and type."""
     bandwidth: float
-    duplex: float
 
 
 class Profiler:
@@ -51,7 +51,7 @@ class Profiler:
     ) -> Profile:
         """`variant` tells apart layers that look alike and run otherwise."""
         kind = [optimizer.name, bool(optimizer.kernel(self._dtype))]
-        rate, bandwidth, duplex = self._remembered(kind, lambda: self._rates(optimizer))
+        rate, bandwidth = self._remembered(kind, lambda: self._rates(optimizer))
         size = self._dtype.itemsize
         hidden, targets = (tensor.to(self._device) for tensor in example)
         found, outputs = [], []
@@ -81,7 +81,7 @@ class Profiler:
                 )
             )
             outputs.append((shape, dtype))
-        return Profile(found, outputs, bandwidth, duplex)
+        return Profile(found, outputs, bandwidth)
 
     def _time(self, work: Callable[[], object], times: int = 1) -> float:
         wait = torch.cuda.synchronize if self._device.type == "cuda" else lambda: None
@@ -145,25 +145,30 @@ class Profiler:
         }
 
     def _rates(self, optimizer: Optimizer) -> list[float]:
-        """The host's updates and the link's bytes each way in a second, which slow each other, and
-        between them the link's bytes alone."""
+        """The host's updates and the link's bytes each way in a second, all at once: they share
+        the host's memory, and alone each is up to twice as fast."""
         device, link = self._device, Link(self._device)
         size, zeros = _SAMPLE[device.type], partial(pinned.zeros, device=device)
-        operands = optimizer.blank(size, self._dtype, zeros)
-        host = zeros(size // 2, torch.uint8)
-        there = torch.empty_like(host, device=device)
-        bandwidth = len(host) / min(self._time(lambda: there.copy_(host)) for _ in range(3))
+        operands, host = optimizer.blank(size, self._dtype, zeros), zeros(16 * size, torch.uint8)
+        parts, there = host.split(_COPY), torch.empty(_COPY, dtype=torch.uint8, device=device)
         updates, copies = [], []
         for _ in range(3):
-            link.begin(remember=False)
-            for _ in range(_ROUNDS * (device.type == "cuda")):
-                link.copy("upload", "", there, host)
-                link.copy("download", "", host, there)
-            start = time.perf_counter()
-            optimizer.apply(operands, Step(1, 0.0, 1.0))
-            updates.append(time.perf_counter() - start)
+            with link.beside("download"):
+                for part in parts[::-1] * 2:
+                    part.copy_(there, non_blocking=True)
+            with link.beside("upload"):
+                start = link.now()
+                for part in parts * 2:
+                    there.copy_(part, non_blocking=True)
+                end = link.now()
+            while True:
+                began = time.perf_counter()
+                optimizer.apply(operands, Step(1, 0.0, 1.0))
+                updates.append(time.perf_counter() - began)
+                if link.has_passed(end):
+                    break
             self._time(lambda: None)
-            copies.append(link.total(link.record, "upload"))
+            copies.append(link.seconds(end) - link.seconds(start))
         for tensor in (host, *operands.inputs):
             pinned.release(tensor, device)
-        return [size / min(updates), bandwidth, min(copies) and _ROUNDS * len(host) / min(copies)]
+        return [size / statistics.median(updates), 2 * len(host) / statistics.median(copies)]

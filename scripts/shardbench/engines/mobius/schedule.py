@@ -31,10 +31,11 @@ class Problem:
     micro_batches: int
     memory: float
     bandwidth: float
+    """Each way, with the other way and the host's updates under way."""
     waits_for_norm: bool
     """Whether no update may start before the last gradient is there."""
-    duplex: float = 0.0
-    """Bytes in a second each way, beside the host's updates. With 0 the host does them all."""
+    device_updates: bool = False
+    """Whether the device may take a share of the updates of layers that live on the host."""
 
 
 @dataclass(frozen=True)
@@ -157,13 +158,13 @@ def _with_updates(
 
     def seconds(share: float) -> float:
         updates = max(away + (1 - share) * work for away, work in chains)
-        link = share and chains[-1][0] + (max(uploads) + share * max(state)) / problem.duplex
+        link = share and chains[-1][0] + (max(uploads) + share * max(state)) / problem.bandwidth
         return max(passes, updates, link)
 
     share = 0.0
-    if problem.duplex and any(host):  # where the host and the link take equally long
-        even = (max(host) * problem.duplex - max(uploads)) / (
-            max(host) * problem.duplex + max(state)
+    if problem.device_updates and any(host):  # where the host and the link take equally long
+        even = (max(host) * problem.bandwidth - max(uploads)) / (
+            max(host) * problem.bandwidth + max(state)
         )
         share = min((round(max(0, even) * part, 2) for part in (0, 0.5, 1)), key=seconds)
     return Prediction(seconds(share), share)

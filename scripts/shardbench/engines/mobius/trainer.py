@@ -51,6 +51,7 @@ class Trainer:
                 "unsupported", f"{len(layers)} layers are too few for {self.peers.count} ranks"
             )
         groups = slabs.groups(layers)
+        planning.close_gaps(device)
 
         def measure() -> Profile:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
