@@ -11,7 +11,8 @@ defaults:
   seq_len: 512
   global_batch: 16
 studies:
-  # A rival does best with the whole batch recomputed, or else the most that fits without that.
+  # A rival gathers the model once for each micro-batch, so it does best with the whole batch in
+  # one, which fits only if recomputed.
   shape-b:
     set:
       model: {layers: 32, hidden: 2560, heads: 32, vocab: 50304, tied: false}
@@ -23,10 +24,8 @@ studies:
     include:
       - {engine: mobius, recompute: false, micro_batch: 8}
       - {offload_method: plain}
-      - {offload_method: plain, recompute: false, micro_batch: 4}
       - {offload_method: plain, tuned: false}
       - {offload_method: reflow}
-      - {offload_method: reflow, recompute: false, micro_batch: 4}
   shape-a:
     set:
       model: {layers: 24, hidden: 2048, heads: 16, vocab: 50304, tied: false}
