@@ -71,6 +71,19 @@ def engines():
         yield row(name, *speeds(run), "yes" if run["exact"] else "no")
 
 
+def mobius():
+    for part in ("shape-b", "shape-a", "gptj-6b"):
+        ours, *rivals = study("mobius", part)
+        for run in (ours, *(run for run in rivals if run["status"] == "ok")):
+            ratio = "" if run is ours else speed_up(run, ours)
+            yield row(*speeds(run), gib(run["peak_host_bytes"]), ratio)
+        moved = (f"{ours[f'bytes_to_{way}'] / 1e9:.1f}" for way in ("device", "host"))
+        times = (f"{ours[f'{kind}_seconds']:.3f}" for kind in ("stalled", "predicted_step"))
+        yield row(*moved, *times)
+    first = reference("mobius").steps.set_index("run_id")["loss"][ours["run_id"]].iloc[0]
+    yield f"from {first:.2f} to {ours['final_loss']:.2f}"
+
+
 def saves(writer):
     """The writer's run, and the medians of its saves."""
     (run,) = (run for run in study("writers", "writers") if run["writer"] == writer)
@@ -114,10 +127,13 @@ def workloads():
 
 
 def lines():
-    return [line for part in (tuning, ceilings, engines, writers, workloads) for line in part()]
+    parts = (tuning, ceilings, engines, mobius, writers, workloads)
+    return [line for part in parts for line in part()]
 
 
 def headlines():
     ratios = [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
+    ours, plain, _, reflow = study("mobius", "shape-b")
+    ratios += [speed_up(plain, ours), speed_up(reflow, ours)]
     times = (("direct", "durable"), ("torch", "stall"), ("torch", "durable"))
     return ratios + [f"{saves(writer)[1][f'{kind}_seconds']:.1f} s" for writer, kind in times]
