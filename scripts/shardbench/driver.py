@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from snakemake.io import ancient
 from snakemake_interface_common.exceptions import WorkflowError
@@ -24,8 +24,10 @@ from shardbench.records.layout import (
     tokens_file,
 )
 from shardbench.records.schemas import SCHEMAS
+from snakemake_executor_plugin_submitit import slurm
 
 _IMPORT_PATH = Path(".snakemake", "shardbench-path")
+T = TypeVar("T")
 
 
 class Driver:
@@ -39,6 +41,7 @@ class Driver:
         self._folder = report_folder(RESULTS, self.plan.name)
         self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         self._readers = {c.key: run for run in self.plan.runs.values() for c in run.corpora}
+        self._resources = {run_id: _resources(run) for run_id, run in self.plan.runs.items()}
         if "timed_storage" not in workflow.global_resources:
             workflow.register_resource("timed_storage", 1)
 
@@ -65,26 +68,33 @@ class Driver:
     def report_file(self, name: str) -> str:
         return str(self._folder / name)
 
-    def settings_of_run(self, wildcards: Any) -> str:
-        return str(RunFolder.of(RESULTS, wildcards.run_id).settings)
+    @property
+    def settings_of_run(self) -> Callable[[Any], str]:
+        return _signed(lambda wildcards: str(RunFolder.of(RESULTS, wildcards.run_id).settings))
 
     def settings_of_corpus(self, wildcards: Any) -> str:
         return str(RunFolder.of(RESULTS, self._readers[wildcards.corpus].id).settings)
 
-    def tokens(self, wildcards: Any) -> list[Any]:
+    @property
+    def tokens(self) -> Callable[[Any], list[Any]]:
+        return _signed(lambda wildcards: self._tokens(wildcards.run_id))
+
+    def _tokens(self, run_id: str) -> list[Any]:
         """A finished run needs nothing, so that emptying the cache measures nothing again."""
-        if RunFolder.of(RESULTS, wildcards.run_id).record.exists():
+        if RunFolder.of(RESULTS, run_id).record.exists():
             return []
-        keys = dict.fromkeys(corpus.key for corpus in self.plan.runs[wildcards.run_id].corpora)
+        keys = dict.fromkeys(corpus.key for corpus in self.plan.runs[run_id].corpora)
         return [ancient(str(tokens_file(RESULTS, key))) for key in keys]
 
-    def resource(self, name: str) -> Callable[[Any], int]:
-        def amount(wildcards: Any) -> int:
-            return _resources(self.plan.runs[wildcards.run_id])[name]
+    def resource(self, name: str) -> int | Callable[[Any], int]:
+        return _by_run({run_id: asked[name] for run_id, asked in self._resources.items()})
 
-        # Snakemake asks for it several times for each job, which is a fifth of a large dry run.
-        amount.__signature__ = inspect.signature(amount)  # type: ignore[attr-defined]
-        return amount
+    @property
+    def priority(self) -> int | Callable[[Any], int]:
+        """Jobs that a killed driver left go first. Until they are adopted they count against no
+        limit, and new ones could share their disk."""
+        live = slurm.names_that_may_live()
+        return _by_run({run_id: int(f"measure-{run_id}" in live) for run_id in self.plan.runs})
 
     def start(self) -> None:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""
@@ -106,6 +116,17 @@ class Driver:
 
         build.from_runs(self._folder)
         print(verdict.summary(self._folder)[1], file=sys.stderr)
+
+
+def _signed(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Snakemake asks for a signature several times for each job: a fifth of a large dry run."""
+    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return function
+
+
+def _by_run(values: dict[str, int]) -> int | Callable[[Any], int]:
+    first, *others = set(values.values())
+    return _signed(lambda wildcards: values[wildcards.run_id]) if others else first
 
 
 def _experiment(workflow: Any, config: Mapping[str, object]) -> Path:

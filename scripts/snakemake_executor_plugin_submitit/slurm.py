@@ -71,6 +71,15 @@ def jobs_from_here() -> list[Job] | None:
     return jobs
 
 
+def names_that_may_live() -> set[str]:
+    """Of the jobs from here. If Slurm does not answer, of all that left files."""
+    folders = list(FOLDER.glob("*"))
+    jobs = jobs_from_here() if folders else []
+    if jobs is None:
+        return {name for folder in folders for name in _names(folder).values()}
+    return {job.name for job in jobs if job.state not in ENDED}
+
+
 def _names(folder: Path) -> dict[str, str]:
     """By the index in the array."""
     try:

@@ -33,6 +33,10 @@ rule wait:
     output: "waited-{n}.txt"
     shell: "until [ -e go ]; do sleep 0.1; done; echo $SLURM_JOB_ID >> {output}"
 
+rule late:
+    output: "late.txt"
+    shell: "true"
+
 rule sleep:
     output: "sleep.txt"
     shell: "sleep 600"
@@ -96,6 +100,7 @@ def test_the_profile_and_the_resources_reach_slurm(cluster):
         (["fail"], "ended as FAILED"),
         (["python", "--submitit-setup", "false"], "ended as FAILED"),
         (["python", "--submitit-partition=nowhere"], "invalid partition"),
+        (["python", "--submitit-account=nobody"], "Invalid account"),
         (["python", "--submitit-qos=normal\ntouch injected"], "one line"),
     ],
 )
@@ -157,6 +162,17 @@ def test_a_submit_limit_and_a_silent_controller_are_waited_out(cluster):
     cluster.run(*limit, "MaxSubmitJobs=-1")
     assert driver.wait(120) == 0, Path("driver.log").read_text()
     assert [len(path.read_text().split()) for path in Path().glob("waited-*")] == [1, 1]
+
+
+def test_a_late_result_is_waited_for_and_accounting_is_not_needed(cluster):
+    cluster.accountant.send_signal(signal.SIGSTOP)
+    try:
+        driver = start(cluster, "late.txt", "--latency-wait=60")
+        wait_until(said("Waiting at most 60 seconds for missing files"), "the job's end")
+        Path("late.txt").touch()
+        assert driver.wait(60) == 0, Path("driver.log").read_text()
+    finally:
+        cluster.accountant.send_signal(signal.SIGCONT)
 
 
 def test_a_job_that_is_lost_with_its_node_is_submitted_again(cluster):

@@ -11,6 +11,7 @@ import pytest
 from shardbench.launch import slurm, supervisor
 from shardbench.records import parquet
 from shardbench.report import status
+from support.cgroup import memory_limit
 from support.cluster import wait_until
 from support.experiments import TINY, one_run, run_folder
 
@@ -47,12 +48,21 @@ def test_a_killed_rank_ends_the_run_as_a_row(endless):
     (state,) = status.states(folder.results, {"only": [folder.path.name]}, {})
     assert re.search(r"\(only\) running: step \d+ of 1000000", status.describe("x", [state]))
     ranks[1].kill()
-    assert launcher.wait(60) == 0
+    assert launcher.wait(15) == 0
     (row,) = parquet.read(folder.record, "runs").to_pylist()
     assert row["status"] == "failed"
     assert "was ended by signal 9" in row["reason"]
     assert not command_line(ranks[0])
     assert {p.name for p in folder.path.iterdir()} == {"log.txt", "run.parquet", "settings.json"}
+
+
+@pytest.mark.needs("cgroup")
+def test_a_rank_that_the_kernel_kills_for_its_memory_is_out_of_memory(endless):
+    launcher, folder, ranks = endless
+    with memory_limit(ranks[1].pid, 32 << 20):
+        assert launcher.wait(60) == 0
+    (row,) = parquet.read(folder.record, "runs").to_pylist()
+    assert (row["status"], "lack of host memory" in row["reason"]) == ("out_of_memory", True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

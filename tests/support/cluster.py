@@ -8,6 +8,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -144,6 +145,7 @@ class Cluster:
             time.sleep(1)
             return job in self.queue("--states=R")
 
+        time.sleep(1.1)  # a node refuses a job in the second in which it ended there
         try:
             wait_until(started, "the job to start again", 30)
         except AssertionError:
@@ -151,10 +153,22 @@ class Cluster:
             print((self.state / "slurmctld.log").read_text()[-2000:])
             raise
 
-    def processes(self, word):
-        """Those on this cluster's nodes that have the word in their command."""
-        nodes = {os.readlink(f"/proc/{self._hosts[node]}/ns/net") for node in NODES}
-        named = (p for p in psutil.process_iter(["cmdline"]) if word in (p.info["cmdline"] or []))
+    def boot(self, node):
+        self._spawn(f"slurmd-{node}", self.on(node, "slurmd", "-D", "-N", node))
+
+    def crash(self, node):
+        """Ends all that runs on the node, without a word to Slurm."""
+        doomed = [p for p in self.processes(None, [node]) if p.pid != self._hosts[node]]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in doomed:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+    def processes(self, word, nodes=NODES):
+        """Those on this cluster's nodes that have the word in their command, or all."""
+        nodes = {os.readlink(f"/proc/{self._hosts[node]}/ns/net") for node in nodes}
+        everything = psutil.process_iter(["cmdline"])
+        named = (p for p in everything if word in (None, *(p.info["cmdline"] or [])))
         found = []
         for process in named:
             with contextlib.suppress(OSError):
@@ -223,7 +237,7 @@ class Cluster:
             self._start_accounting()
         self.controller = self._spawn("slurmctld", self.on("head", "slurmctld", "-D"))
         for node in NODES:
-            self._spawn(f"slurmd-{node}", self.on(node, "slurmd", "-D", "-N", node))
+            self.boot(node)
         idle = ("sinfo", "--noheader", "--partition=main", "--format=%t %D")
         wait_until(lambda: self.run(*idle, check=False).stdout == "idle 2\n", "two idle nodes")
 
@@ -234,7 +248,7 @@ class Cluster:
         server = ["mariadbd", *store, socket, "--user=root", "--skip-grant-tables"]
         self._spawn("mariadbd", self.on("head", *server, "--bind-address=127.0.0.1"))
         self._wait_for("mariadb-admin", "--no-defaults", socket, "ping")
-        self._spawn("slurmdbd", self.on("head", "slurmdbd", "-D"))
+        self.accountant = self._spawn("slurmdbd", self.on("head", "slurmdbd", "-D"))
         self._wait_for("timeout", "3", "sacctmgr", "list", "cluster")
 
     def _wait_for(self, *command):

@@ -6,6 +6,8 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+from support.cgroup import own_memory_group
+
 
 @cache
 def slurm():
@@ -16,6 +18,11 @@ def slurm():
     if subprocess.run(["unshare", "-nmu", "true"], capture_output=True, check=False).returncode:
         return "the test cluster needs root, to make its namespaces"
     return None
+
+
+def cgroup():
+    group = own_memory_group()
+    return None if group and os.access(group, os.W_OK) else "no writable memory cgroup of version 1"
 
 
 def compiler():

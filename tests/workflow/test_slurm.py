@@ -22,10 +22,8 @@ def cluster():
         yield running
 
 
-def start(cluster, *options):
-    command = cluster.on(
-        "head", SHARDBENCH, "run", "experiment.yaml", "--profile", "slurm", *options
-    )
+def start(cluster, *options, experiment="experiment.yaml"):
+    command = cluster.on("head", SHARDBENCH, "run", experiment, "--profile", "slurm", *options)
     return subprocess.Popen(
         command,
         env=cluster.environment,
@@ -63,34 +61,47 @@ def test_zero3_trains_across_two_nodes(cluster, here):
     assert not list(Path("results/scratch").iterdir())
 
 
-def test_a_run_that_meets_the_time_limit_and_may_not_restart_is_a_timeout(cluster, here):
-    write(ENDLESS.replace("nodes", "max_restarts: 0, nodes") % 2)
+def test_the_time_limit_requeues_a_run_until_it_may_not_restart(cluster, here):
+    write("studies: {endless: {set: {steps: 1e6, max_restarts: 1, engine: fsdp2}}}")
     driver = start(cluster, "--default-resources", "runtime=1", "mem_mb=2000")
+    wait_until(lambda: "The job is requeued" in logs(), "the time limit")
+    wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
+    cluster.start_now(*cluster.queue())
     output = driver.communicate(timeout=120)[0]
     assert driver.returncode == 1
-    assert list(table("runs")["status"]) == ["timeout"], output + logs()
+    assert table("runs")[["status", "restarts"]].values.tolist() == [["timeout", 1]], (
+        output + logs()
+    )
+    (log,) = Path().glob("results/runs/*/log.txt")
+    assert log.read_text().count("step 1/") == 1
     assert not cluster.queue()
 
 
-def test_a_warning_and_preemption_without_one_cost_no_step_and_change_no_loss(cluster, here):
-    settings = "nodes: 2, steps: 200, checkpoint_every: 70, schedule: cosine, lr: 1e-4"
+def test_a_warning_preemption_and_a_dead_node_cost_no_step_and_change_no_loss(cluster, here):
+    settings = "nodes: 2, steps: 200, checkpoint_every: 50, schedule: cosine, lr: 1e-4"
     path = write(f"studies: {{a: {{set: {{{settings}, model: {{hidden: 32, layers: 1}}}}}}}}")
     driver = start(cluster)
     (log,) = wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
     (job,) = cluster.queue()
     warning = ["scancel", "--batch", "--signal=USR2", job]
     preemption = ["srun", "--partition=urgent", "--nodes=2", "--exclusive", "true"]
-    for line, command in (("step 1/", warning), ("saved step 140", preemption)):
+    for line, command in (("step 1/", warning), ("saved step 100", preemption)):
         wait_until(lambda line=line: line in log.read_text(), line)
         cluster.run(*command)
         wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
         cluster.start_now(job)
+    wait_until(lambda: "saved step 150" in log.read_text(), "the third save")
+    cluster.crash("node2")
+    wait_until(lambda: job not in cluster.queue("--states=R"), "the requeue")
+    cluster.boot("node2")
+    wait_until(lambda: cluster.queue("--states=PD"), "the nodes to be free")
+    cluster.start_now(job)
     output = driver.communicate(timeout=120)[0]
     assert driver.returncode == 0, output + logs()
     (run,), steps = table("runs").itertuples(), table("steps").query("rank == 1")
-    assert (run.restarts, run.slurm_job_id, run.measured_steps) == (2, job, 200 - 3 * 2)
+    assert (run.restarts, run.slurm_job_id, run.measured_steps) == (3, job, 200 - 4 * 2)
     assert list(steps["step"]) == list(range(1, 201))
-    assert list(steps.query("warmup")["step"])[-2:] == [141, 142]
+    assert list(steps.query("warmup")["step"])[-2:] == [151, 152]
     expected = plain.losses(plan.load(path).runs[run.run_id])
     assert list(steps["loss"]) == pytest.approx(expected, abs=1e-5)
     assert not list(Path("results/scratch").iterdir())
@@ -109,6 +120,14 @@ def test_a_killed_drivers_jobs_are_adopted_by_the_next_and_a_second_live_one_is_
     first.communicate()
     cluster.run("scontrol", "release", jobs[0])
     wait_until(measured, "one job to end without a driver")
+
+    # Ten more runs must wait, since the two that are held fill the limit.
+    write(Path("experiment.yaml").read_text().replace("repeats: 3", "repeats: 13"), "more.yaml")
+    third = start(cluster, "--jobs=2", *held, experiment="more.yaml")
+    said = (line for line in third.stdout if line.startswith(("Adopted", "Submitted")))
+    assert [next(said).split()[0] for _ in range(2)] == ["Adopted"] * 2
+    third.kill()
+    third.communicate()
 
     cluster.run(SHARDBENCH, "run", "experiment.yaml", "--profile=slurm", "--detach=--time=5")
     (log,) = wait_until(lambda: list(Path().glob("shardbench-*.log")), "the driver's job")

@@ -6,6 +6,7 @@ rule measure:
         "results/runs/{run_id}/run.parquet",
     log:
         "results/runs/{run_id}/log.txt",
+    priority: driver.priority
     conda:
         "../../envs/shardbench.yaml"
     # On this machine a run takes every core, so that it is timed alone.

@@ -1,5 +1,7 @@
 """Decides when a run stops for its job's sake, and whether it then goes back into the queue."""
 
+import contextlib
+import math
 import signal
 import subprocess
 import time
@@ -13,6 +15,7 @@ from shardbench.records.layout import RunFolder
 
 _SECONDS_TO_WIND_UP = 20
 _SLOW_DISK = 2e8
+_SECONDS_AFTER = {"failed": 10, "hang": 90}  # a hang's stacks take a while
 
 
 def count_start(folder: RunFolder) -> int:
@@ -38,18 +41,32 @@ def wait(process: processes.Process, folder: RunFolder, run: Run) -> int:
     """The exit code. Before the job's time limit, ranks that can save get the time to do so."""
     left = slurm.seconds_left()
     if left is None:
-        return process.wait()
+        return _wait(process, folder, math.inf)
     end = time.monotonic() + left - _SECONDS_TO_WIND_UP
-    if run.can_restart and slurm.restarts() < run.settings.max_restarts:
-        size = 12 * costs.parameters(run.settings.model, run.settings.task)
+    settings = run.settings
+    if run.can_restart and slurm.restarts() < settings.max_restarts:
+        size = costs.checkpoint_bytes(costs.parameters(settings.model, settings.task), settings)
         try:
-            return process.wait(end - time.monotonic() - min(10 + size / _SLOW_DISK, left / 3))
+            return _wait(process, folder, end - min(10 + size / _SLOW_DISK, left / 3))
         except subprocess.TimeoutExpired:
             ask_to_stop(folder)
     try:
-        return process.wait(end - time.monotonic())
+        return _wait(process, folder, end)
     except subprocess.TimeoutExpired:
         raise RunError("timeout", f"the job's time limit came after {left} s") from None
+
+
+def _wait(process: processes.Process, folder: RunFolder, end: float) -> int:
+    """srun would wait for a dead node until Slurm gives it up, so a fault ends the wait too."""
+    give_up = math.inf
+    while (now := time.monotonic()) < give_up:
+        if now >= end:
+            raise subprocess.TimeoutExpired(process.args, 0)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(min(2, end - now))
+        for fault in folder.read_notes("fault") if slurm.allocated_nodes() > 1 else []:
+            give_up = min(give_up, now + _SECONDS_AFTER.get(fault["status"], math.inf))
+    return 1
 
 
 def refuse_endless_restarts(run: Run) -> None:
@@ -63,9 +80,11 @@ def leave_if_interrupted(folder: RunFolder, run: Run, error: RunError) -> None:
     """Exits without a record if the error is not the run's own, so that the run goes on later."""
     if slurm.is_ending():  # Slurm's signals can reach the ranks before the launcher
         raise SystemExit(f"Slurm is ending the job: {error}")
-    if error.status != "timeout" or not folder.read_notes("saved"):
-        return
-    if not slurm.is_own_job():
+    saved = error.status == "timeout" and bool(folder.read_notes("saved"))
+    if saved and not slurm.is_own_job():
         raise SystemExit(f"{error}. The same command goes on from there")
-    if slurm.restarts() < run.settings.max_restarts and slurm.requeue():
-        raise SystemExit(f"{error}. The job is requeued")
+    if slurm.restarts() >= run.settings.max_restarts:
+        return
+    lost = error.status in ("failed", "hang") and slurm.lost_a_node()
+    if (saved or lost) and slurm.requeue():
+        raise SystemExit(f"{'A node does not answer' if lost else error}. The job is requeued")

@@ -52,6 +52,13 @@ def is_ending() -> bool:
     return _of_own_job("%T") not in (None, "", "RUNNING")
 
 
+def lost_a_node() -> bool:
+    """Slurm itself notices only after minutes, long after the other nodes' ranks have failed."""
+    if not is_own_job() or allocated_nodes() == 1:
+        return False
+    return _ask(*on_every_node(allocated_nodes(), 1), "--overlap", "true") is None
+
+
 def requeue() -> bool:
     return _ask("scontrol", "requeue", _own_id()) is not None
 

@@ -28,8 +28,7 @@ def write(path: Path, table: pa.Table) -> None:
 def read(path: Path, name: str) -> pa.Table:
     """The table with today's columns, whichever release wrote it."""
     try:
-        with path.open("rb") as file:
-            table = pq.ParquetFile(file).read(use_threads=False)
+        table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path}: {error}") from None
     version = (table.schema.metadata or {}).get(VERSION_KEY, b"")
@@ -40,7 +39,10 @@ def read(path: Path, name: str) -> pa.Table:
             f"{path} has format version {int(version)}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade shardbench"
         )
-    schema, present = SCHEMAS[name], set(table.column_names)
+    schema = SCHEMAS[name]
+    if table.schema.equals(schema):
+        return table.replace_schema_metadata(schema.metadata)
+    present = set(table.column_names)
     columns = [
         table[field.name] if field.name in present else pa.nulls(len(table), field.type)
         for field in schema

@@ -1,7 +1,9 @@
 """Joins an experiment's runs into the four tables, and reads them back."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from shardbench.records.layout import PLAN_FILE, RunFolder
 from shardbench.records.schemas import SCHEMAS
 
 NO_RECORD = "its job did not start or was stopped from outside; the same command tries it again"
+
+_BATCH = 100  # a table of one row takes far more memory than its share of a joined one
+_READERS = 4
 
 Row = dict[str, Any]
 
@@ -41,21 +46,28 @@ def studies_of(report: Path) -> dict[str, list[str]]:
 def collect(report: Path) -> None:
     """Writes the tables for the plan that lies in `report`."""
     studies = studies_by_run(studies_of(report))
-    rows = []
-    parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items() if name != "runs"}
-    for run_id, names in studies.items():
-        folder = RunFolder.of(report.parent.parent, run_id)
-        if folder.record.exists():
-            (row,) = parquet.read(folder.record, "runs").to_pylist()
-        else:
+    folders = [RunFolder.of(report.parent.parent, run_id) for run_id in studies]
+    batches = [folders[start : start + _BATCH] for start in range(0, len(folders), _BATCH)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        for name in reversed(SCHEMAS):
+            table = pa.concat_tables(pool.map(partial(_joined, name), batches))
+            if name == "runs":
+                names = list(studies.values())
+                for column, values in (("study", [n[0] for n in names]), ("studies", names)):
+                    index = table.schema.get_field_index(column)
+                    table = table.set_column(index, table.field(index), [values])
+            parquet.write(report / f"{name}.parquet", table.combine_chunks())
+
+
+def _joined(name: str, folders: list[RunFolder]) -> pa.Table:
+    parts = [SCHEMAS[name].empty_table()]
+    for folder in folders:
+        if folder.table(name).exists():  # a run that was cut off keeps what it had measured
+            parts.append(parquet.read(folder.table(name), name))
+        elif name == "runs":
             row = summary.base_row(folder.read_run(), "failed", NO_RECORD)
-        for name, tables in parts.items():  # a run that was cut off keeps what it had measured
-            if folder.table(name).exists():
-                tables.append(parquet.read(folder.table(name), name))
-        rows.append(row | {"study": names[0], "studies": names})
-    for name, tables in parts.items():
-        parquet.write(report / f"{name}.parquet", pa.concat_tables(tables).combine_chunks())
-    parquet.write(report / "runs.parquet", parquet.from_rows("runs", rows))
+            parts.append(parquet.from_rows(name, [row]))
+    return pa.concat_tables(parts).combine_chunks()
 
 
 def read(report: Path) -> Tables:
