@@ -12,7 +12,7 @@ from shardbench.experiment import plan
 from shardbench.files import write_text
 from shardbench.records import parquet, summary
 from shardbench.records.layout import PLAN_FILE, RESULTS, RunFolder, report_folder
-from support.cluster import Cluster, wait_until
+from support.cluster import ADDRESSES, Cluster, wait_until
 from support.experiments import write
 from support.workflow import SHARDBENCH, SNAKEMAKE
 
@@ -78,6 +78,8 @@ def latency():
     write(rules, "Snakefile")
     tuned = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
     with Cluster(accounting=True) as cluster:
+        for host in ADDRESSES:  # the plugin hides SLURM_CONF from its jobs
+            cluster.run("mount", "--bind", cluster.state, "/etc/slurm", host=host)
         for name, options in (
             ("ours", ["--executor=submitit"]),
             ("the slurm plugin, tuned", ["--executor=slurm", *tuned]),
