@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test lint
+.PHONY: setup run figures test lint
 
 setup: $(INSTALLED)
 
@@ -14,6 +14,10 @@ $(INSTALLED): pyproject.toml envs/constraints.txt
 
 run: setup
 	$(BIN)/python -m snakemake --cores all
+
+figures: setup
+	$(BIN)/shardbench report results/reference
+	cp results/reference/mobius/figures/shape-b-throughput.png docs/throughput.png
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

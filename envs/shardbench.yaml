@@ -8,6 +8,7 @@ dependencies:
   - pip:
       - deepspeed==0.20.3
       - filelock==4.7.0
+      - hjson==3.1.0
       - huggingface_hub==2.8.0
       - Jinja2==3.1.6
       - matplotlib==3.11.2
@@ -21,7 +22,6 @@ dependencies:
       - PyYAML==6.0.5
       - rich==15.0.0
       - safetensors==0.8.0
-      - seaborn==0.13.2
       - tokenizers==0.23.3
       - torch==2.13.0
       - transformers==5.27.1

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
+from shardbench.experiment.columns import SETTINGS
 from shardbench.experiment.shapes import PRESETS
-from shardbench.records.schemas import SCHEMAS, SETTINGS
+from shardbench.records.schemas import SCHEMAS
 from support import published
 from support.experiments import ROOT, load
 
-SETTINGS_NAMES = [field.name for field in SETTINGS]
+SETTINGS_NAMES = list(SETTINGS)
 
 
 def page(name):

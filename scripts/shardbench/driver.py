@@ -1,6 +1,7 @@
 """What the Snakefile asks about an experiment. It runs inside Snakemake, without torch."""
 
 import inspect
+import json
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -42,8 +43,33 @@ class Driver:
         self._conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         self._readers = {c.key: run for run in self.plan.runs.values() for c in run.corpora}
         self._resources = {run_id: _resources(run) for run_id, run in self.plan.runs.items()}
+        self._skipped: dict[str, str] = {}
+        if self.plan.predictions.skip or self.plan.predictions.size_requests:
+            self._predict()
+        for note in self.plan.notes:
+            print(f"note: {note}", file=sys.stderr)
         if "timed_storage" not in workflow.global_resources:
             workflow.register_resource("timed_storage", 1)
+
+    def _predict(self) -> None:
+        from shardbench.report import forecast
+
+        options = self.plan.predictions
+        try:
+            predictor = forecast.Forecast(options, forecast.probes_in())
+        except InputError as error:
+            raise WorkflowError(str(error)) from None
+        for run_id, run in self.plan.runs.items():
+            if options.skip and (reason := predictor.cannot_fit(run)):
+                self._skipped[run_id] = reason
+            if options.size_requests:
+                self._resources[run_id] |= predictor.request(run)
+
+    @property
+    def _plan_text(self) -> str:
+        """All that the report takes from the experiment."""
+        fields = self.plan.model_dump(include={"name", "studies", "figures"})
+        return json.dumps(fields | {"skipped": self._skipped})
 
     @property
     def python(self) -> list[str]:
@@ -54,7 +80,8 @@ class Driver:
 
     @property
     def records(self) -> list[str]:
-        return [str(RunFolder.of(RESULTS, run_id).record) for run_id in self.plan.runs]
+        wanted = (run_id for run_id in self.plan.runs if run_id not in self._skipped)
+        return [str(RunFolder.of(RESULTS, run_id).record) for run_id in wanted]
 
     @property
     def tables(self) -> list[str]:
@@ -62,7 +89,7 @@ class Driver:
 
     @property
     def stamp(self) -> str:
-        inputs = [list(self.plan.studies.items()), digest_code("report", "records")]
+        inputs = [self._plan_text, digest_code("report", "records", "experiment")]
         return self.report_file(STAMP_PREFIX + digest_value(inputs))
 
     def report_file(self, name: str) -> str:
@@ -87,7 +114,7 @@ class Driver:
         return [ancient(str(tokens_file(RESULTS, key))) for key in keys]
 
     def resource(self, name: str) -> int | Callable[[Any], int]:
-        return _by_run({run_id: asked[name] for run_id, asked in self._resources.items()})
+        return _by_run({run_id: asked.get(name, 0) for run_id, asked in self._resources.items()})
 
     @property
     def priority(self) -> int | Callable[[Any], int]:
@@ -100,7 +127,7 @@ class Driver:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""
         for run_id, run in self.plan.runs.items():
             RunFolder.of(RESULTS, run_id).write_run(run)
-        write_text(self._folder / PLAN_FILE, self.plan.model_dump_json(include={"name", "studies"}))
+        write_text(self._folder / PLAN_FILE, self._plan_text)
         if self._conda:
             link = _IMPORT_PATH / PACKAGE.name
             link.parent.mkdir(parents=True, exist_ok=True)

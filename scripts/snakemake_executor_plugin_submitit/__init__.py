@@ -2,7 +2,8 @@
 
 A rule asks for `nodes`, `tasks_per_node`, `runtime` and `mem_mb` (per node), and for GPUs on each
 node with `gpu`, or with `gpu_if_any` to do without where the partition has none. The rule's
-command runs once, on the first node, and starts its own job steps.
+command runs once, on the first node, and starts its own job steps. `sized_runtime` and
+`sized_mem_mb` win over the usual two unless they are 0, which leaves a job to the profile.
 """
 
 from snakemake_interface_executor_plugins.settings import CommonSettings

@@ -14,13 +14,14 @@ _DEFAULT_MINUTES = 60
 
 
 def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) -> dict[str, Any]:
+    memory = resources.get("sized_mem_mb") or resources.get("mem_mb")
     options = {
         "job_name": name,
         "nodes": resources.get("nodes", 1),
         "ntasks_per_node": resources.get("tasks_per_node", 1),
         "cpus_per_task": site.cpus_per_task,
-        "time": resources.get("runtime", _DEFAULT_MINUTES),
-        "mem": f"{resources['mem_mb']}M" if "mem_mb" in resources else None,
+        "time": resources.get("sized_runtime") or resources.get("runtime", _DEFAULT_MINUTES),
+        "mem": None if memory is None else f"{memory}M",
         "gres": _gres(resources, site),
         "partition": site.partition,
         "account": site.account,

@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 
+from shardbench.errors import InputError
 from support import hooks
 from support.ranks import measure
 
@@ -45,3 +46,21 @@ def test_too_few_gpus_is_unsupported_never_a_cpu_figure(here):
     assert row["status"] == "unsupported"
     assert "needs 1 GPU(s)" in row["reason"]
     assert row["tokens_per_second"] is None
+
+
+def test_micro_batch_max_is_the_largest_that_fits_and_changes_no_loss(here):
+    asked = {"global_batch": 12, "checkpoint_every": 1}
+    found = measure(micro_batch="max", before=hooks.hold_three_samples, **asked)
+    columns = ("status", "micro_batch", "accumulation", "largest_micro_batch", "restarts")
+    assert [found.row[name] for name in columns] == ["ok", 3, 4, True, 0]
+    assert found.losses == measure(micro_batch=3, **asked).losses
+    assert not found.folder.micro_batch.exists()
+
+
+def test_micro_batch_max_is_out_of_memory_only_if_one_sample_is(here):
+    row = measure(
+        micro_batch="max", global_batch=4, ranks_per_node=2, before=hooks.exhaust_memory
+    ).row
+    assert (row["status"], row["micro_batch"], row["accumulation"]) == ("out_of_memory", 1, 2)
+    with pytest.raises(InputError, match="max needs global_batch"):
+        measure(micro_batch="max")

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.errors import InputError
+from shardbench.experiment.columns import SETTINGS
 from shardbench.experiment.settings import Settings
 from shardbench.records import parquet, summary
-from shardbench.records.schemas import SCHEMAS, SETTINGS, VERSION_KEY
+from shardbench.records.schemas import SCHEMAS, VERSION_KEY
 from support.experiments import ROOT
 
 VALUES = {
@@ -33,10 +34,9 @@ def test_rows_come_back_as_they_were(tmp_path_factory, name, data):
 
 
 def test_every_setting_is_a_column():
-    assert [field.name for field in SETTINGS if "." not in field.name] == list(
-        Settings.model_fields
-    )
-    assert set(Settings().columns("train")) == {field.name for field in SETTINGS}
+    typed = [name for name in Settings.model_fields if name != "largest_micro_batch"]
+    assert [name for name in SETTINGS if "." not in name] == typed
+    assert set(Settings().columns("train")) == {*SETTINGS, "largest_micro_batch"}
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):

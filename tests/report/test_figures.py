@@ -1,25 +1,35 @@
-"""What the figures show, on the reference results and edits of them."""
+"""What the figures show, on the reference results and on made-up ones."""
 
 import dataclasses
-import shutil
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.colors import to_hex
 
-from shardbench.records import parquet
-from shardbench.report import build, cells, tables
-from shardbench.report.figures import checkpoints, throughput
-from support.experiments import ROOT
-
-REFERENCE = ROOT / "results/reference/zero3-tuning"
+from shardbench.errors import InputError
+from shardbench.report import cells, figures, samples, tables
+from shardbench.report.charts import base
+from support.experiments import ROOT, load
+from support.results import made_up
 
 
 @pytest.fixture
 def found():
-    return tables.read(REFERENCE)
+    return tables.read(ROOT / "results/reference/zero3-tuning")
 
 
-def draw(module, study, found):
-    return module.draw(study, cells.cells(found.studies()[study]), found).axes
+def charts(found):
+    return {name: chart for _, name, chart in figures.charts(found)}
+
+
+def charts_of(*arguments, **options):
+    return charts(tables.read(made_up(*arguments, **options)))
+
+
+def panels(found, name):
+    return charts(found)[name].draw(base.TWO_COLUMNS).axes
 
 
 def bars(axes):
@@ -27,34 +37,55 @@ def bars(axes):
 
 
 def lines(axes):
-    return {c.get_label().partition(":")[0]: c.get_segments()[0][0][0] for c in axes.collections}
+    return {c.get_label(): c.get_segments()[0][0][0] for c in axes.collections}
+
+
+def curves(chart):
+    return {s.label: {x: found.median for x, found in s.spreads().items()} for s in chart.series}
+
+
+@given(st.lists(st.floats(0, 1e6), min_size=1))
+def test_quartiles_are_numpys(values):
+    assert samples.quartiles(values) == pytest.approx(np.percentile(values, [25, 50, 75]))
 
 
 def test_throughput_bars_are_the_tables_numbers_beside_their_ceilings(found):
-    runs = found.studies()["shape-a"]
-    left, right = draw(throughput, "shape-a", found)
-    assert [label.get_text() for label in left.get_yticklabels()] == ["tuned=false", "tuned=true"]
-    assert bars(left) == pytest.approx([run["tokens_per_second"] for run in runs], rel=1e-4)
-    assert bars(right) == pytest.approx([run["tflops_per_device"] for run in runs], rel=1e-4)
-    assert lines(right) == pytest.approx({"matrix product": 708, "datasheet": 989}, abs=1)
+    runs = found.studies()["shape-b"]
+    rate, flops, mfu = panels(found, "shape-b-throughput")
+    assert [label.get_text() for label in rate.get_yticklabels()] == ["stock", "tuned"]
+    assert bars(rate) == pytest.approx([run["tokens_per_second"] for run in runs], rel=1e-9)
+    assert bars(flops) == pytest.approx([run["tflops_per_device"] for run in runs], rel=1e-9)
+    assert bars(mfu) == pytest.approx([100 * run["mfu"] for run in runs], rel=1e-9)
+    assert lines(flops) == pytest.approx({"probed matrix product": 708, "datasheet": 989}, abs=1)
+
+
+def test_phases_add_up_to_the_mean_step_and_kinds_are_the_columns():
+    found = tables.read(ROOT / "results/reference/engines")
+    run, made = found.studies()["offloaded"][0], charts(found)
+    phases, memory = (next(made[f"offloaded-{name}"].data()) for name in ("phases", "memory"))
+    parts = [value for name, value in phases.items() if name.startswith("mean_step_seconds: ")]
+    assert (len(parts), sum(parts)) == (4, pytest.approx(run["step_seconds_mean"]))
+    assert memory["peak_device_gib: activations"] == run["activation_bytes"] / 2**30
+    assert memory["peak_host_gib: optimizer"] == run["host_optimizer_bytes"] / 2**30
+    colours = [
+        to_hex(bar.get_facecolor()) for bar in panels(found, "resident-step-time")[0].patches
+    ]
+    assert colours == [base.ENGINE_COLOURS[run["engine"]] for run in found.studies()["resident"]]
 
 
 def test_checkpoint_bars_are_durable_and_cold_beside_the_disk(found):
-    write, read, _ = draw(checkpoints, "saving", found)
+    write, read, _ = panels(found, "saving-checkpoint-bandwidth")
     saves, probes = found.checkpoints, found.probes.groupby("link")["bytes_per_second"].median()
-    assert bars(write) == pytest.approx(
-        [(saves["bytes"] / saves["durable_seconds"]).median() / 1e9]
-    )
-    assert bars(read) == pytest.approx([(saves["bytes"] / saves["load_seconds"]).median() / 1e9])
-    assert lines(write) == pytest.approx({"disk write": probes["disk_write"] / 1e9})
+    for axes, seconds in ((write, "durable_seconds"), (read, "load_seconds")):
+        assert bars(axes) == pytest.approx([(saves["bytes"] / saves[seconds]).median() / 1e9])
+    assert lines(write) == pytest.approx({"probed disk": probes["disk_write"] / 1e9})
 
 
 @pytest.mark.parametrize("change", [{"precision": "fp32"}, {"device_name": "NVIDIA A40"}])
 def test_a_probe_of_something_else_is_no_ceiling(found, change):
     found.studies()["ceilings"][0].update(change)
-    _, right = draw(throughput, "shape-a", found)
-    assert "matrix product" not in lines(right)
-    assert "no matching probe" in right.get_xlabel()
+    assert list(lines(panels(found, "shape-a-throughput")[1])) == ["datasheet"]
+    assert "No matching probe" in charts(found)["shape-a-throughput"].remarks()
 
 
 def test_repeats_share_a_cell_unless_their_hardware_differs(found):
@@ -64,6 +95,7 @@ def test_repeats_share_a_cell_unless_their_hardware_differs(found):
     (cell,) = cells.cells(runs)
     assert cell.faults == "1 of 3 failed"
     assert len(cells.cells([run, run | {"device_name": "NVIDIA H200"}])) == 2
+    assert [cell.label for cell in cells.cells([run, died | {"seed": 1}])] == ["seed=0", "seed=1"]
 
 
 def test_a_label_names_the_engine_and_only_its_own_settings(found):
@@ -71,24 +103,94 @@ def test_a_label_names_the_engine_and_only_its_own_settings(found):
     others = {"zero_stage": None, "deepspeed": None}
     runs = [run, run | {"zero_stage": 1}, run | others | {"engine": "fsdp2"}]
     labels = [cell.label for cell in cells.cells(runs)]
-    assert labels == ["deepspeed, zero_stage=3", "deepspeed, zero_stage=1", "fsdp2"]
+    assert labels == ["deepspeed, ZeRO-3", "deepspeed, ZeRO-1", "fsdp2"]
 
 
 def test_a_run_that_is_not_ok_is_a_mark_and_no_bar(found):
     runs = [run | {"status": "out_of_memory"} if not run["tuned"] else run for run in found.runs]
-    left, _ = draw(throughput, "shape-b", dataclasses.replace(found, runs=runs))
-    assert len(bars(left)) == 1
-    assert "out_of_memory" in left.texts[0].get_text()
+    rate, *_ = panels(dataclasses.replace(found, runs=runs), "shape-b-throughput")
+    assert len(bars(rate)) == 1
+    assert "out_of_memory" in rate.texts[0].get_text()
 
 
-def test_a_report_with_no_success_and_odd_text(found, tmp_path):
-    report = shutil.copytree(REFERENCE, tmp_path / "report")
-    odd = [
-        run | {"status": "failed", "reason": "<script>", "data": f"$\\bad{{{index}$"}
-        for index, run in enumerate(found.runs)
+def test_scaling_tells_strong_from_weak_and_placements_apart(here):
+    text = """
+        studies:
+          strong: {set: {global_batch: 32}, grid: {nodes: [1, 2, 4], ranks_per_node: [1, 2]}}
+          weak: {set: {seed: 1}, grid: {nodes: [1, 2, 4], zero_stage: [1, 3]}}
+    """
+
+    def outcome(run):
+        lost = run.settings.seed and (run.settings.nodes, run.settings.zero_stage) == (4, 1)
+        return {"seconds": 1 + run.settings.nodes} | ({"status": "hang"} if lost else {})
+
+    made = charts_of(text, outcome, noise=0)
+    assert {name for name in made if "scaling" in name} == {
+        "strong-strong-scaling",
+        "weak-weak-scaling",
+    }
+    assert curves(made["strong-strong-scaling"]) == {
+        "ranks_per_node=1": pytest.approx({1: 2048 / 2, 2: 2048 / 3, 4: 2048 / 5}),
+        "ranks_per_node=2": pytest.approx({2: 2048 / 2, 4: 2048 / 3, 8: 2048 / 5}),
+    }
+    first = made["weak-weak-scaling"].series[0]
+    assert (first.ideal, first.faults) == ({1: 128, 2: 256, 4: 512}, {4: "hang"})
+    assert made["weak-weak-scaling"].table()[2] == ["ZeRO-1", "2", "171", "67%"]
+
+
+def test_swept_and_declared_figures_average_over_nothing(here):
+    text = """
+        studies:
+          a: {set: {global_batch: 8}, grid: {micro_batch: [1, 2, 4], engine: [deepspeed, fsdp2]}}
+        figures:
+          peaks: {x: micro_batch, y: peak_device_bytes, where: {engine: FSDP2}, log: x, study: a}
+          each: {y: mfu}
+    """
+    made = charts_of(text, lambda run: {"peak_device_bytes": run.settings.micro_batch << 30})
+    assert list(curves(made["peaks"]).values()) == [{1: 1, 2: 2, 4: 4}]
+    assert made["peaks"].y == "peak_device_bytes, GiB"
+    assert len(list(made["each"].data())) == 6
+    assert list(curves(made["a-throughput-by-micro_batch"])) == ["deepspeed", "fsdp2"]
+
+
+@pytest.mark.parametrize(
+    ("figure", "message"),
+    [
+        ("f: {y: tokens_per_sec}", "Did you mean 'tokens_per_second'"),
+        ("f: {x: nodes}", "needs `y`"),
+        ("f: {y: mfu, study: b}", "unknown study 'b'"),
+        ("f: {y: mfu, where: {engine: zero}}", "cannot use 'zero'"),
+        ("a-loss: {y: mfu}", "a built-in figure"),
+        ("../f: {y: mfu}", "becomes a file name"),
+    ],
+)
+def test_a_bad_figure_is_refused_with_its_line(here, figure, message):
+    with pytest.raises(InputError, match=f"line 2 .*{message}"):
+        load(f"studies: {{a: }}\nfigures: {{{figure}}}")
+
+
+def test_the_resume_matrix_has_a_verdict_for_each_placement_and_writer(here):
+    def outcome(run):
+        if run.settings.offload_optimizer == "none":
+            return {"resume_loss_error": 0.0}
+        return {"resume_loss_error": 2e-6} | (
+            {"status": "resume_mismatch"} if run.settings.writer == "torch" else {}
+        )
+
+    grid = "{offload_optimizer: [none, cpu], writer: [torch, direct]}"
+    text = f"studies: {{r: {{job: resume, grid: {grid}}}}}"
+    assert charts_of(text, outcome)["r-resume-matrix"].table() == [
+        ["configuration", "torch", "direct"],
+        ["no offload", "bit for bit", "bit for bit"],
+        ["optimizer on cpu", "resume mismatch", "within 2.0e-06"],
     ]
-    parquet.write(report / "runs.parquet", parquet.from_rows("runs", odd))
-    build.from_tables(report)
-    assert (report / "figures/shape-a-throughput.pdf").read_bytes().startswith(b"%PDF")
-    assert (report / "figures/saving-checkpoint-bandwidth.png").exists()
-    assert "&lt;script&gt;" in (report / "index.html").read_text()
+
+
+def test_a_large_study_draws_its_best_and_keeps_all_in_the_data(here):
+    text = f"studies: {{a: {{grid: {{seed: {list(range(40))}}}}}}}"
+    chart = charts_of(text, lambda run: {"seconds": 50 - run.settings.seed}, noise=0)[
+        "a-throughput"
+    ]
+    assert [row[0] for row in chart.table()[1:]] == [f"seed={n}" for n in range(39, 9, -1)]
+    assert "The 30 highest of 40" in chart.remarks()
+    assert len(list(chart.data())) == 40

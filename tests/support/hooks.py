@@ -186,3 +186,16 @@ def let_the_device_update(_phase):
 
     planning.Layout.share = 0.4
     planning.Layout.staging = property(lambda _: 1 << 17, lambda *_: None)
+
+
+def hold_three_samples(_phase):
+    """A larger micro-batch runs out of memory in the second step, as when Adam's state arrives."""
+    steps = []
+
+    def step(original, engine, batches, *rest):
+        steps.append(None)
+        if len(steps) > 1 and len(batches[0][0]) > 3:
+            torch.empty(2**60, dtype=torch.uint8)
+        return original(engine, batches, *rest)
+
+    _wrap(_engine(), "train_step", step)

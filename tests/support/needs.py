@@ -25,6 +25,10 @@ def cgroup():
     return None if group and os.access(group, os.W_OK) else "no writable memory cgroup of version 1"
 
 
+def browser():
+    return None if shutil.which("chromium") else "no chromium"
+
+
 def compiler():
     return None if shutil.which("c++") else "no C++ compiler"
 

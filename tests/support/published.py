@@ -1,8 +1,11 @@
 """The figures that the manual gives, as they follow from results/reference/."""
 
 from functools import cache
+from statistics import median
 
-from shardbench.report import cells, tables
+from shardbench.report import ceilings as limits
+from shardbench.report import forecast, tables
+from shardbench.report.figures import predictions
 from support.experiments import ROOT
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -48,7 +51,7 @@ def tuning():
 def ceilings():
     found = reference("zero3-tuning")
     (run,) = study("zero3-tuning", "saving")
-    yield row("bf16 matrix product", f"{cells.matmul_ceiling(found, run) / 1e12:.0f} TFLOP/s")
+    yield row("bf16 matrix product", f"{limits.matmul(found, run) / 1e12:.0f} TFLOP/s")
     copies = found.probes.query("size_bytes == 2**30").groupby("link")["bytes_per_second"]
     for link, rate in copies.median().items():
         yield row(f"pinned copy of 1 GiB, {link.replace('_', ' ')}", f"{rate / 1e9:.0f} GB/s")
@@ -92,7 +95,7 @@ def saves(writer):
 
 
 def share_of_disk(writer, column, link):
-    ceiling = cells.disk_ceiling(reference("writers"), saves("direct")[0], link)
+    ceiling = limits.disk(reference("writers"), saves("direct")[0], link)
     save = saves(writer)[1]
     return f"{save['bytes'] / save[column] / ceiling:.0%}"
 
@@ -110,9 +113,7 @@ def writers():
         )
     yield row("mock", f"{saves('mock')[1]['stall_seconds']:.1f}", "", "", "", "")
     run = saves("direct")[0]
-    write, read = (
-        cells.disk_ceiling(reference("writers"), run, f"disk_{w}") for w in ("write", "read")
-    )
+    write, read = (limits.disk(reference("writers"), run, f"disk_{w}") for w in ("write", "read"))
     yield f"writes {write / 1e9:.2f} GB/s and reads {read / 1e9:.2f} GB/s"
     yield f"{run['saving_step_seconds'] / run['step_seconds_mean'] - 1:.1%} slower"
     yield f"{gib(run['writer_host_bytes'])} GiB of buffers took {run['writer_setup_seconds']:.1f} s"
@@ -126,8 +127,36 @@ def workloads():
     yield f"from {first:.2f} to {masked['final_loss']:.2f}, and is {masked['eval_loss']:.2f}"
 
 
+def network():
+    found = reference("network")
+    for label in ("200mbit", "1gbit", "10gbit"):
+        runs = [run for run in study("network", "training") if run["label"] == label]
+        rate = f"{limits.collective(found, runs[0]) * 8 / 1e9:.2f}"
+        yield row(rate, *(f"{run['step_seconds']:.2f}" for run in runs))
+    yield row(*(f"{run['network_bytes_per_step'] / 1e6:.1f}" for run in runs))
+
+
+def gpu_runs():
+    names = ("zero3-tuning", "engines", "mobius", "writers")
+    return [run for name in names for run in reference(name).runs if run["peak_device_bytes"]]
+
+
+def prediction_errors():
+    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
+    fitted = [run for run in gpu_runs() if run["model"] in ("gpt2-24x2048", "gpt2-medium")]
+    for runs in ([run for run in gpu_runs() if run not in fitted], fitted):
+        texts = [str(len(runs))]
+        for predict, column in (
+            (predictions.device_bytes, "peak_device_bytes"),
+            (predictions.step_seconds, "step_seconds"),
+        ):
+            errors = [abs(predict(run, probes) / run[column] - 1) for run in runs]
+            texts.append(f"{median(errors):.1%} ({max(errors):.0%})")
+        yield row(*texts)
+
+
 def lines():
-    parts = (tuning, ceilings, engines, mobius, writers, workloads)
+    parts = (tuning, ceilings, engines, mobius, writers, workloads, network, prediction_errors)
     return [line for part in parts for line in part()]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -57,6 +58,25 @@ def test_a_second_run_does_nothing_even_after_edits_to_the_rules(smoke):
     rule.write_text(rule.read_text().replace("exec ", "exec  "))
     assert "Nothing to be done" in call(SNAKEMAKE, "--cores", "all")
     assert measured() == before
+
+
+def test_snakemakes_own_report_holds_the_figures_and_the_page(smoke):
+    call(SNAKEMAKE, "--report", "report.zip")
+    names = {Path(name).name for name in zipfile.ZipFile("report.zip").namelist()}
+    assert {"placement-throughput.png", "index.html"} <= names
+
+
+def test_a_run_that_cannot_fit_is_skipped_as_predicted_until_that_is_turned_off(here):
+    text = "studies: {huge: {set: {model: gpt3-175b, device: cuda}}}\n"
+    text += "predictions: {skip: %s, device_memory: 80GiB}"
+    write(text % "yes")
+    assert "predicted, and not run: it needs at least" in call(SHARDBENCH, "run", "experiment.yaml")
+    assert table("runs")[["status", "predicted"]].values.tolist() == [["out_of_memory", True]]
+    assert "1 of 1 run(s) ended\n  1 skipped" in call(SHARDBENCH, "status")
+    write(text % "no")
+    assert re.search(
+        r"^measure +1$", call(SHARDBENCH, "run", "experiment.yaml", "-n"), re.MULTILINE
+    )
 
 
 def test_a_new_grid_value_runs_only_the_new_cells(smoke):

@@ -167,10 +167,11 @@ def test_a_rank_that_is_stuck_on_another_node_is_a_hang(cluster, here):
 
 
 def test_a_cancelled_job_is_a_failed_row_and_is_not_remembered(cluster, here):
-    write(ENDLESS % 1)
+    write(ENDLESS % 1 + "\npredictions: {size_requests: true}")
     driver = start(cluster)
     wait_until(lambda: list(Path().glob("results/runs/*/log.txt")), "the job to start")
     assert "  1 running\n" in cluster.run(SHARDBENCH, "status").stdout
+    assert cluster.queue("--format=%m") == ["10G"]  # and not the profile's 12000M
     cluster.run("scancel", *cluster.queue())
     output = driver.communicate(timeout=120)[0]
     assert driver.returncode == 1

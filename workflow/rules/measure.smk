@@ -17,6 +17,8 @@ rule measure:
         gpu=driver.resource("gpu"),
         gpu_if_any=driver.resource("gpu_if_any"),
         timed_storage=driver.resource("timed_storage"),
+        sized_mem_mb=driver.resource("sized_mem_mb"),
+        sized_runtime=driver.resource("sized_runtime"),
     params:
         python=driver.python,
         settings=driver.settings_of_run,

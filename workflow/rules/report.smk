@@ -4,8 +4,13 @@ rule report:
         driver.records,
     output:
         tables=driver.tables,
-        figures=directory(driver.report_file("figures")),
-        page=driver.report_file("index.html"),
+        figures=report(
+            directory(driver.report_file("figures")),
+            patterns=["{name}.png"],
+            category="Figures",
+            labels={"figure": "{name}"},
+        ),
+        page=report(driver.report_file("index.html"), category="Report"),
         # Named by a digest of the plan and the report's code, so a change to either reruns this.
         stamp=driver.stamp,
     log:

@@ -21,6 +21,15 @@ def block_parameters(shape: Shape) -> int:
     return sum(_block_matrices(shape)) + norms_and_biases
 
 
+def blocks_per_unit(shape: Shape) -> int:
+    """How many blocks share a flat parameter.
+
+    Up to four, while that leaves eight units to overlap with their gathers and a unit stays below
+    DeepSpeed's own default bucket.
+    """
+    return max(1, min(4, shape.layers // 8, 400_000_000 // block_parameters(shape)))
+
+
 def parameters(shape: Shape, task: Task = "lm") -> int:
     if shape.hf and task == "qqp":
         return shape.hf.body_parameters + CLASSES * shape.hf.head_width
@@ -66,7 +75,7 @@ def hardware_flops_per_token(shape: Shape, seq_len: int, recompute: bool, task: 
     return flops_per_token(shape, seq_len, task) + recompute * block_flops(shape, seq_len)
 
 
-def _bytes_per_parameter(settings: Settings) -> tuple[int, int]:
+def bytes_per_parameter(settings: Settings) -> tuple[int, int]:
     """For a weight (and so a gradient), and for the optimizer's master weight and moments."""
     moments = 8 if settings.optimizer == "adamw" else 0
     return (4, moments) if settings.precision == "fp32" else (2, 4 + moments)
@@ -74,7 +83,7 @@ def _bytes_per_parameter(settings: Settings) -> tuple[int, int]:
 
 def state_bytes_per_device(count: int, settings: Settings) -> int:
     """Weights, gradients and optimizer state of `count` parameters, as the ZeRO paper counts."""
-    weight, optimizer = _bytes_per_parameter(settings)
+    weight, optimizer = bytes_per_parameter(settings)
     stage = settings.zero_stage  # 3 for the other engines, taken to share all state evenly
     optimizer_stays = settings.offload_optimizer == "none"
     parts = (  # bytes per parameter, sharded, on the device
@@ -94,7 +103,7 @@ def checkpoint_bytes(count: int, settings: Settings) -> int:
 
     The writers that are not DeepSpeed's never do.
     """
-    weight, _ = _bytes_per_parameter(settings)
+    weight, _ = bytes_per_parameter(settings)
     moments = 8 if settings.optimizer == "adamw" else 0
     if settings.writer not in DEEPSPEED_WRITERS:
         return count * (4 + moments)

@@ -63,7 +63,7 @@ KEYS: dict[str, TypeAdapter[Any]] = {
     for name in names.split()
 }
 
-_OWNERS = {
+OWNERS = {
     "train_batch_size": "global_batch",
     "train_micro_batch_size_per_gpu": "micro_batch",
     "gradient_accumulation_steps": "accumulation",
@@ -78,13 +78,14 @@ _OWNERS = {
     "zero_optimization.offload_optimizer.device": "offload_optimizer",
     "zero_optimization.offload_optimizer.nvme_path": "nvme_dir",
 }
+ALL = [*KEYS, *OWNERS]
 
 
 def adapter(key: str) -> TypeAdapter[Any]:
     """The type of a dotted key, or an error that lists its valid neighbours."""
     if key in KEYS:
         return KEYS[key]
-    for owned, setting in _OWNERS.items():
+    for owned, setting in OWNERS.items():
         if key == owned or key.startswith(f"{owned}."):
             raise InputError(f"DeepSpeed's {key} is set by the setting `{setting}`")
     section = max((name for name in _SECTIONS if key.startswith(name)), key=len)

@@ -5,7 +5,7 @@ Scalars stay text. The setting that receives one decides what it means, so YAML 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -23,10 +23,13 @@ class Node:
     file: str
     line: int
     path: str
+    notes: list[str] = field(default_factory=list, compare=False)
+    """Shared by the whole file: what its reader should hear of, although it is no error."""
 
     def error(self, message: str) -> InputError:
         within = f" ({self.path})" if self.path else ""
-        return InputError(f"{self.file}, line {self.line}{within}: {message}")
+        line = f", line {self.line}" if self.line else ""
+        return InputError(f"{self.file}{line}{within}: {message}")
 
     def mapping(self, keys: Iterable[str] | None = None) -> "dict[str, Node]":
         """The entries, which must be among `keys` if those are given. Empty counts as {}."""
@@ -54,14 +57,17 @@ class Node:
 
 
 def read(path: Path) -> Node:
+    return parse(read_text(path, "the experiment"), str(path))
+
+
+def read_text(path: Path, kind: str) -> str:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except OSError as error:
-        raise InputError(f"cannot read the experiment {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {kind} {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8") from None
-    return parse(text, str(path))
 
 
 def parse(text: str, file: str) -> Node:
@@ -88,17 +94,18 @@ class _Converter:
     def __init__(self, file: str) -> None:
         self._file = file
         self._count = 0
+        self._notes: list[str] = []
 
     def convert(self, node: yaml.Node, path: str, line: int) -> Node:
         self._count += 1
         if self._count > MAX_NODES:
             raise InputError(f"{self._file}: more than {MAX_NODES:,} values, aliases expanded")
+        value = None if node.tag == _NULL else node.value
         if isinstance(node, yaml.MappingNode):
-            return Node(self._entries(node, path), self._file, line, path)
+            value = self._entries(node, path)
         if isinstance(node, yaml.SequenceNode):
-            items = [self.convert(item, path, item.start_mark.line + 1) for item in node.value]
-            return Node(items, self._file, line, path)
-        return Node(None if node.tag == _NULL else node.value, self._file, line, path)
+            value = [self.convert(item, path, item.start_mark.line + 1) for item in node.value]
+        return Node(value, self._file, line, path, self._notes)
 
     def _entries(self, node: yaml.MappingNode, path: str) -> dict[str, Node]:
         merged: dict[str, Node] = {}

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from shardbench.experiment.document import Node
 from shardbench.experiment.layers import Layer, read_layer, read_setting, typed
-from shardbench.experiment.settings import FOR_RESTARTS, Job, applies
+from shardbench.experiment.settings import FOR_RESTARTS, UNMEASURED, Job, applies
 from shardbench.experiment.values import Count
 
 _LENGTHS = {"steps", "epochs"}
@@ -80,7 +80,7 @@ def read_study(name: str, node: Node, defaults: Layer) -> Study:
         child = entries["grid"].mapping()[axis]
         if not applies(axis, job) or (job == "train" and axis in FOR_RESTARTS):
             raise child.error(f"{axis} has no effect on a {job} job")
-        if axis in ("hang_seconds", "max_restarts"):
+        if axis in UNMEASURED:
             raise child.error(f"{axis} changes no measurement. Put it under `set`")
         if axis in fixed:
             raise child.error(f"{axis} is both under `set` and under `grid`. Remove one")

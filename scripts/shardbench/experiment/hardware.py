@@ -21,3 +21,19 @@ def peak_tflops(device_name: str, precision: str) -> float | None:
         if re.fullmatch(pattern, device_name):
             return peaks[("bf16", "fp16", "fp32").index(precision)]
     return None
+
+
+_MEMORY_BANDWIDTH = {
+    "H200|GH200": 4.8e12,
+    "H100 80GB HBM3|H100 NVL": 3.35e12,
+    "H100|A100.*80GB": 2.0e12,
+    "A100": 1.55e12,
+}
+
+
+def memory_bandwidth(device_name: str | None) -> float:
+    """Bytes/s, for predictions only: a round figure for other GPUs, and for a CPU's rank."""
+    if device_name is None:
+        return 2e10
+    listed = (rate for name, rate in _MEMORY_BANDWIDTH.items() if re.search(name, device_name))
+    return next(listed, 9e11)

@@ -1,21 +1,25 @@
 """Turns one block of settings (`defaults`, `set`, a grid value...) into typed, dotted keys."""
 
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter
 
+from shardbench.data.sources import Sources
 from shardbench.errors import InputError, unknown
-from shardbench.experiment import deepspeed_keys
+from shardbench.experiment import deepspeed_keys, ds_config
 from shardbench.experiment.document import Node
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.shapes import OwnArch, Shape, preset
-from shardbench.experiment.values import convert
+from shardbench.experiment.values import Text, convert, unset
 
 Layer = dict[str, Any]
 """Typed values by name. `model` holds shape fields, or a `source`; None unsets a setting."""
 
-_DERIVED = ("micro_batch", "accumulation", "global_batch", "warmup_steps")
+LARGEST = "max"
+_BATCH = ("global_batch", "accumulation", "micro_batch")
+_DERIVED = (*_BATCH, "warmup_steps")
 
 
 def _adapters(model: type[BaseModel]) -> dict[str, TypeAdapter[Any]]:
@@ -25,6 +29,7 @@ def _adapters(model: type[BaseModel]) -> dict[str, TypeAdapter[Any]]:
 
 
 _SETTINGS = _adapters(Settings)
+del _SETTINGS["largest_micro_batch"]  # it follows from `micro_batch: max`
 _SHAPE = {name: adapter for name, adapter in _adapters(Shape).items() if name != "hf"}
 _SHAPE["arch"] = TypeAdapter(OwnArch)
 
@@ -62,8 +67,12 @@ def read_setting(name: str, node: Node) -> Layer:
         if rest not in _SHAPE:
             raise node.error(unknown("model key", rest, _SHAPE))
         return {name: typed(_SHAPE[rest], node)}
+    if name == "ds_config":
+        return {name: _ds_config(node)}
     if name not in _SETTINGS:
-        raise node.error(unknown("setting", name, _SETTINGS))
+        raise node.error(unknown("setting", name, [*_SETTINGS, "ds_config"]))
+    if name == "micro_batch" and str(node.value).lower() == LARGEST:
+        return {name: LARGEST}
     if name in _DERIVED and str(node.value).lower() in ("none", "auto"):
         return {name: None}
     return {name: typed(_SETTINGS[name], node)}
@@ -76,6 +85,32 @@ def typed(adapter: TypeAdapter[Any], node: Node) -> Any:
         return convert(adapter, node.plain())
     except InputError as error:
         raise node.error(str(error)) from None
+
+
+def with_base(cell: Layer) -> Layer:
+    """The cell over its `ds_config`, of whose batch settings only as many count as are missing."""
+    own = {key: value for key, value in cell.items() if key != "ds_config"}
+    merged: Layer = (cell.get("ds_config") or {}) | own
+    spare = [name for name in _BATCH if name not in own]
+    if own.get("micro_batch") == LARGEST:
+        spare.reverse()
+    if spare and all(merged.get(name) for name in _BATCH):
+        del merged[spare[0]]
+    return merged
+
+
+def _ds_config(node: Node) -> Layer | None:
+    name = typed(TypeAdapter(Annotated[Text | None, unset()]), node)
+    if name is None:
+        return None
+    layer: Layer = {}
+    try:
+        path = Sources(Path(node.file).parent).locate(name) or Path(name)
+        for setting, (key, value) in ds_config.read(path, node.notes).items():
+            layer |= read_setting(setting, Node(str(value), str(path), 0, key))
+    except InputError as error:
+        raise node.error(str(error)) from None
+    return layer
 
 
 def _preset_fields(name: str) -> dict[str, Any]:

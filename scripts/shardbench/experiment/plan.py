@@ -12,12 +12,13 @@ from pydantic import BaseModel, TypeAdapter
 from shardbench.data.corpus import Corpus
 from shardbench.data.sources import Sources
 from shardbench.errors import InputError
-from shardbench.experiment import document
+from shardbench.experiment import document, sections
 from shardbench.experiment.document import Node
 from shardbench.experiment.grid import Study, overlay, read_study
 from shardbench.experiment.layers import Layer, read_layer, typed
 from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.run import Run
+from shardbench.experiment.sections import DeclaredFigure, Predictions
 from shardbench.experiment.settings import Settings
 from shardbench.experiment.values import spelled
 
@@ -33,6 +34,10 @@ class Plan(BaseModel):
     studies: dict[str, list[str]]
     """Each study's run ids."""
     trackers: list[str]
+    figures: dict[str, DeclaredFigure]
+    predictions: Predictions
+    notes: list[str]
+    """What the user should hear of, although it is no error."""
 
 
 def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -45,7 +50,7 @@ def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def load(path: Path) -> Plan:
     root = document.read(path)
-    entries = root.mapping(("name", "defaults", "studies", "trackers"))
+    entries = root.mapping(("name", "defaults", "studies", "trackers", "figures", "predictions"))
     named = entries.get("name")
     name = _name(named.plain(), named) if named and named.value else _name_from_file(path)
     defaults = read_layer(entries["defaults"]) if "defaults" in entries else {}
@@ -66,6 +71,12 @@ def load(path: Path) -> Plan:
         runs={run.id: run for found in runs.values() for run in found},
         studies={key: list(dict.fromkeys(run.id for run in found)) for key, found in runs.items()},
         trackers=_trackers(entries.get("trackers")),
+        figures={
+            _name(key, node): sections.figure(key, node, list(runs))
+            for key, node in (entries["figures"].mapping() if "figures" in entries else {}).items()
+        },
+        predictions=sections.predictions(entries.get("predictions")),
+        notes=list(dict.fromkeys(root.notes)),
     )
 
 

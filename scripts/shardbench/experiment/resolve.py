@@ -6,12 +6,13 @@ from decimal import Decimal
 
 from shardbench.data.sources import Sources
 from shardbench.errors import InputError
-from shardbench.experiment.layers import Layer, within
+from shardbench.experiment.layers import LARGEST, Layer, with_base, within
 from shardbench.experiment.resolve_model import workload
 from shardbench.experiment.settings import DEFAULTS, Job, Settings, applies, cycle_of
 
 
 def resolve(cell: Layer, job: Job, sources: Sources) -> Settings:
+    cell = with_base(cell)
     engine, writer = cell.get("engine", DEFAULTS.engine), cell.get("writer", DEFAULTS.writer)
     given = {
         key: v for key, v in cell.items() if v is not None and applies(key, job, engine, writer)
@@ -52,11 +53,12 @@ def completed(cell: Layer, sources: Sources) -> Layer:
 
     Unlike `resolve` it accepts a cell that cannot run, which is what `exclude` is for.
     """
-    given = {key: value for key, value in cell.items() if value is not None}
+    given = {key: value for key, value in with_base(cell).items() if value is not None}
     values: Layer = DEFAULTS.__dict__ | dict.fromkeys(("accumulation", "global_batch")) | given
     values["model"] = DEFAULTS.model.model_dump() | given.get("model", {})
     with contextlib.suppress(InputError):
-        values |= _batch(given, values["nodes"] * values["ranks_per_node"])
+        if given.get("micro_batch") != LARGEST:
+            values |= _batch(given, values["nodes"] * values["ranks_per_node"])
     with contextlib.suppress(InputError):
         derived = workload(given, sources)
         values |= derived | {"model": values["model"] | derived["model"].__dict__}
@@ -66,6 +68,14 @@ def completed(cell: Layer, sources: Sources) -> Layer:
 def _batch(given: Layer, ranks: int) -> dict[str, int]:
     """Solves global_batch = micro_batch x accumulation x ranks."""
     micro, accumulation, total = map(given.get, ("micro_batch", "accumulation", "global_batch"))
+    if micro == LARGEST:
+        if not total or accumulation:
+            raise InputError(
+                "micro_batch: max needs global_batch, and derives accumulation. "
+                "`accumulation: null` unsets an earlier one"
+            )
+        start = _batch({"global_batch": total, "accumulation": 1}, ranks)
+        return start | {"largest_micro_batch": True}
     if total and accumulation and not micro:
         micro = _divide(total, accumulation * ranks, f"accumulation {accumulation}", ranks)
     micro = micro or DEFAULTS.micro_batch
@@ -120,6 +130,21 @@ def resumed(settings: Settings) -> Settings:
     return settings.model_copy(
         update=changed | {"micro_batch": micro, "accumulation": share // micro}
     )
+
+
+def with_micro_batch(settings: Settings, size: int) -> Settings:
+    accumulation = settings.global_batch // settings.ranks // size
+    return settings.model_copy(update={"micro_batch": size, "accumulation": accumulation})
+
+
+def choices(settings: Settings) -> list[Settings]:
+    """What a run may turn out to be, with the largest micro-batch first."""
+    if not settings.largest_micro_batch or settings.offload_method == "zenflow":
+        return [settings]
+    share = settings.global_batch // settings.ranks
+    low = [size for size in range(1, math.isqrt(share) + 1) if share % size == 0]
+    sizes = sorted({*low, *(share // size for size in low)}, reverse=True)
+    return [with_micro_batch(settings, size) for size in sizes]
 
 
 def with_steps(settings: Settings, job: Job, samples_per_epoch: int) -> Settings:

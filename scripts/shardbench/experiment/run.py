@@ -5,20 +5,12 @@ from functools import cached_property
 from pydantic import BaseModel, ConfigDict
 
 from shardbench.data.corpus import Corpus
-from shardbench.experiment.settings import DEFAULTS, FOR_RESTARTS, Job, Settings
+from shardbench.experiment.settings import DEFAULTS, FOR_RESTARTS, UNMEASURED, Job, Settings
 from shardbench.experiment.support import why_unsupported
 from shardbench.files import digest_value
 
 # The corpora's digests stand in for the first three, so a moved file keeps its runs.
-_NOT_IN_ID = (
-    "data",
-    "eval_data",
-    "tokenizer",
-    "global_batch",
-    "model",
-    "hang_seconds",
-    "max_restarts",
-)
+_NOT_IN_ID = ("data", "eval_data", "tokenizer", "global_batch", "model", *UNMEASURED)
 
 
 class Run(BaseModel):

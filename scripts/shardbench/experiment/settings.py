@@ -80,6 +80,8 @@ class Settings(BaseModel):
     seq_len: Count = 64
 
     micro_batch: Count = 4
+    largest_micro_batch: Switch = False
+    """If set, `micro_batch` is only where the search starts."""
     accumulation: Count = 1
     global_batch: Count = 4
     steps: Natural = 12
@@ -215,6 +217,10 @@ ENGINE_OF = dict.fromkeys(("zero_stage", "offload_method", "deepspeed"), "deepsp
     "partition": "mobius",
     "mapping": "mobius",
 }
+
+
+UNMEASURED = ("hang_seconds", "max_restarts")
+"""These change no measurement in any job."""
 
 
 def applies(name: str, job: Job, engine: str | None = None, writer: str | None = None) -> bool:

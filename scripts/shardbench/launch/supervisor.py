@@ -13,9 +13,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from shardbench import host
 from shardbench.data import cache
 from shardbench.errors import InputError, RunError
+from shardbench.experiment import footprint
+from shardbench.experiment.resolve import choices
 from shardbench.experiment.run import Run
+from shardbench.files import write_text
 from shardbench.launch import interruptions, node, processes, slurm
 from shardbench.records import attempts, parquet, provenance, summary
 from shardbench.records.layout import RunFolder, tokens_file
@@ -45,7 +49,7 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
             raise RunError("unsupported", run.unsupported)
         interruptions.refuse_endless_restarts(run)
         of_the_data = _prepare_tokens(folder, run)
-        _run_nodes(folder, run, slurm.cores_per_node(run.settings) or cores)
+        _run_what_fits(folder, run, slurm.cores_per_node(run.settings) or cores)
         row = summary.base_row(run, "ok", None)
     except RunError as error:
         interruptions.leave_if_interrupted(folder, run, error)
@@ -53,6 +57,9 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     finally:
         node.remove_scratch(folder, run)
     row |= of_the_data | origin | {"wall_seconds": time.monotonic() - start}
+    if run.settings.largest_micro_batch:
+        tried = folder.settings_as_tried(run)
+        row |= {"micro_batch": tried.micro_batch, "accumulation": tried.accumulation}
     for columns in folder.read_notes("columns"):
         row |= columns
     if row["status"] == "ok" and run.job != "probe":
@@ -66,6 +73,7 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     folder.starts.unlink(missing_ok=True)
     if row["status"] != "timeout":  # after that, --retry goes on from the last save
         shutil.rmtree(folder.restart_folder(run.settings), ignore_errors=True)
+        folder.micro_batch.unlink(missing_ok=True)
     return row
 
 
@@ -105,6 +113,32 @@ def _prepare_tokens(folder: RunFolder, run: Run) -> dict[str, Any]:
     except InputError as error:
         raise RunError("failed", str(error)) from None
     return columns
+
+
+def _run_what_fits(folder: RunFolder, run: Run, cores: int) -> None:
+    """With `micro_batch: max`, each try is the whole run in new processes, so what fits it fits."""
+    while True:
+        try:
+            return _run_nodes(folder, run, cores)
+        except RunError as error:
+            size = _smaller_micro_batch(folder, run) if error.status == "out_of_memory" else None
+            if size is None or slurm.is_ending():
+                raise
+            print(f"{error}\nTrying micro_batch {size}", flush=True)
+        _clear(folder, run)
+        shutil.rmtree(folder.restart_folder(run.settings), ignore_errors=True)
+        folder.note_launcher()
+        write_text(folder.micro_batch, str(size))
+
+
+def _smaller_micro_batch(folder: RunFolder, run: Run) -> int | None:
+    """The next that might fit. 1 is always tried, so that `out_of_memory` is a measurement."""
+    known = {key: value for note in folder.read_notes("columns") for key, value in note.items()}
+    room = footprint.Room(known.get("device", "cpu"), known.get("device_bytes"), host.memory())
+    tried = folder.settings_as_tried(run).micro_batch
+    smaller = [other for other in choices(run.settings) if other.micro_batch < tried]
+    hopeful = (s for s in smaller if s.micro_batch == 1 or not footprint.why_it_cannot_fit(s, room))
+    return next((settings.micro_batch for settings in hopeful), None)
 
 
 def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:

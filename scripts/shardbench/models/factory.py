@@ -33,15 +33,6 @@ def compiles(settings: Settings, device: torch.device) -> bool:
     return settings.compile
 
 
-def blocks_per_unit(shape: Shape) -> int:
-    """How many blocks share a flat parameter.
-
-    Up to four, while that leaves eight units to overlap with their gathers and a unit stays below
-    DeepSpeed's own default bucket.
-    """
-    return max(1, min(4, shape.layers // 8, 400_000_000 // costs.block_parameters(shape)))
-
-
 def is_flat(settings: Settings) -> bool:
     """Whether an engine that gathers weights gets flat blocks. ZenFlow selects rows of matrices."""
     return settings.tuned and not settings.model.hf and settings.offload_method != "zenflow"
@@ -59,7 +50,7 @@ def build(shape: Shape, task: Task = "lm", flat: Layout | None = None) -> Networ
         return HfNetwork(shape.hf, classifies=task == "qqp")
     parts = ARCHITECTURES[shape.arch]
     embedding = parts.embedding(shape)
-    layers, size = range(shape.layers), blocks_per_unit(shape)
+    layers, size = range(shape.layers), costs.blocks_per_unit(shape)
     blocks: list[Block] = (
         [FlatBlock(flat, layers[first : first + size]) for first in layers[::size]]
         if flat

@@ -50,6 +50,7 @@ def set_aside(folder: RunFolder) -> None:
     before = earlier(folder)
     target = folder.path / "attempts" / str(int(before[-1].path.name) + 1 if before else 1)
     target.mkdir(parents=True, exist_ok=True)
-    files = [path for path in folder.path.iterdir() if path.is_file() and path != folder.settings]
+    staying = (folder.settings, folder.micro_batch)
+    files = [path for path in folder.path.iterdir() if path.is_file() and path not in staying]
     for path in sorted(files, key=lambda path: path == folder.record):
         path.rename(target / path.name)

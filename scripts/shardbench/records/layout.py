@@ -14,7 +14,7 @@ import psutil
 
 from shardbench.data import cache
 from shardbench.errors import Status
-from shardbench.experiment.resolve import with_steps
+from shardbench.experiment.resolve import with_micro_batch, with_steps
 from shardbench.experiment.run import Run
 from shardbench.experiment.settings import Settings
 from shardbench.files import digest_value, write_text
@@ -30,6 +30,12 @@ def tokens_file(results: Path, key: str) -> Path:
 
 def report_folder(results: Path, name: str) -> Path:
     return results / "reports" / name
+
+
+def read_plan(report: Path) -> dict[str, Any]:
+    """`studies` with their run ids, declared `figures`, and why each `skipped` run cannot fit."""
+    plan: dict[str, Any] = json.loads((report / PLAN_FILE).read_bytes())
+    return {"figures": {}, "skipped": {}} | plan
 
 
 def _process(pid: int) -> dict[str, object]:
@@ -78,6 +84,11 @@ class RunFolder:
         """Counts the starts of an attempt that has not ended."""
         return self.path / "starts.txt"
 
+    @property
+    def micro_batch(self) -> Path:
+        """The one that `micro_batch: max` has come down to. It lasts as long as the run's saves."""
+        return self.path / "micro-batch.txt"
+
     def restart_folder(self, settings: Settings) -> Path:
         """A train job's saves. They outlive an interrupted job."""
         return self.scratch(settings.checkpoint_dir, "restart")
@@ -88,9 +99,14 @@ class RunFolder:
     def read_run(self) -> Run:
         return Run.model_validate_json(self.settings.read_bytes())
 
+    def settings_as_tried(self, run: Run) -> Settings:
+        if not (run.settings.largest_micro_batch and self.micro_batch.exists()):
+            return run.settings
+        return with_micro_batch(run.settings, int(self.micro_batch.read_text()))
+
     def settings_in_steps(self, run: Run) -> Settings:
         """With `epochs` it needs the run's tokens in the cache."""
-        settings, corpus = run.settings, run.corpus
+        settings, corpus = self.settings_as_tried(run), run.corpus
         if corpus is None or not settings.epochs:
             return settings
         path = tokens_file(self.results, corpus.key)

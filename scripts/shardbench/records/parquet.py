@@ -25,6 +25,13 @@ def write(path: Path, table: pa.Table) -> None:
         pq.write_table(table, file, compression="zstd")
 
 
+def metadata(path: Path, key: str) -> bytes | None:
+    """For a file that `read` has accepted."""
+    with path.open("rb") as file:
+        found: dict[bytes, bytes] = pq.read_schema(file).metadata
+    return found.get(key.encode())
+
+
 def read(path: Path, name: str) -> pa.Table:
     """The table with today's columns, whichever release wrote it."""
     try:

@@ -6,6 +6,8 @@ FORMAT_VERSION and a migration.
 
 import pyarrow as pa
 
+from shardbench.experiment import columns
+
 FORMAT_VERSION = 1
 VERSION_KEY = b"shardbench.format_version"
 
@@ -18,95 +20,15 @@ _TYPES = {
 }
 
 
-def _columns(text: str) -> list[pa.Field]:
-    """Fields from lines of the form `type: name name ...`."""
-    lines = (line.strip().split(":") for line in text.strip().splitlines())
-    return [pa.field(name, _TYPES[kind]) for kind, names in lines for name in names.split()]
-
-
-def _schema(fields: list[pa.Field]) -> pa.Schema:
+def _schema(kinds: dict[str, str]) -> pa.Schema:
+    fields = [pa.field(name, _TYPES[kind]) for name, kind in kinds.items()]
     return pa.schema(fields, metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
 
-SETTINGS = _columns("""
-    text: model model.arch
-    int: model.layers model.hidden model.heads model.vocab model.positions
-    bool: model.tied
-    int: model.mlp model.kv_heads
-    bool: pretrained
-    text: precision
-    bool: recompute compile
-    text: task data eval_data tokenizer
-    int: seq_len micro_batch accumulation global_batch steps
-    real: epochs
-    int: warmup_steps overhead_steps
-    text: optimizer
-    real: lr
-    text: schedule
-    real: clip
-    int: seed
-    text: engine
-    bool: tuned
-    int: zero_stage
-    text: pipeline_schedule partition mapping offload_param offload_optimizer offload_method
-    int: device_memory_limit
-    text: deepspeed writer
-    bool: checkpoint_zip
-    int: writer_buffer
-    bool: double_buffer
-    int: checkpoint_memory
-    bool: repair_resume
-    int: resume_ranks_per_node checkpoint_every
-    text: checkpoint_dir nvme_dir
-    int: probe_bytes nodes ranks_per_node
-    text: device label
-    int: hang_seconds max_restarts
-""")
-
-_IDENTITY = _columns("""
-    text: run_id study
-    texts: studies
-    text: job
-    int: repeat attempt restarts
-    text: status reason
-    bool: exact
-""")
-
-MEASURED = _columns("""
-    int: parameters flops_per_token tokens_per_step measured_steps skipped_steps
-    real: step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean
-    real: tokens_per_second tflops_per_device mfu hfu peak_tflops
-    int: peak_device_bytes peak_device_reserved_bytes peak_host_bytes nvme_bytes
-    real: final_loss bare_step_seconds measuring_overhead wall_seconds
-    int: model_bytes gradient_bytes optimizer_bytes activation_bytes
-    int: host_model_bytes host_gradient_bytes host_optimizer_bytes
-    int: unusable_rows eval_unusable_rows eval_samples
-    real: eval_loss eval_perplexity eval_accuracy eval_f1
-    real: eval_tokens_per_second eval_tflops_per_device eval_mfu
-    int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
-    real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
-    int: network_bytes_per_step writer_host_bytes bytes_to_device bytes_to_host
-    real: stalled_seconds predicted_step_seconds recomputed_share
-""")
-
-_PROVENANCE = _columns("""
-    text: slurm_job_id slurm_partition started_at
-    texts: hosts
-    text: device_name
-    int: device_bytes
-    text: cpu_name
-    int: threads_per_rank host_bytes
-    text: filesystem writer_io backend optimizer_class deepspeed_config mobius_plan
-    text: data_digest eval_data_digest model_digest
-    text: shardbench_version commit code_fingerprint
-    text: python_version torch_version deepspeed_version transformers_version
-    text: cuda_version nccl_version driver_version
-""")
-
 SCHEMAS = {
-    "runs": _schema(_IDENTITY + SETTINGS + MEASURED + _PROVENANCE),
+    "runs": _schema(columns.RUN),
     "steps": _schema(
-        _columns("""
+        columns.parse("""
             text: run_id
             int: step rank
             text: phase
@@ -118,7 +40,7 @@ SCHEMAS = {
         """)
     ),
     "checkpoints": _schema(
-        _columns("""
+        columns.parse("""
             text: run_id
             int: step bytes
             real: stall_seconds durable_seconds load_seconds
@@ -127,7 +49,7 @@ SCHEMAS = {
         """)
     ),
     "probes": _schema(
-        _columns("""
+        columns.parse("""
             text: run_id link
             int: size_bytes sample
             real: seconds bytes_per_second flops_per_second

@@ -29,6 +29,14 @@ def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
     return row
 
 
+def unmeasured_row(run: Run, why_it_cannot_fit: str | None) -> dict[str, Any]:
+    if why_it_cannot_fit:
+        reason = f"predicted, and not run: {why_it_cannot_fit}"
+        return base_row(run, "out_of_memory", reason) | {"predicted": True}
+    reason = "its job did not start or was stopped from outside; the same command tries it again"
+    return base_row(run, "failed", reason)
+
+
 def _flops(settings: Settings) -> int:
     return costs.flops_per_token(settings.model, settings.seq_len, settings.task)
 
@@ -41,10 +49,16 @@ def _slowest(steps: Iterable[Step]) -> dict[int, float]:
     return dict(sorted(slowest.items()))
 
 
-def _timed(steps: Sequence[Step], saving: bool) -> list[float]:
+def timed_rows(steps: Sequence[Step], saving: bool = False) -> list[Step]:
+    """The slowest rank's, for each step that counts."""
     rows = [s for s in steps if s["phase"] == "train" and not s["warmup"] and not s["skipped"]]
     beside_a_save = {row["step"] for row in rows if row["saving"]}
-    return [s for step, s in _slowest(rows).items() if (step in beside_a_save) == saving]
+    slowest = {row["step"]: row for row in sorted(rows, key=lambda r: (r["step"], r["seconds"]))}
+    return [row for step, row in slowest.items() if (step in beside_a_save) == saving]
+
+
+def _timed(steps: Sequence[Step], saving: bool) -> list[float]:
+    return [row["seconds"] for row in timed_rows(steps, saving)]
 
 
 def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:

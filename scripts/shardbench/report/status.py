@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,14 @@ _STEP = re.compile(rb"^step (\d+)/(\d+)", re.MULTILINE)
 
 class State(NamedTuple):
     name: str
-    """A status, or running, queued or waiting."""
+    """A status, or running, queued, waiting or skipped."""
     study: str
     folder: RunFolder
     row: dict[str, Any] | None
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.row) or self.name == "skipped"
 
 
 def reports(results: Path) -> list[Path]:
@@ -31,13 +35,18 @@ def reports(results: Path) -> list[Path]:
     return found
 
 
-def states(results: Path, studies: dict[str, list[str]], queue: Mapping[str, str]) -> list[State]:
+def states(
+    results: Path,
+    studies: dict[str, list[str]],
+    queue: Mapping[str, str],
+    skipped: Container[str] = (),
+) -> list[State]:
     """`queue` gives Slurm's state of each run that has a job."""
     found = []
     for run_id, names in studies_by_run(studies).items():
         folder = RunFolder.of(results, run_id)
         row = attempts.record_of(folder)
-        name = "queued" if run_id in queue else "waiting"
+        name = "queued" if run_id in queue else "skipped" if run_id in skipped else "waiting"
         if queue.get(run_id) == "RUNNING" or folder.runs_here():
             name = "running"
         found.append(State(row["status"] if row else name, names[0], folder, row))
@@ -67,7 +76,7 @@ def _time_left(found: list[State]) -> str:
     running = [_progress(state.folder) or (0, 1) for state in found if state.name == "running"]
     if not took or not running:
         return "unknown until a run has ended" if running else "unknown while nothing runs"
-    left = sum(state.row is None for state in found) - sum(done / total for done, total in running)
+    left = sum(not state.ended for state in found) - sum(done / total for done, total in running)
     return f"about {_duration(left * statistics.mean(took) / len(running))}"
 
 
@@ -86,7 +95,7 @@ def _hours(found: list[State]) -> str:
 
 
 def describe(name: str, found: list[State]) -> str:
-    ended = [state for state in found if state.row]
+    ended = [state for state in found if state.ended]
     counts = Counter(state.name for state in found)
     lines = [
         f"{name}: {len(ended):,} of {len(found):,} run(s) ended",

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shardbench.experiment.columns import MEASURED, SETTINGS
 from shardbench.files import write_text
 from shardbench.records.layout import RunFolder
-from shardbench.records.schemas import MEASURED, SETTINGS
 from shardbench.report import tables
 from shardbench.report.tables import Row
 
@@ -39,8 +39,8 @@ def export(report: Path, tracker: str) -> int:
     return count
 
 
-def _known(run: Row, fields: list[Any]) -> Row:
-    return {field.name: run[field.name] for field in fields if run[field.name] is not None}
+def _known(run: Row, names: dict[str, str]) -> Row:
+    return {name: run[name] for name in names if run[name] is not None}
 
 
 def _tensorboard(folder: Path, run: Row, curve: Curve) -> None:

@@ -17,7 +17,7 @@ def summary(report: Path) -> tuple[bool, str]:
         if run["status"] != "ok":
             log = RunFolder.of(report.parent.parent, run["run_id"]).log
             lines.append(f"  {run['run_id']} ({run['study']}) {run['status']}: {run['reason']}")
-            lines.append(f"    log: {log}")
+            lines += [f"    log: {log}"] * (not run["predicted"])
     if len(lines) > 1:
         lines.append("To measure runs again: shardbench run <experiment> --retry <statuses>")
     unusable = {

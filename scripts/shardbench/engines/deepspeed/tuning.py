@@ -25,7 +25,7 @@ def is_flat(settings: Settings) -> bool:
 
 
 def unit_parameters(settings: Settings) -> int:
-    return factory.blocks_per_unit(settings.model) * costs.block_parameters(settings.model)
+    return costs.blocks_per_unit(settings.model) * costs.block_parameters(settings.model)
 
 
 def keys(settings: Settings) -> dict[str, Any]:

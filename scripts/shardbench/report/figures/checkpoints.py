@@ -1,25 +1,60 @@
-"""Checkpoint bandwidth beside the disk's, and the stall."""
+"""Checkpoint bandwidth beside the disk's, the stall, and which saves resume."""
 
-from matplotlib.figure import Figure
+from shardbench.experiment.settings import WRITERS_OF
+from shardbench.report import ceilings, samples
+from shardbench.report.cells import Cell, names
+from shardbench.report.charts.bars import Bars, Panel
+from shardbench.report.charts.base import CROSS
+from shardbench.report.charts.matrix import Matrix, Verdict
+from shardbench.report.tables import Row, Tables
 
-from shardbench.report.cells import Cell, disk_ceiling
-from shardbench.report.figures import drawing
-from shardbench.report.tables import Tables
+_ERRORS = ("resume_loss_error", "resume_state_error")
 
 
-def draw(study: str, cells: list[Cell], tables: Tables) -> Figure:
-    systems = sorted({run["filesystem"] for cell in cells for run in cell.ok if run["filesystem"]})
-    title = " on ".join([f"{study}: checkpoints", *([", ".join(systems)] if systems else [])])
-    figure, (write, read, stall) = drawing.bar_canvas(title, cells, 3)
-    saves = [cell.rows(tables.checkpoints) for cell in cells]
-    for axes, column, link, name in (
-        (write, "durable_seconds", "disk_write", "save until durable"),
-        (read, "load_seconds", "disk_read", "cold load"),
+def bandwidth(cells: list[Cell], tables: Tables) -> Bars:
+    panels = []
+    for kind, link, name in (
+        ("durable", "disk_write", "save until durable"),
+        ("load", "disk_read", "cold load"),
     ):
-        limits = [disk_ceiling(tables, cell.example, link) for cell in cells]
-        rates = [list((rows["bytes"] / rows[column] / 1e9).dropna()) for rows in saves]
-        note = "" if any(limits) else "\n(no matching probe)"
-        drawing.bars(axes, cells, rates, f"{name}, GB/s{note}")
-        drawing.ceilings(axes, [limit and limit / 1e9 for limit in limits], link.replace("_", " "))
-    drawing.bars(stall, cells, [list(rows["stall_seconds"]) for rows in saves], "stall, s")
-    return figure
+        limits = [
+            (rate := ceilings.disk(tables, cell.example, link)) and rate / 1e9 for cell in cells
+        ]
+        rates = [samples.save_rates(cell, tables, f"{kind}_seconds") for cell in cells]
+        panels.append(
+            Panel(f"{kind}_gb_per_second", f"{name}, GB/s", rates, {"probed disk": limits})
+        )
+    stalls = [samples.saves(cell, tables, "stall_seconds") for cell in cells]
+    panels.append(Panel("stall_seconds", "stall, s", stalls))
+    systems = sorted({run["filesystem"] for cell in cells for run in cell.ok if run["filesystem"]})
+    notes = [f"On {', '.join(systems)}" * bool(systems), "No matching probe" * (not any(limits))]
+    return Bars(
+        title="checkpoints", cells=cells, panels=panels, note=". ".join(filter(None, notes))
+    )
+
+
+def resumes(cells: list[Cell], _tables: Tables) -> Matrix:
+    """A writer's own settings go with its column."""
+    own = ("writer", *WRITERS_OF)
+    columns = names([{"job": "resume"} | {name: cell.key[name] for name in own} for cell in cells])
+    rest = [{name: v for name, v in cell.key.items() if name not in own} for cell in cells]
+    rows: dict[str, dict[str, Verdict]] = {}
+    for row, column, cell in zip(names(rest), columns, cells, strict=True):
+        rows.setdefault(row, {})[column] = _verdict(cell)
+    return Matrix(title="resuming", cells=cells, rows=rows, across="writer")
+
+
+def _verdict(cell: Cell) -> Verdict:
+    errors: Row = {
+        name: max((run[name] for run in cell.runs if run[name] is not None), default=None)
+        for name in _ERRORS
+    }
+    if cell.faults:
+        asked_in_vain = all(run["status"] == "unsupported" for run in cell.runs)
+        sign = "\N{EN DASH}" if asked_in_vain else CROSS
+        return Verdict(
+            None if asked_in_vain else False, f"{sign} {cell.faults.replace('_', ' ')}", errors
+        )
+    worst = max(value or 0 for value in errors.values())
+    text = f"\N{ALMOST EQUAL TO} within {worst:.1e}" if worst else "\N{CHECK MARK} bit for bit"
+    return Verdict(True, text, errors)

@@ -1,39 +1,42 @@
 """Bandwidth of each link by message size."""
 
-import pandas as pd
-import seaborn as sns
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
-
+from shardbench.experiment.labels import size
+from shardbench.report import samples
 from shardbench.report.cells import Cell
-from shardbench.report.figures import drawing
+from shardbench.report.charts.base import Chart
+from shardbench.report.charts.lines import MOST_NAMED, Lines, Series
 from shardbench.report.tables import Tables
 
 
-def draw(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
-    frame = pd.concat(cell.rows(tables.probes).assign(setting=cell.label) for cell in cells)
-    frame = frame.dropna(subset="bytes_per_second").reset_index(drop=True)
-    if frame.empty:
-        return None
-    figure, (axes,) = drawing.canvas(f"{study}: link bandwidth", cells, 1, 4.0)
-    drawing.lines(
-        axes,
-        frame.assign(rate=frame["bytes_per_second"] / 1e9),
-        x="size_bytes",
-        y="rate",
-        hue="link",
-        **({"style": "setting", "markers": True} if len(cells) > 1 else {"marker": "o"}),
+def bandwidth(cells: list[Cell], tables: Tables) -> dict[str, Chart]:
+    """All links together. If that has too many lines to name, also each link by itself."""
+    found = [
+        (cell, link, {x: samples.scaled(own, 1e-9) for x, own in sizes.items()})
+        for cell in cells
+        for link, sizes in samples.links(cell, tables).items()
+        if link != "matmul"
+    ]
+    crowded = len(found) > MOST_NAMED
+    together = [
+        Series(link + f", {cell.label}" * (len(cells) > 1), None, points, group=link * crowded)
+        for cell, link, points in found
+    ]
+    note = "Each link has a line for each probe" * crowded
+    charts = {"": _chart("link", cells, together, note)} if found else {}
+    for link in dict.fromkeys(link for _, link, points in found if crowded and len(points) > 1):
+        own = [Series(cell.label, None, points) for cell, name, points in found if name == link]
+        charts[f"-{link}"] = _chart(link, cells, own, link)
+    return charts
+
+
+def _chart(name: str, cells: list[Cell], series: list[Series], note: str) -> Chart:
+    return Lines(
+        title=f"{name} bandwidth",
+        cells=cells,
+        series=series,
+        x="message or file size, bytes",
+        y="bandwidth, GB/s",
+        log=("x", "y"),
+        x_text=size,
+        note=note,
     )
-    axes.set_xscale("log", base=4)
-    axes.set(yscale="log", xlabel="message or file size", ylabel="GB/s")
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: _size(size)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{rate:g}"))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_formatter(NullFormatter())
-    sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def _size(size: float) -> str:
-    power = max(0, min(3, (int(size).bit_length() - 1) // 10))
-    return f"{size / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -1,62 +1,52 @@
-"""Tokens per second, and TFLOP/s beside the device's ceiling."""
+"""Tokens per second, TFLOP/s beside the device's ceilings, MFU, and the time of a step."""
 
-from matplotlib.figure import Figure
-
-from shardbench.experiment.settings import cycle_of
-from shardbench.records import summary
-from shardbench.report.cells import Cell, matmul_ceiling
-from shardbench.report.figures import drawing
+from shardbench.report import ceilings, samples
+from shardbench.report.cells import Cell
+from shardbench.report.charts.bars import Bars, Panel
+from shardbench.report.samples import Samples
 from shardbench.report.tables import Tables
 
 
-def _seconds(cell: Cell, tables: Tables) -> list[float]:
-    cycle = cycle_of(cell.example["offload_method"])
-    return [s for steps in cell.steps(tables.steps) for s in summary.step_samples(steps, cycle)]
+def trains(cells: list[Cell]) -> bool:
+    return any(cell.key["steps"] != 0 for cell in cells)
 
 
-def draw_step_time(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
-    if all(cell.example["steps"] == 0 for cell in cells):
-        return None
-    figure, (axes,) = drawing.bar_canvas(f"{study}: step time", cells, 1)
-    drawing.bars(axes, cells, [_seconds(cell, tables) for cell in cells], "seconds for a step")
-    return figure
+def step_time(cells: list[Cell], tables: Tables) -> Bars | None:
+    seconds = [samples.step_seconds(cell, tables) for cell in cells]
+    panel = Panel("step_seconds", "step time, s", seconds)
+    chart = Bars(title="step time", cells=cells, panels=[panel], lowest_first=True)
+    return chart if trains(cells) else None
 
 
-def draw(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
-    if all(cell.example["steps"] == 0 for cell in cells):
-        return None
-    rates = [[c.example["tokens_per_step"] / s for s in _seconds(c, tables)] for c in cells]
-    return _draw(f"{study}: training throughput", cells, tables, rates, 1)
+def training(cells: list[Cell], tables: Tables) -> Bars | None:
+    rates = [samples.tokens_per_second(cell, tables) for cell in cells]
+    return _chart("training throughput", cells, tables, rates, 1) if trains(cells) else None
 
 
-def draw_evaluation(study: str, cells: list[Cell], tables: Tables) -> Figure | None:
-    cells = [cell for cell in cells if cell.example["eval_data"]]
-    rates = [
-        [
-            rate
-            for steps in cell.steps(tables.steps)
-            for rate in summary.eval_rates(steps, cell.example["seq_len"])
-        ]
-        for cell in cells
-    ]
-    return _draw(f"{study}: evaluation throughput", cells, tables, rates, 1 / 3) if cells else None
+def evaluation(cells: list[Cell], tables: Tables) -> Bars | None:
+    cells = [cell for cell in cells if cell.key["eval_data"]]
+    rates = [samples.eval_rates(cell, tables) for cell in cells]
+    return _chart("evaluation throughput", cells, tables, rates, 1 / 3) if cells else None
 
 
-def _draw(
-    title: str, cells: list[Cell], tables: Tables, rates: list[list[float]], share: float
-) -> Figure:
+def _chart(
+    title: str, cells: list[Cell], tables: Tables, rates: list[Samples], share: float
+) -> Bars:
     """`share` is that of a training step's FLOPs which a token costs."""
-    figure, (left, right) = drawing.bar_canvas(title, cells, 2)
-    tflops, measured = [], []
-    for cell, samples in zip(cells, rates, strict=True):
-        run = cell.example
-        per_token = share * run["flops_per_token"] / (run["nodes"] * run["ranks_per_node"])
-        tflops.append([rate * per_token / 1e12 for rate in samples])
-        ceiling = matmul_ceiling(tables, run)
-        measured.append(ceiling and ceiling / 1e12)
-    drawing.bars(left, cells, rates, "tokens/s, all ranks")
-    note = "" if any(measured) else "\n(no matching probe)"
-    drawing.bars(right, cells, tflops, f"model TFLOP/s per device{note}")
-    drawing.ceilings(right, measured, "matrix product")
-    drawing.ceilings(right, [cell.example["peak_tflops"] for cell in cells], "datasheet", ":")
-    return figure
+    tflops, mfu = [], []
+    peaks = [cell.example["peak_tflops"] for cell in cells]
+    for cell, own, peak in zip(cells, rates, peaks, strict=True):
+        tflops.append(
+            samples.scaled(own, share * cell.example["flops_per_token"] / cell.ranks / 1e12)
+        )
+        mfu.append(samples.scaled(tflops[-1], 100 / peak) if peak else [])
+    measured = [(rate := ceilings.matmul(tables, cell.example)) and rate / 1e12 for cell in cells]
+    limits = {"probed matrix product": measured, "datasheet": peaks}
+    panels = [
+        Panel("tokens_per_second", "tokens/s, all ranks", rates),
+        Panel("tflops_per_device", "model TFLOP/s per device", tflops, dict(limits)),
+    ]
+    panels += [Panel("mfu_percent", "MFU, %", mfu)] if any(mfu) else []
+    return Bars(
+        title=title, cells=cells, panels=panels, note="" if any(measured) else "No matching probe"
+    )

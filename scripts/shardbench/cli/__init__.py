@@ -8,17 +8,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from shardbench import invocation
+from shardbench.cli import answers, terminal
 from shardbench.errors import InputError
-from shardbench.experiment import costs
-from shardbench.experiment.labels import distinguishing
-from shardbench.experiment.plan import Plan, load, studies_by_run
-from shardbench.experiment.settings import DEFAULTS, applies
-from shardbench.records.layout import RESULTS
+from shardbench.experiment.plan import load
+from shardbench.experiment.settings import DEFAULTS
+from shardbench.records.layout import PLAN_FILE, RESULTS, read_plan, report_folder
 
 app = typer.Typer(
     help="Benchmarks of sharded training, offload and checkpoints.",
@@ -62,18 +58,18 @@ def status(
 ) -> None:
     """Show runs by state, the time left, the hours used, and each failure's cause and log."""
     from shardbench.report import status as standing
-    from shardbench.report.tables import studies_of
     from snakemake_executor_plugin_submitit import slurm
 
     if experiment:
         planned = load(experiment)
-        experiments = {planned.name: planned.studies}
+        experiments = {report_folder(RESULTS, planned.name): planned.studies}
     else:
-        experiments = {path.name: studies_of(path) for path in standing.reports(RESULTS)}
+        experiments = {path: read_plan(path)["studies"] for path in standing.reports(RESULTS)}
     jobs = (job for job in slurm.jobs_from_here() or [] if job.state not in slurm.ENDED)
     queue = {job.name.removeprefix("measure-"): job.state for job in jobs}
-    for name, studies in experiments.items():
-        print(standing.describe(name, standing.states(RESULTS, studies, queue)))
+    for report, studies in experiments.items():
+        skipped = read_plan(report)["skipped"] if (report / PLAN_FILE).exists() else {}
+        print(standing.describe(report.name, standing.states(RESULTS, studies, queue, skipped)))
 
 
 @app.command()
@@ -82,50 +78,30 @@ def plan(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON, with every setting.")
     ] = False,
+    probes: Annotated[
+        list[Path] | None,
+        typer.Option(help="A report's folder to take probes from. Default: all in ./results."),
+    ] = None,
 ) -> None:
     """List an experiment's runs with their predicted costs. Nothing is run."""
+    from shardbench.report import forecast, listing
+
     planned = load(experiment)
+    for note in planned.notes:
+        print(f"note: {note}", file=sys.stderr)
+    predictor = forecast.Forecast(planned.predictions, forecast.probes_in(probes))
+    entries = listing.entries(planned, predictor)
     if as_json:
-        print(json.dumps(_entries(planned), indent=2))
-    else:
-        _print(planned)
-
-
-def _entries(planned: Plan) -> list[dict[str, object]]:
-    studies = studies_by_run(planned.studies)
-    entries = []
-    for run_id, run in planned.runs.items():
-        predicted = costs.predictions(run.settings)
-        entries.append(
-            {"run_id": run_id, "study": studies[run_id][0], "job": run.job, "repeat": run.repeat}
-            | {"unsupported": run.unsupported}
-            | run.settings.columns(run.job)
-            | (predicted if applies("model", run.job) else dict.fromkeys(predicted))
-        )
-    return entries
-
-
-def _print(planned: Plan) -> None:
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        print(json.dumps(list(entries.values()), indent=2))
+        return
     for study, run_ids in planned.studies.items():
-        runs = [planned.runs[run_id] for run_id in run_ids]
-        rows = [run.settings.columns(run.job) | {"repeat": run.repeat} for run in runs]
-        axes = distinguishing(rows)
-        table = Table("run_id", *axes, box=None)
-        if runs[0].job != "probe":
-            for heading in ("parameters", "GFLOP/token", "state/device GiB", "checkpoint GB"):
-                table.add_column(heading, justify="right")
-        for run, row in zip(runs, rows, strict=True):
-            cells = [run.id, *("-" if row[axis] is None else str(row[axis]) for axis in axes)]
-            if run.job != "probe":
-                count, flops, state, saved = costs.predictions(run.settings).values()
-                cells.append(f"{count:,}")
-                cells += [f"{x:,.3f}" for x in (flops / 1e9, state / 2**30, saved / 1e9)]
-            if run.unsupported:
-                cells.append(f"unsupported: {run.unsupported}")
-            table.add_row(*map(Text, cells))
-        console.print(Text(f"{study} ({runs[0].job})", style="bold"), table, "")
-    console.print(Text(f"{planned.name}: {len(planned.runs):,} run(s)"))
+        print(f"{study} ({planned.runs[run_ids[0]].job})")
+        terminal.print_table(listing.study(planned, study, entries))
+    print(*listing.summary(planned, entries, predictor), sep="\n")
+
+
+for command in (answers.report, answers.recommend, answers.compare):
+    app.command()(command)
 
 
 @app.command()

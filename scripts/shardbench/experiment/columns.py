@@ -1,0 +1,86 @@
+"""The names and kinds of a run's columns. docs/results.md describes each."""
+
+
+def parse(text: str) -> dict[str, str]:
+    """Each name's kind, from lines of the form `kind: name name ...`."""
+    lines = (line.strip().split(":") for line in text.strip().splitlines())
+    return {name: kind for kind, names in lines for name in names.split()}
+
+
+SETTINGS = parse("""
+    text: model model.arch
+    int: model.layers model.hidden model.heads model.vocab model.positions
+    bool: model.tied
+    int: model.mlp model.kv_heads
+    bool: pretrained
+    text: precision
+    bool: recompute compile
+    text: task data eval_data tokenizer
+    int: seq_len micro_batch accumulation global_batch steps
+    real: epochs
+    int: warmup_steps overhead_steps
+    text: optimizer
+    real: lr
+    text: schedule
+    real: clip
+    int: seed
+    text: engine
+    bool: tuned
+    int: zero_stage
+    text: pipeline_schedule partition mapping offload_param offload_optimizer offload_method
+    int: device_memory_limit
+    text: deepspeed writer
+    bool: checkpoint_zip
+    int: writer_buffer
+    bool: double_buffer
+    int: checkpoint_memory
+    bool: repair_resume
+    int: resume_ranks_per_node checkpoint_every
+    text: checkpoint_dir nvme_dir
+    int: probe_bytes nodes ranks_per_node
+    text: device label
+    int: hang_seconds max_restarts
+""")
+
+IDENTITY = parse("""
+    text: run_id study
+    texts: studies
+    text: job
+    int: repeat attempt restarts
+    text: status reason
+    bool: exact predicted largest_micro_batch
+""")
+
+MEASURED = parse("""
+    int: parameters flops_per_token tokens_per_step measured_steps skipped_steps
+    real: step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean
+    real: tokens_per_second tflops_per_device mfu hfu peak_tflops
+    int: peak_device_bytes peak_device_reserved_bytes peak_host_bytes nvme_bytes
+    real: final_loss bare_step_seconds measuring_overhead wall_seconds
+    int: model_bytes gradient_bytes optimizer_bytes activation_bytes
+    int: host_model_bytes host_gradient_bytes host_optimizer_bytes
+    int: unusable_rows eval_unusable_rows eval_samples
+    real: eval_loss eval_perplexity eval_accuracy eval_f1
+    real: eval_tokens_per_second eval_tflops_per_device eval_mfu
+    int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes
+    real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
+    int: network_bytes_per_step writer_host_bytes bytes_to_device bytes_to_host
+    real: stalled_seconds predicted_step_seconds recomputed_share
+""")
+
+PROVENANCE = parse("""
+    text: slurm_job_id slurm_partition started_at
+    texts: hosts
+    text: device_name
+    int: device_bytes
+    text: cpu_name
+    int: threads_per_rank host_bytes
+    text: filesystem writer_io backend optimizer_class deepspeed_config mobius_plan
+    text: data_digest eval_data_digest model_digest
+    text: shardbench_version commit code_fingerprint
+    text: python_version torch_version deepspeed_version transformers_version
+    text: cuda_version nccl_version driver_version
+""")
+
+RUN = IDENTITY | SETTINGS | MEASURED | PROVENANCE
+NUMBERS = [name for name, kind in RUN.items() if kind in ("int", "real")]

@@ -1,0 +1,1 @@
+"""The kinds of chart. Each draws itself at any width, and gives its numbers as tables."""

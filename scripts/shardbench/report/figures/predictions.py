@@ -1,0 +1,58 @@
+"""What `shardbench plan` would have predicted, against what was measured."""
+
+from collections.abc import Callable
+from statistics import median
+
+from shardbench.experiment import footprint, timing
+from shardbench.report import forecast, samples
+from shardbench.report.cells import Cell
+from shardbench.report.charts.lines import Lines, Series
+from shardbench.report.tables import Row, Tables
+
+
+def device_bytes(run: Row, _probes: Tables) -> float | None:
+    settings = forecast.settings_of(run)
+    return footprint.device_bytes(settings, forecast.room_of(run)) if settings else None
+
+
+def step_seconds(run: Row, probes: Tables) -> float | None:
+    settings, rates = forecast.settings_of(run), forecast.rates_of(probes, run)
+    return timing.step_seconds(settings, rates) if settings and rates else None
+
+
+def memory(cells: list[Cell], tables: Tables) -> Lines | None:
+    return _chart("peak GPU memory", "GiB", "peak_device_bytes", 2**30, device_bytes, cells, tables)
+
+
+def step_time(cells: list[Cell], tables: Tables) -> Lines | None:
+    return _chart("step time", "s", "step_seconds", 1, step_seconds, cells, tables)
+
+
+def _chart(
+    name: str,
+    unit: str,
+    column: str,
+    size: float,
+    predict: Callable[[Row, Tables], float | None],
+    cells: list[Cell],
+    tables: Tables,
+) -> Lines | None:
+    series, errors, shown = [], [], []
+    for cell in cells:
+        measured = samples.median(samples.column(cell, column))
+        if measured and (predicted := predict(cell.example, tables)):
+            engine, point = cell.key["engine"], {measured / size: [[predicted / size]]}
+            series.append(Series(cell.label, engine, point, group=engine))
+            errors.append(abs(predicted / measured - 1))
+            shown.append(cell)
+    if not series:
+        return None
+    return Lines(
+        title=f"predicted against measured {name}",
+        cells=shown,
+        series=series,
+        x=f"measured {name}, {unit}",
+        y=f"predicted, {unit}",
+        slopes={"no error": 1},
+        note=f"The median error is {median(errors):.0%}",
+    )

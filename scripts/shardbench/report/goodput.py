@@ -1,0 +1,68 @@
+"""How often to save, and what share of the time then trains. docs/answers.md has the formulas."""
+
+import math
+from typing import NamedTuple
+
+from shardbench.report import samples
+from shardbench.report.cells import MODEL, Cell
+from shardbench.report.tables import Tables
+
+_SAME_SAVE = (
+    *MODEL,
+    "task",
+    "optimizer",
+    "nodes",
+    "ranks_per_node",
+    "device",
+    "device_name",
+    "label",
+)
+_SAME_STATE = ("engine", "zero_stage", "offload_param", "offload_optimizer", "precision")
+
+
+class Costs(NamedTuple):
+    """In seconds."""
+
+    save: float
+    """What training loses: the stall, and the slowing of the steps beside the write."""
+    durable: float
+    load: float
+
+
+class Schedule(NamedTuple):
+    steps: int
+    seconds: float
+    goodput: float
+
+
+def schedule(costs: Costs, step: float, between_failures: float, restart: float) -> Schedule:
+    """Young's interval, and Daly's expected time for failures that come at random."""
+    ideal = math.sqrt(2 * costs.save * between_failures) - costs.save
+    steps = max(1, round(ideal / step), math.ceil((costs.durable - costs.save) / step))
+    # Until a save is durable, a failure still falls back to the one before.
+    lost = restart + costs.load + max(0, costs.durable - costs.save)
+    period = (steps * step + costs.save) / between_failures
+    if period + lost / between_failures > 500:
+        return Schedule(steps, steps * step, 0.0)
+    expected = between_failures * math.exp(lost / between_failures) * math.expm1(period)
+    return Schedule(steps, steps * step, steps * step / expected)
+
+
+def measured_costs(trained: Cell, cells: list[Cell], tables: Tables) -> list[tuple[Cell, Costs]]:
+    """Of the verified saves of the same model in the same placement."""
+    found = []
+    for cell in cells:
+        if cell.faults or any(cell.key[n] != trained.key[n] for n in (*_SAME_SAVE, *_SAME_STATE)):
+            continue
+        stall, durable, load = (
+            samples.median(samples.saves(cell, tables, f"{kind}_seconds"))
+            for kind in ("stall", "durable", "load")
+        )
+        if stall is not None and durable and load:
+            beside, usual = (
+                samples.median(samples.column(cell, name))
+                for name in ("saving_step_seconds", "step_seconds_mean")
+            )
+            slowed = max(0.0, 1 - usual / beside) if beside and usual else 0.0
+            found.append((cell, Costs(stall + slowed * max(0, durable - stall), durable, load)))
+    return found

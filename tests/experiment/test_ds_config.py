@@ -1,0 +1,128 @@
+"""A user's ds_config.json as the base of a study."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from shardbench.errors import InputError
+from shardbench.experiment import deepspeed_keys, ds_config
+from shardbench.report import ds_config as written
+from support.experiments import load, write
+from support.ranks import measure
+
+CONFIG = """\ufeff{ // as DeepSpeed, it takes comments\r
+  "train_batch_size": 16, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4,
+  "bf16": {"enabled": true}, "fp16": {"enabled": "auto"}, "steps_per_print": 10,
+  "optimizer": {"type": "AdamW", "params": {"lr": 3e-4, "weight_decay": 0.1}},
+  "zero_optimization": {
+    "stage": 2, "reduce_bucket_size": 2e8, "max_live_parameters": 5,
+    "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}
+  },
+  "offload_param": {"device": "nvme"}, "gradient_cliping": 0.5, "aio": {"thread_count": 2},
+}"""
+
+
+def based(config, **own):
+    write(config if isinstance(config, str) else json.dumps(config), "ds.json")
+    plan = load(json.dumps({"defaults": {"ds_config": "ds.json"}, "studies": {"a": {"set": own}}}))
+    (run,) = plan.runs.values()
+    return run.settings, plan.notes
+
+
+def test_keys_become_settings_and_those_without_effect_are_reported(here):
+    found, notes = based(CONFIG)
+    assert (found.precision, found.zero_stage, found.lr, found.tuned) == ("bf16", 2, 3e-4, False)
+    assert (found.offload_param, found.offload_optimizer, found.clip) == ("none", "cpu", 1.0)
+    assert found.deepspeed["zero_optimization.reduce_bucket_size"] == 200_000_000
+    assert [
+        note.removeprefix("ds.json: ").replace("DeepSpeed would silently ", "") for note in notes
+    ] == [
+        "ignore offload_param. It belongs under zero_optimization",
+        "ignore gradient_cliping. Did you mean gradient_clipping?",
+        "ignore aio.thread_count",
+        "ignore zero_optimization.offload_param.device at stage 2",
+        "ignore zero_optimization.stage3_max_live_parameters at stage 2",
+        "measured without steps_per_print, optimizer.params.weight_decay",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "batch"),
+    [
+        ({}, (2, 4, 8)),
+        ({"nodes": 4}, (2, 4, 32)),
+        ({"global_batch": 32}, (2, 16, 32)),
+        ({"micro_batch": 8}, (8, 4, 32)),
+        ({"micro_batch": 8, "global_batch": 16}, (8, 2, 16)),
+        ({"micro_batch": "max"}, (16, 1, 16)),
+    ],
+)
+def test_the_experiments_own_batch_settings_win(here, own, batch):
+    found, _ = based(CONFIG, **own)
+    assert (found.micro_batch, found.accumulation, found.global_batch) == batch
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"fp16": {"enabled": true}, "bf16": {"enabled": true}}', "contradict"),
+        ('{"fp16": {}, "fp16": {}}', "duplicate key 'fp16'"),
+        ('{"zero_optimization": {"stage": 4}}', r"ds.json \(zero_optimization.stage\): cannot use"),
+        ('{"fp16": {\n"enabled": true', "not valid JSON"),
+        ('{"hidden_size": 768}', "any of DeepSpeed's keys"),
+    ],
+)
+def test_a_bad_file_is_refused(here, text, message):
+    with pytest.raises(InputError, match=message):
+        based(text)
+
+
+_NAMES = st.sampled_from(sorted({part for key in deepspeed_keys.ALL for part in key.split(".")}))
+_VALUES = st.none() | st.booleans() | st.integers(-1, 4) | st.sampled_from(["auto", "cpu", "", [1]])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.recursive(_VALUES, lambda inner: st.dictionaries(_NAMES, inner)), st.integers(0, 60))
+def test_any_file_is_read_or_refused_in_words(here, config, cut):
+    text = json.dumps({"zero_optimization": config} | (config if isinstance(config, dict) else {}))
+    for part in (text, text[:cut]):
+        with contextlib.suppress(InputError):
+            assert based(part)[0].tuned is False
+
+
+def test_the_lists_are_those_of_the_installed_deepspeed():
+    from deepspeed.runtime.config import _REMOVED_TOP_LEVEL_CONFIG_KEYS, DeepSpeedConfig
+
+    asked = {"sequence_parallel_size"}  # only under torch.distributed
+
+    class Spy(dict):
+        def get(self, key, *default):
+            asked.add(key)
+            return super().get(key, *default)
+
+        def __contains__(self, key):
+            asked.add(key)
+            return super().__contains__(key)
+
+        def keys(self):
+            return self
+
+    DeepSpeedConfig(Spy(train_batch_size=1))
+    assert set(ds_config.REFUSED.split()) == set(_REMOVED_TOP_LEVEL_CONFIG_KEYS)
+    assert set(ds_config.READ.split()) == asked - set(_REMOVED_TOP_LEVEL_CONFIG_KEYS)
+
+
+def test_a_recommended_config_is_deepspeeds_and_gives_the_same_run(here):
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    keys = {"zero_optimization.reduce_bucket_size": 10**6}
+    first = measure(zero_stage=2, offload_optimizer="cpu", tuned=False, clip=0.5, deepspeed=keys)
+    Path("ds.json").write_text(json.dumps(written.of(first.row)))
+    assert DeepSpeedConfig("ds.json").zero_config.offload_optimizer.device == "cpu"
+    second = measure(ds_config="ds.json")
+    assert second.row["deepspeed_config"] == first.row["deepspeed_config"]
+    assert second.losses == first.losses

@@ -1,0 +1,139 @@
+"""recommend and compare, on made-up results whose right answer is known."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from shardbench.cli import app
+from shardbench.errors import InputError
+from shardbench.report import goodput, noise
+from support.experiments import ROOT
+from support.results import made_up
+
+SWEEP = """
+    defaults: {model: gpt2, precision: bf16}
+    studies:
+      speed:
+        include: [{zero_stage: 1}, {zero_stage: 2}, {zero_stage: 3}, {offload_method: zenflow}]
+        repeats: 3
+      saving: {job: checkpoint, grid: {writer: [torch, direct]}, repeats: 2}
+      links: {job: probe, set: {nodes: 2}}
+"""
+
+
+def outcome(run):
+    settings = run.settings
+    if run.job != "train":
+        return {"seconds": 0.2 if settings.writer == "direct" else 1}
+    seconds = {1: 1, 2: 1.005, 3: 2}[settings.zero_stage] if settings.exact else 0.5
+    return {"seconds": seconds, "peak_device_bytes": (40 - 10 * settings.zero_stage) << 30}
+
+
+def say(*arguments, expect=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result.output
+
+
+@pytest.mark.parametrize(
+    ("confidence", "freedom", "t"), [(0.95, 1, 12.706), (0.95, 4, 2.776), (0.99, 30, 2.750)]
+)
+def test_students_t_is_that_of_the_tables(confidence, freedom, t):
+    assert noise.student(confidence, freedom) == pytest.approx(t, abs=1e-3)
+
+
+def test_intervals_cover_the_truth_although_steps_are_far_steadier_than_runs():
+    draw = random.Random(0)
+
+    def side(level):
+        runs = (level * draw.gauss(1, 0.1) for _ in range(4))
+        return [[run * draw.gauss(1, 0.005) for _ in range(10)] for run in runs]
+
+    found = [noise.ratio(side(2), side(1)) for _ in range(300)]
+    assert sum(ratio.low < 2 < ratio.high for ratio in found) > 0.92 * 300
+    assert sum(ratio.beyond() for ratio in found) > 0.98 * 300
+    assert not noise.ratio([[9]], [[1]]).beyond()
+
+
+@pytest.mark.parametrize("costs", [goodput.Costs(30, 30, 60), goodput.Costs(2, 200, 60)])
+def test_goodput_is_that_of_a_simulation(costs):
+    plan, draw = goodput.schedule(costs, 1.0, 7200, 300), random.Random(0)
+    assert plan.seconds == pytest.approx(
+        max(math.sqrt(2 * costs.save * 7200), costs.durable), rel=0.05
+    )
+    lives = [draw.expovariate(1 / 7200) for _ in range(50_000)]
+    waiting = 300 + costs.load + costs.durable - costs.save
+    saved = sum(max(0, life - waiting) // (plan.seconds + costs.save) for life in lives)
+    assert plan.goodput == pytest.approx(saved * plan.seconds / sum(lives), abs=0.003)
+
+
+def test_recommend_heeds_limits_noise_and_exactness(here):
+    made_up(SWEEP, outcome)
+    text = say("recommend")
+    assert ("within noise" in text, "Fastest: ZeRO-3" in text) == (True, False)
+    assert "1 that change the mathematics" in text
+    text = say("recommend", "experiment.yaml", "--device-memory", "25GiB")
+    assert ("Fastest: ZeRO-2" in text, "beyond noise" in text) == (True, True)
+    assert "zenflow (changes the mathematics), at" in say("recommend", "experiment", "--inexact")
+    with pytest.raises(InputError, match="3 over the limit on device memory"):
+        say("recommend", "--device-memory=1GiB")
+    with pytest.raises(InputError, match="Did you mean 'engine'"):
+        say("recommend", "--where=engin=fsdp2")
+
+
+def test_recommend_gives_the_interval_and_marks_its_projection(here):
+    made_up(SWEEP, outcome, noise=0)
+    text = say("recommend", "--where", "zero_stage=3", "--node-mtbf=100", "--project=10")
+    # Young: sqrt(2 x 2 s x 100 h) = 1,200 s, less the save, in steps of 2 s.
+    assert "save with direct every 599 steps" in text
+    # Three times the 249 MB of weights, nine tenths of them, at 10 GB/s, beside a step of 2 s.
+    assert "PROJECTION, not measured" in text
+    assert (
+        "10 nodes, projected: 1,238 tokens/s, 97% of the ideal; save with direct every 183" in text
+    )
+    assert "no checkpoint job" in say("recommend", "--where=zero_stage=1", "--node-mtbf=100")
+
+
+def test_recommend_writes_a_config_for_one_workload_and_overwrites_nothing(here):
+    reference = ROOT / "results/reference/mobius"
+    with pytest.raises(InputError, match="there are 3"):
+        say("recommend", reference, "-o", "ds_config.json")
+    assert "Fastest: mobius" in say(
+        "recommend", reference, "--study=shape-b", "-o", "ds_config.json"
+    )
+    zero = json.loads(Path("ds_config.json").read_text())["zero_optimization"]
+    assert (zero["stage"], zero["offload_param"]["device"], "reflow" in zero) == (3, "cpu", True)
+    with pytest.raises(InputError, match="exists"):
+        say("recommend", reference, "--study=shape-b", "--where=tuned=no", "-o", "ds_config.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "regressions"),
+    [
+        ({}, 0),
+        ({"seconds": 1.0}, 0),
+        ({"seconds": 2.6}, 1),
+        ({"status": "hang"}, 1),
+        ({"peak_device_bytes": 11 << 30}, 1),
+    ],
+)
+def test_compare_fails_only_on_what_is_worse_beyond_noise(here, change, regressions):
+    def after(run):
+        struck = run.job == "train" and run.settings.zero_stage == 3 and run.settings.exact
+        return outcome(run) | {"cpu_name": "another"} | (change if struck else {})
+
+    made_up(SWEEP, outcome, "a/results")
+    made_up(SWEEP.replace("bf16", "bf16, checkpoint_dir: /b, label: b"), after, "b/results", seed=1)
+    text = say("compare", "a", "b", expect=regressions)
+    assert text.count("REGRESSION") == regressions
+    assert ("cpu_name: a CPU in A, another in B" in text, "Only in" in text) == (True, False)
+    assert ("better" in text) == (change == {"seconds": 1.0})
+
+
+def test_compare_refuses_sets_with_nothing_in_common(here):
+    with pytest.raises(InputError, match="no configuration in common"):
+        say("compare", *(ROOT / "results/reference" / name for name in ("mobius", "workloads")))

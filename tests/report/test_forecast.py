@@ -1,0 +1,73 @@
+"""Predictions against the reference runs and against real ranks."""
+
+import pytest
+
+from shardbench.experiment import footprint, timing
+from shardbench.experiment.footprint import Room
+from shardbench.experiment.sections import Predictions
+from shardbench.report import forecast
+from support import published
+from support.experiments import ROOT, one_run
+from support.ranks import measure
+
+SHAPE_A = {"model": {"layers": 24, "hidden": 2048, "heads": 16, "vocab": 50304, "tied": False}}
+SHAPE_A |= {"seq_len": 2048, "precision": "bf16"}
+
+
+def on_an_h100(**options):
+    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
+    return forecast.Forecast(Predictions(**options), probes)
+
+
+def test_no_measured_run_would_have_been_skipped_and_its_request_would_have_held_it():
+    for run in published.gpu_runs():
+        settings, room = forecast.settings_of(run), forecast.room_of(run)
+        device, host = footprint.least_bytes(settings, room)
+        assert device <= run["peak_device_bytes"]
+        assert (
+            host <= run["peak_host_bytes"] < 1.5 * footprint.host_bytes(run["job"], settings, room)
+        )
+    lost = published.study("mobius", "gptj-6b")[-1]
+    assert "on a GPU of 24 GiB" in footprint.why_it_cannot_fit(forecast.settings_of(lost), room)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"model.arch": arch} for arch in ("gpt2", "gptj", "llama", "bert")] + [{"recompute": True}],
+    ids=str,
+)
+def test_activations_are_those_that_autograd_keeps(here, settings):
+    row = measure(engine="fsdp2", steps=1, **settings, **{"model.hidden": 256}).row
+    predicted = footprint.activation_bytes(forecast.settings_of(row))
+    assert predicted == pytest.approx(row["activation_bytes"], rel=0.15)
+
+
+def test_traffic_is_that_of_the_zero_paper(here):
+    room = Room("cuda", None, None)
+    for stage, models in ((0, 2), (1, 2), (2, 2), (3, 3)):
+        settings = one_run(model="gpt2", precision="bf16", nodes=64, zero_stage=stage).settings
+        moved = sum(timing.traffic(settings, room))
+        assert moved == pytest.approx(models * 2 * 124_439_808 * 63 / 64)
+
+
+def test_a_time_needs_probes_of_the_precision_and_the_placement(here):
+    def seconds(**settings):
+        return on_an_h100().of(one_run(**SHAPE_A | settings))["predicted_step_seconds"]
+
+    assert seconds(micro_batch=8, accumulation=4) == pytest.approx(1.078, rel=0.05)
+    assert [seconds(precision="fp32"), seconds(nodes=2), seconds(device="cpu")] == [None] * 3
+
+
+def test_requests_and_the_likely_micro_batch_follow_from_the_predictions(here):
+    run = one_run(**SHAPE_A, micro_batch="max", global_batch=96, steps=1000)
+    assert on_an_h100().of(run)["predicted_micro_batch"] == 12
+    assert on_an_h100(device_memory=40 << 30).of(run)["predicted_micro_batch"] == 4
+    assert on_an_h100().request(run) == {"sized_mem_mb": 10240, "sized_runtime": 130}
+    assert on_an_h100().cannot_fit(run) is None
+    assert forecast.Forecast(Predictions(), None).request(run)["sized_runtime"] == 0
+
+
+def test_a_limit_skips_nothing_that_might_run_on_a_cpu(here):
+    blind = forecast.Forecast(Predictions(), None)
+    assert blind.cannot_fit(one_run(**SHAPE_A, device_memory_limit="2GiB")) is None
+    assert blind.cannot_fit(one_run(**SHAPE_A, device_memory_limit="2GiB", device="cuda"))
