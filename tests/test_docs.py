@@ -3,10 +3,13 @@
 import re
 
 import pytest
+from typer.main import get_command
 
+from shardbench.cli import app
 from shardbench.experiment.columns import SETTINGS
 from shardbench.experiment.shapes import PRESETS
 from shardbench.records.schemas import SCHEMAS
+from shardbench.report.figures import FIGURES
 from support import published
 from support.experiments import ROOT, load
 
@@ -21,6 +24,18 @@ def test_the_figures_are_those_of_the_reference_runs():
     for line in published.lines():
         assert line in page("docs/figures.md")
     assert re.findall(r"\*\*(.*?)\*\*", page("README.md")) == published.headlines()
+
+
+def test_every_figure_and_option_is_described_and_every_link_leads_somewhere():
+    assert all(f"`{name}`" in page("docs/reports.md") for _, name, _ in FIGURES)
+    for command in ("plan", "recommend", "compare"):
+        for option in get_command(app).commands[command].params:
+            assert option.opts[-1] in page("docs/answers.md") or not option.opts[0].startswith("-")
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", path.read_text()):
+            text = (path.parent / (name or path.name)).read_text(errors="replace")
+            headings = (h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text))
+            assert anchor in ["", *(re.sub(r"[^\w-]", "", h) for h in headings)], path
 
 
 def test_every_setting_preset_and_column_is_described():
@@ -42,6 +57,8 @@ def test_the_shipped_benchmarks_can_be_planned(here, name):
     assert [run.unsupported for run in runs] == [None] * len(runs)
 
 
-@pytest.mark.parametrize(("name", "runs"), [("README.md", 14), ("docs/experiments.md", 18)])
+@pytest.mark.parametrize(
+    ("name", "runs"), [("README.md", 14), ("docs/experiments.md", 18), ("docs/reports.md", 16)]
+)
 def test_the_examples_are_valid(here, name, runs):
     assert len(load(re.search(r"```yaml\n(.*?)```", page(name), re.DOTALL)[1]).runs) == runs

@@ -148,7 +148,7 @@ def test_swept_and_declared_figures_average_over_nothing(here):
     """
     made = charts_of(text, lambda run: {"peak_device_bytes": run.settings.micro_batch << 30})
     assert list(curves(made["peaks"]).values()) == [{1: 1, 2: 2, 4: 4}]
-    assert made["peaks"].y == "peak_device_bytes, GiB"
+    assert made["peaks"].y == "peak device memory, GiB"
     assert len(list(made["each"].data())) == 6
     assert list(curves(made["a-throughput-by-micro_batch"])) == ["deepspeed", "fsdp2"]
 

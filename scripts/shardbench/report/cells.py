@@ -72,6 +72,7 @@ def cells(runs: Sequence[Row]) -> list[Cell]:
 def names(keys: Sequence[Row]) -> list[str]:
     """For each key, words that tell it from the others."""
     axes = labels.distinguishing(keys) if keys else []
+    axes.sort(key=lambda axis: axis not in ("model", "engine"))
     return [
         (labels.label({axis: key[axis] for axis in axes}) or _usual(key))
         + " (serialises only)" * (key.get("writer") == "mock")

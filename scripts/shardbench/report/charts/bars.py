@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -21,7 +22,7 @@ from shardbench.report.tables import Row
 
 MOST_ROWS = 30
 _DASHES = ("--", ":")
-_SHADES = (-0.45, 0, 0.4, 0.72)
+_FILLS = ((-0.4, "xxxxx"), (0, ""), (0.2, "/////"), (0.7, ""))  # shade and hatching of each part
 Values = Sequence[float | None]
 
 
@@ -82,8 +83,8 @@ class Bars(base.Chart):
     def _legend(self) -> dict[str, Artist]:
         legend: dict[str, Artist] = {}
         for panel in self.panels:
-            for name, shade in zip(panel.parts, _SHADES, strict=False):
-                legend[name] = Patch(color=base.colour(self._engine(), shade))
+            for name, fill in zip(panel.parts, _FILLS, strict=False):
+                legend[name] = Patch(**_filled(self._engine(), *fill))
             if panel.parts and panel.mark:
                 legend[panel.mark] = Line2D([], [], color="k", marker="|", ms=8, ls="")
             for (name, values), dashes in zip(panel.ceilings.items(), _DASHES, strict=False):
@@ -101,7 +102,7 @@ class Bars(base.Chart):
         ends = [
             self._draw_row(axes, panel, y, row, names_faults) for y, row in enumerate(self.shown)
         ]
-        longest = 1.3 * max(ends)
+        longest = (1.15 + 0.12 * len(self.panels)) * max(ends)  # with room for the numbers
         for (name, values), dashes in zip(panel.ceilings.items(), _DASHES, strict=False):
             known = {y: level for y, row in enumerate(self.shown) if (level := values[row])}
             if known:
@@ -120,9 +121,9 @@ class Bars(base.Chart):
         """Returns where it ends."""
         cell, own, end = self.cells[row], panel.samples[row], 0.0
         found, engine = samples.spread(own), cell.key["engine"]
-        for values, shade in zip(panel.parts.values(), _SHADES, strict=False):
+        for values, fill in zip(panel.parts.values(), _FILLS, strict=False):
             if size := values[row]:
-                axes.barh(y, size, 0.62, end, color=base.colour(engine, shade))
+                axes.barh(y, size, 0.62, end, **_filled(engine, *fill))
                 end += size
         if found:
             if not end:
@@ -152,7 +153,7 @@ class Bars(base.Chart):
     def data(self) -> Iterator[Row]:
         axes = varying([cell.key for cell in self.cells])
         for index, cell in enumerate(self.cells):
-            row = identity(cell, axes)
+            row = _identity(cell, axes)
             for panel in self.panels:
                 row |= base.spread_columns(panel.name, samples.spread(panel.samples[index]))
                 for name, values in (panel.parts | panel.ceilings).items():
@@ -174,6 +175,10 @@ class Bars(base.Chart):
         return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
-def identity(cell: Cell, axes: Sequence[str]) -> Row:
+def _filled(engine: str | None, shade: float, hatch: str) -> dict[str, Any]:
+    return {"fc": base.colour(engine, shade), "ec": "w", "lw": 0, "hatch": hatch}
+
+
+def _identity(cell: Cell, axes: Sequence[str]) -> Row:
     settings = {axis: cell.key[axis] for axis in axes}
     return {"configuration": cell.label, **settings, "runs": len(cell.runs), "faults": cell.faults}

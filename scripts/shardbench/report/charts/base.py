@@ -32,6 +32,8 @@ ENGINE_COLOURS = {
 _STYLE: Any = {
     "font.size": 7,
     "font.sans-serif": ["DejaVu Sans"],
+    "text.hinting": "no_hinting",  # so that the PDF's layout fits the PNG
+    "figure.constrained_layout.w_pad": 0.06,
     "pdf.fonttype": 42,
     "text.parse_math": False,  # labels hold users' text
     "axes.spines.top": False,
@@ -39,6 +41,7 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "axes.linewidth": 0.6,
+    "hatch.linewidth": 0.4,
     "grid.color": "0.9",
     "grid.linewidth": 0.6,
     "legend.frameon": False,

@@ -23,7 +23,7 @@ _LATEX = {letter: f"\\{letter}" for letter in "#$%&_{}"} | {
     "*": "{*}",
     **dict.fromkeys(map(chr, range(32)), " "),
     "\N{EN DASH}": "--",
-    base.CROSS: "",
+    **dict.fromkeys(f"{base.CROSS}\N{CHECK MARK}\N{ALMOST EQUAL TO}", ""),
 }
 
 

@@ -69,11 +69,23 @@ class Lines(base.Chart):
             return names
         return [series.engine or "all" for series in self.series]
 
+    def _bold(self) -> set[int]:
+        """All, or where many curves share a name, the one that reaches highest."""
+        if len(self.series) <= MOST_NAMED or all(len(s.points) == 1 for s in self.series):
+            return set(range(len(self.series)))
+        tops = [
+            max((found.median for found in s.spreads().values()), default=0) for s in self.series
+        ]
+        names = self._names()
+        return set({names[i]: i for i in sorted(range(len(tops)), key=tops.__getitem__)}.values())
+
     def remarks(self) -> list[str]:
         count, remarks = len(self.series), super().remarks()
         if len({series.group or series.label for series in self.series}) > MOST_NAMED:
             cut = f"The first {MOST_DRAWN} of " * (count > MOST_DRAWN)
             remarks.append(f"{cut}{count:,} configurations, which the CSV names")
+        if len(self._bold()) < count:
+            remarks.append("The highest of each kind is bold")
         if lost := [f"{cell.label} ({cell.faults})" for cell in self.cells if cell.faults]:
             named = "; ".join(lost) if len(lost) <= 2 else f"{len(lost):,} configurations"
             remarks.append(f"{base.CROSS} No result: {named}")
@@ -102,8 +114,10 @@ class Lines(base.Chart):
         legend |= {name: Line2D([], [], color="0.45", ls=ls, lw=0.8) for name, ls in guides.items()}
         figure = self.canvas(width, 1.5 + 0.2 * width, legend)
         axes = figure.subplots()
-        for series, look in zip(self.series[:MOST_DRAWN], looks, strict=False):
-            _draw_series(axes, series, look, crowded=len(self.series) > 2 * MOST_NAMED)
+        bold = self._bold()
+        for index, (series, look) in enumerate(zip(self.series, looks, strict=True)):
+            if index < MOST_DRAWN or index in bold:
+                _draw_series(axes, series, look, faint=index not in bold)
         axes.set(xlabel=self.x, ylabel=base.wrap(self.y, 36))
         axes.grid()
         self._scale(axes, width)
@@ -138,7 +152,7 @@ class Lines(base.Chart):
         if self.from_zero and "y" not in self.log:
             axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
         if self.slopes and "x" not in self.log:
-            axes.set_xlim(left=0)
+            axes.set_xlim(0, 1.04 * axes.get_xlim()[1])
 
     def _tick(self, axis: str, value: float) -> str:
         if axis == "x" and self.x_text is not number:
@@ -167,18 +181,18 @@ class Lines(base.Chart):
         return rows
 
 
-def _draw_series(axes: Axes, series: Series, look: dict[str, Any], crowded: bool) -> None:
+def _draw_series(axes: Axes, series: Series, look: dict[str, Any], faint: bool) -> None:
     if spreads := series.spreads():
         xs, (lows, medians, highs) = list(spreads), zip(*spreads.values(), strict=True)
         dense = len(xs) > _MOST_MARKED
-        if crowded and len(xs) > 1:
-            look = look | {"lw": 0.5, "alpha": 0.5, "marker": ""}
+        if faint:
+            look = look | {"lw": 0.5, "alpha": 0.35, "marker": "." * (len(xs) == 1), "zorder": 1.5}
         axes.plot(xs, medians, markevery=max(1, len(xs) // 6) if dense else 1, **look)
-        if lows != highs and dense:
+        if lows != highs and dense and not faint:
             axes.fill_between(xs, lows, highs, color=look["color"], alpha=0.2, lw=0)
-        elif lows != highs:
+        elif lows != highs and not faint:
             axes.vlines(xs, lows, highs, look["color"], lw=0.9)
-    if series.ideal:
+    if series.ideal and not faint:
         axes.plot(list(series.ideal), list(series.ideal.values()), ":", c=look["color"], lw=0.8)
     if places := list(series.faults):
         low = [0.04] * len(places)

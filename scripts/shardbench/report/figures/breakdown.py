@@ -29,14 +29,14 @@ def phases(cells: list[Cell], tables: Tables) -> Bars | None:
             means.append(fmean(seconds) if seconds and None not in seconds else None)
     if not any(totals):
         return None
-    panel = Panel(
-        "mean_step_seconds", "mean step on the slowest rank, s", totals, parts=dict(parts)
-    )
+    panel = Panel("mean_step_seconds", "mean step time, s", totals, parts=dict(parts))
     return Bars(title="time by phase", cells=cells, panels=[panel], lowest_first=True)
 
 
 def memory(cells: list[Cell], _tables: Tables) -> Bars | None:
-    if not any(cell.ok for cell in cells):
+    if not any(
+        cell.values("peak_host_bytes") or cell.values("peak_device_bytes") for cell in cells
+    ):
         return None
     panels = [_memory_panel(cells, "host")]
     if any(cell.values("peak_device_bytes") for cell in cells):

@@ -8,6 +8,10 @@ from shardbench.report.charts.base import CROSS
 from shardbench.report.charts.matrix import Matrix, Verdict
 from shardbench.report.tables import Row, Tables
 
+_SIGNS = (
+    f"\N{CHECK MARK} bit for bit, \N{ALMOST EQUAL TO} within rounding, {CROSS} not resumed, "
+    "\N{EN DASH} unsupported"
+)
 _ERRORS = ("resume_loss_error", "resume_state_error")
 
 
@@ -41,7 +45,7 @@ def resumes(cells: list[Cell], _tables: Tables) -> Matrix:
     rows: dict[str, dict[str, Verdict]] = {}
     for row, column, cell in zip(names(rest), columns, cells, strict=True):
         rows.setdefault(row, {})[column] = _verdict(cell)
-    return Matrix(title="resuming", cells=cells, rows=rows, across="writer")
+    return Matrix(title="resuming", cells=cells, rows=rows, across="writer", note=_SIGNS)
 
 
 def _verdict(cell: Cell) -> Verdict:

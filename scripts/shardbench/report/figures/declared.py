@@ -1,5 +1,7 @@
 """Any column against any other: for an experiment's `figures`, and for a study's numeric axes."""
 
+import re
+
 from shardbench.experiment import columns
 from shardbench.experiment.labels import distinguishing
 from shardbench.experiment.sections import DeclaredFigure
@@ -49,7 +51,10 @@ _UNITS = {  # by a part of a column's name, the first that fits
 def unit(column: str) -> tuple[str, float]:
     """A column's name with its unit, and that unit's size."""
     name, size = next((found for part, found in _UNITS.items() if part in column), ("", 1))
-    return f"{column}, {name}" if name else column, size
+    words = column.replace("tokens_per_second", "throughput").replace("_seconds", "_time")
+    words = re.sub("(peak.*)_bytes", r"\1_memory", words).removesuffix("_bytes")
+    words = re.sub("[mh]fu", lambda found: found[0].upper(), words).replace("_", " ")
+    return f"{words}, {name}" if name else words, size
 
 
 def declared(figure: DeclaredFigure, tables: Tables) -> Chart | None:
