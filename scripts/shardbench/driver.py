@@ -55,10 +55,7 @@ class Driver:
         from shardbench.report import forecast
 
         options = self.plan.predictions
-        try:
-            predictor = forecast.Forecast(options, forecast.probes_in())
-        except InputError as error:
-            raise WorkflowError(str(error)) from None
+        predictor = forecast.Forecast(options, forecast.probes_in())
         for run_id, run in self.plan.runs.items():
             if options.skip and (reason := predictor.cannot_fit(run)):
                 self._skipped[run_id] = reason

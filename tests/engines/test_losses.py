@@ -98,3 +98,10 @@ def test_tuned_zero3_frees_gathered_weights(here, options):
         **options,
     )
     assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
+
+
+@pytest.mark.needs("libaio")
+def test_a_rank_that_dies_leaves_no_swap_file(here):
+    swapped = {"offload_optimizer": "nvme", "ranks_per_node": 2}
+    assert measure(before=hooks.exhaust_memory, **swapped).row["status"] == "out_of_memory"
+    assert list((here / "results/scratch").iterdir()) == []

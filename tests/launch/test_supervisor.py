@@ -1,5 +1,6 @@
 """The real launcher, with its processes killed under it."""
 
+import os
 import re
 import signal
 import subprocess
@@ -47,12 +48,14 @@ def test_a_killed_rank_ends_the_run_as_a_row(endless):
     wait_until(lambda: "step 2/" in folder.log.read_text(), "training")
     (state,) = status.states(folder.results, {"only": [folder.path.name]}, {})
     assert re.search(r"\(only\) running: step \d+ of 1000000", status.describe("x", [state]))
+    shared = [m.path for r in ranks for m in r.memory_maps() if m.path.startswith("/dev/shm/")]
     ranks[1].kill()
     assert launcher.wait(15) == 0
     (row,) = parquet.read(folder.record, "runs").to_pylist()
     assert row["status"] == "failed"
     assert "was ended by signal 9" in row["reason"]
     assert not command_line(ranks[0])
+    assert not any(map(os.path.exists, shared))
     assert {p.name for p in folder.path.iterdir()} == {"log.txt", "run.parquet", "settings.json"}
 
 

@@ -95,7 +95,10 @@ def test_recommend_gives_the_interval_and_marks_its_projection(here):
     assert (
         "10 nodes, projected: 1,238 tokens/s, 97% of the ideal; save with direct every 183" in text
     )
-    assert "no checkpoint job" in say("recommend", "--where=zero_stage=1", "--node-mtbf=100")
+    assert "but measured" not in text
+    assert "but measured with zero_stage=3)" in say(
+        "recommend", "--where=zero_stage=1", "--node-mtbf=100"
+    )
 
 
 def test_recommend_writes_a_config_for_one_workload_and_overwrites_nothing(here):

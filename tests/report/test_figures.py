@@ -116,7 +116,9 @@ def test_a_run_that_is_not_ok_is_a_mark_and_no_bar(found):
 def test_scaling_tells_strong_from_weak_and_placements_apart(here):
     text = """
         studies:
-          strong: {set: {global_batch: 32}, grid: {nodes: [1, 2, 4], ranks_per_node: [1, 2]}}
+          strong:
+            set: {global_batch: 32, accumulation: 1}
+            grid: {nodes: [1, 2, 4], ranks_per_node: [1, 2]}
           weak: {set: {seed: 1}, grid: {nodes: [1, 2, 4], zero_stage: [1, 3]}}
     """
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardbench.errors import InputError
 from shardbench.experiment import footprint, timing
 from shardbench.experiment.footprint import Room
 from shardbench.experiment.sections import Predictions
@@ -9,6 +10,7 @@ from shardbench.report import forecast
 from support import published
 from support.experiments import ROOT, one_run
 from support.ranks import measure
+from support.results import made_up
 
 SHAPE_A = {"model": {"layers": 24, "hidden": 2048, "heads": 16, "vocab": 50304, "tied": False}}
 SHAPE_A |= {"seq_len": 2048, "precision": "bf16"}
@@ -71,3 +73,13 @@ def test_a_limit_skips_nothing_that_might_run_on_a_cpu(here):
     blind = forecast.Forecast(Predictions(), None)
     assert blind.cannot_fit(one_run(**SHAPE_A, device_memory_limit="2GiB")) is None
     assert blind.cannot_fit(one_run(**SHAPE_A, device_memory_limit="2GiB", device="cuda"))
+
+
+def test_a_damaged_report_stops_no_plan_unless_it_was_named(here, capsys):
+    damaged = made_up("studies: {a: {job: probe}}")
+    made_up("name: sound\nstudies: {a: {job: probe, set: {seed: 1}}}")
+    (damaged / "probes.parquet").write_text("half")
+    assert len(forecast.probes_in().runs) == 1
+    assert "no probes from results/reports/experiment" in capsys.readouterr().err
+    with pytest.raises(InputError, match="cannot read"):
+        forecast.probes_in([damaged])

@@ -1,5 +1,6 @@
 """The `shardbench` command."""
 
+import io
 import json
 import os
 import sys
@@ -141,6 +142,8 @@ def export(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except InputError as error:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 from shardbench.experiment import labels
@@ -119,13 +120,15 @@ def along(
 ) -> dict[str, dict[float, Cell]]:
     """Lines of cells that differ only in the `free` columns, which go with x.
 
-    Where two cells would share a point, those columns come back one by one, the last first.
+    Where two cells would share a point, as few of those as it takes come back, the last first.
     """
     placed = [(cell, value) for cell in found if (value := x(cell)) is not None]
-    for count in range(len(free), -1, -1):
+    differing = varying([cell.key for cell, _ in placed])
+    spare = [name for name in reversed(free) if name in differing]
+    for back in (c for count in range(len(spare) + 1) for c in combinations(spare, count)):
         lines: dict[tuple[tuple[str, object], ...], dict[float, Cell]] = {}
         for cell, value in placed:
-            rest = tuple(item for item in cell.key.items() if item[0] not in free[:count])
+            rest = tuple((n, v) for n, v in cell.key.items() if n in back or n not in spare)
             lines.setdefault(rest, {})[value] = cell
         if sum(map(len, lines.values())) == len(placed):
             break

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from shardbench.errors import InputError
 from shardbench.experiment import footprint, timing
 from shardbench.experiment.footprint import Room
 from shardbench.experiment.hardware import memory_bandwidth
@@ -27,18 +29,24 @@ _SPARE_MEMORY, _SPARE_TIME, _MINUTES_TO_BUILD = 1.5, 2, 15
 _FITS = 0.92  # of a device; the rest goes to the allocator's gaps
 
 
-def probes_in(reports: Iterable[Path] | None = None) -> Tables | None:
-    """By default those of every report under ./results."""
-    if reports is None:
-        reports = sorted(path.parent for path in RESULTS.glob("reports/*/runs.parquet"))
+def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
+    """By default those of every report under ./results that can be read."""
+    found = []
+    for report in reports or sorted(path.parent for path in RESULTS.glob("reports/*/runs.parquet")):
+        try:
+            found.append(tables.read(report, "probe"))
+        except InputError as error:
+            if reports:
+                raise
+            print(f"note: no probes from {report}: {error}", file=sys.stderr)
     runs, frames = [], []
-    for index, found in enumerate(tables.read(report, "probe") for report in reports):
-        if found.probe_runs:  # the same id may have been measured on two machines
-            runs += [run | {"run_id": f"{run['run_id']}{index}"} for run in found.probe_runs]
-            frames.append(found.probes.assign(run_id=found.probes["run_id"] + str(index)))
+    for index, own in enumerate(found):
+        if own.probe_runs:  # the same id may have been measured on two machines
+            runs += [run | {"run_id": f"{run['run_id']}{index}"} for run in own.probe_runs]
+            frames.append(own.probes.assign(run_id=own.probes["run_id"] + str(index)))
     if not runs:
         return None
-    return dataclasses.replace(found, runs=runs, probes=pd.concat(frames, ignore_index=True))
+    return dataclasses.replace(found[0], runs=runs, probes=pd.concat(frames, ignore_index=True))
 
 
 def rates_of(probes: Tables, run: Row) -> Rates | None:
@@ -112,12 +120,9 @@ class Forecast:
         key = (settings.device, *placement.values())
         if key not in self._rates:
             probe, room = self._probe(settings), self.room(settings)
-            usable = self._probes and probe and probe["device"] == room.device
-            found = (
-                rates_of(self._probes, probe | placement)
-                if self._probes and probe and usable
-                else None
-            )
+            found = None
+            if self._probes and probe and probe["device"] == room.device:
+                found = rates_of(self._probes, probe | placement)
             self._rates[key] = found and dataclasses.replace(found, room=room)
         return self._rates[key]
 

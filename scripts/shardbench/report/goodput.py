@@ -7,17 +7,16 @@ from shardbench.report import samples
 from shardbench.report.cells import MODEL, Cell
 from shardbench.report.tables import Tables
 
-_SAME_SAVE = (
-    *MODEL,
-    "task",
-    "optimizer",
+_SAME = (*MODEL, "task", "optimizer", "device", "device_name", "label")
+_PLACEMENT = (
     "nodes",
     "ranks_per_node",
-    "device",
-    "device_name",
-    "label",
+    "engine",
+    "zero_stage",
+    "offload_param",
+    "offload_optimizer",
+    "precision",
 )
-_SAME_STATE = ("engine", "zero_stage", "offload_param", "offload_optimizer", "precision")
 
 
 class Costs(NamedTuple):
@@ -49,10 +48,10 @@ def schedule(costs: Costs, step: float, between_failures: float, restart: float)
 
 
 def measured_costs(trained: Cell, cells: list[Cell], tables: Tables) -> list[tuple[Cell, Costs]]:
-    """Of the verified saves of the same model in the same placement."""
+    """Of the verified saves of the same model, those in the most similar placement."""
     found = []
     for cell in cells:
-        if cell.faults or any(cell.key[n] != trained.key[n] for n in (*_SAME_SAVE, *_SAME_STATE)):
+        if cell.faults or any(cell.key[n] != trained.key[n] for n in _SAME):
             continue
         stall, durable, load = (
             samples.median(samples.saves(cell, tables, f"{kind}_seconds"))
@@ -65,4 +64,10 @@ def measured_costs(trained: Cell, cells: list[Cell], tables: Tables) -> list[tup
             )
             slowed = max(0.0, 1 - usual / beside) if beside and usual else 0.0
             found.append((cell, Costs(stall + slowed * max(0, durable - stall), durable, load)))
-    return found
+    fewest = min((len(differences(trained, cell)) for cell, _ in found), default=0)
+    return [(cell, costs) for cell, costs in found if len(differences(trained, cell)) == fewest]
+
+
+def differences(trained: Cell, saved: Cell) -> list[str]:
+    own = {name: saved.key[name] for name in _PLACEMENT if saved.key[name] is not None}
+    return [f"{name}={value}" for name, value in own.items() if value != trained.key[name]]

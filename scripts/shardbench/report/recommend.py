@@ -92,7 +92,7 @@ def _advice(entries: list[Entry], tables: Tables, asked: Question) -> Iterator[s
     yield f"  Memory: {', '.join(_memory(cell))}"
     yield from _write(entries, asked.output)
     saves = goodput.measured_costs(cell, cells([r for r in tables.runs if r["writer"]]), tables)
-    yield f"  Checkpoints: {_saving(saves, step, run['nodes'], asked)}"
+    yield f"  Checkpoints: {_saving(cell, saves, step, run['nodes'], asked)}"
     if asked.project:
         yield from _project(best, saves, tables, asked)
 
@@ -133,10 +133,10 @@ def _write(entries: list[Entry], output: Path | None) -> Iterator[str]:
 
 
 def _saving(
-    saves: list[tuple[Cell, goodput.Costs]], step: float, nodes: int, asked: Question
+    trained: Cell, saves: list[tuple[Cell, goodput.Costs]], step: float, nodes: int, asked: Question
 ) -> str:
     if not saves:
-        return "no checkpoint job has measured this model with this engine and placement"
+        return "no checkpoint job has measured this model"
     if asked.node_mtbf is None:
         return "give --node-mtbf for an interval"
     between = 3600 * asked.node_mtbf / nodes
@@ -144,10 +144,12 @@ def _saving(
         (goodput.schedule(costs, step, between, asked.restart), c, costs) for c, costs in saves
     ]
     plan, cell, costs = max(plans, key=lambda found: found[0].goodput)
+    others = ", ".join(goodput.differences(trained, cell))
     return (
         f"save with {cell.key['writer']} every {plan.steps:,} steps "
         f"({number(plan.seconds / 60)} min), for a goodput of {plan.goodput:.2%} "
-        f"(a save costs {number(costs.save)} s, a load {number(costs.load)} s)"
+        f"(a save costs {number(costs.save)} s, a load {number(costs.load)} s"
+        f"{f', but measured with {others}' * bool(others)})"
     )
 
 
@@ -175,5 +177,7 @@ def _project(
         share = measured / step
         text = f"    {nodes:,} nodes, projected: {number(rate)} tokens/s, {share:.0%} of the ideal"
         yield text + (
-            f"; {_saving(saves, step, nodes, asked)}" if saves and asked.node_mtbf else ""
+            f"; {_saving(best.cell, saves, step, nodes, asked)}"
+            if saves and asked.node_mtbf
+            else ""
         )

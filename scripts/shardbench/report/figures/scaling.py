@@ -7,8 +7,7 @@ from shardbench.report.cells import Cell, along
 from shardbench.report.charts.lines import Lines, Series
 from shardbench.report.tables import Tables
 
-# Of two placements with as many ranks, each gets a line. On one machine, ranks share its cores.
-_PLACEMENT = ("nodes", "threads_per_rank")
+_PLACEMENT = ("threads_per_rank", "nodes", "ranks_per_node")  # on one machine, ranks share cores
 
 
 def strong(cells: list[Cell], tables: Tables) -> Lines | None:
@@ -24,9 +23,7 @@ def weak(cells: list[Cell], tables: Tables) -> Lines | None:
 def _chart(
     title: str, note: str, cells: list[Cell], tables: Tables, batch: tuple[str, ...]
 ) -> Lines | None:
-    lines = along(
-        cells, lambda cell: cell.ranks, (*_PLACEMENT, batch[0], "ranks_per_node", *batch[1:])
-    )
+    lines = along(cells, lambda cell: cell.ranks, (*batch, *_PLACEMENT))
     lines = {label: line for label, line in lines.items() if len(line) > 1}
     series = []
     for label, line in lines.items():
