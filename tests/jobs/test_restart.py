@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from shardbench.errors import RunError
 from shardbench.launch import interruptions, slurm
 from support import hooks
 from support.experiments import one_run, run_folder
@@ -44,11 +45,15 @@ def test_the_ranks_are_asked_to_stop_before_the_time_limit(here):
     waits = []
 
     def wait(seconds):
-        waits.append((round(seconds), bool(folder.read_notes("stop"))))
-        if len(waits) == 1:
-            raise subprocess.TimeoutExpired("ranks", seconds)
-        return 1
+        waits.append((seconds, bool(folder.read_notes("stop"))))
+        raise subprocess.TimeoutExpired("ranks", seconds)
 
-    with mock.patch.object(slurm, "seconds_left", return_value=600):
-        assert interruptions.wait(mock.Mock(wait=wait), folder, run) == 1
-    assert waits == [(570, False), (580, True)]
+    clock = mock.Mock(monotonic=lambda: sum(seconds for seconds, _ in waits))
+    with (
+        mock.patch.object(slurm, "seconds_left", return_value=600),
+        mock.patch.object(interruptions, "time", clock),
+        pytest.raises(RunError, match="time limit came after 600 s"),
+    ):
+        interruptions.wait(mock.Mock(wait=wait), folder, run)
+    assert round(sum(seconds for seconds, asked in waits if not asked)) == 570
+    assert round(clock.monotonic()) == 580
