@@ -53,6 +53,7 @@ def main():
     path, draw, seen, events = write(EXPERIMENT), random.Random(0), set(), Counter()
     with Cluster(accounting=False) as cluster:
         driver, deaths, hurried = start(cluster), [RUNS // 3, 2 * RUNS // 3], time.monotonic()
+        pending = []
         while driver.poll() is None:
             events.update(strike(cluster, draw, seen))
             if deaths and len(measured()) >= deaths[0]:
@@ -60,8 +61,9 @@ def main():
                 driver.wait()
                 driver, deaths = start(cluster), deaths[1:]
             if time.monotonic() > hurried + 3:  # Slurm holds a requeued job for two minutes
-                hurried = time.monotonic()
-                for job in cluster.queue("--states=PD"):
+                hurried, before, pending = time.monotonic(), pending, cluster.queue("--states=PD")
+                # A node refuses a job in the second in which it ended there.
+                for job in set(before) & set(pending):
                     cluster.run("scontrol", "update", f"job={job}", "StartTime=now", check=False)
             time.sleep(0.2)
         assert start(cluster, "--retry=failed").wait() == 0  # a killed rank is a row, not a restart

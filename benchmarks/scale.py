@@ -77,15 +77,14 @@ def latency():
     """
     write(rules, "Snakefile")
     tuned = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
-    squeue, arrays = ["--slurm-status-command=squeue"], ["--slurm-array-jobs=all"]
+    arrays = ["--slurm-array-jobs=all", "--jobs=40"]  # with fewer slots than jobs it submits none
     with Cluster(accounting=True) as cluster:
         for host in ADDRESSES:  # the plugin hides SLURM_CONF from its jobs
             cluster.run("mount", "--bind", cluster.state, "/etc/slurm", host=host)
         for name, options in (
             ("ours", ["--executor=submitit"]),
             ("the slurm plugin, tuned", ["--executor=slurm", *tuned]),
-            ("the slurm plugin, tuned, on squeue", ["--executor=slurm", *tuned, *squeue]),
-            ("the slurm plugin, tuned, in arrays", ["--executor=slurm", *tuned, *squeue, *arrays]),
+            ("the slurm plugin, tuned, in arrays", ["--executor=slurm", *tuned, *arrays]),
             ("the slurm plugin", ["--executor=slurm"]),
         ):
             command = cluster.on("head", SNAKEMAKE, "--jobs=16", "--forceall", *options)
