@@ -125,15 +125,16 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def _ending(self, own: Submission, states: dict[str, str]) -> str | None:
         """Slurm's word counts. submitit's `done()` is wrong for requeued and cancelled jobs."""
         state = states.get(own.job_id)
-        if state is not None:
+        # Slurm says OUT_OF_MEMORY if any process was killed, even if the command dealt with that.
+        if state not in (None, "OUT_OF_MEMORY"):
             return state if state in slurm.ENDED else None
         result = own.paths.result_pickle
         if result.exists():
             outcome, _ = submitit.core.utils.pickle_load(result)
-            return "COMPLETED" if outcome == "success" else "FAILED"
+            return "COMPLETED" if outcome == "success" else state or "FAILED"
         own.forgotten_at = own.forgotten_at or time.monotonic()
         waited = time.monotonic() - own.forgotten_at
-        return "LOST" if waited > self.workflow.execution_settings.latency_wait else None
+        return (state or "LOST") if waited > self.workflow.execution_settings.latency_wait else None
 
     def cancel_jobs(self, active_jobs: list[Any]) -> None:
         # `active_jobs` is empty while a poll is under way.

@@ -25,10 +25,21 @@ def test_optional_gpus_follow_the_partition(monkeypatch, resources, site, gres):
 
 
 @pytest.mark.parametrize(
-    ("outcome", "patience", "ending"),
-    [("success", 60, "COMPLETED"), ("error", 60, "FAILED"), (None, 60, None), (None, -1, "LOST")],
+    ("state", "outcome", "patience", "ending"),
+    [
+        (None, "success", 60, "COMPLETED"),
+        (None, "error", 60, "FAILED"),
+        (None, None, 60, None),
+        (None, None, -1, "LOST"),
+        ("OUT_OF_MEMORY", "success", 60, "COMPLETED"),
+        ("OUT_OF_MEMORY", "error", 60, "OUT_OF_MEMORY"),
+        ("OUT_OF_MEMORY", None, -1, "OUT_OF_MEMORY"),
+        ("FAILED", "success", 60, "FAILED"),
+    ],
 )
-def test_a_job_that_slurm_has_forgotten(tmp_path, outcome, patience, ending):
+def test_a_job_that_slurm_has_forgotten_or_blames_for_a_child(
+    tmp_path, state, outcome, patience, ending
+):
     import submitit
 
     job = submitit.SlurmJob(tmp_path, "7")
@@ -36,7 +47,10 @@ def test_a_job_that_slurm_has_forgotten(tmp_path, outcome, patience, ending):
         submitit.core.utils.cloudpickle_dump((outcome, 0), job.paths.result_pickle)
     settings = SimpleNamespace(execution_settings=SimpleNamespace(latency_wait=patience))
     executor = SimpleNamespace(workflow=settings)
-    assert Executor._ending(executor, Submission("7", tmp_path), {"8": "RUNNING"}) == ending
+    assert (
+        Executor._ending(executor, Submission("7", tmp_path), {"7": state, "8": "RUNNING"})
+        == ending
+    )
 
 
 def test_a_poll_may_come_before_the_executor_is_set_up():
