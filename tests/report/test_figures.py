@@ -104,6 +104,8 @@ def test_a_label_names_the_engine_and_only_its_own_settings(found):
     runs = [run, run | {"zero_stage": 1}, run | others | {"engine": "fsdp2"}]
     labels = [cell.label for cell in cells.cells(runs)]
     assert labels == ["deepspeed, ZeRO-3", "deepspeed, ZeRO-1", "fsdp2"]
+    halved = cells.cells([run, run | {"nodes": 2, "micro_batch": 4}])
+    assert [cell.label for cell in halved] == ["nodes=1", "nodes=2"]
 
 
 def test_a_run_that_is_not_ok_is_a_mark_and_no_bar(found):

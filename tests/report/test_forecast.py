@@ -83,3 +83,12 @@ def test_a_damaged_report_stops_no_plan_unless_it_was_named(here, capsys):
     assert "no probes from results/reports/experiment" in capsys.readouterr().err
     with pytest.raises(InputError, match="cannot read"):
         forecast.probes_in([damaged])
+
+
+@pytest.mark.parametrize(("asked", "device"), [("cpu", "cuda"), ("auto", "cpu")])
+def test_auto_means_a_cpu_only_after_a_probe_that_found_no_gpu(here, asked, device):
+    text = f"studies: {{a: {{job: probe, set: {{device: {asked}, probe_bytes: 16MiB}}}}}}"
+    made_up(text, lambda _: {"device": "cpu", "device_name": None, "device_bytes": None})
+    predictor = forecast.Forecast(Predictions(), forecast.probes_in())
+    assert predictor.room(one_run().settings).device == device
+    assert predictor.rates(one_run(device="cpu").settings)

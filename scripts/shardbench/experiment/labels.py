@@ -10,11 +10,12 @@ _SWITCHES = {"tuned": ("stock", "tuned"), "recompute": ("not recomputed", "recom
 _DERIVED = ("compile", "overhead_steps", "accumulation", "global_batch", "warmup_steps", "nvme_dir")
 # Other settings may tell these apart, but would not name them.
 _ALWAYS = (
+    *_OFFLOADED,
     "engine",
     "writer",
-    "offload_param",
-    "offload_optimizer",
     "offload_method",
+    "nodes",
+    "ranks_per_node",
     "device_name",
 )
 

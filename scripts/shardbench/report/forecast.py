@@ -42,11 +42,24 @@ def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
     runs, frames = [], []
     for index, own in enumerate(found):
         if own.probe_runs:  # the same id may have been measured on two machines
-            runs += [run | {"run_id": f"{run['run_id']}{index}"} for run in own.probe_runs]
+            runs += [
+                run | {"run_id": f"{run['run_id']}{index}", "serves": _also_serves(run)}
+                for run in own.probe_runs
+            ]
             frames.append(own.probes.assign(run_id=own.probes["run_id"] + str(index)))
     if not runs:
         return None
     return dataclasses.replace(found[0], runs=runs, probes=pd.concat(frames, ignore_index=True))
+
+
+def _also_serves(probe: Row) -> str | None:
+    """A probe that was told to use the CPU, as the smoke experiment's is, says nothing of `auto`.
+
+    Its row holds the device in force, but its id tells what was asked.
+    """
+    asked = {name: probe[name] for name in Settings.model_fields if probe[name] is not None}
+    as_in_force = Run(job="probe", repeat=probe["repeat"], settings=Settings(**asked), corpus=None)
+    return None if probe["device"] == "cpu" and as_in_force.id == probe["run_id"] else "auto"
 
 
 def rates_of(probes: Tables, run: Row) -> Rates | None:
@@ -92,7 +105,7 @@ class Forecast:
         """The latest on the run's kind of device, and with its placement if there is one."""
         runs = self._probes.runs if self._probes else []
         return max(
-            (run for run in runs if settings.device in ("auto", run["device"])),
+            (run for run in runs if settings.device in (run["device"], run["serves"])),
             key=lambda run: (
                 run["device"] == "cuda",
                 [run[name] == getattr(settings, name) for name in _PLACEMENT],
@@ -102,7 +115,7 @@ class Forecast:
         )
 
     def room(self, settings: Settings) -> Room:
-        """`device: auto` is taken for a GPU unless the probes ran without one."""
+        """`device: auto` is taken for a GPU unless a probe looked for one in vain."""
         probe, given = self._probe(settings), self._options
         found = (
             room_of(probe)

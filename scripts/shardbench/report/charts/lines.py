@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from shardbench.experiment.labels import number
 from shardbench.report import samples
@@ -201,5 +201,5 @@ def _draw_series(axes: Axes, series: Series, look: dict[str, Any], faint: bool) 
 
 def _log_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
-    steps = range(1, 10) if high < 4 * low else (1, 2, 5) if high < 200 * low else (1,)
-    axis.set_major_locator(LogLocator(subs=tuple(steps)))
+    steps = (1, 2, 5) if high < 200 * low else (1,)
+    axis.set_major_locator(MaxNLocator(5) if high < 5 * low else LogLocator(subs=steps))
