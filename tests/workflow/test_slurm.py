@@ -166,6 +166,20 @@ def test_a_rank_that_is_stuck_on_another_node_is_a_hang(cluster, here):
     assert not any(rank.is_running() and rank.status() != "zombie" for rank in ranks)
 
 
+def test_a_dead_rank_on_a_live_node_ends_its_job_and_is_not_retried(cluster, here):
+    write(ENDLESS.replace("nodes", "engine: fsdp2, nodes") % 2)
+    driver = start(cluster)
+    wait_until(lambda: "tokens/s" in logs(), "training")
+    (rank,) = cluster.processes("shardbench.jobs", ["node2"])
+    rank.kill()
+    wait_until(lambda: not cluster.queue(), "the job to end", 15)
+    assert not cluster.processes("shardbench.jobs")
+    driver.communicate(timeout=120)
+    (run,) = table("runs").itertuples()
+    assert (run.status, run.restarts) == ("failed", 0)
+    assert run.reason.startswith("rank 1 was ended by signal 9")
+
+
 def test_a_cancelled_job_is_a_failed_row_and_is_not_remembered(cluster, here):
     write(ENDLESS % 1 + "\npredictions: {size_requests: true}")
     driver = start(cluster)
