@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardbench.data.samples import predictions_per_sample
 from shardbench.experiment import costs
-from shardbench.experiment.settings import DEEPSPEED_WRITERS, Job, Settings
+from shardbench.experiment.settings import DEEPSPEED_WRITERS, SPLIT_THE_BATCH, Job, Settings
 
 _PROCESS_GIB = {"cpu": 0.6, "cuda": 2, "cuda with DeepSpeed": 6}  # Python and the libraries
 _PINNING = 1.2  # pinned buffers are rounded up
@@ -33,7 +33,7 @@ def _key(settings: Settings, name: str, default: int) -> int:
 
 def micro_batches(settings: Settings) -> int:
     """How many a rank sees in a step."""
-    splits_batch = settings.engine in ("deepspeed", "fsdp2")
+    splits_batch = settings.engine in SPLIT_THE_BATCH
     return settings.accumulation * (1 if splits_batch else settings.ranks)
 
 

@@ -26,6 +26,8 @@ from shardbench.experiment.values import (
 Job = Annotated[Literal["train", "checkpoint", "resume", "probe"], spelled()]
 DeepSpeedWriter = Literal["torch", "mock", "python", "fast", "gds", "decoupled"]
 DEEPSPEED_WRITERS = get_args(DeepSpeedWriter)
+SPLIT_THE_BATCH = ("deepspeed", "fsdp2")
+"""The engines whose ranks each take their own samples."""
 Scalar = bool | int | float | str
 
 
@@ -144,6 +146,9 @@ class Settings(BaseModel):
     @property
     def uses_nvme(self) -> bool:
         return "nvme" in (self.offload_param, self.offload_optimizer)
+
+    def compiles(self, on_gpu: bool) -> bool:
+        return self.tuned and on_gpu if self.compile is None else self.compile
 
     @property
     def exact(self) -> bool:

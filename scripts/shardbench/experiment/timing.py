@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from shardbench.experiment import costs, footprint
 from shardbench.experiment.footprint import Room
-from shardbench.experiment.settings import Job, Settings
+from shardbench.experiment.settings import SPLIT_THE_BATCH, Job, Settings
 
-# From the reference runs at 24 x 2048 alone, so that the other shapes test them.
+# From the reference runs at 24 x 2048, but for Mobius's host, which has a fused Adam's rate.
 _OF_MATMUL = {"compiled": 0.81, "tuned": 0.74, "stock": 0.70}
 _UPDATE_BYTES = {True: 73, False: 137}  # of a GPU's memory traffic for a parameter, by `tuned`
 _PASS_BYTES = 23  # the same, to gather a weight and add up its gradient
@@ -82,22 +82,17 @@ def _over(*pairs: tuple[float, float | None]) -> float | None:
     return sum(amount / rate for amount, rate in pairs if rate)
 
 
-def network_seconds(settings: Settings, rates: Rates) -> float | None:
-    moved = traffic(settings, rates.room)
-    return _over((moved.gathered, rates.gather), (moved.reduced, rates.reduce))
-
-
 def _compute_seconds(settings: Settings, rates: Rates, streamed: float) -> float:
     """`streamed` is the share of blocks that Mobius recomputes by itself."""
     shape, on_gpu = settings.model, rates.room.device == "cuda"
-    compiled = settings.tuned and on_gpu if settings.compile is None else settings.compile
+    compiled = settings.compiles(on_gpu)
     kind = "compiled" if compiled else "tuned" if settings.tuned else "stock"
     flops = costs.flops_per_token(shape, settings.seq_len, settings.task)
     again = max(settings.recompute, streamed)
     flops += int(again * costs.block_flops(shape, settings.seq_len))
     passes, ranks = footprint.micro_batches(settings), settings.ranks
     busy = flops * settings.tokens_per_step / ranks / (_OF_MATMUL[kind] * rates.matmul)
-    own = 1 if settings.engine in ("deepspeed", "fsdp2") else 1 / ranks
+    own = 1 if settings.engine in SPLIT_THE_BATCH else 1 / ranks
     busy += passes * own * costs.parameters(shape, settings.task) * _PASS_BYTES / rates.memory
     stock = settings.engine == "deepspeed" and settings.zero_stage == 3 and not settings.tuned
     each = _BLOCK_SECONDS["stock ZeRO-3" if stock else "compiled" if compiled else "eager"]
@@ -111,7 +106,7 @@ def step_seconds(settings: Settings, rates: Rates) -> float | None:
     room, moved = rates.room, traffic(settings, rates.room)
     count = costs.parameters(settings.model, settings.task)
     share = count / (settings.ranks if settings.zero_stage else 1)
-    network = network_seconds(settings, rates)
+    network = _over((moved.gathered, rates.gather), (moved.reduced, rates.reduce))
     link = _over((moved.to_device, rates.to_device), (moved.to_host, rates.to_host))
     swapped = footprint.disk_bytes("train", settings.model_copy(update={"checkpoint_every": 0}))
     disk = _over((swapped, rates.disk_write), (swapped, rates.disk_read))
@@ -127,7 +122,7 @@ def step_seconds(settings: Settings, rates: Rates) -> float | None:
         compute = _compute_seconds(settings, rates, streamed) + on_device * (1 - streamed)
         return max(compute + network, link, on_host * streamed)
     compute = _compute_seconds(settings, rates, 0)
-    prefetches = settings.engine in ("deepspeed", "fsdp2") and settings.zero_stage == 3
+    prefetches = settings.engine in SPLIT_THE_BATCH and settings.zero_stage == 3
     passes = max(compute, network) if prefetches else compute + network
     passes = max(passes, link) + _NOT_HIDDEN * min(passes, link)
     if settings.offload_optimizer == "none":

@@ -28,9 +28,7 @@ def precision_of(module: nn.Module) -> str:
 
 
 def compiles(settings: Settings, device: torch.device) -> bool:
-    if settings.compile is None:
-        return settings.tuned and device.type == "cuda"
-    return settings.compile
+    return settings.compiles(device.type == "cuda")
 
 
 def is_flat(settings: Settings) -> bool:

@@ -136,8 +136,18 @@ def along(
     return {name: dict(sorted(line.items())) for name, line in named}
 
 
-def matching(runs: Iterable[Row], where: Mapping[str, Sequence[Any]]) -> list[Row]:
+def matching(
+    runs: Iterable[Row], studies: Sequence[str], where: Mapping[str, Sequence[Any]]
+) -> list[Row]:
+    """No `studies` means all."""
+    runs = (run for run in runs if not studies or any(name in studies for name in run["studies"]))
     return [run for run in runs if all(run[name] in wanted for name, wanted in where.items())]
+
+
+def label_by_run(studies: Mapping[str, list[Cell]]) -> dict[str, str]:
+    """As the first study that has the run names it."""
+    found = (cell for own in reversed(list(studies.values())) for cell in own)
+    return {run["run_id"]: cell.label for cell in found for run in cell.runs}
 
 
 def hardware(runs: Iterable[Row]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardbench.errors import InputError
 from shardbench.experiment.labels import number, size
 from shardbench.report import noise, samples
-from shardbench.report.cells import HARDWARE, Cell, cells
+from shardbench.report.cells import HARDWARE, Cell, cells, label_by_run
 from shardbench.report.samples import Samples
 from shardbench.report.tables import Row, Tables
 
@@ -48,14 +48,9 @@ def compare(first: Tables, second: Tables, tolerance: float) -> Comparison:
     count = sum(n in new and not m.exact for _, _, old, new in measured for n, m in old.items())
     confidence = 1 - 0.05 / max(1, count)
     rows: list[tuple[str, ...]] = []
-    labels = {
-        run["run_id"]: f"{study}: {cell.label}"
-        for study, runs in reversed(first.studies().items())
-        for cell in cells(runs)
-        for run in cell.runs
-    }
+    labels = label_by_run({study: cells(runs) for study, runs in first.studies().items()})
     for a, b, old, new in measured:
-        label = labels[a.example["run_id"]]
+        label = f"{a.example['study']}: {labels[a.example['run_id']]}"
         if a.faults or b.faults:
             change = len(b.ok) / len(b.runs) - len(a.ok) / len(a.runs)
             verdict = REGRESSION if change < 0 else "better" if change > 0 else ""
@@ -101,7 +96,7 @@ def _measures(cell: Cell, tables: Tables) -> dict[str, Measure]:
     for kind in ("stall", "durable", "load"):
         found[f"{kind}, s"] = Measure(samples.saves(cell, tables, f"{kind}_seconds"))
     for link, sizes in samples.links(cell, tables).items():
-        unit, factor = ("TFLOP/s", 1e-12) if link == "matmul" else ("GB/s", 1e-9)
+        unit, factor = samples.unit_of(link)
         name = f"{link} of {size(max(sizes))}, {unit}"
         found[name] = Measure(samples.scaled(sizes[max(sizes)], factor), True)
     return {name: measure for name, measure in found.items() if any(measure.samples)}

@@ -88,7 +88,7 @@ def _links(cells: list[Cell], tables: Tables) -> Iterator[str]:
     for cell in [cell for cell in cells if cell.ok][:_MOST_WORKLOADS]:
         parts = []
         for link, sizes in samples.links(cell, tables).items():
-            unit, size = ("TFLOP/s", 1e12) if link == "matmul" else ("GB/s", 1e9)
+            unit, factor = samples.unit_of(link)
             best = max(samples.median(own) or 0 for own in sizes.values())
-            parts.append(f"{link} {number(best / size)} {unit}")
+            parts.append(f"{link} {number(best * factor)} {unit}")
         yield f"{cell.label}: " * (len(cells) > 1) + f"At their best size, {', '.join(parts)}"

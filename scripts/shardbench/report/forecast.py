@@ -22,6 +22,7 @@ from shardbench.experiment.shapes import Shape
 from shardbench.experiment.timing import Rates
 from shardbench.records.layout import RESULTS
 from shardbench.report import ceilings, tables
+from shardbench.report.cells import hardware
 from shardbench.report.tables import Row, Tables
 
 _PLACEMENT = ("precision", "label", "nodes", "ranks_per_node", "checkpoint_dir")
@@ -67,7 +68,7 @@ def rates_of(probes: Tables, run: Row) -> Rates | None:
     if (matmul := ceilings.matmul(probes, run)) is None:
         return None
     return Rates(
-        name=run["device_name"] or f"CPU: {run['cpu_name']}",
+        name=hardware([run]),
         room=room_of(run),
         cores=run["threads_per_rank"],
         matmul=matmul,

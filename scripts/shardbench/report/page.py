@@ -9,7 +9,7 @@ import jinja2
 
 from shardbench.experiment.labels import number
 from shardbench.report import findings
-from shardbench.report.cells import cells
+from shardbench.report.cells import cells, label_by_run
 from shardbench.report.tables import Row, Tables
 
 _COLUMNS = [  # heading, column, unit
@@ -46,12 +46,6 @@ class Picture(NamedTuple):
 
 def render(name: str, tables: Tables, pictures: list[Picture]) -> str:
     studies = {study: cells(runs) for study, runs in tables.studies().items()}
-    labels = {
-        run["run_id"]: cell.label
-        for found in reversed(studies.values())
-        for cell in found
-        for run in cell.runs
-    }
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(source).render(
@@ -62,7 +56,7 @@ def render(name: str, tables: Tables, pictures: list[Picture]) -> str:
         },
         pictures=pictures,
         runs=tables.runs,
-        labels=labels,
+        labels=label_by_run(studies),
         columns=[c for c in _COLUMNS if any(run[c[1]] is not None for run in tables.runs)],
         failures=[run for run in tables.runs if run["status"] != "ok"],
         provenance=_provenance(tables.runs),

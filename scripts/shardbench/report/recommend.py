@@ -8,6 +8,7 @@ from typing import Any
 
 from shardbench.errors import InputError
 from shardbench.experiment.labels import number, size
+from shardbench.experiment.settings import SPLIT_THE_BATCH
 from shardbench.report import ds_config, goodput, projection, ranking
 from shardbench.report.cells import Cell, cells, hardware, matching
 from shardbench.report.ranking import Entry
@@ -36,8 +37,8 @@ class Question:
 
 
 def answer(tables: Tables, asked: Question) -> str:
-    runs = [run for run in matching(tables.runs, asked.where) if run["job"] == "train"]
-    found = cells([r for r in runs if not asked.studies or {*r["studies"]} & {*asked.studies}])
+    runs = matching(tables.runs, asked.studies, asked.where)
+    found = cells([run for run in runs if run["job"] == "train"])
     reasons = [_why_not(cell, asked) for cell in found]
     excluded = "; ".join(f"{reasons.count(r):,} {r}" for r in dict.fromkeys(reasons) if r)
     eligible = [cell for cell, reason in zip(found, reasons, strict=True) if not reason]
@@ -157,7 +158,7 @@ def _project(
     best: Entry, saves: list[tuple[Cell, goodput.Costs]], tables: Tables, asked: Question
 ) -> Iterator[str]:
     run = best.cell.example
-    if run["engine"] not in ("deepspeed", "fsdp2"):
+    if run["engine"] not in SPLIT_THE_BATCH:
         yield f"  No projection: {run['engine']} does not split the batch between ranks"
         return
     if (network := projection.network_of(tables, run, asked.network)) is None:

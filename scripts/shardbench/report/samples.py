@@ -88,3 +88,8 @@ def links(cell: Cell, tables: Tables) -> dict[str, dict[float, Samples]]:
             own = sizes.setdefault(row["size_bytes"], [[] for _ in cell.ok])[index]
             own.append(row["bytes_per_second"] or row["flops_per_second"])
     return found
+
+
+def unit_of(link: str) -> tuple[str, float]:
+    """Its name, and the factor that turns a sample of `links` into it."""
+    return ("TFLOP/s", 1e-12) if link == "matmul" else ("GB/s", 1e-9)

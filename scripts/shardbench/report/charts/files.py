@@ -63,12 +63,13 @@ def escape(text: str) -> str:
 
 
 def as_latex(chart: base.Chart) -> str:
-    headings, *rows = (" & ".join(map(escape, row)) + r" \\" for row in chart.table())
+    table = chart.table()
+    headings, *rows = (" & ".join(map(escape, row)) + r" \\" for row in table)
     caption = ". ".join(filter(None, (chart.title, *chart.remarks())))
     lines = [
         f"% {escape(caption)}",
         r"% Needs \usepackage{booktabs} and \usepackage[T1]{fontenc}.",
-        rf"\begin{{tabular}}{{l{'r' * (len(chart.table()[0]) - 1)}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}",
         r"\toprule",
         headings,
         r"\midrule",

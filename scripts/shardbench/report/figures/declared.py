@@ -58,10 +58,7 @@ def unit(column: str) -> tuple[str, float]:
 
 
 def declared(figure: DeclaredFigure, tables: Tables) -> Chart | None:
-    runs = [
-        run for run in tables.runs if not figure.studies or {*run["studies"]} & {*figure.studies}
-    ]
-    runs = matching(runs, figure.where)
+    runs = matching(tables.runs, figure.studies, figure.where)
     jobs = {run["job"] for run in runs if run[figure.y] is not None}
     found = cells([run for run in runs if run["job"] in jobs] or runs)
     return chart(figure, found, tables) if found else None
