@@ -2,11 +2,14 @@
 
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+from shardbench.mobius import Mobius
 from support import data, hooks, mobius, plain, ranks
 from support.experiments import ROOT
 from support.ranks import measure
@@ -47,7 +50,8 @@ def test_each_weight_crosses_once_in_each_pass_and_the_timeline_shows_it():
     assert not plan_of(result)["offloads_inputs"]
     streamed = row["bytes_to_host"]
     assert 0.7 * 4 * row["parameters"] < streamed < 1.02 * 4 * row["parameters"]
-    assert 1.7 * streamed < row["bytes_to_device"] <= 2 * streamed
+    # The last layers cross only once, if there is room to keep them between the passes.
+    assert 1.5 * streamed < row["bytes_to_device"] < 2 * streamed
     assert 0 < row["stalled_seconds"] < row["step_seconds_p75"]
     assert row["predicted_step_seconds"] > 0
     assert row["recomputed_share"] >= 0.8
@@ -150,6 +154,23 @@ def test_recomputation_draws_the_same_dropout():
 def test_ones_own_loop_resumes_exactly():
     whole = ranks.call(mobius.train, 8, 400_000, 0, 0.3, 3, 3, ranks=2)[0][0]
     assert ranks.call(mobius.train, 8, 400_000, 0, 0.3, ranks=2)[0][0] == whole[3:]
+
+
+def test_weights_fetched_for_the_next_step_give_way_to_a_loaded_save():
+    ((fetched, first, again),) = ranks.call(mobius.go_back, 400_000)
+    assert fetched
+    assert again == first
+
+
+def test_a_sparse_gradient_is_taken_as_a_dense_one():
+    def losses(sparse):
+        torch.manual_seed(0)
+        batches = [(torch.arange(4), torch.ones(4, 1))] * 2
+        engine = Mobius([nn.Embedding(9, 3, sparse=sparse), mobius.Last(3, 1)], batches)
+        with closing(engine):
+            return [engine.step(batches, lr=0.1).item() for _ in range(3)]
+
+    assert losses(True) == losses(False)
 
 
 def test_the_manuals_example_learns():

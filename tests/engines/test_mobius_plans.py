@@ -1,7 +1,7 @@
 """The partition and the order of devices."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from unittest import mock
 
@@ -10,7 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.engines.mobius import mapping, search
-from shardbench.engines.mobius.schedule import Layer, Plan, Problem, predict, step_seconds, visits
+from shardbench.engines.mobius.lookahead import turns
+from shardbench.engines.mobius.schedule import (
+    Layer,
+    Plan,
+    Problem,
+    predict,
+    step_seconds,
+    visits,
+    with_lookahead,
+)
+from shardbench.engines.mobius.slabs import Group
 
 
 def layer(seconds=1.0, weights=0, activations=0):
@@ -56,6 +66,44 @@ def test_a_plan_fits_and_spare_memory_never_costs_time(problem):
     else:
         assert all(visit.room >= 0 for visit in visits(problem, plan))
         assert step_seconds(problem, plan) <= brute_force(problem)
+
+
+@dataclass(eq=False)
+class FakeSlab:
+    group: Group
+    streamed_bytes: int
+    resident: bool
+
+
+@given(PROBLEMS, st.data())
+def test_what_is_fetched_ahead_always_fits_and_is_never_stale(problem, data):
+    count = len(problem.layers)
+    cuts = data.draw(st.sets(st.integers(1, count - 1), min_size=problem.devices - 1))
+    plan = Plan(tuple(sorted(cuts)), *data.draw(st.tuples(*[st.integers(0, count)] * 2)))
+    short = min(0, *(visit.room for visit in visits(problem, plan)))
+    everyones = visits(replace(problem, memory=problem.memory - short), plan)
+    made = [
+        FakeSlab(Group((n,), True, []), own.weights * (n >= plan.resident), n < plan.resident)
+        for n, own in enumerate(problem.layers)
+    ]
+    slabs = {n: made[stage.start : stage.stop] for n, stage in enumerate(plan.stages(count))}
+    for device in range(problem.devices):
+        own = [visit for visit in everyones if visit.stage % problem.devices == device]
+        held = set()
+        for visit, turn in [*zip(own, turns(with_lookahead(own), slabs, True), strict=True)] * 2:
+            held |= {*turn.own, *turn.ahead}
+            assert sum(slab.streamed_bytes for slab in held - {*turn.own}) <= visit.room
+            held -= {*turn.own} - {*turn.ahead}
+            assert not (visit.backward and held & {*turn.own})  # those are about to be updated
+
+
+def test_the_link_works_ahead_while_resident_stages_compute():
+    # An upload takes 2 s, and a forward visit 1 s. Given room to fetch ahead, the step is still
+    # only its compute: 6 s forward, and 3 s for each stage on the way back.
+    layers, plan = [layer(weights=2)] * 7, Plan(tuple(range(1, 7)), resident=3)
+    problem = Problem(layers, 1, 1, 100, 1.0, False)
+    assert step_seconds(problem, plan) == 6 + 21
+    assert step_seconds(replace(problem, memory=3 * 14 + 6), plan) > 6 + 21
 
 
 def test_schedules_worked_by_hand():

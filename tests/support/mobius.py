@@ -18,6 +18,7 @@ def layers(dropout=0.0, width=96):
     ]
     blocks[6][0].weight = blocks[1][0].weight
     blocks[3].register_buffer("unused", torch.ones(2))
+    blocks[4].register_parameter("unused", nn.Parameter(torch.ones(3)))
     return [nn.Linear(5, width).requires_grad_(False), *blocks, Last(width, 1)]
 
 
@@ -52,3 +53,25 @@ def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None, wid
             engine.save("saves", step + 1)
     engine.close()
     return losses, engine._trainer.layout.plan, own[1][0].weight.detach().clone()
+
+
+def go_back(memory_limit):
+    """Whether weights were fetched ahead after a step, its successor's loss, and that loss again
+    once the same engine has trained on and loaded the step's save."""
+    engine = Mobius(layers(), batches(0), memory_limit=memory_limit)
+    background = engine._trainer._background
+    submit = background.submit
+
+    def submit_and_wait(*arguments):
+        (done := submit(*arguments)).result()
+        return done
+
+    background.submit = submit_and_wait
+    engine.step(batches(0), lr=0.01)
+    engine.save("saves", 1)
+    first = engine.step(batches(1), lr=0.01).item()
+    fetched = any(slab._arrived for slab in engine._trainer.slabs)
+    engine.load("saves")
+    again = engine.step(batches(1), lr=0.01).item()
+    engine.close()
+    return fetched, first, again

@@ -102,7 +102,7 @@ class Background:
                 self._optimizer.apply(there, step)
                 for target, source in zip(chunk.outputs, there.outputs, strict=True):
                     target.copy_(source, non_blocking=True)
-                ends[lane] = link.now()
+                ends[lane] = link.now(awaited=True)
             record.spans.append((lane, name, start, ends[lane]))
         return list(ends.values())
 

@@ -57,6 +57,7 @@ class Gradients:
             if not slab.resident:
                 there = slab.landed[stage]
                 landed = link.copy("download", slab.name, there, gradient, link.now())
+                link.record.bytes["download"] += gradient.nbytes
                 self._leaving.append((gradient, landed))
             if tied:
                 self._tied[slab] = landed

@@ -8,7 +8,6 @@ is done when its call returns.
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,11 +41,11 @@ class Link:
         if remember:
             self.steps.append(self.record)
 
-    def now(self) -> Event:
-        """The present end of this thread's stream."""
+    def now(self, awaited: bool = False) -> Event:
+        """The present end of this thread's stream. If `awaited`, a waiting thread sleeps."""
         if not self._on_gpu:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event = torch.cuda.Event(enable_timing=True, blocking=awaited)
         return torch.cuda.current_stream(self.device).record_event(event)
 
     def stream_waits(self, event: Event) -> None:
@@ -68,21 +67,19 @@ class Link:
             self._streams[lane] = torch.cuda.Stream(self.device, priority=-1)
         return torch.cuda.stream(self._streams[lane])
 
-    @contextlib.contextmanager
-    def span(self, lane: str, name: str) -> Iterator[None]:
-        start = self.now()
-        yield
-        self.record.spans.append((lane, name, start, self.now()))
+    def end_span(self, lane: str, name: str, start: Event, awaited: bool = False) -> Event:
+        end = self.now(awaited)
+        self.record.spans.append((lane, name, start, end))
+        return end
 
     def copy(self, lane: str, name: str, target: Tensor, source: Tensor, *after: Event) -> Event:
         """Starts once the events `after` have passed, and returns the event of its end."""
-        self.record.bytes[lane] += source.nbytes
         with self.beside(lane):
             for event in after:
                 self.stream_waits(event)
-            with self.span(lane, name):
-                target.copy_(source, non_blocking=True)
-            return self.now()
+            start = self.now()
+            target.copy_(source, non_blocking=True)
+            return self.end_span(lane, name, start, awaited=lane == "download")
 
     def seconds(self, event: Event) -> float:
         """Since the link was made. The device must have passed the event."""

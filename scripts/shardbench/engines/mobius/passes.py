@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from shardbench.engines.mobius import schedule
 from shardbench.engines.mobius.exchange import Exchange
 from shardbench.engines.mobius.link import Link
+from shardbench.engines.mobius.lookahead import Turn, turns
 from shardbench.engines.mobius.planning import Layout
-from shardbench.engines.mobius.schedule import Visit
 from shardbench.engines.mobius.slabs import Slab
 from shardbench.engines.protocol import Batch, Mark
 from shardbench.models import saved
@@ -29,35 +29,32 @@ class Passes:
         self._last = len(self._stages) - 1
         self._exchange = Exchange(layout, rank, link.device)
         everyones = schedule.visits(layout.problem, layout.plan)
-        self._visits = [visit for visit in everyones if layout.rank_of(visit.stage) == rank]
-        self._slabs: dict[int, list[Slab]] = {visit.stage: [] for visit in self._visits}
+        visits = schedule.with_lookahead([v for v in everyones if layout.rank_of(v.stage) == rank])
+        by_stage: dict[int, list[Slab]] = {visit.stage: [] for visit in visits}
         for slab in slabs:
-            for stage in self._slabs.keys() & layout.stages_of(slab.group):
-                self._slabs[stage].append(slab)
+            for stage in by_stage.keys() & layout.stages_of(slab.group):
+                by_stage[stage].append(slab)
+        self._training = turns(visits, by_stage, not layout.problem.waits_for_norm)
+        forward = [visit for visit in visits if not visit.backward or visit.stage == self._last]
+        self._evaluation = turns(forward, by_stage, False)
 
-    def _each(self, visits: list[Visit]) -> Iterator[Visit]:
-        """Yields each with its weights on the device, and the next one's on their way."""
-        for visit, following in zip(visits, [*visits[1:], None], strict=True):
-            own, name = self._slabs[visit.stage], f"stage {visit.stage}"
-            coming = self._slabs[following.stage] if following else []
-            with self._link.span("stall", name):
-                for slab in own:
-                    slab.allocate()
-                    slab.send(wait=True)
-                for slab in own:
-                    slab.bind()
-            room = visit.room
-            for slab in coming:
-                if (room := room - slab.missing_bytes) >= 0:
-                    slab.allocate()
-                    slab.send(wait=False)
-            with self._link.span(
-                "compute", f"{name} {'backward' if visit.backward else 'forward'}"
-            ):
-                yield visit
+    def _each(self, turns: list[Turn]) -> Iterator[Turn]:
+        """Yields each with its weights on the device, and later ones' on their way."""
+        link = self._link
+        clock = link.now()
+        for turn in turns:
+            name = f"stage {turn.visit.stage}"
+            for slab in turn.own:
+                slab.bind()
+            clock = link.end_span("stall", name, clock)
+            for slab in turn.ahead:
+                slab.fetch()
+            yield turn
+            name += " backward" if turn.visit.backward else " forward"
+            clock = link.end_span("compute", name, clock)
             self._exchange.end_visit()
-            for slab in own:
-                if slab not in coming:
+            for slab in turn.own:
+                if slab not in turn.ahead:
                     slab.release()
         self._exchange.end_visit()
 
@@ -76,9 +73,7 @@ class Passes:
     def evaluate(self, batches: Sequence[Batch]) -> list[Tensor]:
         """What the last layer returns, on the rank that has it."""
         results = []
-        for visit in self._each(
-            [v for v in self._visits if not v.backward or v.stage == self._last]
-        ):
+        for visit, _, _ in self._each(self._evaluation):
             for batch in batches:
                 output = self._run(visit.stage, self._input(visit.stage, batch), batch)
                 if visit.stage == self._last:
@@ -93,14 +88,14 @@ class Passes:
         """Returns the losses, on the rank that has the last layer."""
         stash: dict[int, list[Any]] = {}
         losses: list[Tensor] = []
-        for visit in self._each(self._visits):
+        for visit, own, _ in self._each(self._training):
             stage = visit.stage
             if not visit.backward:
                 stash[stage] = [self._forward(stage, batch) for batch in batches]
                 mark("forward")
                 continue
-            trained = [slab for slab in self._slabs[stage] if slab.group.trained]
-            gradients = {slab: slab.start_gradient() for slab in trained}
+            trained = [slab for slab in own if slab.group.trained]
+            gradients: dict[Slab, Tensor] = {}
             for batch in batches:
                 if stage == self._last:
                     inputs, output = self._with_graph(stage, self._input(stage, batch), batch)
@@ -116,6 +111,7 @@ class Passes:
                     back = torch.zeros_like(inputs) if inputs.grad is None else inputs.grad
                     self._exchange.send(back, stage - 1)
                 del inputs, output, seed
+                gradients = gradients or {s: s.join_gradients(len(batches) > 1) for s in trained}
                 mark("backward")
             for slab in trained:
                 slab.end_gradient()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 
@@ -64,7 +64,7 @@ class Visit(NamedTuple):
     """For each micro-batch."""
     upload: int
     room: float
-    """What is left for the next visit's weights. Negative if the visit does not fit."""
+    """What is left for later visits' weights. Negative if the visit does not fit."""
 
 
 def visits(problem: Problem, plan: Plan) -> list[Visit]:
@@ -73,32 +73,51 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     # What arrives for a visit, and what it and the one before have yet to hand on.
     passing = (2 if count == 1 else 3) * micro * max(layer.output for layer in layers)
     fixed = [passing] * count
+    stashed = [0] * count  # for the backward pass: it grows on the way up, and shrinks again
     forward, backward = [], []
     for index, stage in enumerate(stages):
         own, last = layers[stage.start : stage.stop], stage.stop == len(layers)
         resident = own[: max(0, plan.resident - stage.start)]
         staying = sum(layer.weights - layer.shared for layer in resident)
         weights = sum(layer.weights for layer in own)
-        held = staying * (1 + problem.waits_for_norm) + sum(layer.state for layer in resident)
+        device = index % count
+        fixed[device] += staying * (1 + problem.waits_for_norm) + sum(x.state for x in resident)
         activations = sum(layer.activations for layer in own)
         keeps = plan.keeps(stage, len(layers)) and not last
         if keeps:
-            held += micro * (activations + own[-1].output)
+            stashed[device] += micro * (activations + own[-1].output)
         elif stage.start and not last and not plan.offloads_inputs:
-            held += micro * layers[stage.start - 1].output
-        fixed[index % count] += held
+            stashed[device] += micro * layers[stage.start - 1].output
         upload, there = weights - staying, sum(layer.forward for layer in own)
-        need = upload + max(layer.temporaries for layer in own)
+        temporaries = max(layer.temporaries for layer in own)
+        need = stashed[device] + upload + temporaries
         if not last:
             forward.append((index, False, there, upload, need + max(x.activations for x in own)))
         after = stages[index + count] if index + count < len(stages) else range(0)
         gradients = weights + sum(layers[n].weights for n in after)  # those are still leaving
+        # Once a micro-batch is done, each layer's gradients are copied into one vector.
+        gradients += max(0, max(layer.weights for layer in own) - activations - temporaries)
         back = sum(layer.backward for layer in own) + there * (not keeps)
         backward.append((index, True, back, upload, need + gradients + activations * (not keeps)))
     return [
         Visit(index, back, seconds, upload, problem.memory - fixed[index % count] - need)
         for index, back, seconds, upload, need in (*forward, *reversed(backward))
     ]
+
+
+def with_lookahead(own: Sequence[Visit]) -> list[Visit]:
+    """One device's visits, each with only the room that it can fill: what it fetches must also fit
+    beside every visit up to the one that needs it, be that in the next step."""
+    result = list(own)
+    for index in range(1, len(own)):
+        if own[index].stage == own[index - 1].stage:  # its weights stay
+            result[index] = own[index]._replace(upload=0)
+    most = math.inf
+    for index in [*reversed(range(len(own)))] * 2:
+        if result[index].room > most:
+            result[index] = result[index]._replace(room=most)
+        most = result[index].room + result[index].upload
+    return result
 
 
 class Prediction(NamedTuple):
@@ -116,22 +135,30 @@ def predict(problem: Problem, plan: Plan) -> Prediction:
     order = visits(problem, plan)
     if any(visit.room < 0 for visit in order):
         return Prediction(math.inf, 0.0)
+    count, bandwidth = problem.devices, problem.bandwidth
+    turns = [with_lookahead([v for v in order if v.stage % count == n]) for n in range(count)]
+    fetched = [_head_start(problem, own) for own in turns]  # bytes, of visits to come
+    coming, free = [iter(own) for own in turns], [0.0] * count
     arrived = [0.0] * problem.micro_batches
-    before: dict[int, tuple[Visit, float, float]] = {}  # each device's last visit, start and end
     spans: dict[int, tuple[float, float]] = {}  # each stage's first start and last end
-    for visit in order:
-        device, late, free = visit.stage % problem.devices, visit.upload, 0.0
-        if device in before:
-            previous, start, free = before[device]
-            early = min(previous.room, problem.bandwidth * (free - start))
-            late = 0 if previous.stage == visit.stage else max(0, late - int(early))
-        clock = free + late / problem.bandwidth
-        start = max(clock, arrived[0])
+    for device in (visit.stage % count for visit in order):
+        visit = next(coming[device])
+        late = max(0.0, visit.upload - fetched[device])
+        start = clock = max(free[device] + late / bandwidth, arrived[0])
         for micro, arrival in enumerate(arrived):
             arrived[micro] = clock = max(clock, arrival) + visit.seconds
-        before[device] = visit, start, clock
+        left = fetched[device] + late - visit.upload
+        free[device], fetched[device] = clock, min(visit.room, left + bandwidth * (clock - start))
         spans[visit.stage] = spans.get(visit.stage, (start,))[0], clock
     return _with_updates(problem, plan, order, spans)
+
+
+def _head_start(problem: Problem, own: list[Visit]) -> float:
+    """What a device fetches for the next step while it ends this one on resident stages."""
+    if problem.waits_for_norm or not own:
+        return 0.0
+    idle = sum(visit.seconds for visit in takewhile(lambda v: not v.upload, reversed(own)))
+    return min(own[-1].room, problem.bandwidth * problem.micro_batches * idle)
 
 
 def _with_updates(

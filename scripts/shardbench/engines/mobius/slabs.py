@@ -74,6 +74,8 @@ class Slab:
         self.updated: Future[list[Event]] | None = None
         self._allocated: Event = None
         self._arrived: Event = None
+        self._bound = False
+        self._padding = self._buffer.new_zeros(ALIGNMENT)
         self.release()
 
     def zeros_like(self, vector: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -103,27 +105,29 @@ class Slab:
         return updated.result() if updated else []
 
     @property
-    def missing_bytes(self) -> int:
-        return 0 if self.resident or self._allocated else self.weights.nbytes
+    def streamed_bytes(self) -> int:
+        return 0 if self.resident else self.group.size * self.weights.itemsize
 
-    def allocate(self) -> None:
-        if not (self.resident or self._allocated):
+    def fetch(self, wait: bool = False) -> None:
+        """Takes room on the device, and starts the upload if (or once) the weights are updated."""
+        if self.resident or self._arrived:
+            return
+        if not self._allocated:
             self._buffer.untyped_storage().resize_(self.weights.nbytes)
             self._allocated = self._link.now()
-
-    def send(self, wait: bool) -> None:
-        """Starts the upload, if there is room for it and (or once) the weights are up to date."""
-        if not self._allocated or self._arrived:
-            return
         if wait or self.updated is None or self.updated.done():
             after = [self._allocated, *self._end_of_update()]
             self._arrived = self._link.copy("upload", self.name, self._buffer, self.weights, *after)
 
     def bind(self) -> None:
-        """After `send`."""
-        if not self.resident:
+        """Its parameters are on the device for all work that is queued from now on."""
+        if not (self.resident or self._bound):
+            self.fetch(wait=True)
             self._link.stream_waits(self._arrived)
             self._point_at(self._away)
+            # Counted for the step that uses it, which need not be the one that fetched it.
+            self._link.record.bytes["upload"] += self.weights.nbytes
+            self._bound = True
 
     def release(self) -> None:
         """The storage shrinks and grows again, so the views that autograd has kept stay right."""
@@ -132,19 +136,25 @@ class Slab:
                 self._link.stream_waits(self._arrived)
             self._point_at(self._home)
             self._buffer.untyped_storage().resize_(0)
-            self._allocated = self._arrived = None
+            self._allocated, self._arrived, self._bound = None, None, False
 
     def _point_at(self, views: list[Tensor]) -> None:
         for parameter, view in zip(self.group.parameters, views, strict=True):
             parameter.data = view
 
-    def start_gradient(self) -> Tensor:
-        """The vector on the device into which the next backward passes add."""
-        gradient = torch.zeros(
-            len(self.weights), dtype=self.weights.dtype, device=self._link.device
-        )
-        for parameter, view in zip(self.group.parameters, self.views(gradient), strict=True):
-            parameter.grad = view
+    def join_gradients(self, more_to_come: bool) -> Tensor:
+        """The parameters' gradients as one vector, into which later backward passes add."""
+        pieces = []
+        for parameter in self.group.parameters:
+            own = parameter.grad
+            pieces.append((torch.zeros_like(parameter) if own is None else own.to_dense()).ravel())
+            if padding := -parameter.numel() % ALIGNMENT:
+                pieces.append(self._padding[:padding])
+        gradient = torch.cat(pieces)
+        self.end_gradient()
+        if more_to_come:
+            for parameter, view in zip(self.group.parameters, self.views(gradient), strict=True):
+                parameter.grad = view
         return gradient
 
     def end_gradient(self) -> None:

@@ -115,7 +115,9 @@ class Trainer:
         scale = self.scale.value
         self.link.begin(remember=True)
         self.gradients.begin(lr)
-        losses = self._passes.train(batches, scale, self.gradients.finished, mark)
+        # Autograd's own thread would have to be woken, and waited for, in every visit.
+        with torch.autograd.set_multithreading_enabled(False):
+            losses = self._passes.train(batches, scale, self.gradients.finished, mark)
         applied = self.gradients.end()
         loss = (
             torch.stack(losses).float().mean()
@@ -138,8 +140,10 @@ class Trainer:
         return results
 
     def synchronize(self) -> None:
+        """Also lets go of weights that were fetched for the next step, as they may now change."""
         for slab in self.slabs:
             slab.settle()
+            slab.release()
         self.link.host_waits(self.link.now())
 
     def traffic(self, last: int) -> dict[str, Any]:
