@@ -45,13 +45,19 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remembered(kind: str, key: object, compute: Callable[[], object]) -> Any:
-    """A JSON value that is slow to compute, from the user's cache if it is there."""
+    """A JSON value that is slow to compute, from the user's cache if it is there. Of processes
+    that compute it at once, all get the value of the first to finish."""
     path = user_cache(kind) / f"{digest_value(key)}.json"
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     value = compute()
-    with suppress(OSError):
-        write_text(path, json.dumps(value))
+    with suppress(OSError), atomic(path) as temporary:
+        temporary.write_text(json.dumps(value), encoding="utf-8")
+        with suppress(OSError):  # unlike a rename, it never replaces
+            os.link(temporary, path)
+        with suppress(OSError, ValueError):  # else the rename puts ours over a damaged file
+            value = json.loads(path.read_bytes())
+            temporary.write_text(json.dumps(value), encoding="utf-8")
     return value
 
 
