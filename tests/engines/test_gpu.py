@@ -97,7 +97,8 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
         allowed = torch.cuda.memory_allocated() / 0.97 + (368 << 20)
         return mobius.train(steps, int(allowed), clip, width=2048, **options)
 
-    first, *again = (train(20)[0] for _ in range(3))
+    (first, *again), plans, _ = zip(*(train(20) for _ in range(3)), strict=True)
+    assert len(set(plans)) == 1
     assert again == [first, first]
     expected, _ = mobius.plain(20, clip, width=2048, device="cuda")
     assert first == pytest.approx(expected, abs=1e-5)

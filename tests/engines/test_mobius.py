@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,19 @@ def test_ones_own_layers_with_frozen_and_tied_weights(limit, count):
         assert losses == pytest.approx(expected, abs=1e-5)
         assert (plan.resident == 11) == (limit is None)
     assert any(torch.allclose(weight, model[1][0].weight, atol=1e-5) for *_, weight in results)
+
+
+@pytest.mark.parametrize("clip", [0, 0.3])
+def test_resident_weights_that_are_cast_for_each_visit_equal_streamed_ones(clip):
+    train = partial(mobius.train, clip=clip, dtype=torch.bfloat16)
+    ((expected, lean, _),) = ranks.call(train, 6, 150_000)
+    ((losses, roomy, weight),) = ranks.call(partial(train, save_at=3), 6, None)
+    assert (lean.resident < 3, roomy.resident) == (True, 11)
+    assert losses == expected
+    ((resumed, _, after),) = ranks.call(train, 6, None)
+    assert resumed == losses[3:]
+    assert weight.dtype == torch.bfloat16
+    assert torch.equal(after, weight)
 
 
 def test_recomputation_draws_the_same_dropout():

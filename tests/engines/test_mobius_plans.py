@@ -106,6 +106,14 @@ def test_the_link_works_ahead_while_resident_stages_compute():
     assert step_seconds(replace(problem, memory=3 * 14 + 6), plan) > 6 + 21
 
 
+def test_long_stages_below_short_ones_make_room_for_more_resident_layers():
+    block = Layer(2.0, 4.0, 150, 0, 900, 25.0, 40, 650, 200, cast=150)
+    problem = Problem([block] * 32, 1, 1, 10_650, 30.0, False)
+    plan = search.best_plan(problem)
+    assert plan.resident > search.best_plan(problem, uniform=True).resident
+    assert len(plan.stages(32)[0]) > len(plan.stages(32)[-2])
+
+
 def test_schedules_worked_by_hand():
     # GPipe's (micro-batches + stages - 1) x (forward + backward), less the last stage's head start.
     pipeline = Problem([layer()] * 2, 2, 4, math.inf, 1.0, False)

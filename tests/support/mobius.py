@@ -8,7 +8,7 @@ from shardbench.mobius import Mobius
 
 class Last(nn.Linear):
     def forward(self, hidden, targets):
-        return nn.functional.mse_loss(super().forward(hidden), targets)
+        return nn.functional.mse_loss(super().forward(hidden).float(), targets)
 
 
 def layers(dropout=0.0, width=96):
@@ -42,10 +42,10 @@ def plain(steps, clip=0.0, dropout=0.0, count=3, width=96, device="cpu"):
     return losses, model
 
 
-def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None, width=96):
+def train(steps, memory_limit, clip=0.0, dropout=0.0, count=3, save_at=None, width=96, **options):
     """Goes on from a save if there is one. Returns the losses, the plan and the first block."""
     own = layers(dropout, width)
-    engine = Mobius(own, batches(0, count), memory_limit=memory_limit, clip=clip)
+    engine = Mobius(own, batches(0, count), memory_limit=memory_limit, clip=clip, **options)
     losses = []
     for step in range((engine.load("saves") or {"step": 0})["step"], steps):
         losses.append(engine.step(batches(step, count), lr=0.288 / width).item())

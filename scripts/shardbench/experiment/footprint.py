@@ -109,6 +109,12 @@ def _mobius_state(settings: Settings) -> float:
     return _count(settings) * (weight + optimizer + 4 * (weight == 4)) / settings.ranks
 
 
+def _mobius_resident(settings: Settings) -> float:
+    """The same, on the device. There, 16-bit weights are made from their master for each visit."""
+    weight, optimizer = costs.bytes_per_parameter(settings)
+    return _count(settings) * (optimizer + weight * (weight == 4)) / settings.ranks
+
+
 def _mobius_working(settings: Settings) -> float:
     lean = settings.model_copy(update={"recompute": True})
     inputs = (micro_batches(settings) - 1) * _kept_by_blocks(lean) / settings.ranks
@@ -121,14 +127,14 @@ def resident_share(settings: Settings, room: Room) -> float:
     if (size := room.on_device(settings)) is None:
         return 1.0
     spare = _MOBIUS_SHARE * size - _MOBIUS_RESERVE - _mobius_working(settings)
-    return max(0.0, min(1.0, spare / _mobius_state(settings)))
+    return max(0.0, min(1.0, spare / _mobius_resident(settings)))
 
 
 def device_bytes(settings: Settings, room: Room) -> int:
     """A rank's peak."""
     if settings.engine == "mobius":
         kept = micro_batches(settings) * _kept_by_blocks(settings) / settings.ranks
-        wanted = _mobius_state(settings) + _mobius_working(settings) + kept
+        wanted = _mobius_resident(settings) + _mobius_working(settings) + kept
         size = room.on_device(settings)
         return int(min(wanted, _MOBIUS_SHARE * size - _MOBIUS_RESERVE) if size else wanted)
     in_passes, in_update = _engine_bytes(settings, room)
@@ -179,7 +185,8 @@ def least_bytes(settings: Settings, room: Room) -> tuple[int, int]:
         return 0, 0
     if settings.engine == "mobius":
         spared = room.on_device(settings) or (0 if room.device == "cpu" else float("inf"))
-        return 0, int(per_node * max(0, count * (weight + optimizer) / settings.ranks - spared))
+        on_host = max(0, 1 - spared / _mobius_resident(settings))
+        return 0, int(per_node * on_host * count * (weight + optimizer) / settings.ranks)
     gradients = count * weight / (settings.ranks if settings.zero_stage >= 2 else 1)
     gradients *= settings.offload_optimizer == "none" or settings.zero_stage < 2
     device = costs.state_bytes_per_device(count, settings) - gradients

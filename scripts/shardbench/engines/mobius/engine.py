@@ -92,7 +92,8 @@ class MobiusEngine:
         trainer.synchronize()
         yield "the loss scale", trainer.scale.state
         for slab in trainer.slabs:
-            yield f"weights of {slab.name}", slab.weights
+            if not slab.is_cast:
+                yield f"weights of {slab.name}", slab.weights
             yield f"fp32 weights of {slab.name}", slab.master
             for key, value in trainer.optimizer.state[slab.master].items():
                 yield f"{key} of {slab.name}", value

@@ -109,7 +109,8 @@ class Gradients:
             self._announced = True
             for function in self.before_update:
                 function()
-        work = self._optimizer.next_step(slab.master, gradient, slab.weights, self._lr, factor)
+        weights = gradient if slab.is_cast else slab.weights  # there they are not needed
+        work = self._optimizer.next_step(slab.master, gradient, weights, self._lr, factor)
         if slab.resident:
             self._optimizer.apply(*work)
         else:

@@ -47,8 +47,9 @@ class Passes:
             for slab in turn.own:
                 slab.bind()
             clock = link.end_span("stall", name, clock)
+            in_order = True  # or one that waits for its room would hold up those needed sooner
             for slab in turn.ahead:
-                slab.fetch()
+                in_order = slab.fetch(send=in_order) and in_order
             yield turn
             name += " backward" if turn.visit.backward else " forward"
             clock = link.end_span("compute", name, clock)

@@ -77,6 +77,7 @@ class Profiler:
                     state=alone * optimizer.state_bytes(self._dtype),
                     update=sum(g.size for g in own if g.trained and g.layers[0] == number) / rate,
                     output=hidden.nbytes,
+                    cast=size * alone * (self._dtype != torch.float32),
                     **measured,
                 )
             )

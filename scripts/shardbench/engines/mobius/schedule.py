@@ -22,6 +22,8 @@ class Layer(NamedTuple):
     output: int
     activations: int
     temporaries: int
+    cast: int = 0
+    """Of `weights`, those that a resident layer makes from their master for each visit."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
         staying = sum(layer.weights - layer.shared for layer in resident)
         weights = sum(layer.weights for layer in own)
         device = index % count
-        fixed[device] += staying * (1 + problem.waits_for_norm) + sum(x.state for x in resident)
+        cast = sum(layer.cast for layer in resident)
+        fixed[device] += staying * (1 + problem.waits_for_norm) - cast
+        fixed[device] += sum(layer.state for layer in resident)
         activations = sum(layer.activations for layer in own)
         keeps = plan.keeps(stage, len(layers)) and not last
         if keeps:
@@ -90,7 +94,7 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
             stashed[device] += micro * layers[stage.start - 1].output
         upload, there = weights - staying, sum(layer.forward for layer in own)
         temporaries = max(layer.temporaries for layer in own)
-        need = stashed[device] + upload + temporaries
+        need = stashed[device] + upload + cast + temporaries
         if not last:
             forward.append((index, False, there, upload, need + max(x.activations for x in own)))
         after = stages[index + count] if index + count < len(stages) else range(0)
@@ -107,15 +111,17 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
 
 def with_lookahead(own: Sequence[Visit]) -> list[Visit]:
     """One device's visits, each with only the room that it can fill: what it fetches must also fit
-    beside every visit up to the one that needs it, be that in the next step."""
+    beside every visit up to the one that needs it, be that in the next step. Beyond the next
+    visit it fills half at most, or the allocator keeps stopping the device to close gaps."""
     result = list(own)
     for index in range(1, len(own)):
         if own[index].stage == own[index - 1].stage:  # its weights stay
             result[index] = own[index]._replace(upload=0)
     most = math.inf
     for index in [*reversed(range(len(own)))] * 2:
-        if result[index].room > most:
-            result[index] = result[index]._replace(room=most)
+        useful = min(most, max(own[index].room / 2, result[(index + 1) % len(own)].upload))
+        if result[index].room > useful:
+            result[index] = result[index]._replace(room=useful)
         most = result[index].room + result[index].upload
     return result
 

@@ -1,12 +1,13 @@
 """Chooses the stages, and what to spend spare device memory on."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from typing import Any
 
-from shardbench.engines.mobius.schedule import Plan, Problem, step_seconds
+from shardbench.engines.mobius.schedule import Plan, Problem, step_seconds, visits
 
 Cuts = tuple[int, ...]
 _MOST_LAYERS_FOR_ALL_CUTS = 10
@@ -19,13 +20,29 @@ def best_plan(problem: Problem, uniform: bool = False, may_keep: bool = True) ->
     for offloads_inputs in (False, True):
         base = best_cuts(problem, Plan(finest, offloads_inputs=offloads_inputs), uniform)
         if step_seconds(problem, base) < math.inf:
-            spent = _best(problem, _spendings(problem, base, {base.cuts, finest}, may_keep))
+            choices = {base.cuts, finest} | (set() if uniform else {_roomiest(problem, base)})
+            spent = _best(problem, _spendings(problem, base, choices, may_keep))
             return best_cuts(problem, spent, uniform)
     return None
 
 
 def _best(problem: Problem, plans: Iterable[Plan]) -> Plan:
     return min(plans, key=lambda p: (step_seconds(problem, p), -p.resident, len(p.cuts), p.cuts))
+
+
+def _roomiest(problem: Problem, plan: Plan) -> Cuts:
+    """The cuts whose fullest visits leave the most. Long stages stash fewer inputs, and short ones
+    need less while the stash is high."""
+    count = len(problem.layers)
+
+    @cache
+    def fullness(cuts: Cuts) -> tuple[float, ...]:
+        if len(cuts) < problem.devices - 1:
+            return (math.inf,)
+        found = visits(problem, replace(plan, cuts=cuts))
+        return tuple(sorted((-visit.room for visit in found), reverse=True))
+
+    return _descend(tuple(range(1, count)), count, fullness)
 
 
 def _spendings(problem: Problem, base: Plan, cuts: set[Cuts], may_keep: bool) -> Iterator[Plan]:
@@ -55,13 +72,14 @@ def best_cuts(problem: Problem, plan: Plan, uniform: bool = False) -> Plan:
     def seconds(cuts: Cuts) -> float:
         return step_seconds(problem, replace(plan, cuts=cuts)) if len(cuts) >= least else math.inf
 
-    def descend(cuts: Cuts) -> Cuts:
-        while seconds(step := min(_neighbours(cuts, count), key=seconds)) < seconds(cuts):
-            cuts = step
-        return cuts
-
     starts = [plan.cuts, *sorted(even, key=seconds)[:2]]
-    return _best(problem, (replace(plan, cuts=descend(cuts)) for cuts in starts))
+    return _best(problem, (replace(plan, cuts=_descend(cuts, count, seconds)) for cuts in starts))
+
+
+def _descend(cuts: Cuts, count: int, cost: Callable[[Cuts], Any]) -> Cuts:
+    while cost(step := min(_neighbours(cuts, count), key=cost, default=cuts)) < cost(cuts):
+        cuts = step
+    return cuts
 
 
 def _neighbours(cuts: Cuts, count: int) -> Iterator[Cuts]:

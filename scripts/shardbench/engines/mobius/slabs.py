@@ -44,7 +44,11 @@ def groups(layers: Sequence[nn.Module]) -> list[Group]:
 
 
 class Slab:
-    """Between visits its parameters point at `weights`, on the host unless it is resident."""
+    """Between visits its parameters point at `weights`, on the host unless it is resident.
+
+    A resident slab that `is_cast` has weights only during a visit, and else shows its master. That
+    spares a seventh of its memory.
+    """
 
     def __init__(
         self, group: Group, values: Values, dtype: torch.dtype, link: Link, resident: bool
@@ -60,11 +64,13 @@ class Slab:
         self.weights = self._buffer if resident else self.zeros_like(self._buffer)
         full = dtype == torch.float32 or not group.trained
         self.master = self.weights if full else self.zeros_like(self.weights, torch.float32)
-        self._home, self._away = self.views(self.weights), self.views(self._buffer)
+        self.is_cast = resident and not full
+        self._home = self.views(self.master if self.is_cast else self.weights)
+        self._away = self.views(self._buffer)
         with torch.no_grad():
             for parameter, target in zip(group.parameters, self.views(self.master), strict=True):
                 target.copy_(values(parameter))
-            self.weights.copy_(self.master)
+        self.refresh()
         for parameter, home in zip(group.parameters, self._home, strict=True):
             if parameter.is_meta:
                 torch.utils.swap_tensors(parameter, nn.Parameter(home, group.trained))
@@ -89,6 +95,12 @@ class Slab:
         pairs = zip(self.group.parameters, self.offsets, strict=True)
         return [flat[offset : offset + p.numel()].view(p.shape) for p, offset in pairs]
 
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """After its master was filled."""
+        if not self.is_cast:
+            self.weights.copy_(self.master)
+
     def expect_gradient(self, stage: int) -> None:
         if self.group.trained and not self.resident:
             in_place = self.group.lands_on_weights(self.weights.dtype)
@@ -108,30 +120,37 @@ class Slab:
     def streamed_bytes(self) -> int:
         return 0 if self.resident else self.group.size * self.weights.itemsize
 
-    def fetch(self, wait: bool = False) -> None:
-        """Takes room on the device, and starts the upload if (or once) the weights are updated."""
+    def fetch(self, send: bool, wait: bool = False) -> bool:
+        """Takes room on the device, and may `send` the weights if (or once) they are updated.
+        Returns whether they are on their way."""
         if self.resident or self._arrived:
-            return
+            return True
         if not self._allocated:
             self._buffer.untyped_storage().resize_(self.weights.nbytes)
             self._allocated = self._link.now()
-        if wait or self.updated is None or self.updated.done():
+        if send and (wait or self.updated is None or self.updated.done()):
             after = [self._allocated, *self._end_of_update()]
             self._arrived = self._link.copy("upload", self.name, self._buffer, self.weights, *after)
+        return bool(self._arrived)
 
     def bind(self) -> None:
         """Its parameters are on the device for all work that is queued from now on."""
-        if not (self.resident or self._bound):
-            self.fetch(wait=True)
+        if self._bound:
+            return
+        if self.is_cast:
+            self._buffer.untyped_storage().resize_(self.weights.nbytes)
+            self._buffer.copy_(self.master)
+        elif not self.resident:
+            self.fetch(send=True, wait=True)
             self._link.stream_waits(self._arrived)
-            self._point_at(self._away)
             # Counted for the step that uses it, which need not be the one that fetched it.
             self._link.record.bytes["upload"] += self.weights.nbytes
-            self._bound = True
+        self._point_at(self._away)
+        self._bound = True
 
     def release(self) -> None:
         """The storage shrinks and grows again, so the views that autograd has kept stay right."""
-        if not self.resident:
+        if self.is_cast or not self.resident:
             if self._arrived:
                 self._link.stream_waits(self._arrived)
             self._point_at(self._home)
@@ -162,5 +181,7 @@ class Slab:
             parameter.grad = None
 
     def close(self) -> None:
+        if self.is_cast:  # on the host, since the device may have no room for all
+            self._point_at(self.views(self.master.to(self.weights.dtype).cpu()))
         while self._pinned:
             pinned.release(self._pinned.pop(), self._link.device)

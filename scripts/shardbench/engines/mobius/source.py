@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardbench.checkpointing import state
@@ -38,9 +37,8 @@ class MobiusSource:
     def units_to_fill(self) -> Iterator[list[Unit]]:
         self._trainer.synchronize()
         yield list(self.units())
-        with torch.no_grad():
-            for slab in self._trainer.slabs:
-                slab.weights.copy_(slab.master)
+        for slab in self._trainer.slabs:
+            slab.refresh()
 
     def buffers(self) -> dict[str, Tensor]:
         return {}
