@@ -127,11 +127,11 @@ def test_schedules_worked_by_hand():
 
 def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
     # Each layer is 7 bytes of weights and state, and 35 s of the host's. Five uploads take 5 s,
-    # and the last stage is away for 2 s more. So 105 (1 - share) = 5 + 21 share.
+    # and the last stage is away for 2 s more. So 105 (1 - share) = (5 + 21 share) / 0.85.
     layers, plan = [layer(0.0, weights=1)._replace(update=35.0)] * 3, Plan((1, 2))
     alone = Problem(layers, 1, 1, 100, 1.0, False)
     assert predict(alone, plan) == (107, 0)
-    assert predict(replace(alone, device_updates=True), plan) == pytest.approx((24.05, 0.79))
+    assert predict(replace(alone, device_updates=True), plan) == pytest.approx((27.2, 0.76))
     assert predict(replace(alone, device_updates=True, bandwidth=0.01), plan).share == 0
 
 

@@ -11,8 +11,8 @@ defaults:
   seq_len: 512
   global_batch: 16
 studies:
-  # A rival gathers the model once for each micro-batch, so it does best with the whole batch in
-  # one, which fits only if recomputed.
+  # A rival gathers the model once for each micro-batch. The whole batch fits only if recomputed,
+  # and 4 is the most that fits otherwise.
   shape-b:
     set:
       model: {layers: 32, hidden: 2560, heads: 32, vocab: 50304, tied: false}
@@ -22,10 +22,12 @@ studies:
       micro_batch: 16
       recompute: true
     include:
-      - {engine: mobius, recompute: false, micro_batch: 8}
+      - {engine: mobius, recompute: false}
       - {offload_method: plain}
       - {offload_method: plain, tuned: false}
       - {offload_method: reflow}
+      - {offload_method: plain, micro_batch: 4, recompute: false}
+      - {offload_method: reflow, micro_batch: 4, recompute: false}
   shape-a:
     set:
       model: {layers: 24, hidden: 2048, heads: 16, vocab: 50304, tied: false}

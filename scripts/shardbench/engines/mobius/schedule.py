@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+_LINK_USE = 0.85  # optimizer state comes in bursts, at the host's pace, and cannot fill the link
+
 
 class Layer(NamedTuple):
     """Seconds and bytes for one micro-batch."""
@@ -189,15 +191,15 @@ def _with_updates(
         landed = max(end + crossing, passes * problem.waits_for_norm)
         chains.append((landed + crossing - start, host[device]))
 
+    rate = _LINK_USE * problem.bandwidth
+
     def seconds(share: float) -> float:
         updates = max(away + (1 - share) * work for away, work in chains)
-        link = share and chains[-1][0] + (max(uploads) + share * max(state)) / problem.bandwidth
+        link = share and chains[-1][0] + (max(uploads) + share * max(state)) / rate
         return max(passes, updates, link)
 
     share = 0.0
     if problem.device_updates and any(host):  # where the host and the link take equally long
-        even = (max(host) * problem.bandwidth - max(uploads)) / (
-            max(host) * problem.bandwidth + max(state)
-        )
+        even = (max(host) * rate - max(uploads)) / (max(host) * rate + max(state))
         share = min((round(max(0, even) * part, 2) for part in (0, 0.5, 1)), key=seconds)
     return Prediction(seconds(share), share)
