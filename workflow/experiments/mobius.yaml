@@ -26,7 +26,6 @@ studies:
       - {offload_method: plain}
       - {offload_method: plain, tuned: false}
       - {offload_method: reflow}
-      - {offload_method: plain, micro_batch: 4, recompute: false}
       - {offload_method: reflow, micro_batch: 4, recompute: false}
   shape-a:
     set:
