@@ -46,6 +46,14 @@ def test_16_bits_follow_fp32(here, engine, precision):
     assert result.losses != pytest.approx(reference, abs=1e-6)
 
 
+def test_in_16_bits_every_engine_starts_from_the_same_masters(here):
+    """Steps too small to move a rounded master's weight would move many an unrounded one's."""
+    settings = {"precision": "bf16", "lr": 1e-5, "steps": 3}
+    expected = measure(**settings).losses
+    for engine in ({"engine": "mobius"}, {"engine": "fsdp2", "tuned": False}):
+        assert measure(**settings | engine).losses == pytest.approx(expected, abs=5e-5), engine
+
+
 def test_an_fp16_overflow_skips_the_step_and_training_goes_on(here):
     result = measure(engine="fsdp2", precision="fp16", micro_batch=1, seq_len=1, steps=12)
     skipped = result.table("steps")["skipped"]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardbench.experiment.settings import Settings
 from shardbench.files import digest_value
+from shardbench.models.factory import DTYPES
 from shardbench.models.flat import FlatBlock
 
 
@@ -24,6 +25,11 @@ class Weights:
             self._hf = StartingValues(settings.model.hf, settings.seed, device)
 
     def of(self, parameter: nn.Parameter) -> Tensor:
+        """In the run's precision. DeepSpeed makes its fp32 masters from those, so all engines do:
+        the rounding is as large as an update, and would show in the losses."""
+        return self._unrounded(parameter).to(DTYPES[self._settings.precision])
+
+    def _unrounded(self, parameter: nn.Parameter) -> Tensor:
         name = self._names[parameter]
         if self._hf and (value := self._hf.get(name)) is not None:
             return value
