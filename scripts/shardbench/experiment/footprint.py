@@ -122,19 +122,22 @@ def _mobius_working(settings: Settings) -> float:
     return _pass_bytes(lean) + inputs + weights
 
 
-def resident_share(settings: Settings, room: Room) -> float:
-    """Of the state, what Mobius can keep on the device."""
+def _mobius_kept(settings: Settings) -> float:
+    return micro_batches(settings) * _kept_by_blocks(settings) / settings.ranks
+
+
+def resident_share(settings: Settings, room: Room, taken: float = 0) -> float:
+    """Of the state, what Mobius can keep on the device, if it has `taken` bytes for other use."""
     if (size := room.on_device(settings)) is None:
         return 1.0
-    spare = _MOBIUS_SHARE * size - _MOBIUS_RESERVE - _mobius_working(settings)
+    spare = _MOBIUS_SHARE * size - _MOBIUS_RESERVE - _mobius_working(settings) - taken
     return max(0.0, min(1.0, spare / _mobius_resident(settings)))
 
 
 def device_bytes(settings: Settings, room: Room) -> int:
     """A rank's peak."""
     if settings.engine == "mobius":
-        kept = micro_batches(settings) * _kept_by_blocks(settings) / settings.ranks
-        wanted = _mobius_resident(settings) + _mobius_working(settings) + kept
+        wanted = _mobius_resident(settings) + _mobius_working(settings) + _mobius_kept(settings)
         size = room.on_device(settings)
         return int(min(wanted, _MOBIUS_SHARE * size - _MOBIUS_RESERVE) if size else wanted)
     in_passes, in_update = _engine_bytes(settings, room)
@@ -156,7 +159,9 @@ def host_bytes(job: Job, settings: Settings, room: Room) -> int:
     if room.device == "cpu":
         total = 2**30 * _PROCESS_GIB["cpu"] + device_bytes(settings, room)
     if settings.engine == "mobius":
-        total += _mobius_state(settings) * (1 - resident_share(settings, room))
+        # At most: its profile may show that activations are the better use of the device.
+        share = resident_share(settings, room, _mobius_kept(settings))
+        total += _mobius_state(settings) * (1 - share)
     gradient = costs.bytes_per_parameter(settings)[0] + 4 * deepspeed
     gradients = count * gradient * (settings.offload_optimizer == "cpu")
     total += _PINNING * (_offloaded(settings, "cpu") + gradients) / settings.ranks
