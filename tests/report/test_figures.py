@@ -108,6 +108,16 @@ def test_a_label_names_the_engine_and_only_its_own_settings(found):
     assert [cell.label for cell in halved] == ["nodes=1", "nodes=2"]
 
 
+def test_a_switch_is_named_and_so_is_what_goes_with_it(found):
+    run = found.runs[0]
+    runs = [run, run | {"recompute": True, "micro_batch": 32}, run | {"engine": "mobius"}]
+    assert [cell.label for cell in cells.cells(runs)] == [
+        "deepspeed, not recomputed, micro_batch=8",
+        "deepspeed, recomputed, micro_batch=32",
+        "mobius, recomputed as needed, micro_batch=8",
+    ]
+
+
 def test_a_run_that_is_not_ok_is_a_mark_and_no_bar(found):
     runs = [run | {"status": "out_of_memory"} if not run["tuned"] else run for run in found.runs]
     rate, *_ = panels(dataclasses.replace(found, runs=runs), "shape-b-throughput")

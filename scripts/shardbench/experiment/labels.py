@@ -38,10 +38,20 @@ def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
     return kept
 
 
-def label(values: Mapping[str, object]) -> str:
+def worth_naming(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Those that distinguish the rows, and the switches that vary. `recompute` is no stand-in for
+    the micro-batch that often goes with it."""
+    others = distinguishing([{**row, "recompute": None} for row in rows])
+    switches = [name for name in _SWITCHES if len({row.get(name) for row in rows}) > 1]
+    return [name for name in rows[0] if name in (*others, *switches)]
+
+
+def label(values: Mapping[str, object], engine: object = None) -> str:
     """Words for some columns' values. Those that stand for "as usual" have none."""
     words = ", ".join(filter(None, (_words(name, value) for name, value in values.items())))
     words = re.sub(r"weights on (\w+), optimizer on \1", r"weights and optimizer on \1", words)
+    if engine == "mobius":  # it decides for itself
+        words = words.replace("not recomputed", "recomputed as needed")
     return words or ("no offload" if any(values.get(name) for name in _OFFLOADED) else "")
 
 

@@ -72,10 +72,10 @@ def cells(runs: Sequence[Row]) -> list[Cell]:
 
 def names(keys: Sequence[Row]) -> list[str]:
     """For each key, words that tell it from the others."""
-    axes = labels.distinguishing(keys) if keys else []
+    axes = labels.worth_naming(keys) if keys else []
     axes.sort(key=lambda axis: axis not in ("model", "engine"))
     return [
-        (labels.label({axis: key[axis] for axis in axes}) or _usual(key))
+        (labels.label({axis: key[axis] for axis in axes}, key.get("engine")) or _usual(key))
         + " (serialises only)" * (key.get("writer") == "mock")
         + INEXACT * (key.get("offload_method") == "zenflow")
         for key in keys
