@@ -162,7 +162,9 @@ def lines():
 
 def headlines():
     ratios = [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
-    ours, plain, _, reflow = study("mobius", "shape-b")
-    ratios += [speed_up(plain, ours), speed_up(reflow, ours)]
+    ours, *rivals = study("mobius", "shape-b")
+    for method in ("plain", "reflow"):
+        own = (run for run in rivals if run["offload_method"] == method)
+        ratios.append(speed_up(min(own, key=lambda run: run["step_seconds"]), ours))
     times = (("direct", "durable"), ("torch", "stall"), ("torch", "durable"))
     return ratios + [f"{saves(writer)[1][f'{kind}_seconds']:.1f} s" for writer, kind in times]
