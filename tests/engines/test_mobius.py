@@ -176,6 +176,22 @@ def test_weights_fetched_for_the_next_step_give_way_to_a_loaded_save():
     assert again == first
 
 
+@pytest.mark.parametrize("bad", [1, 2])
+def test_a_step_whose_targets_are_refused_leaves_no_trace(bad, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def losses(disturbed):
+        with closing(Mobius(mobius.layers(), mobius.batches(0), memory_limit=400_000)) as engine:
+            if disturbed:
+                batches = mobius.batches(7)
+                batches[bad] = batches[bad][0], torch.ones(3, 1)
+                with pytest.raises(RuntimeError, match="size"), pytest.warns(match="target size"):
+                    engine.step(batches, lr=0.01)
+            return [engine.step(mobius.batches(step), lr=0.01).item() for step in range(3)]
+
+    assert losses(True) == losses(False)
+
+
 def test_a_sparse_gradient_is_taken_as_a_dense_one():
     def losses(sparse):
         torch.manual_seed(0)

@@ -23,6 +23,10 @@ class Exchange:
         pairs = sorted({*pairs, *(pair[::-1] for pair in pairs)})
         self._groups = {pair: dist.new_group(sorted(pair)) for pair in pairs}
 
+    def begin(self) -> None:
+        """Drops what a pass that raised an error has left."""
+        self._local.clear()
+
     def send(self, tensor: Tensor, to_stage: int) -> None:
         peer = self._layout.rank_of(to_stage)
         if peer == self._rank:

@@ -40,6 +40,7 @@ class Passes:
 
     def _each(self, turns: list[Turn]) -> Iterator[Turn]:
         """Yields each with its weights on the device, and later ones' on their way."""
+        self._exchange.begin()
         link = self._link
         clock = link.now()
         for turn in turns:
@@ -97,6 +98,8 @@ class Passes:
                 continue
             trained = [slab for slab in own if slab.group.trained]
             gradients: dict[Slab, Tensor] = {}
+            for slab in trained:  # in case a step before this one raised an error
+                slab.end_gradient()
             for batch in batches:
                 if stage == self._last:
                     inputs, output = self._with_graph(stage, self._input(stage, batch), batch)
