@@ -1,1 +1,0 @@
-{"studies": {"only": {"job": "train", "set": {"model": {"layers": 32, "hidden": 64, "heads": 4, "vocab": 300, "tied": false}, "engine": "mobius", "precision": "bf16", "seq_len": 16, "micro_batch": 16, "global_batch": 16, "device_memory_limit": 8388608}}}}
