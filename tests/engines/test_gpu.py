@@ -1,11 +1,13 @@
 """The paths that exist only on a GPU, through the ordinary launcher."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
 
-from shardbench.engines.mobius import planning, profile
+from shardbench.engines.mobius import planning, profile, residual
+from shardbench.engines.mobius.updates import Optimizer, Step
 from support import data, fine_tuning, mobius, plain, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
@@ -23,6 +25,7 @@ def launch(**settings):
         {"tuned": False},
         {"offload_param": "cpu", "offload_optimizer": "cpu", "recompute": True},
         {"offload_param": "nvme", "offload_optimizer": "nvme", "compile": False},
+        {"offload_method": "superoffload", "offload_param": "cpu", "clip": 0.5},
         {"engine": "fsdp2", "clip": 0.5},
         {"engine": "fsdp2", "offload_param": "cpu", "offload_optimizer": "cpu", "compile": False},
         {"engine": "pipeline", "task": "mlm", "eval_data": "builtin", "micro_batch": 64},
@@ -99,6 +102,7 @@ def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, cl
 def test_mobius_streams_do_not_race(here, monkeypatch, clip):
     """The layers are wide, so that their copies last longer than Python takes to go on."""
     monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.share", 0.4)
+    monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.late_moments", range(0, 11, 2))
 
     def train(steps, **options):
         gc.collect()  # a plan is for the memory that is free
@@ -112,6 +116,22 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
     assert first == pytest.approx(expected, abs=1e-5)
     train(4, save_at=3)
     assert train(20)[0] == first[3:]
+
+
+def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
+    adamw = Optimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
+    values = torch.randn(3, 100_000)
+    values[1, 0] = torch.nan
+    masters = []
+    for device in ("cpu", "cuda"):
+        operands = adamw.blank(100_000, torch.bfloat16, partial(torch.zeros, device=device))
+        residual.store(values[0], operands.weights, operands.state[-1])
+        for number in (1, 2):
+            operands.gradient.copy_(values[number])
+            adamw.apply(operands, Step(number, 1e-3, 0.5))
+        assert operands.weights[0].isnan()
+        masters.append(residual.on_host(operands.weights, operands.state[-1]))
+    torch.testing.assert_close(*masters, atol=1e-6, rtol=0, equal_nan=True)
 
 
 def test_the_memory_limit_binds(here):

@@ -41,8 +41,21 @@ def test_the_devices_share_of_the_updates_changes_only_the_traffic(options):
     losses, gradients = usual.losses, usual.row["bytes_to_host"]
     shared = measure(before=hooks.let_the_device_update, **settings)
     assert shared.losses == pytest.approx(losses, abs=1e-6)
-    state = {"{}": 3, str(CLIPPED): 1}.get(str(options), 7)  # in sizes of the gradient
+    state = {"{}": 3, str(CLIPPED): 1}.get(str(options), 6)  # in sizes of the gradient
     assert shared.row["bytes_to_host"] == pytest.approx(gradients * (1 + 0.4 * state), rel=0.02)
+
+
+@pytest.mark.ranks
+@pytest.mark.needs("compiler")
+@pytest.mark.parametrize(("precision", "count"), [("fp32", 2), ("bf16", 1)])
+def test_late_moments_change_no_loss_and_are_in_the_saves(precision, count):
+    settings = TIGHT | DEEP | {"clip": 0.5, "precision": precision, "ranks_per_node": count}
+    expected = measure(**settings).losses
+    late = measure(before=hooks.store_moments_late, **settings)
+    assert late.losses == pytest.approx(expected, abs=1e-6)
+    assert "moments of layer" in (late.folder.path / "timeline.json").read_text()
+    row = measure("resume", writer="direct", before=hooks.store_moments_late, **settings).row
+    assert (row["status"], row["resume_loss_error"]) == ("ok", 0), row["reason"]
 
 
 @pytest.mark.ranks
@@ -161,17 +174,19 @@ def test_ones_own_layers_with_frozen_and_tied_weights(limit, count):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("clip", [0, 0.3])
-def test_resident_weights_that_are_cast_for_each_visit_equal_streamed_ones(clip):
+@pytest.mark.parametrize(
+    ("clip", "dtype"), [(0, torch.bfloat16), (0.3, torch.bfloat16), (0.3, torch.float16)], ids=str
+)
+def test_resident_weights_equal_streamed_ones(clip, dtype):
     # The rounding of a tied gradient depends on whether the plan has its layers in one stage.
-    train = partial(mobius.train, clip=clip, dtype=torch.bfloat16, tied=False)
+    train = partial(mobius.train, clip=clip, dtype=dtype, tied=False)
     ((expected, lean, _),) = ranks.call(train, 6, 150_000)
     ((losses, roomy, weight),) = ranks.call(partial(train, save_at=3), 6, None)
     assert (lean.resident < 3, roomy.resident) == (True, 11)
     assert losses == expected
     ((resumed, _, after),) = ranks.call(train, 6, None)
     assert resumed == losses[3:]
-    assert weight.dtype == torch.bfloat16
+    assert weight.dtype == dtype
     assert torch.equal(after, weight)
 
 

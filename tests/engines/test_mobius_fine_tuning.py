@@ -63,6 +63,7 @@ def test_frozen_weights_take_16_bits_and_stay_out_of_saves():
         held = {tensor for slab in slabs for tensor in (slab.weights, slab.master)}
         held |= {gradient for slab in slabs for gradient in slab.host_gradients.values()}
         moments = engine._trainer.optimizer.state
+        held |= {state["residual"] for state in moments.values()}
     assert sum(t.nbytes for t in held) == pytest.approx(2 * total + 4 * trained, rel=0.02)
     assert sum(map(len, moments)) == trained
     assert b"base_layer" not in b"".join(p.read_bytes() for p in Path("saves").rglob("*.json"))

@@ -133,9 +133,20 @@ def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
     # and the last stage is away for 2 s more. So 105 (1 - share) = (5 + 21 share) / 0.85.
     layers, plan = [layer(0.0, weights=1)._replace(update=35.0)] * 3, Plan((1, 2))
     alone = Problem(layers, 1, 1, 100, 1.0, False)
-    assert predict(alone, plan) == (107, 0)
-    assert predict(replace(alone, device_updates=True), plan) == pytest.approx((27.2, 0.76))
+    assert predict(alone, plan) == (107, 0, ())
+    assert predict(replace(alone, device_updates=True), plan)[:2] == pytest.approx((27.2, 0.76))
     assert predict(replace(alone, device_updates=True, bandwidth=0.01), plan).share == 0
+
+
+def test_with_clipping_the_backward_pass_hides_the_moments_that_fit_into_it():
+    # Backward visits take 3 s each, and late moments 3.5 s. Stage 3's have no time before its
+    # visit. Stage 2's are stored at 3.5 s of the 6 before it, 1's at 7 of 9, and 0's at 10.5 of 12.
+    layers, plan = [layer(1.0)._replace(update=5.0)] * 5, Plan((1, 2, 3, 4))
+    clipped = Problem(layers, 1, 1, 100, 1.0, waits_for_norm=True)
+    split = replace(clipped, splits_updates=True)
+    assert predict(clipped, plan) == (15 + 25, 0, ())
+    assert predict(split, plan) == (15 + 25 - 3 * 1.5, 0, (0, 1, 2))
+    assert predict(replace(split, waits_for_norm=False), plan).late_moments == ()
 
 
 def test_contention_is_the_papers_and_cross_mapping_minimises_it():

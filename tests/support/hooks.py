@@ -5,6 +5,7 @@ import shutil
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -297,6 +298,31 @@ def let_the_device_update(_phase):
 
     planning.Layout.share = 0.4
     planning.Layout.staging = property(lambda _: 1 << 17, lambda *_: None)
+
+
+def let_superoffload_run_on_a_cpu(_phase):
+    """It asks for a GPU only to wait for that one's stream."""
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.runtime.superoffload import superoffload_stage3
+
+    from shardbench.engines.deepspeed import engine
+
+    engine.GPU_METHODS = ()
+    superoffload_stage3._validate_superoffload_accelerator = lambda: None
+    type(get_accelerator()).current_stream = lambda *_: mock.Mock()
+
+
+def store_moments_late(_phase):
+    """Mobius does so on a GPU only. Here they are slow too, so that whatever must wait for them
+    has to."""
+    from shardbench.engines.mobius import background, planning
+
+    def slowly(original, *arguments):
+        time.sleep(0.01)
+        return original(*arguments)
+
+    planning.Layout.late_moments = list(range(100))
+    _wrap(background.Background, "_store_moments", slowly)
 
 
 def hold_three_samples(_phase):

@@ -23,7 +23,7 @@ from shardbench.engines.mobius.updates import Operands, Optimizer, Step
 from shardbench.specs.engines.mobius import MOST_STAGING_BYTES
 
 _LANES = 3  # one chunk is uploaded, one is updated and one is downloaded
-_BYTES_PER_WEIGHT = 20  # of a chunk, at most: the operands, and the gradient in fp32
+_BYTES_PER_WEIGHT = 22  # of a chunk, at most: the operands, and the gradient and master in fp32
 
 
 def staging_bytes(memory: float) -> int:
@@ -46,9 +46,11 @@ class _Work:
 
 
 class _Task(NamedTuple):
-    """One slab's update. Tasks sort by layer, and then in the order of their submission."""
+    """One slab's update, or its moments. Tasks sort in the order in which they are needed."""
 
-    layer: int
+    is_for_backward: bool
+    place: int
+    """The layer's, in the pass that needs it."""
     sequence: int
     downloaded: Event
     work: _Work
@@ -85,24 +87,67 @@ class Background:
 
         The future is done with the host's share. It gives the events that end the device's.
         """
+        return self._submit(layer, name, downloaded, operands, step, self._optimizer.apply)
+
+    def submit_in_halves(
+        self, layer: int, name: str, downloaded: Event, operands: Operands, step: Step
+    ) -> tuple[Future[list[Event]], Future[list[Event]]]:
+        """Like `submit`, but the host's moments wait until it has no weights to make.
+
+        The second future is done with them. Until then the gradient must stay as it is.
+        """
+        only_weights = partial(self._optimizer.apply_half, "weights")
+        weights = self._submit(layer, name, downloaded, operands, step, only_weights)
+        _, for_host = self._shares(operands)
+        work = _Work(self._store_moments, name, for_host, step, self._link.record)
+        self._submitted.put(_Task(True, -layer, next(self._sequence), downloaded, work))
+        return weights, work.done
+
+    def _shares(self, operands: Operands) -> tuple[Operands, Operands]:
+        """The device's and the host's."""
         cut = int(operands.size * self._share) // ALIGNMENT * ALIGNMENT
-        for_device, for_host = operands.part(0, cut), operands.part(cut, operands.size)
+        return operands.part(0, cut), operands.part(cut, operands.size)
+
+    def _submit(
+        self,
+        layer: int,
+        name: str,
+        downloaded: Event,
+        operands: Operands,
+        step: Step,
+        apply: Callable[[Operands, Step], None],
+    ) -> Future[list[Event]]:
+        for_device, for_host = self._shares(operands)
         record = self._link.record
         record.bytes["upload"] += sum(tensor.nbytes for tensor in for_device.inputs)
         record.bytes["download"] += sum(tensor.nbytes for tensor in for_device.outputs)
-        work = _Work(self._update, name, for_device, for_host, step, record)
-        self._submitted.put(_Task(layer, next(self._sequence), downloaded, work))
+        on_host = partial(apply, for_host, step)
+        work = _Work(self._update, name, for_device, on_host, step, record)
+        self._submitted.put(_Task(False, layer, next(self._sequence), downloaded, work))
         return work.done
 
     def _update(
-        self, name: str, for_device: Operands, for_host: Operands, step: Step, record: StepRecord
+        self,
+        name: str,
+        for_device: Operands,
+        on_host: Callable[[], None],
+        step: Step,
+        record: StepRecord,
     ) -> list[Event]:
         device_work = _Work(self._update_on_device, name, for_device, step, record)
         self._device_work.put(device_work)
         start = time.perf_counter()
-        self._optimizer.apply(for_host, step)
+        on_host()
         record.spans.append(Span("host update", name, start, time.perf_counter()))
         return device_work.done.result()
+
+    def _store_moments(
+        self, name: str, operands: Operands, step: Step, record: StepRecord
+    ) -> list[Event]:
+        start = time.perf_counter()
+        self._optimizer.apply_half("moments", operands, step)
+        record.spans.append(Span("host update", f"moments of {name}", start, time.perf_counter()))
+        return []
 
     def _update_on_device(
         self, name: str, operands: Operands, step: Step, record: StepRecord
@@ -124,7 +169,7 @@ class Background:
         return list(ends.values())
 
     def _serve_host(self) -> None:
-        """Of the downloaded gradients, takes the lowest layer's: the next step needs it first.
+        """Of the tasks whose gradients are downloaded, takes the one that is needed first.
 
         Tasks come long before their gradients, since Python runs ahead of the device.
         """

@@ -5,7 +5,6 @@ the decoded values, so they are like any other, and every code comes back from t
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -13,7 +12,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shardbench.checkpointing.state import Unit
 from shardbench.engines.mobius import compact_codes as codes
 from shardbench.engines.mobius import host_kernel
 from shardbench.engines.mobius.updates import Operands, Optimizer, Step
@@ -34,9 +32,6 @@ class CompactOptimizer(Optimizer):
         if dtype != torch.float32:
             kinds["residual"] = torch.int8
         return kinds
-
-    def has_master(self, dtype: torch.dtype) -> bool:
-        return False
 
     def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
         return host_kernel.load("compact_adamw")
@@ -65,28 +60,24 @@ class CompactOptimizer(Optimizer):
             seeds = torch.tensor(codes.seeds(part.start, step.number))
             update(part.inputs, constants, seeds.to(device, non_blocking=True), self._unit)
 
-    @contextmanager
-    def expanded(self, unit: Unit, take_back: bool) -> Iterator[Unit]:
-        state = self.state[unit.master]
-        own = [unit.master, *(state[kind] for kind in self.kinds(unit.master.dtype))]
-        full = [torch.empty(len(unit.master)) for _ in range(3)]
-        chunks = [slice(start, start + _CHUNK) for start in range(0, len(unit.master), _CHUNK)]
-        for chunk in chunks:
-            decoded = _decode([tensor[chunk].cpu() for tensor in own], self._unit)
+    def _decoded(self, master: Tensor) -> list[Tensor]:
+        full = [torch.empty(len(master)) for _ in range(3)]
+        for part, own in self._chunks(master):
+            decoded = _decode([tensor.cpu() for tensor in own], self._unit)
             for target, values in zip(full, decoded, strict=True):
-                target[chunk] = values
+                target[part] = values
+        return full
 
-        master, *moments = full
-        usual = Optimizer(self.name, self.betas, self.eps, self.weight_decay)
-        usual.state[master] = dict(zip(self.moment_names, moments, strict=True))
-        usual.state[master]["step"] = state["step"]
-        yield unit._replace(master=master, optimizer=usual)
+    def _take_back(self, master: Tensor, full: list[Tensor]) -> None:
+        for part, own in self._chunks(master):
+            _encode(own, [tensor[part] for tensor in full], self._unit, [codes.NEAREST] * 3)
 
-        if take_back:
-            state["step"] = int(usual.state[master]["step"])
-            for chunk in chunks:
-                values_of = [tensor[chunk] for tensor in full]
-                _encode([t[chunk] for t in own], values_of, self._unit, [codes.NEAREST] * 3)
+    def _chunks(self, master: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Where each chunk lies, and its part of the master and of the state."""
+        own = [master, *(self.state[master][kind] for kind in self.kinds(master.dtype))]
+        for start in range(0, len(master), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            yield part, [tensor[part] for tensor in own]
 
 
 OPTIMIZERS = {"full": Optimizer, "compact": CompactOptimizer}

@@ -3,6 +3,10 @@
 Usually that is right after the stage's backward visit. The update waits for the end of the step if
 it needs the norm of all gradients, to clip or to detect an fp16 overflow, or if another stage
 shares the weights and so adds to their gradient.
+
+Waiting for the norm leaves the host idle during the backward pass, and the device idle after it.
+So the plan may leave a stage's moments for later. The host first makes only the new weights, which
+moves a third fewer bytes, and stores the moments during the next backward pass.
 """
 
 import math
@@ -62,6 +66,7 @@ class Gradients:
             if slab.resident:
                 for_update, downloaded = gradient, None
             else:
+                slab.wait_for_moments()  # they still read the last gradient
                 for_update = slab.host_gradients[stage]
                 downloaded = link.copy("download", slab.name, for_update, gradient, [link.now()])
                 link.record.bytes["download"] += gradient.nbytes
@@ -98,14 +103,6 @@ class Gradients:
             self._update(slab, *self._deferred.pop(slab), factor)
         return True
 
-    def abandon_step(self) -> None:
-        """After an error. Gradients that wait for the norm may lie where their weights were."""
-        for slab, (gradient, downloaded) in self._deferred.items():
-            if gradient is slab.weights:
-                self._link.host_waits(downloaded)
-                slab.copy_master_to_weights()
-        self._deferred = {}
-
     def _free_downloaded(self) -> None:
         """Frees the previous stage's gradients, for device work that follows their download."""
         for _, downloaded in self._downloading:
@@ -139,11 +136,12 @@ class Gradients:
         step = Step(number, self._lr * own.lr_scale, factor, own.weight_decay)
         if slab.resident:
             self._optimizer.apply(operands, step)
+            return
+        task = slab.group.layers[0], slab.name, downloaded, operands, step
+        if self._layout.leaves_moments(slab.group):
+            slab.pending_update, slab.pending_moments = self._background.submit_in_halves(*task)
         else:
-            layer = slab.group.layers[0]
-            slab.pending_update = self._background.submit(
-                layer, slab.name, downloaded, operands, step
-            )
+            slab.pending_update = self._background.submit(*task)
 
 
 def _by_layer(slabs: Iterable[Slab]) -> list[Slab]:

@@ -18,8 +18,8 @@ if platform.machine() == "x86_64":
 
 
 @cache
-def load(name: str) -> Callable[..., None] | None:
-    """The function `adamw` of the file with that name, or None if it cannot be built."""
+def load(name: str, symbol: str = "adamw") -> Callable[..., None] | None:
+    """A function of the file with that name, or None if it cannot be built."""
     source = Path(__file__).with_name(f"{name}.cpp")
     # One file for each kind of CPU: it is built with -march=native, and nodes share the cache.
     key = [digest_files([source]), _FLAGS, cpu_info("flags") or cpu_info("Features")]
@@ -29,7 +29,7 @@ def load(name: str) -> Callable[..., None] | None:
             compiler = os.environ.get("CXX", "c++")
             with atomic(library) as temporary:
                 subprocess.run([compiler, *_FLAGS, str(source), "-o", str(temporary)], check=True)
-        function = ctypes.CDLL(str(library)).adamw
+        function = ctypes.CDLL(str(library))[symbol]
     except (OSError, subprocess.CalledProcessError) as error:
         message = f"shardbench: Mobius uses torch's slower AdamW, as its own was not built: {error}"
         print(message, file=sys.stderr, flush=True)

@@ -36,6 +36,8 @@ class Options:
     """Whether stages may keep their activations instead of recomputing them."""
     is_compact: bool
     """Of the optimizer's state."""
+    splits_updates: bool
+    """Whether the optimizer can leave its moments for later."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ class Layout:
     def share(self) -> float:
         """The device's share of each update of a layer that lives on the host."""
         return schedule.predict(self.problem, self.plan).share
+
+    @cached_property
+    def late_moments(self) -> tuple[int, ...]:
+        """The stages whose moments the host stores during the next backward pass."""
+        return schedule.predict(self.problem, self.plan).late_moments
+
+    def leaves_moments(self, group: Group) -> bool:
+        return not group.is_tied and self.stages_of(group)[0] in self.late_moments
 
     @cached_property
     def stages(self) -> list[range]:
@@ -139,6 +149,8 @@ def make(
         bandwidth,
         options.waits_for_norm,
         device_updates=bool(staging),
+        # A CPU rank's host runs the passes too, so it has no idle time to fill.
+        splits_updates=options.splits_updates and device.type == "cuda",
     )
     plan = search.best_plan(problem, options.uniform, options.may_keep)
     if plan is None:
@@ -173,4 +185,5 @@ def require_host_memory(needed: int, peers: Peers, groups: list[Group], is_compa
 
 
 def describe(layout: Layout) -> dict[str, Any]:
-    return asdict(layout.plan) | {"order": layout.order, "device_share": layout.share}
+    updates = {"device_share": layout.share, "late_moments": layout.late_moments}
+    return asdict(layout.plan) | {"order": layout.order} | updates

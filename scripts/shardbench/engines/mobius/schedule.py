@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 _LINK_USE = 0.85  # optimizer state comes in bursts, at the host's pace, and cannot fill the link
+_HALF_UPDATE = 0.7  # a pass for the weights or the moments alone moves 18 of an update's 26 bytes
 
 
 class Layer(NamedTuple):
@@ -51,6 +52,8 @@ class Problem:
     """Whether no update may start before the last gradient is there."""
     device_updates: bool = False
     """Whether the device may take a share of the updates of layers that live on the host."""
+    splits_updates: bool = False
+    """Whether the host may make a layer's weights first, and store its moments later."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,8 @@ class Prediction(NamedTuple):
     """The time of a step. Infinite if the plan does not fit."""
     share: float
     """The best share for the device, of the updates of layers that live on the host."""
+    late_moments: tuple[int, ...] = ()
+    """The stages whose moments the host stores during the next backward pass."""
 
 
 def step_seconds(problem: Problem, plan: Plan) -> float:
@@ -250,42 +255,80 @@ def _with_updates(
         if not (visit.backward and problem.waits_for_norm):
             upload_bytes[visit.stage % devices] += visit.upload
 
-    host_seconds = [0.0] * devices
     state_bytes = [0.0] * devices  # what would cross the link if the device did all updates
-    # For each stage, the two parts of the time from its start in one step to that in the next:
-    # its visits and copies, and the host's updates of it and of the device's lower stages.
-    cycles = []
+    # For each stage, the host's time to update all of it, and the time from its start in one step
+    # to that in the next, but for the host's updates.
+    update_seconds, busy_seconds = [], []
     # The step ends with the backward visits, so from the end they come in the order of the stages.
     for visit, stage in zip(reversed(order), plan.stages(len(problem.layers)), strict=False):
-        device = visit.stage % devices
+        on_host = 0.0
         for number in stage:
             layer = problem.layers[number]
             if number < plan.resident:  # only its shared weights live on the host
-                host_seconds[device] += layer.update * (layer.shared / max(1, layer.weights))
+                on_host += layer.update * (layer.shared / max(1, layer.weights))
             else:
-                host_seconds[device] += layer.update
-                state_bytes[device] += max(0, layer.gradients - layer.shared) + layer.state
+                on_host += layer.update
+                untied_gradients = max(0, layer.gradients - layer.shared)
+                state_bytes[visit.stage % devices] += untied_gradients + layer.state
         copy_seconds = visit.upload / problem.bandwidth  # of its gradient, and of its new weights
         update_start = ends[visit.stage] + copy_seconds
         if problem.waits_for_norm:
             update_start = max(update_start, passes_seconds)
-        cycles.append((update_start + copy_seconds - starts[visit.stage], host_seconds[device]))
+        update_seconds.append(on_host)
+        busy_seconds.append(update_start + copy_seconds - starts[visit.stage])
 
     rate = _LINK_USE * problem.bandwidth
-    most_host, most_upload, most_state = max(host_seconds), max(upload_bytes), max(state_bytes)
+    most_upload, most_state = max(upload_bytes), max(state_bytes)
 
-    def seconds(share: float) -> float:
-        updates_seconds = max(busy + (1 - share) * host for busy, host in cycles)
-        if not share:
-            return max(passes_seconds, updates_seconds)
-        last_stage_busy, _ = cycles[-1]
-        link_seconds = last_stage_busy + (most_upload + share * most_state) / rate
-        return max(passes_seconds, updates_seconds, link_seconds)
+    def with_share(share: float) -> Prediction:
+        own = [(1 - share) * seconds for seconds in update_seconds]
+        late = _late_moments(problem, plan, own, starts, ends)
+        for stage in late:
+            own[stage] *= _HALF_UPDATE
+        seconds = passes_seconds
+        updated_at = [0.0] * devices  # a stage waits for the device's lower stages too
+        for stage, busy in enumerate(busy_seconds):
+            updated_at[stage % devices] += own[stage]
+            seconds = max(seconds, busy + updated_at[stage % devices])
+        if share:
+            seconds = max(seconds, busy_seconds[-1] + (most_upload + share * most_state) / rate)
+        return Prediction(seconds, share, late)
 
-    share = 0.0
-    if problem.device_updates and any(host_seconds):
+    most_host = max(sum(update_seconds[device::devices]) for device in range(devices))
+    shares = [0.0]
+    if problem.device_updates and most_host:
         # The share at which the host and the link take equally long. Less may be better.
         balanced = (most_host * rate - most_upload) / (most_host * rate + most_state)
-        candidates = [round(max(0, balanced) * part, 2) for part in (0, 0.5, 1)]
-        share = min(candidates, key=seconds)
-    return Prediction(seconds(share), share)
+        parts = (0.5, 0.7, 0.85, 1) if _has_idle_host(problem) else (0.5, 1)
+        shares += [round(max(0, balanced) * part, 2) for part in parts]
+    return min(map(with_share, shares), key=lambda prediction: prediction.seconds)
+
+
+def _has_idle_host(problem: Problem) -> bool:
+    return problem.splits_updates and problem.waits_for_norm
+
+
+def _late_moments(
+    problem: Problem,
+    plan: Plan,
+    update_seconds: list[float],
+    starts: dict[int, float],
+    ends: dict[int, float],
+) -> tuple[int, ...]:
+    """The stages whose moments the host has time for in the backward pass, from the top down.
+
+    A stage's must be stored when its backward visit starts, since that ends with a new gradient.
+    """
+    if not _has_idle_host(problem):
+        return ()
+    stages = plan.stages(len(problem.layers))
+    last = len(stages) - 1
+    free_at = [starts[last]] * problem.devices  # by then all weights are made
+    late = []
+    for index in reversed(range(last)):
+        is_tied = any(problem.layers[number].shared for number in stages[index])
+        stored_at = free_at[index % problem.devices] + _HALF_UPDATE * update_seconds[index]
+        if update_seconds[index] and not is_tied and stored_at <= ends[index + 1]:
+            free_at[index % problem.devices] = stored_at
+            late.append(index)
+    return tuple(reversed(late))

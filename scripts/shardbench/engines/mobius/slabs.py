@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shardbench.checkpointing import pinned
 from shardbench.engines.mobius.link import Event, Link
-from shardbench.engines.mobius.updates import Overrides
+from shardbench.engines.mobius.updates import Optimizer, Overrides
 
 Values = Callable[[nn.Parameter], Tensor]
 """Gives the starting value of a parameter, which may be on the meta device."""
@@ -50,14 +50,6 @@ class Group(NamedTuple):
     def is_tied(self) -> bool:
         return len(self.layers) > 1
 
-    def gradient_overwrites_weights(self, dtype: torch.dtype, has_master: bool) -> bool:
-        """Whether the gradient may be downloaded over the host's weights, which saves memory and
-        memory traffic. Nothing reads them until the update has made them anew from the master.
-
-        Not where they are the master themselves, nor in fp16, where an overflow skips the update.
-        """
-        return dtype == torch.bfloat16 and has_master and not self.is_tied
-
 
 def groups(layers: Sequence[nn.Module], overrides: Mapping[Tensor, Overrides]) -> list[Group]:
     """Groups the parameters by the layers that use them, and by how they are trained."""
@@ -78,10 +70,9 @@ def _padding_after(parameter: Tensor) -> int:
 
 
 class Slab:
-    """A group's `weights`, in the type that the passes use, and their fp32 `master`.
+    """A group's `weights`, in the type that the passes use, and their `master`.
 
-    In fp32, with compact state, or if they are frozen, the two are one tensor. A slab is of one of
-    three kinds:
+    The two are one tensor, except for trained weights in fp16. A slab is of one of three kinds:
 
     - Streamed: both are in pinned host memory, and the weights are uploaded for each visit.
     - `resident`: both stay on the device.
@@ -99,7 +90,7 @@ class Slab:
         dtype: torch.dtype,
         link: Link,
         resident: bool,
-        has_master: bool,
+        optimizer: Optimizer,
     ) -> None:
         self.group, self.resident, self._link = group, resident, link
         self.name = f"layer {'+'.join(map(str, group.layers))}"
@@ -108,17 +99,19 @@ class Slab:
         self._pinned: list[Tensor] = []
         self._device_weights = torch.zeros(size, dtype=dtype, device=link.device)
         self.weights = self._device_weights if resident else self.zeros_like(self._device_weights)
-        needs_master = group.trained and has_master
+        needs_master = group.trained and optimizer.has_master(dtype)
         self.master = self.zeros_like(self.weights, torch.float32) if needs_master else self.weights
         self.is_cast = resident and needs_master
         self._idle_views = self.group.views(self.master if self.is_cast else self.weights)
         self._device_views = self.group.views(self._device_weights)
 
-        with torch.no_grad():
-            for parameter, target in zip(
-                group.parameters, self.group.views(self.master), strict=True
-            ):
-                target.copy_(values(parameter))
+        if group.trained:
+            optimizer.prepare(self.master, self.zeros_like)
+            for parameter, offset in zip(group.parameters, self.offsets, strict=True):
+                optimizer.set_master(self.master, offset, values(parameter))
+        else:
+            for parameter, target in zip(group.parameters, self._idle_views, strict=True):
+                target.copy_(values(parameter).detach())
         self.copy_master_to_weights()
         for parameter, view in zip(group.parameters, self._idle_views, strict=True):
             if parameter.is_meta:  # its `data` cannot be set to a tensor of another device
@@ -129,6 +122,8 @@ class Slab:
         """Where the gradient is downloaded to, by stage. Tied weights may have several."""
         self.pending_update: Future[list[Event]] | None = None
         """The latest update, from `Background.submit`."""
+        self.pending_moments: Future[list[Event]] | None = None
+        """The rest of that update, if it left the moments for later."""
         self._allocated: Event = None  # from then on, an upload may write to the device's weights
         self._uploaded: Event = None
         self._bound = False
@@ -149,18 +144,17 @@ class Slab:
             self.weights.copy_(self.master)
 
     def allocate_host_gradient(self, stage: int) -> None:
-        if self.resident or not self.group.trained:
-            return
-        if self.group.gradient_overwrites_weights(
-            self.weights.dtype, self.master is not self.weights
-        ):
-            self.host_gradients[stage] = self.weights
-        else:
+        if self.group.trained and not self.resident:
             self.host_gradients[stage] = self.zeros_like(self.weights)
 
     def wait_for_update(self) -> None:
         for event in self._wait_for_host_update():
             self._link.host_waits(event)
+        self.wait_for_moments()
+
+    def wait_for_moments(self) -> None:
+        if self.pending_moments:
+            self.pending_moments.result()
 
     def _wait_for_host_update(self) -> list[Event]:
         """Waits for the host's share of the update. Returns the events that end the device's."""

@@ -53,15 +53,11 @@ class MobiusSource:
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
         self._trainer.synchronize()
-        if self._trainer.optimizer.is_compact:  # the host has room to expand one at a time
-            for slab in self._slabs:
-                with self._expanded(slab, take_back=True) as unit:
-                    yield [unit]
-            yield [*self._buffers, *self._on_every_rank]
-            return
-        yield list(self.units())
-        for slab in self._slabs:
+        for slab in self._slabs:  # the host has room to expand one at a time
+            with self._expanded(slab, take_back=True) as unit:
+                yield [unit]
             slab.copy_master_to_weights()
+        yield [*self._buffers, *self._on_every_rank]
 
     def buffers(self) -> dict[str, Tensor]:
         return {}

@@ -1,6 +1,6 @@
 """Mobius' training step, and the planning and allocation that come before it.
 
-As in ZeRO-Offload, the fp32 master weights and the optimizer's state live on the host, which
+As in ZeRO-Offload, the master weights and the optimizer's state live on the host, which
 updates them. Here the weights live there too, and ranks form a pipeline instead of splitting the
 batch. The layers are cut into stages, usually more than there are ranks, and stage n belongs to the
 n-th rank, round-robin. In a step:
@@ -100,6 +100,7 @@ class Trainer:
             cross=cross,
             may_keep=may_keep,
             is_compact=optimizer.is_compact,
+            splits_updates=optimizer.can_split(dtype),
         )
         self.layout = layout = planning.make(groups, dtype, device, self.peers, options, measure)
 
@@ -127,13 +128,9 @@ class Trainer:
         self.gradients.begin_step(lr)
 
         # Autograd's own thread would have to be woken, and waited for, in every visit.
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                losses = self._passes.train(batches, loss_scale, self.gradients.stage_done, mark)
-            applied = self.gradients.end_step()
-        except BaseException:  # a loop may catch it, and save the model
-            self.gradients.abandon_step()
-            raise
+        with torch.autograd.set_multithreading_enabled(False):
+            losses = self._passes.train(batches, loss_scale, self.gradients.stage_done, mark)
+        applied = self.gradients.end_step()
 
         # Only the rank with the last layer has losses. The sum gives their mean to all.
         if losses:
@@ -218,14 +215,12 @@ class Trainer:
 
         allocated = []
         for group, stages in held:
-            resident, has_master = self.layout.is_resident(group), self.optimizer.has_master(dtype)
-            slab = Slab(group, values, dtype, self.link, resident, has_master)
+            resident = self.layout.is_resident(group)
+            slab = Slab(group, values, dtype, self.link, resident, self.optimizer)
             for parameter in group.parameters:
                 value_taken(parameter)
             for stage in stages:
                 slab.allocate_host_gradient(stage)
-            if group.trained:
-                self.optimizer.prepare(slab.master, slab.zeros_like)
             allocated.append(slab)
         return allocated
 
@@ -236,8 +231,7 @@ class Trainer:
         per_weight = dtype.itemsize
         if group.trained:
             per_weight += self.optimizer.state_bytes(dtype)
-            if not group.gradient_overwrites_weights(dtype, self.optimizer.has_master(dtype)):
-                per_weight += dtype.itemsize * stages
+            per_weight += dtype.itemsize * stages  # a gradient for each
         return group.size * per_weight
 
     def _prepare(self, batches: Sequence[Any]) -> list[MicroBatch]:

@@ -4,30 +4,31 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardbench.checkpointing.state import Unit
-from shardbench.engines.mobius import host_kernel
+from shardbench.engines.mobius import host_kernel, residual
 from shardbench.internals import private_torch
 
 # On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
-# the fp32 copy of the gradient.
-_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 24}
+# the fp32 copies of the gradient and the master.
+_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 23}
 
 
 class Operands(NamedTuple):
     """What an update reads and writes, as vectors of one length.
 
-    In fp32 `weights` is the master itself. In 16 bits it may be the same tensor as `gradient`.
+    `weights` is the master itself, unless that is an fp32 copy. Then it may be the same tensor as
+    `gradient`.
     """
 
     gradient: Tensor
     weights: Tensor
     state: list[Tensor]
-    """The master, and then the moments."""
+    """The master, and then the vectors of `Optimizer.kinds`."""
     start: int = 0
     """Where they begin in their slab."""
 
@@ -41,7 +42,7 @@ class Operands(NamedTuple):
 
     @property
     def outputs(self) -> list[Tensor]:
-        if self.weights.dtype == torch.float32:
+        if self.weights.dtype == self.state[0].dtype:
             return list(self.state)
         return [self.weights, *self.state]
 
@@ -89,11 +90,17 @@ class Optimizer:
 
     def kinds(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """The vectors that it keeps for weights of that type, but for a master."""
-        return dict.fromkeys(self.moment_names, torch.float32)
+        kinds = dict.fromkeys(self.moment_names, torch.float32)
+        if dtype == torch.bfloat16:
+            kinds["residual"] = torch.int16
+        return kinds
 
     def has_master(self, dtype: torch.dtype) -> bool:
-        """Whether such weights have an fp32 copy. Otherwise they are their own master."""
-        return dtype != torch.float32
+        """Whether such weights have an fp32 copy. Otherwise they are their own master.
+
+        In bf16 they are, with a residual, since an update then moves fewer bytes.
+        """
+        return dtype == torch.float16
 
     def state_bytes(self, dtype: torch.dtype) -> int:
         """For each weight of that type."""
@@ -116,10 +123,39 @@ class Optimizer:
         gradient = zeros(size, dtype=dtype)
         return Operands(gradient, gradient if has_master else master, [master, *others])
 
+    @torch.no_grad()
+    def set_master(self, master: Tensor, start: int, values: Tensor) -> None:
+        """Writes `values` into a prepared master, from `start` on."""
+        place = slice(start, start + values.numel())
+        if master.dtype == torch.bfloat16 and not self.is_compact:
+            residual.store(values.reshape(-1), master[place], self.state[master]["residual"][place])
+        else:
+            master[place].copy_(values.reshape(-1))
+
     @contextmanager
     def expanded(self, unit: Unit, take_back: bool) -> Iterator[Unit]:
         """The unit as a checkpoint holds it. With `take_back`, changes to it become the state."""
-        yield unit
+        if unit.master.dtype == torch.float32 and not self.is_compact:
+            yield unit
+            return
+        state = self.state[unit.master]
+        master, *moments = full = self._decoded(unit.master)
+        usual = Optimizer(self.name, self.betas, self.eps, self.weight_decay)
+        usual.state[master] = dict(zip(self.moment_names, moments, strict=True))
+        usual.state[master]["step"] = state["step"]
+        yield unit._replace(master=master, optimizer=usual)
+        if take_back:
+            state["step"] = int(usual.state[master]["step"])
+            self._take_back(unit.master, full)
+
+    def _decoded(self, master: Tensor) -> list[Tensor]:
+        """The master and the moments in fp32."""
+        state = self.state[master]
+        whole = residual.on_host(master, state["residual"])
+        return [whole, *(state[name] for name in self.moment_names)]
+
+    def _take_back(self, master: Tensor, full: list[Tensor]) -> None:
+        self.set_master(master, 0, full[0])  # the moments are the state's own
 
     def next_step(self, master: Tensor, gradient: Tensor, weights: Tensor) -> tuple[Operands, int]:
         """Counts a step. Returns its number, and the operands, which `apply` may take in parts."""
@@ -144,6 +180,18 @@ class Optimizer:
         else:
             self._with_torch(operands, step, _CHUNK[device_type])
 
+    def can_split(self, dtype: torch.dtype) -> bool:
+        """Whether it has `apply_half`, which runs on the host."""
+        return not self.is_compact and self.kernel(dtype) is not None
+
+    def apply_half(
+        self, half: Literal["weights", "moments"], operands: Operands, step: Step
+    ) -> None:
+        """`apply` in two passes over the same gradient: first the weights, later the moments."""
+        kernel = host_kernel.load("adamw", f"adamw_{half}")
+        assert kernel is not None
+        self._with_kernel(kernel, operands, step)
+
     def _with_kernel(self, kernel: Callable[..., None], operands: Operands, step: Step) -> None:
         tensors = self._kernel_tensors(operands, step)
         addresses = [tensor.data_ptr() for tensor in tensors]
@@ -156,7 +204,7 @@ class Optimizer:
         kernel(pointers, operands.size, is_bf16, (ctypes.c_float * len(values))(*values), threads)
 
     def _kernel_tensors(self, operands: Operands, step: Step) -> list[Tensor]:
-        return [operands.gradient, operands.weights, *operands.state]
+        return operands.inputs
 
     def _weight_decay(self, step: Step) -> float:
         return self.weight_decay if step.weight_decay is None else step.weight_decay
@@ -172,9 +220,15 @@ class Optimizer:
 
     def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
         number = torch.full((), float(step.number), device=operands.gradient.device)
-        scratch = operands.state[0].new_empty(min(chunk, operands.size))
-        for gradient, weights, (master, *moments), _ in operands.chunks(chunk):
-            fp32_gradient = scratch[: len(gradient)].copy_(gradient)
+        has_residual = operands.state[0].dtype == torch.bfloat16
+        shape = 1 + has_residual, min(chunk, operands.size)
+        scratch = operands.gradient.new_empty(shape, dtype=torch.float32)
+        for gradient, weights, state, _ in operands.chunks(chunk):
+            master, *moments = state
+            fp32_gradient = scratch[0, : len(gradient)].copy_(gradient)
+            if has_residual:
+                *moments, residuals = moments
+                master = residual.join(weights, residuals, scratch[1, : len(gradient)])
             if step.factor != 1:
                 fp32_gradient.mul_(step.factor)
             if self.name == "sgd":
@@ -196,5 +250,7 @@ class Optimizer:
                     amsgrad=False,
                     maximize=False,
                 )
-            if weights.dtype != torch.float32:
+            if has_residual:
+                residual.split(master, weights, residuals)
+            elif weights.dtype != torch.float32:
                 weights.copy_(master)

@@ -106,7 +106,8 @@ class Mobius(EngineSpec[MobiusSettings]):
     def host_bytes(self, settings: MobiusSettings, machine: Machine) -> float:
         """At most: its profile may show that activations are the better use of the device."""
         state = _host_state_bytes(settings)
-        if not settings.has_master:  # with one, a gradient lands where its weight was
+        # In bf16 the weight is half of its master, which leaves two bytes for the gradient.
+        if not (settings.has_master and settings.precision == "bf16"):
             gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
             state += gradients / settings.ranks
         streamed = _streamed_share(settings, machine, taken=_kept_bytes(settings))
@@ -175,7 +176,7 @@ def _host_state_bytes(settings: MobiusSettings) -> float:
 
 
 def _resident_bytes(settings: MobiusSettings) -> float:
-    """A rank's state, if it all stays on the device. Weights with a master are cast from it."""
+    """A rank's state, if it all stays on the device. Weights with a master take no more."""
     cast = costs.weight_bytes(settings) * costs.trained_parameters(settings) * settings.has_master
     return _host_state_bytes(settings) - cast / settings.ranks
 
