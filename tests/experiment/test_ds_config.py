@@ -128,6 +128,13 @@ def test_a_switch_is_read_or_refused_as_by_deepspeed(here, value):
         assert based(text)[0].precision == ("bf16" if is_on else "fp32")
 
 
+@pytest.mark.parametrize(("switch", "method"), [(True, "superoffload"), (False, "plain")])
+def test_super_offload_is_an_offload_method(here, switch, method):
+    offload = {"device": "cpu", "super_offload": switch}
+    found, notes = based({"zero_optimization": {"stage": 3, "offload_optimizer": offload}})
+    assert (found.offload_method, found.offload_optimizer, list(notes)) == (method, "cpu", [])
+
+
 @pytest.mark.parametrize("method", ["zenflow", "reflow"])
 def test_the_keys_of_an_offload_method_are_noted(here, method):
     found, (note,) = based({"zero_optimization": {"stage": 3, method: {"a": 0.35, "b": 9}}})

@@ -35,6 +35,8 @@ def of(run: Row) -> dict[str, Any]:
     method = run["offload_method"]
     if method in ("reflow", "zenflow"):
         zero[method] = in_force["zero_optimization"][method]
+    if method == "superoffload":
+        zero["offload_optimizer"]["super_offload"] = True
 
     unused = _unused_prefixes(run)
     for key in KEYS:
@@ -52,6 +54,8 @@ def _unused_prefixes(run: Row) -> tuple[str, ...]:
         prefixes.append("fp16.")
     if run["zero_stage"] < 3:
         prefixes.append("zero_optimization.stage3_")
+    if run["offload_method"] != "superoffload":
+        prefixes.append("zero_optimization.offload_optimizer.cpuadam_cores_perc")
     return tuple(prefixes)
 
 

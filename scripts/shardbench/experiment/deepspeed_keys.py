@@ -45,7 +45,7 @@ _SECTIONS: dict[str, list[tuple[Any, str]]] = {
     "zero_optimization.offload_optimizer.": [
         (Switch, "pin_memory pipeline_read pipeline_write fast_init"),
         (Whole, "buffer_count"),
-        (Real, "ratio"),
+        (Real, "ratio cpuadam_cores_perc"),
     ],
     "aio.": [
         (Switch, "single_submit overlap_events"),
@@ -86,6 +86,7 @@ OWNERS = {
     "zero_optimization.offload_param.nvme_path": "nvme_dir",
     "zero_optimization.offload_optimizer.device": "offload_optimizer",
     "zero_optimization.offload_optimizer.nvme_path": "nvme_dir",
+    "zero_optimization.offload_optimizer.super_offload": "offload_method",
 }
 ALL = [*KEYS, *OWNERS]
 

@@ -52,6 +52,7 @@ _SWITCHES = {
     "fp16.enabled": ("precision", "fp16"),
     f"{_ZERO}cpu_offload": ("offload_optimizer", "cpu"),
     f"{_ZERO}cpu_offload_param": ("offload_param", "cpu"),
+    f"{_ZERO}offload_optimizer.super_offload": ("offload_method", "superoffload"),
 }
 _METHODS = (f"{_ZERO}reflow", f"{_ZERO}zenflow")
 # Sections that turn something on. DeepSpeed refuses a single value in their place.

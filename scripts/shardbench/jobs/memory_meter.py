@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from shardbench.engines.protocol import Engine, Mark, Phase
 from shardbench.jobs.rank import Rank
 from shardbench.models import saved
+from shardbench.specs.engines import ENGINES
 from shardbench.tuning.optimizer import local
 
 
@@ -21,6 +22,10 @@ def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
     for column in sizes:
         highest[column] = max(of_rank.get(column, 0) for of_rank in all_ranks)
     rank.report(name, highest)
+
+
+def _sees_all_host_memory(rank: Rank) -> bool:
+    return not ENGINES[rank.settings.engine].has_state_in_another_process(rank.settings)
 
 
 def host_peak() -> int | None:
@@ -35,7 +40,7 @@ def report_peaks(rank: Rank, prefix: str = "", host: bool = True) -> None:
     """Reports the peaks since the process began, or since `reset_peaks`."""
     peaks = {}
     resident = host_peak()
-    if resident and host:
+    if resident and host and _sees_all_host_memory(rank):
         peaks["peak_host_bytes"] = resident
     if rank.device.type == "cuda":
         peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated()
@@ -89,6 +94,8 @@ def report_kinds(rank: Rank, engine: Engine, step: Callable[[Mark], object]) -> 
     with saved.watched(note_saved_tensor):
         step(count)
     highest.pop("host_activation_bytes", None)  # a kernel's seeds, at most
+    if not _sees_all_host_memory(rank):
+        highest.pop("host_optimizer_bytes", None)
     _report_highest(rank, "kinds", highest)
 
 

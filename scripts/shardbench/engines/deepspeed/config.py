@@ -7,7 +7,7 @@ from typing import Any
 from shardbench.engines.deepspeed import flat_blocks, stock_writer
 from shardbench.engines.protocol import Setup
 from shardbench.specs import costs
-from shardbench.specs.engines.deepspeed import ZENFLOW_CYCLE, DeepSpeedSettings
+from shardbench.specs.engines.deepspeed import SUPEROFFLOAD_SIZES, ZENFLOW_CYCLE, DeepSpeedSettings
 from shardbench.system.errors import RunError
 
 _OFFLOADS = ("offload_param", "offload_optimizer")
@@ -18,6 +18,14 @@ _ZENFLOW = {
     "select_strategy": "step",
     "select_interval": 100,
     "overlap_step": True,
+}
+# As in training/DeepSpeed-SuperOffload of DeepSpeedExamples, but for `offload_optimizer.ratio`:
+# there a tenth of the optimizer stays on the device.
+_SUPEROFFLOAD = SUPEROFFLOAD_SIZES | {
+    "overlap_comm": False,
+    "offload_optimizer.super_offload": True,
+    "offload_optimizer.pin_memory": True,
+    "offload_optimizer.cpuadam_cores_perc": 0.9,
 }
 
 
@@ -55,6 +63,8 @@ def flat_config(setup: Setup[DeepSpeedSettings]) -> dict[str, Any]:
         keys |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     if flat_blocks.applies(settings):
         keys |= flat_blocks.keys(settings)
+    if settings.offload_method == "superoffload":
+        keys |= {f"zero_optimization.{key}": value for key, value in _SUPEROFFLOAD.items()}
     keys |= stock_writer.keys(setup)
     return keys | _users_keys(settings)
 

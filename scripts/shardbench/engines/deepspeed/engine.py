@@ -28,8 +28,8 @@ from shardbench.models import factory
 from shardbench.models.network import Network
 from shardbench.models.weights import Weights
 from shardbench.specs.engines.deepspeed import (
+    GPU_METHODS,
     QUANTISING_NEEDS,
-    REFLOW_NEEDS_A_GPU,
     DeepSpeedSettings,
     blocks_per_unit,
 )
@@ -43,8 +43,8 @@ class DeepSpeedEngine:
         settings = setup.settings
         if settings.precision == "fp16" and not get_accelerator().is_fp16_supported():
             raise RunError("unsupported", "DeepSpeed refuses fp16 on this CPU. Use bf16 or a GPU")
-        if settings.offload_method == "reflow" and setup.device.type == "cpu":
-            raise RunError("unsupported", REFLOW_NEEDS_A_GPU)
+        if settings.offload_method in GPU_METHODS and setup.device.type == "cpu":
+            raise RunError("unsupported", f"{settings.offload_method} needs a GPU")
         if settings.quantises and setup.device.type == "cpu":
             raise RunError("unsupported", QUANTISING_NEEDS)
         stock_writer.prepare_machine(setup)

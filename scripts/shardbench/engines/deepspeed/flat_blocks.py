@@ -18,7 +18,7 @@ def applies(settings: DeepSpeedSettings) -> bool:
     if settings.dropout or settings.lora_rank or settings.precision == "fp8":
         # These act on a block's own modules, which a flat block does not have.
         return False
-    return settings.offload_param != "none" or settings.offload_method == "reflow"
+    return settings.offload_param != "none" or settings.offload_method != "plain"
 
 
 def unit_parameters(settings: DeepSpeedSettings) -> int:

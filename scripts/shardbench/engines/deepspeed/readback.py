@@ -78,6 +78,8 @@ def _offloads(zero: Any) -> dict[str, str]:
         method = "zenflow"
     elif type(zero).__name__.startswith("Reflow"):
         method = "reflow"
+    elif type(zero).__name__.startswith("SuperOffload"):
+        method = "superoffload"
     else:
         method = "plain"
     return {

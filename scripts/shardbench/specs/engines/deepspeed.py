@@ -15,7 +15,7 @@ from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.timing import Rates, Traffic
 from shardbench.system.errors import InputError
 
-REFLOW_NEEDS_A_GPU = "reflow needs a GPU"
+GPU_METHODS = ("reflow", "superoffload")
 QUANTISING_NEEDS = "ZeRO++ quantises only on a GPU, at zero_stage 3, and in bf16 or fp16"
 QUANTISING_KEYS = (
     "zero_optimization.zero_quantized_weights",
@@ -31,6 +31,8 @@ _ZERO_DEFAULTS = {  # DeepSpeed's own. The sizes are in parameters
     "stage3_max_live_parameters": 10**9,
     "sub_group_size": 10**9,
 }
+SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10**8}
+"""Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
 _CPU_ADAM_RATE = 1.8e8
 _STOCK_ZERO3_BLOCK_SECONDS = 5.4e-3  # its hooks run for every module and parameter
@@ -53,10 +55,11 @@ class DeepSpeedSettings(Settings):
         Setting("the ZeRO stage, 0 to 3", label="ZeRO-{}".format, always_labelled=True),
     ] = 3
     offload_method: Annotated[
-        Literal["plain", "reflow", "zenflow"],
-        spelled(none="plain", null="plain"),
+        Literal["plain", "reflow", "superoffload", "zenflow"],
+        spelled(none="plain", null="plain", super_offload="superoffload"),
         Setting(
-            "plain, or [reflow or zenflow](#engines), which turn `offload_optimizer: cpu` on",
+            "plain, or [reflow, superoffload or zenflow](#engines), which turn "
+            "`offload_optimizer: cpu` on",
             label=_offload_method_label,
             always_labelled=True,
             column_before="device_memory_limit",
@@ -77,7 +80,10 @@ class DeepSpeedSettings(Settings):
         return any(self.deepspeed.get(key) for key in QUANTISING_KEYS)
 
     def zero_key(self, name: str) -> int:
-        return int(self.deepspeed.get(f"zero_optimization.{name}", _ZERO_DEFAULTS[name]))
+        defaults = _ZERO_DEFAULTS
+        if self.offload_method == "superoffload":
+            defaults = _ZERO_DEFAULTS | SUPEROFFLOAD_SIZES
+        return int(self.deepspeed.get(f"zero_optimization.{name}", defaults[name]))
 
 
 def blocks_per_unit(settings: DeepSpeedSettings) -> int:
@@ -129,8 +135,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return f"{method} is measured at zero_stage 3 only"
         if method == "reflow" and settings.precision == "fp32":
             return "reflow needs bf16 or fp16"
-        if method == "reflow" and settings.device == "cpu":
-            return REFLOW_NEEDS_A_GPU
+        if method in GPU_METHODS and settings.device == "cpu":
+            return f"{method} needs a GPU"
         if settings.accumulation > 1 and not self.can_accumulate(settings):
             return "zenflow updates after every micro-batch, so it cannot accumulate"
         return None
@@ -149,7 +155,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return settings.offload_method == "plain" and settings.tensor_parallel == 1
 
     def binds_cores_itself(self, settings: DeepSpeedSettings) -> bool:
-        return settings.offload_method != "plain"
+        return settings.offload_method in ("reflow", "zenflow")
+
+    def has_state_in_another_process(self, settings: DeepSpeedSettings) -> bool:
+        return settings.offload_method == "superoffload"
 
     def state_bytes(self, parameters: int, settings: DeepSpeedSettings) -> int:
         return memory.state_bytes(parameters, settings, settings.zero_stage)

@@ -91,6 +91,10 @@ class EngineSpec(Spec, Generic[Own]):
         """Whether an interrupted train job can go on from a save."""
         return True
 
+    def has_state_in_another_process(self, settings: Own) -> bool:
+        """A rank cannot measure that process, so its host memory is left null."""
+        return False
+
     def binds_cores_itself(self, settings: Own) -> bool:
         """Whether it shares out the node's cores among the ranks. We then leave them all to it."""
         return False
