@@ -64,7 +64,17 @@ def test_every_setting_preset_and_column_is_described():
 @pytest.mark.needs("hub")
 @pytest.mark.parametrize(
     "name",
-    ["engines", "hugging-face", "lora-and-fp8", "mobius", "resume", "writers", "zero3-tuning"],
+    [
+        "compact-state",
+        "engines",
+        "fine-tuning",
+        "hugging-face",
+        "lora-and-fp8",
+        "mobius",
+        "resume",
+        "writers",
+        "zero3-tuning",
+    ],
 )
 def test_the_shipped_benchmarks_can_be_planned(here, name):
     (here / "data/wikitext-2").mkdir(parents=True)

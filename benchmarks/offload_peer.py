@@ -1,0 +1,105 @@
+"""Shape B with clipping under 12 GiB: Mobius beside RoundPipe, on the same layers and batch.
+
+RoundPipe is under the LGPL and is no dependency of shardbench. Install it for this script only:
+`pip install roundpipe==0.1.1`. Each side runs in a process of its own, with nothing compiled.
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+from torch import nn
+
+from shardbench.jobs.memory_meter import host_peak
+from shardbench.mobius import Mobius
+from shardbench.models import cross_entropy, factory
+from support.experiments import one_run
+
+SHAPE = {"layers": 32, "hidden": 2560, "heads": 32, "vocab": 50304, "tied": False}
+BATCH = 16, 512
+LIMIT = 12 << 30
+LR, CLIP = 1e-4, 1.0
+WARM_UP, STEPS = 3, 11
+
+
+def build():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = factory.build(one_run(model=SHAPE, seq_len=BATCH[1]).settings.model)
+    model.to("cpu", torch.bfloat16)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(LIMIT / total)
+    return model, *torch.randint(SHAPE["vocab"], (2, *BATCH))
+
+
+def time_steps(name, step):
+    """From one step's start to the next one's, so that updates in the background count."""
+    seconds = []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        loss = float(step())
+        seconds.append(time.perf_counter() - start)
+    print(
+        f"RESULT {name}: {statistics.median(seconds[WARM_UP:]):.3f} s a step, loss {loss:.3f}, "
+        f"GPU {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, "
+        f"host {host_peak() / 2**30:.0f} GiB",
+        flush=True,
+    )
+
+
+def with_mobius():
+    model, inputs, targets = build()
+    batches = list(zip(inputs.chunk(2), targets.chunk(2), strict=True))
+    engine = Mobius(model.layers(), batches, dtype=torch.bfloat16, memory_limit=LIMIT, clip=CLIP)
+    time_steps("Mobius", lambda: engine.step(batches, lr=LR))
+    engine.close()
+
+
+def with_roundpipe():
+    import roundpipe
+
+    model, inputs, targets = build()
+    *body, head = model.layers()
+    piped = roundpipe.RoundPipe(
+        nn.Sequential(*body, nn.Sequential(head.norm, head.logits)), optim_dtype=torch.float32
+    )
+    masters = list(piped.optim_parameters())
+    adamw = roundpipe.optim.Adam(masters, lr=LR, weight_decay=0.01, decoupled_weight_decay=True)
+    config = roundpipe.RoundPipeRunConfig(num_microbatch=2)
+
+    def update():
+        nn.utils.clip_grad_norm_(masters, CLIP)
+        adamw.step()
+        adamw.zero_grad()
+
+    def step():
+        loss = piped.forward_backward(
+            (inputs,),
+            label=targets,
+            loss_fn=lambda logits, labels: cross_entropy.plain(logits, labels) / 2,
+            run_config=config,
+        )
+        piped.step(update, is_async=False)  # its default trains on weights that are one step old
+        return loss
+
+    time_steps("RoundPipe with its default plan", step)
+    # It plans from the timings of the steps so far. Its own default is 0.6 of the GPU's memory.
+    config.execute_plan = roundpipe.ModelExecutePlan.auto(
+        "fused", piped, model_memory_limit=0.6 * LIMIT / 2**30
+    )
+    time_steps("RoundPipe with its automatic plan", step)
+    piped.synchronize()
+
+
+SIDES = {"mobius": with_mobius, "roundpipe": with_roundpipe}
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        SIDES[sys.argv[1]]()
+    else:
+        for side in SIDES:
+            subprocess.run([sys.executable, __file__, side], check=True)
