@@ -32,7 +32,7 @@ class Case:
     """Changes to the model's configuration."""
     uses: str = ""
     """Any of: groups frozen masks lengths checkpointing reentrant evaluation zero.Init sgd
-    staged lora reloaded."""
+    staged lora reloaded graph_break."""
     zero: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     """Further arguments of `initialize` or `fully_shard`."""
@@ -83,6 +83,9 @@ def build(case, sharded=False):
             parameter.requires_grad_(False)
     if case.has("checkpointing") or case.has("reentrant"):
         model.gradient_checkpointing_enable({"use_reentrant": case.has("reentrant")})
+    if case.has("graph_break"):
+        for block in model.model.layers:
+            block.mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     groups = [{"params": list(trained.values())}]
     if case.has("groups"):
@@ -183,7 +186,6 @@ def evaluate(case, model):
     """The loss, and the scores of generated tokens."""
     model.eval()
     inputs = batch(case, 99)
-    loss = model(**inputs).loss
     generated = model.generate(
         inputs["input_ids"][:, :4],
         min_new_tokens=2,
@@ -191,6 +193,7 @@ def evaluate(case, model):
         output_logits=True,
         return_dict_in_generate=True,
     )
+    loss = model(**inputs).loss  # second, or it would gather the weights for `generate`
     model.train()
     return [loss.item(), *(logits.max().item() for logits in generated.logits)]
 

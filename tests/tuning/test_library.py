@@ -40,8 +40,14 @@ BY_USE = [
 IN_BF16 = [Case(library, uses="groups", dtype=torch.bfloat16) for library in LIBRARIES]
 COMPILED = [
     Case("fsdp2", uses="groups", options={"compile": True}),
-    Case("zero3", uses="zero.Init groups", zero=KEEPS_NOTHING, options={"compile": True}),
+    Case(
+        "zero3",
+        uses="zero.Init groups checkpointing",
+        zero=KEEPS_NOTHING,
+        options={"compile": True},
+    ),
 ]
+IN_PIECES = Case("zero3", uses="checkpointing graph_break", options={"compile": True})
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +68,7 @@ def test_bf16_follows_fp32(results, case):
 
 @pytest.mark.needs("compiler")
 def test_compiled_blocks_loss_and_update_change_nothing():
-    results = run(COMPILED)
+    results = run([*COMPILED, IN_PIECES])
     for case in COMPILED:
         assert check(results, case) == {}
+    assert "graph breaks" in check(results, IN_PIECES)["blocks"]

@@ -24,6 +24,9 @@ def configure_compiler() -> None:
     # By default compiled code ignores a hook that is added later. transformers adds those that
     # collect router logits only when they are first asked for.
     config.skip_nnmodule_hook_guards = False
+    # transformers checkpoints inside a block's `forward`, and sets a variable there and back again.
+    # By default that leaves the whole block uncompiled.
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardbench.internals import private_compiler
 from shardbench.models import cross_entropy
 from shardbench.models.parallel_plan import TensorPlan, own_tensor_plan
 from shardbench.settings.shapes import Shape
@@ -14,6 +15,7 @@ from shardbench.tuning.compiling import OPTIONS
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    private_compiler.configure_compiler()
     return torch.compile(function, dynamic=False, options=OPTIONS)
 
 

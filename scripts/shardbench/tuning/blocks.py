@@ -19,6 +19,24 @@ def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+@functools.cache  # compiled code is guarded by the function's identity
+def _traceable(linear: Callable[..., Any]) -> Callable[..., Any]:
+    """ZeRO-3 replaces F.linear for the whole process, with code that cannot be traced.
+
+    What runs uncompiled keeps that code. A checkpoint inside a block is recomputed with it, and
+    must save the same tensors in both passes.
+    """
+    if linear is private_torch.linear:
+        return linear
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return private_torch.linear(*args, **kwargs)
+        return linear(*args, **kwargs)
+
+    return either
+
+
 class CompiledBlocks:
     """Only `forward` is compiled, so the hooks that gather a block's weights run outside it."""
 
@@ -47,9 +65,8 @@ class CompiledBlocks:
         run: Callable[..., Any] = self._compiled
         if self._graphs and self._graphs.serves_this_call():
             run = self._graphs.run
-        # zero.Init replaces F.linear for the whole process, with code that cannot be traced.
         previous_linear = F.linear
-        F.linear = private_torch.linear
+        F.linear = _traceable(previous_linear)
         try:
             return run(forward, *args, **kwargs)
         finally:

@@ -100,6 +100,18 @@ def _gathered_bytes(settings: Settings) -> float:
     return _UNITS_IN_MEMORY * unit * costs.weight_bytes(settings)
 
 
+def _join_lines(row: Row) -> list[str]:
+    lines = ["if not torch.distributed.is_initialized():"]
+    if row["device"] != "cuda":
+        return [*lines, '    torch.distributed.init_process_group("gloo")']
+    return [
+        "import os",
+        *lines,
+        '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        '    torch.distributed.init_process_group("nccl")',
+    ]
+
+
 def _mesh_lines(row: Row) -> list[str]:
     if row["replicas"] in (None, 1):
         return []
@@ -120,6 +132,7 @@ def _tuned_lines(row: Row) -> list[str]:
     return [
         "import torch",
         "from shardbench import tuned",
+        *_join_lines(row),
         *_mesh_lines(row),
         *snippets.changes_to_the_model(row),
         snippets.optimizer(row),
@@ -133,7 +146,8 @@ def _stock_lines(row: Row) -> list[str]:
         policies += ", offload_policy=fsdp.CPUOffloadPolicy()"
     if _mesh_lines(row):
         policies += ", mesh=mesh"
-    lines = ["import torch", "from torch.distributed import fsdp", *_mesh_lines(row)]
+    lines = ["import torch", "from torch.distributed import fsdp"]
+    lines += [*_join_lines(row), *_mesh_lines(row)]
     lines += snippets.changes_to_the_model(row)
     if row["compile"]:
         lines += snippets.COMPILE_BLOCKS

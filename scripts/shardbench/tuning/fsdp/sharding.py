@@ -78,6 +78,8 @@ def fully_shard(
     if compiled and not offload:
         master_optimizer.fuse(model_notes)
     follow_passes(model, master_optimizer, units)
+    if hasattr(model, "generate") and model not in causal_lm.pretrained_models(model):
+        fsdp.register_fsdp_forward_method(model, "generate")  # PEFT's never calls its `forward`
     return model, master_optimizer
 
 
@@ -251,5 +253,6 @@ def follow_passes(model: nn.Module, optimizer: MasterOptimizer, units: list[Flat
         for unit in units:
             unit.hide_weights()
 
-    model.register_forward_pre_hook(begin)
+    for entry in {model, *causal_lm.pretrained_models(model)}:
+        entry.register_forward_pre_hook(begin)
     optimizer.register_step_pre_hook(before_step)
