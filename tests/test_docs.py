@@ -91,6 +91,7 @@ def test_the_shipped_benchmarks_can_be_planned(here, name):
         ("docs/experiments.md", 18),
         ("docs/reports.md", 16),
         ("docs/layouts.md", 12),
+        ("docs/diagnosis.md", 3),
     ],
 )
 def test_the_examples_are_valid(here, name, runs):

@@ -8,6 +8,7 @@ import torch
 
 from shardbench.engines.mobius import planning, profile, residual
 from shardbench.engines.mobius.updates import Optimizer, Step
+from shardbench.records.traces import PARTS
 from support import data, fine_tuning, mobius, plain, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
@@ -132,6 +133,15 @@ def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
         assert operands.weights[0].isnan()
         masters.append(residual.on_host(operands.weights, operands.state[-1]))
     torch.testing.assert_close(*masters, atol=1e-6, rtol=0, equal_nan=True)
+
+
+def test_a_profile_and_nvml_see_the_gpu(here):
+    row = launch(profile_steps=2, tuned=False, steps=20, precision="bf16").row
+    assert sum(row[part] for part in PARTS) == pytest.approx(row["step_seconds"])
+    assert min(row["matmul_seconds"], row["attention_seconds"], row["other_kernel_seconds"]) > 0
+    assert max(PARTS, key=row.get) == "python_seconds"
+    assert 10 < row["gpu_watts"] < 2000
+    assert 0 < row["gpu_clock_mhz"] <= row["gpu_highest_clock_mhz"]
 
 
 def test_the_memory_limit_binds(here):

@@ -26,6 +26,10 @@ def test_the_row_follows_from_the_steps_of_the_slowest_rank(here, monkeypatch):
     assert row["tflops_per_device"] == pytest.approx(per_device)
     assert row["final_loss"] == result.losses[-1]
     assert row["bare_step_seconds"] >= 0.2
+    assert (row["straggler_rank"], len(row["rank_places"])) == (1, 2)
+    assert row["rank_waiting_seconds"][0] > row["rank_waiting_seconds"][1]
+    assert row["matmul_seconds"] is row["tokens_per_joule"] is None
+    assert not result.folder.trace(0).exists()
     assert row["peak_host_bytes"] > 1e7
     assert (row["device"], row["mfu"], row["peak_device_bytes"]) == ("cpu", None, None)
     assert "a-secret-value" not in pd.Series(row).to_json()

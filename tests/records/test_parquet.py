@@ -20,6 +20,7 @@ VALUES = {
     pa.float64(): st.floats(allow_nan=False),
     pa.bool_(): st.booleans(),
     pa.list_(pa.string()): st.lists(st.text(max_size=3), max_size=2),
+    pa.list_(pa.float64()): st.lists(st.floats(allow_nan=False), max_size=2),
 }
 
 

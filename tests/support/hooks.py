@@ -1,5 +1,6 @@
 """Faults and checks that a test installs inside each rank."""
 
+import dataclasses
 import os
 import shutil
 import time
@@ -344,3 +345,37 @@ def emulate_fp8(_phase):
 
     fp8.require_hardware = lambda _device: None
     _wrap(fp8, "convert", lambda original, *args: original(*args, emulate=True))
+
+
+def slow_data(_phase):
+    from shardbench.jobs.feed import Feed
+
+    _wrap(Feed, "shuffled", lambda original, *args: (time.sleep(0.2), original(*args))[1])
+
+
+def break_the_first_ranks_profiler(_phase):
+    if os.environ["RANK"] == "0":
+        torch.profiler.profile.start = mock.Mock(side_effect=RuntimeError("no permission"))
+
+
+def allow_no_trace(_phase):
+    from shardbench.jobs import profiling
+
+    profiling.MOST_TRACE_BYTES = 100
+
+
+def put_each_rank_on_a_node(_phase):
+    """Only for the probes of pairs. Rank 2's sends then take 0.1 s longer."""
+    from shardbench.jobs import health
+
+    def as_nodes(original, rank):
+        settings = rank.settings.model_copy(update={"nodes": 3, "ranks_per_node": 1})
+        return original(dataclasses.replace(rank, settings=settings))
+
+    def late(original, operations):
+        time.sleep(0.1 * (os.environ["RANK"] == "2"))
+        return original(operations)
+
+    os.environ["SLURMD_NODENAME"] = f"node{os.environ['RANK']}"
+    _wrap(health, "_node_pairs", as_nodes)
+    _wrap(torch.distributed, "batch_isend_irecv", late)

@@ -251,7 +251,7 @@ def _run_seconds(job: Job, settings: Settings, rates: Rates) -> float | None:
     # With `epochs`, the number of steps is unknown until the data is tokenised.
     if step_seconds is None or settings.epochs:
         return None
-    steps = settings.steps + _OVERHEAD_BLOCKS * settings.overhead_steps
+    steps = settings.steps + _OVERHEAD_BLOCKS * settings.overhead_steps + settings.profile_steps
     if job == "train":
         return _START_SECONDS + steps * step_seconds
     if job == "resume":  # the steps after the save run twice

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbench.advice import exported_config, goodput, projection
-from shardbench.analysis import ranking
+from shardbench.analysis import diagnosis, ranking
 from shardbench.analysis.cells import Cell, cells, hardware, matching
 from shardbench.analysis.labels import number, size
 from shardbench.analysis.ranking import Entry
@@ -74,7 +74,7 @@ def answer(tables: Tables, asked: Question) -> str:
             f"{'; '.join(workloads)}. Choose with --study or --where"
         )
 
-    lines = []
+    lines = [f"Beware: {sentence}" for sentence in diagnosis.of_clusters(tables)]
     for name, entries in workloads.items():
         lines.append(f"{name} ({hardware(entries[0].cell.ok)})")
         lines.extend(_advice(entries, tables, asked))
@@ -120,6 +120,10 @@ def _advice(entries: list[Entry], tables: Tables, asked: Question) -> Iterator[s
         yield f"  Beware: {cell.faults}"
     yield f"  Settings: {_settings_text(run)} (run {run['run_id']})"
     yield f"  Memory: {', '.join(_memory_peaks(cell))}"
+    findings = diagnosis.of_cell(cell, tables)
+    yield from (f"  {finding}" for finding in findings)
+    if not findings and diagnosis.wants_a_profile(cell):
+        yield f"  It uses little of the GPU. {diagnosis.HINT}"
     yield from _export(entries, asked.output)
     yield from _how_to_reproduce(entries, asked.output)
 

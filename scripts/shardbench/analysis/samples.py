@@ -112,6 +112,8 @@ def links(cell: Cell, tables: Tables) -> dict[str, dict[float, Samples]]:
     by_link: dict[str, dict[float, Samples]] = {}
     for run_index, run in enumerate(cell.ok):
         for row in tables.of(run, "probes"):
+            if row["rank"] is not None:  # analysis/health.py compares those
+                continue
             by_size = by_link.setdefault(row["link"], {})
             rates = by_size.setdefault(row["size_bytes"], [[] for _ in cell.ok])
             rates[run_index].append(row["bytes_per_second"] or row["flops_per_second"])

@@ -101,8 +101,11 @@ def _canonical_values(settings: Settings, job: Job) -> dict[str, Any]:
 
 
 def _check(settings: Settings, job: Job) -> None:
-    if not settings.steps and (not settings.eval_data or settings.overhead_steps):
-        raise InputError("steps: 0 only evaluates, so it needs eval_data, and no overhead_steps")
+    trains_further = settings.overhead_steps or settings.profile_steps
+    if not settings.steps and (not settings.eval_data or trains_further):
+        raise InputError(
+            "steps: 0 only evaluates, so it needs eval_data, and no overhead_steps or profile_steps"
+        )
     if settings.lora_rank:
         _check_lora(settings)
     if settings.precision == "fp8":

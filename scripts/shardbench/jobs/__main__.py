@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardbench.jobs import attention, checkpoint, probe, resume, storage, train
+from shardbench.jobs import attention, checkpoint, probe, resume, storage, train, transport
 from shardbench.jobs.rank import Rank, join, report_binding, report_hardware
 from shardbench.models import from_file
 from shardbench.records.layout import RunFolder
@@ -70,6 +70,7 @@ def main(settings_file: str, phase: str) -> None:
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     try:
         run = folder.read_run()
+        transport.ask_nccl_to_log(run, folder)
         device = join(run.settings)
         rank = Rank(run, folder, device, folder.settings_in_steps(run))
         if phase != "second":  # which may have other ranks

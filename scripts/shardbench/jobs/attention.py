@@ -1,15 +1,14 @@
 """Chooses the attention kernel, and finds out which one really ran."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.profiler import profile
 
 from shardbench.engines.protocol import Engine
 from shardbench.internals import private_torch
+from shardbench.jobs.profiling import recording
 from shardbench.jobs.rank import Rank
 from shardbench.models.factory import compiles
 from shardbench.models.network import Network
@@ -36,10 +35,11 @@ def only_the_chosen_kernel(settings: Settings) -> AbstractContextManager[object]
 @contextmanager
 def kernel_reported(rank: Rank, engine: Engine) -> Iterator[None]:
     """Put it around a step that is not timed."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself in the log
-    with profile() as profiler:
+    names: set[str] = set()
+    with recording(lambda profiler: names.update(private_torch.profiled_names(profiler))):
         yield
-    names = private_torch.profiled_names(profiler)
+    if not all(rank.gather(bool(names))):  # the profiler failed
+        return
     seen = {
         kernel for kernel, pattern in _NAMES.items() if any(re.search(pattern, n) for n in names)
     }

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from typing import Any
 
 import psutil
 import torch
@@ -32,8 +31,7 @@ def bind(settings: Settings, device: torch.device) -> None:
 
 
 def _pci_address(index: int) -> str:
-    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks these fields
-    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    return topology.pci_address(torch.cuda.get_device_properties(index))
 
 
 def in_force() -> tuple[int, str, str]:

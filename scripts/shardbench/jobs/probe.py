@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardbench.checkpointing import disk
 from shardbench.checkpointing.disk_probe import ProbeFiles
+from shardbench.jobs import health, transport
 from shardbench.jobs.rank import Rank
 from shardbench.models.factory import DTYPES
 from shardbench.records.provenance import filesystem
@@ -22,7 +23,9 @@ def main(rank: Rank) -> None:
     rows: list[Row] = []
     for probe in (_matmul, _copies, _collectives, _disk):
         rows.extend(probe(rank))
+    rows += health.rows(rank)
     rank.write_table("probes", rows)
+    transport.report(rank)
 
 
 def _samples(rank: Rank, work: Callable[[], object], span: float = 0.02) -> list[float]:

@@ -22,7 +22,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.system import gpus, host
+from shardbench.system import gpus, host, topology
 from shardbench.system.errors import RunError
 from shardbench.system.variables import SIGTERM_IS_A_WARNING
 
@@ -46,6 +46,14 @@ class Rank:
     @property
     def first_on_node(self) -> bool:
         return self.index % self.settings.ranks_per_node == 0
+
+    @property
+    def place(self) -> str:
+        """Its node, and its GPU's address. torch's index would count only the job's GPUs."""
+        if self.device.type != "cuda":
+            return host.name()
+        address = topology.pci_address(torch.cuda.get_device_properties(self.device))
+        return f"{host.name()} GPU {address}"
 
     @property
     def layout(self) -> Layout:
@@ -172,6 +180,7 @@ def report_hardware(rank: Rank) -> None:
         # On a CPU nothing enforces it, but an engine may plan for it.
         "device_memory_limit": limit if ENGINES[rank.settings.engine].fits_itself else None,
         "hosts": list(dict.fromkeys(hosts)),
+        "rank_places": rank.gather(rank.place),
         "backend": dist.get_backend(),
         # In a container the ranks have other software than their launcher.
         "python_version": platform.python_version(),

@@ -8,12 +8,13 @@ from shardbench.checkpointing import disk
 from shardbench.engines.construction import create_engine
 from shardbench.engines.protocol import Engine, Mark, Setup, Update
 from shardbench.internals import private_compiler
-from shardbench.jobs import attention, memory_meter
+from shardbench.jobs import attention, energy_meter, memory_meter
 from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
 from shardbench.jobs.lr_schedules import learning_rate
 from shardbench.jobs.network_meter import NetworkMeter
 from shardbench.jobs.overhead import report_overhead
+from shardbench.jobs.profiling import report_profile
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.restart import Restarts
 from shardbench.jobs.save_model import save_model
@@ -48,6 +49,7 @@ def main(rank: Rank) -> None:
     if rank.settings.overhead_steps:
         report_overhead(rank, trainer.step, trainer.measured_step)
     if rank.settings.steps:
+        report_profile(rank, trainer.step, trainer.last_step_seconds)
         with attention.kernel_reported(rank, trainer.engine):
             memory_meter.report_kinds(rank, trainer.engine, trainer.step)
 
@@ -62,6 +64,9 @@ class Trainer:
         self._feed = Feed(rank, rank.run.corpus)
         self.log = StepLog(rank)
         self._network_meter = NetworkMeter(rank)
+        # In the other jobs, the power would include their saves.
+        gpu = energy_meter.handle_of(rank.device) if rank.run.job == "train" else None
+        self._energy_meter = energy_meter.EnergyMeter(gpu)
         self._compiled_in_first_step: int | None = None
         if not rank.continues:  # otherwise the checkpoint brings the random state
             # Ranks that share a block's matrices must drop the same of its hidden states.
@@ -85,6 +90,8 @@ class Trainer:
                 log.pause()
                 self._network_meter.start(self.done)
                 log.start()
+            if self.done >= log.last_warmup_step:
+                self._energy_meter.start()
 
             # Fetch the data, run forward, backward and the optimizer, and log the step.
             self.measured_step(log)
@@ -114,8 +121,16 @@ class Trainer:
         # The engine marks the forward, backward and optimizer phases.
         return self.engine.train_step(batches, lr, mark)
 
+    @property
+    def last_step_seconds(self) -> float:
+        """0 if a restart left no step for this process."""
+        seconds = [row["seconds"] for row in self.log.rows if row["phase"] == "train"]
+        return float(seconds[-1]) if seconds else 0.0
+
     def finish(self) -> None:
         """Writes the table of steps, and reports what was measured over all of training."""
+        self.log.pause()  # waits for the last step
+        energy_meter.report(self.rank, self._energy_meter)
         self._network_meter.report(self.done)
         self.log.write()
         memory_meter.report_peaks(self.rank)

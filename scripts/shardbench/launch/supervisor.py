@@ -96,6 +96,7 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     padding = row.get("padding_share"), row.get("eval_padding_share")
     row |= summary.speeds(settings, step_rows, row.get("peak_tflops"), *padding)
     row |= summary.hfu_with_engine_recompute(run.settings, row)
+    row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
         row |= _EVERY_STEP_OVERFLOWED if row["skipped_steps"] else _EVERY_STEP_WAS_WARMUP
     if row.get("shared_device"):  # ranks that share a GPU do not show the speed of several

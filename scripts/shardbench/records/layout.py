@@ -121,6 +121,13 @@ class RunFolder:
         """What `save_model` keeps."""
         return self.path / "model"
 
+    def trace(self, rank: int) -> Path:
+        """What `profile_steps` leaves."""
+        return self.path / f"trace-rank{rank}.json.gz"
+
+    def nccl_log(self, rank: int) -> Path:
+        return self.path / f"nccl-rank{rank}.txt"
+
     @property
     def notes(self) -> Path:
         """Messages between the run's processes, removed when it ends."""

@@ -17,6 +17,7 @@ _TYPES = {
     "real": pa.float64(),
     "bool": pa.bool_(),
     "texts": pa.list_(pa.string()),
+    "reals": pa.list_(pa.float64()),
 }
 
 
@@ -56,6 +57,7 @@ SCHEMAS = {
             int: size_bytes sample
             real: seconds bytes_per_second flops_per_second
             text: method source
+            int: rank peer_rank
         """)
     ),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardbench.records import traces
 from shardbench.runs import catalog
 from shardbench.runs.run import Run
 from shardbench.settings.common import Settings
@@ -140,6 +141,21 @@ def hfu_with_engine_recompute(settings: Settings, row: Mapping[str, Any]) -> dic
     hardware_flops = costs.hardware_flops(settings, row["recomputed_share"])
     with_padding = settings.tokens_per_step / real_tokens(settings, row.get("padding_share") or 0)
     return {"hfu": row["mfu"] * with_padding * hardware_flops / row["flops_per_token"]}
+
+
+def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that follow from the speed, together with the profile and the power."""
+    step_seconds = row.get("step_seconds")
+    profiled = row.get("python_seconds") is not None
+    if not step_seconds:
+        return dict.fromkeys(traces.PARTS)
+    columns = traces.fitted(row, step_seconds, row["device"] == "cuda") if profiled else {}
+    if watts := row.get("gpu_watts"):
+        # The power is a mean over time, so it goes with the mean step.
+        joules = watts * row["step_seconds_mean"]
+        tokens = row["tokens_per_second"] * step_seconds
+        columns |= {"gpu_joules_per_step": joules, "tokens_per_joule": tokens / joules}
+    return columns
 
 
 def _final_loss(steps: Sequence[Step], last_step: int) -> Any:

@@ -1,17 +1,20 @@
 """What an experiment found, in sentences."""
 
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from operator import itemgetter
 
-from shardbench.analysis import ranking, samples
+from shardbench.analysis import diagnosis, health, ranking, samples
 from shardbench.analysis.cells import Cell, hardware
 from shardbench.analysis.labels import number
-from shardbench.analysis.tables import Row, Tables
+from shardbench.analysis.tables import Row, Tables, run_key
 from shardbench.records import staleness
 from shardbench.specs.writers import WRITERS
 
 _MAX_SENTENCES = 6  # about the workloads, models or probes of one study
+_MAX_CAUSES = 12
 _SAVE_TIMES = {
     "stall_seconds": "stall",
     "cost_seconds": "whole cost of a save",
@@ -39,6 +42,27 @@ def overall(runs: list[Row]) -> Iterator[str]:
     if len(fingerprints) > 1:
         yield "The runs were made by different versions of the measuring code"
     yield from _platform_caveats(runs)
+
+
+def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
+    """What is wrong with the cluster, and then why runs are slow, by the gain."""
+    found, unprofiled = [], 0
+    seen = set()  # a run may be in several studies
+    for study, cells in studies.items():
+        for cell in cells:
+            if cell.key["job"] != "train" or run_key(cell.example) in seen:
+                continue
+            seen.add(run_key(cell.example))
+            findings = diagnosis.of_cell(cell, tables)
+            found += [(finding.gain, f"{study}, {cell.label}. {finding}") for finding in findings]
+            unprofiled += not findings and diagnosis.wants_a_profile(cell)
+    found.sort(key=itemgetter(0), reverse=True)
+    lines = [*diagnosis.of_clusters(tables), *(text for _, text in found[:_MAX_CAUSES])]
+    if len(found) > _MAX_CAUSES:
+        lines.append(f"{len(found) - _MAX_CAUSES:,} smaller one(s) are left out")
+    if unprofiled:
+        lines.append(f"{unprofiled:,} configuration(s) use little of the GPU. {diagnosis.HINT}")
+    return lines
 
 
 def _platform_caveats(runs: list[Row]) -> Iterator[str]:
@@ -169,7 +193,22 @@ def _links(cells: list[Cell], tables: Tables) -> Iterator[str]:
             unit, factor = samples.unit_of(link)
             best = max(samples.median(rates) or 0 for rates in by_size.values())
             clauses.append(f"{link} {number(best * factor)} {unit}")
-        sentence = f"At their best size, {', '.join(clauses)}"
+        sentence = f"At their best size, {', '.join(clauses)}{_host_rates(cell.example, tables)}"
         if len(cells) > 1:
             sentence = f"{cell.label}: {sentence}"
         yield sentence
+
+
+def _host_rates(run: Row, tables: Tables) -> str:
+    """Further sentences, for a probe that has measured them."""
+    launches = health.best_seconds(run, tables, "kernel_launch")
+    if not launches:
+        return ""
+    rows = [row for row in tables.of(run, "probes") if row["link"] == "host_optimizer"]
+    update = statistics.median(row["bytes_per_second"] for row in rows) / 1e9
+    launch = statistics.median(launches.values()) * 1e6
+    text = f". A rank's host optimizer moves {number(update)} GB/s"
+    text += f", and a kernel's launch takes {number(launch)} \N{MICRO SIGN}s"
+    if run["nccl_transport"]:
+        text += f". NCCL's network is {run['nccl_transport']}"
+    return text

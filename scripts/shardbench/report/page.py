@@ -18,6 +18,7 @@ _COLUMNS = [  # heading, column, unit
     ("tokens/s", "tokens_per_second", 1),
     ("samples/s", "samples_per_second", 1),
     ("MFU, %", "mfu", 0.01),
+    ("tokens/J", "tokens_per_joule", 1),
     ("device, GiB", "peak_device_bytes", 2**30),
     ("host, GiB", "peak_host_bytes", 2**30),
     ("final loss", "final_loss", 1),
@@ -45,7 +46,7 @@ _READING = (
 _PROVENANCE = """
     source device_name cpu_name hosts slurm_partition filesystem data data_digest shardbench_version
     commit code_fingerprint python_version torch_version deepspeed_version transformers_version
-    cuda_version nccl_version driver_version
+    cuda_version nccl_version nccl_transport driver_version
 """
 
 
@@ -73,6 +74,7 @@ def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str])
     return environment.from_string(template).render(
         name=name,
         overall=findings.overall(tables.runs),
+        causes=findings.causes(studies, tables),
         findings=findings_by_study,
         pictures=pictures,
         runs=tables.runs,

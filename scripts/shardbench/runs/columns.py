@@ -55,6 +55,14 @@ MEASURED = parse("""
     real: stalled_seconds predicted_step_seconds recomputed_share
     int: graph_breaks recompilations trained_parameters
     real: save_cost_seconds first_stall_seconds first_durable_seconds samples_per_second
+    real: matmul_seconds attention_seconds other_kernel_seconds exposed_communication_seconds
+    real: exposed_copy_seconds host_optimizer_seconds data_wait_seconds python_seconds
+    real: profiled_step_seconds straggler_seconds
+    reals: rank_waiting_seconds
+    int: straggler_rank throttled_rank
+    real: gpu_watts gpu_joules_per_step tokens_per_joule
+    real: gpu_clock_mhz gpu_highest_clock_mhz throttled_share
+    text: throttle_reasons
 """)
 
 PROVENANCE = parse("""
@@ -72,14 +80,19 @@ PROVENANCE = parse("""
     text: cuda_version nccl_version driver_version
     text: not_tuned why_no_flops container bound_cores bound_memory_nodes attention_kernel
     text: adapted_layers
-    bool: shared_device
+    bool: shared_device has_infiniband
+    texts: rank_places
+    text: nccl_transport
 """)
 
 SPEEDS = """
     step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean saving_step_seconds
     tokens_per_second tflops_per_device mfu hfu bare_step_seconds measuring_overhead
     eval_tokens_per_second eval_tflops_per_device eval_mfu stalled_seconds save_cost_seconds
-    samples_per_second
+    samples_per_second matmul_seconds attention_seconds other_kernel_seconds
+    exposed_communication_seconds exposed_copy_seconds host_optimizer_seconds data_wait_seconds
+    python_seconds profiled_step_seconds rank_waiting_seconds straggler_rank straggler_seconds
+    gpu_watts gpu_joules_per_step tokens_per_joule
 """.split()  # noqa: SIM905
 """The columns that are null where ranks share a GPU."""
 

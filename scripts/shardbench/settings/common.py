@@ -305,6 +305,16 @@ class Settings(BaseModel):
             follows_others=True,
         ),
     ] = 0
+    profile_steps: Annotated[
+        Natural,
+        Field(le=20),
+        Setting(
+            "further, untimed steps that show [where a step goes](diagnosis.md#where-a-step-goes); "
+            "at most 20",
+            jobs=("train",),
+            follows_others=True,
+        ),
+    ] = 0
     optimizer: Annotated[
         Literal["adamw", "sgd"],
         spelled(),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 _SYS = Path("/sys")
 
@@ -31,8 +32,13 @@ def as_list(numbers: Collection[int]) -> str:
     return ",".join(parts)
 
 
-def cores_near(pci_address: str) -> set[int]:
-    return _read_list(_SYS / "bus/pci/devices" / pci_address / "local_cpulist")
+def pci_address(gpu: Any) -> str:
+    """From torch's properties of a device, whose stub lacks these fields."""
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def cores_near(address: str) -> set[int]:
+    return _read_list(_SYS / "bus/pci/devices" / address / "local_cpulist")
 
 
 def memory_nodes(cores: Collection[int]) -> set[int]:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
 from pathlib import Path
-from typing import Any
 
 import torch
+
+from shardbench.system import topology
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _MOST_DEVICES_FOR_ALL_ORDERS = 8
@@ -16,8 +17,7 @@ _MOST_DEVICES_FOR_ALL_ORDERS = 8
 def root_complex(device: torch.device) -> str | None:
     if device.type != "cuda":
         return None
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return complex_at(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+    return complex_at(topology.pci_address(torch.cuda.get_device_properties(device)))
 
 
 def complex_at(address: str) -> str | None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from shardbench.checkpointing import pinned
 from shardbench.engines.mobius.link import Event, Link
 from shardbench.engines.mobius.updates import Optimizer, Overrides
+from shardbench.records.traces import WAIT_FOR_HOST_UPDATE
 
 Values = Callable[[nn.Parameter], Tensor]
 """Gives the starting value of a parameter, which may be on the meta device."""
@@ -159,6 +160,9 @@ class Slab:
     def _wait_for_host_update(self) -> list[Event]:
         """Waits for the host's share of the update. Returns the events that end the device's."""
         update = self.pending_update
+        if update and not update.done():
+            with torch.profiler.record_function(WAIT_FOR_HOST_UPDATE):
+                return update.result()
         return update.result() if update else []
 
     @property

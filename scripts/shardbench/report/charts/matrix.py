@@ -78,7 +78,7 @@ class Matrix(drawing.Chart):
                 x = columns.index(column)
                 fills[y, x] = list(_FILLS).index(verdict.good)
                 text = verdict.sign
-                if not signs_only:
+                if not signs_only and verdict.words != text:
                     text = drawing.wrap(f"{text} {verdict.words}", int(box_length) - 1, max_lines=2)
                 place = {"ha": "center", "va": "center", "in_layout": False}
                 axes.text(x + 0.5, y + 0.5, text, place, size=drawing.small_size())

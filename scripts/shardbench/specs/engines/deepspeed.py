@@ -203,6 +203,17 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         )
         return timing.step_seconds(settings, rates, work)
 
+    def remedies(self, row: Row) -> dict[str, str]:
+        network = "a larger `accumulation`, since ranks then talk less often"
+        if row["zero_stage"] > 1:  # these stages talk in every micro-batch
+            network = "`zero_stage: 1` if it fits, or a larger `micro_batch`"
+        if row["zero_stage"] > 1 and row["nodes"] > 1:
+            network += f", or `engine: fsdp2` with `replicas: {row['nodes']}`"
+        remedies = {"network": network}
+        if row["offload_method"] in (None, "plain"):
+            remedies["host optimizer"] = "`engine: mobius`, or `offload_method: reflow`"
+        return remedies
+
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
         lines = ["import deepspeed, torch"]
         if row["tuned"]:

@@ -81,6 +81,13 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         )
         return timing.step_seconds(settings, rates, work)
 
+    def remedies(self, row: Row) -> dict[str, str]:
+        if (row["pipeline_parallel"] or 1) > 1:
+            return {"network": "a larger `accumulation`, or `pipeline_schedule: interleaved`"}
+        if (row["replicas"] or 1) < row["nodes"]:
+            return {"network": f"`replicas: {row['nodes']}` if it fits, or a larger `micro_batch`"}
+        return {}
+
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
         if row["tensor_parallel"] not in (None, 1) or row["pipeline_parallel"] not in (None, 1):
             return []  # the library does not split a model

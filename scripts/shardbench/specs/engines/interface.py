@@ -103,6 +103,11 @@ class EngineSpec(Spec, Generic[Own]):
         """A cell's label in figures."""
         return label
 
+    def remedies(self, row: Row) -> dict[str, str]:
+        """What to try if "network", "host optimizer" or "copies" bounds a run, in place of the
+        general advice. Each follows the word "Try"."""
+        return {}
+
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
         """The Python lines that give a run's speed to a user who has a `model`, if any do."""
         return []

@@ -154,6 +154,13 @@ class Mobius(EngineSpec[MobiusSettings]):
         on_host = timing.host_update_seconds(settings, rates, work) * streamed
         return max(on_device, transfers.link, on_host)  # all three work at once
 
+    def remedies(self, row: Row) -> dict[str, str]:
+        more = "a larger `global_batch`, or a higher `device_memory_limit`"
+        update = more
+        if row["optimizer_state"] != "compact":
+            update += ", or `optimizer_state: compact`, which is not exact"
+        return {"host optimizer": update, "copies": more, "network": "a larger `global_batch`"}
+
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
         lines = ["from shardbench.mobius import Mobius  # docs/mobius.md shows the loop"]
         if row.get("optimizer_state") == "compact":

@@ -5,7 +5,7 @@ from shardbench.settings.declaration import Job
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs, layouts, memory, timing
 from shardbench.specs.architectures import ARCHITECTURES
-from shardbench.specs.engines.interface import EngineSpec
+from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.timing import Rates, Traffic
@@ -76,6 +76,9 @@ class Pipeline(EngineSpec[PipelineSettings]):
             bubble=layouts.bubble(settings, layout_of(settings)),
         )
         return timing.step_seconds(settings, rates, work)
+
+    def remedies(self, row: Row) -> dict[str, str]:
+        return {"network": "a larger `accumulation`, which shortens the pipeline's bubble"}
 
 
 SPEC = Pipeline()
