@@ -1,8 +1,11 @@
 """Predictions against the reference runs and against real ranks."""
 
+import json
+import re
+
 import pytest
 
-from shardbench.advice import forecast
+from shardbench.advice import forecast, listing
 from shardbench.analysis import rows
 from shardbench.experiment.sections import Predictions
 from shardbench.runs import footprint
@@ -10,8 +13,8 @@ from shardbench.specs import memory
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from shardbench.system.errors import InputError
-from support import published
-from support.experiments import ROOT, one_run
+from support import data, published
+from support.experiments import ROOT, load, one_run
 from support.ranks import measure
 from support.results import made_up
 
@@ -98,3 +101,73 @@ def test_auto_means_a_cpu_only_after_a_probe_that_found_no_gpu(here, asked, devi
     predictor = forecast.Forecast(Predictions(), forecast.probes_in())
     assert predictor.machine(one_run().settings).device == device
     assert predictor.rates(one_run(device="cpu").settings)
+
+
+def test_a_secondary_partition_takes_memory_and_spares_traffic(here):
+    large = {"model": "llama2-70b", "nodes": 4, "ranks_per_node": 8, "precision": "bf16"}
+    plain, second = (
+        on_an_h100().of(
+            one_run(**large, deepspeed={"zero_optimization.zero_hpz_partition_size": n})
+        )
+        for n in (1, 8)
+    )
+    added = second["predicted_device_bytes"] - plain["predicted_device_bytes"]
+    assert added == pytest.approx(2 * 68_976_648_192 / 8)
+    key = "predicted_internode_bytes_per_step"
+    assert second[key] == pytest.approx(plain[key] * 2 / 3)
+
+
+def test_one_step_needs_the_optimizers_state_too(here):
+    run = one_run(model="llama2-70b", precision="bf16", seq_len=8, device="cpu", steps=1)
+    assert "on a node of 64 GiB" in on_an_h100(host_memory=64 << 30).cannot_fit(run)
+
+
+def test_a_run_that_is_predicted_not_to_fit_is_marked_and_not_skipped(here):
+    plan = load(
+        f"defaults: {json.dumps(SHAPE_A)}\nstudies: {{s: {{grid: {{micro_batch: [8, 20]}}}}}}"
+    )
+    entries = listing.entries(plan, on_an_h100())
+    _, fits, too_large = listing.study(plan, "s", entries)
+    assert fits[-1] == ""
+    assert re.fullmatch(r"probably does not fit: 8\d.\d GiB on a GPU of 79.2 GiB", too_large[-1])
+    assert not any(entry["cannot_fit"] for entry in entries.values())
+
+
+def test_clipping_makes_mobius_wait_for_the_host(here):
+    settings = SHAPE_A | {"engine": "mobius", "device_memory_limit": "12GiB", "micro_batch": 4}
+    free, clipped = (on_an_h100().of(one_run(**settings, clip=clip)) for clip in (0, 1))
+    assert 1.05 < clipped["predicted_step_seconds"] / free["predicted_step_seconds"] < 1.5
+
+
+@pytest.mark.parametrize("model", ["gpt2", "hf"])
+def test_measured_runs_correct_those_of_their_kind_and_give_an_interval(here, described, model):
+    model = data.hf_folder("llama") if model == "hf" else model
+    measured = f"""
+        defaults: {{model: "{model}", seq_len: 16, precision: bf16, device: cuda}}
+        studies: {{p: {{job: probe}}, s: {{grid: {{micro_batch: [1, 2]}}}}}}
+    """
+    made_up(measured, lambda run: {"seconds": 3.0} if run.job == "train" else {}, noise=0)
+    plain = forecast.Forecast(Predictions(), forecast.probes_in())
+    corrected = forecast.from_reports(Predictions())
+
+    def estimate(predictor, **settings):
+        run = one_run(model=model, seq_len=16, precision="bf16", device="cuda", **settings)
+        found = predictor.of(run)
+        keys = ("step_seconds_low", "step_seconds", "step_seconds_high", "from_runs")
+        return [found[f"predicted_{key}"] for key in keys]
+
+    assert estimate(corrected, micro_batch=2) == pytest.approx([3 / 1.05, 3, 3.15, 1])
+    low, seconds, high, runs = estimate(corrected, micro_batch=4)
+    assert low < estimate(plain, micro_batch=4)[1] < 2.9 < seconds < high
+    assert runs == 2
+    low, seconds, high, runs = estimate(corrected, engine="fsdp2")
+    assert [None, seconds, None, runs] == estimate(plain, engine="fsdp2")
+    assert low < seconds < 2.9 < high
+
+
+def test_runs_on_other_hardware_correct_nothing(here):
+    other = {"device_name": "NVIDIA A100-SXM4-80GB"}
+    text = "defaults: {device: cuda}\nstudies: {p: {job: probe}, s: {}}"
+    made_up(text, lambda run: other if run.job == "train" else {})
+    found = forecast.from_reports(Predictions()).of(one_run(device="cuda"))
+    assert (found["predicted_from_runs"], found["predicted_step_seconds_low"]) == (0, None)

@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from shardbench.advice import calibration
+from shardbench.advice.calibration import Calibration, Estimate, Measured
 from shardbench.analysis import tables
 from shardbench.analysis.rows import machine_of, rates_of
 from shardbench.analysis.tables import Row, Tables
@@ -19,9 +21,9 @@ from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job
-from shardbench.specs import costs, storage, timing
+from shardbench.specs import storage, timing
 from shardbench.specs.engines import ENGINES
-from shardbench.specs.memory import Machine
+from shardbench.specs.memory import GIB, Machine
 from shardbench.specs.timing import Rates
 from shardbench.system.errors import InputError
 
@@ -39,6 +41,17 @@ _MINUTES_TO_BUILD = 15
 # Requests are rounded up to these, since only runs with equal resources can share a job array.
 _MEMORY_GRAIN = 2 * 2**30
 _MINUTES_GRAIN = 10
+
+
+def from_reports(options: Predictions, reports: Sequence[Path] | None = None) -> "Forecast":
+    """With the probes and the measured runs of these reports, or of all under ./results."""
+    probes = probes_in(reports)
+    measured = calibration.measured_in(reports or _all_reports()) if probes else []
+    return Forecast(options, probes, measured)
+
+
+def _all_reports() -> list[Path]:
+    return sorted(path.parent for path in RESULTS.glob("reports/*/runs.parquet"))
 
 
 def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
@@ -59,9 +72,8 @@ def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
 
 def _read_probes(named: Sequence[Path] | None) -> list[Tables]:
     """An unreadable report is an error only if the user named it."""
-    reports = named or sorted(path.parent for path in RESULTS.glob("reports/*/runs.parquet"))
     readable = []
-    for report in reports:
+    for report in named or _all_reports():
         try:
             readable.append(tables.read(report, "probe"))
         except InputError as error:
@@ -87,10 +99,14 @@ def _also_serves(probe: Row) -> str | None:
 class Forecast:
     """Predicts a run's memory, traffic and time on the hardware that the probes describe."""
 
-    def __init__(self, options: Predictions, probes: Tables | None) -> None:
+    def __init__(
+        self, options: Predictions, probes: Tables | None, measured: Sequence[Measured] = ()
+    ) -> None:
         self._options = options
         self._probes = probes
         self._cached_rates: dict[tuple[object, ...], Rates | None] = {}
+        self._calibration = Calibration(measured, self.rates)
+        self._cached_rates.clear()  # `machine_names` is about the planned runs
 
     def _best_probe(self, settings: Settings) -> Row | None:
         """Of the probes on the run's kind of device, the latest with the closest placement."""
@@ -161,7 +177,10 @@ class Forecast:
         """The run's `predicted_*` values, with None where there is no prediction."""
         machine, rates = self.machine(run.settings), self.rates(run.settings)
         settings = _with_likely_micro_batch(run.settings, machine)
-        predicted = _training_costs(run.job, settings, machine, rates)
+        step = Estimate(None)
+        if run.job in TRAINING_JOBS and not run.unsupported:
+            step = self._calibration.estimate(settings, rates)
+        predicted = _training_costs(run.job, settings, machine, step)
         if run.job not in TRAINING_JOBS:
             predicted = dict.fromkeys(predicted)
         if run.job == "storage":
@@ -170,7 +189,8 @@ class Forecast:
             predicted["disk_bytes"] = settings.probe_bytes
         else:
             predicted["disk_bytes"] = footprint.disk_bytes(run.job, settings)
-        predicted["device_hours"] = _device_hours(run.job, settings, rates)
+        predicted["device_hours"] = _device_hours(run.job, settings, rates, step.seconds)
+        predicted["excess"] = _excess(predicted, settings, machine)
         if run.unsupported:
             predicted = dict.fromkeys(predicted)
         return {f"predicted_{name}": value for name, value in predicted.items()}
@@ -207,7 +227,7 @@ def _with_likely_micro_batch(settings: Settings, machine: Machine) -> Settings:
 
 
 def _training_costs(
-    job: Job, settings: Settings, machine: Machine, rates: Rates | None
+    job: Job, settings: Settings, machine: Machine, step: Estimate
 ) -> dict[str, Any]:
     traffic = ENGINES[settings.engine].traffic(settings, machine)
     on_gpu = machine.device == "cuda"
@@ -218,26 +238,39 @@ def _training_costs(
         "network_bytes_per_step": int((traffic.gathered + traffic.reduced) * settings.ranks),
         "internode_bytes_per_step": int(timing.bytes_between_nodes(settings, traffic)),
         "link_bytes_per_step": int((traffic.to_device + traffic.to_host) * settings.ranks),
-        "step_seconds": _step_seconds(settings, rates),
+        "step_seconds": step.seconds,
+        "step_seconds_low": step.low,
+        "step_seconds_high": step.high,
+        "from_runs": step.runs,
     }
 
 
-def _step_seconds(settings: Settings, rates: Rates | None) -> float | None:
-    if rates is None or costs.flops_per_token(settings.model, settings.seq_len) is None:
-        return None
-    return ENGINES[settings.engine].step_seconds(settings, rates)
+def _excess(predicted: Row, settings: Settings, machine: Machine) -> str | None:
+    """Which predicted peak is larger than the memory, if any."""
+    on_a_node = (predicted["host_bytes"] or 0) * settings.most_ranks_per_node
+    for place, needed, size in (
+        ("GPU", predicted["device_bytes"] or 0, machine.usable_device_bytes(settings)),
+        ("node", on_a_node, machine.host_bytes),
+    ):
+        if size and needed > size:
+            return f"{needed / GIB:.3g} GiB on a {place} of {size / GIB:.3g} GiB"
+    return None
 
 
-def _device_hours(job: Job, settings: Settings, rates: Rates | None) -> float | None:
+def _device_hours(
+    job: Job, settings: Settings, rates: Rates | None, step_seconds: float | None
+) -> float | None:
     if rates is None:
         return None
-    seconds = _run_seconds(job, settings, rates)
+    seconds = _run_seconds(job, settings, rates, step_seconds)
     if seconds is None:
         return None
     return seconds * settings.ranks / 3600
 
 
-def _run_seconds(job: Job, settings: Settings, rates: Rates) -> float | None:
+def _run_seconds(
+    job: Job, settings: Settings, rates: Rates, step_seconds: float | None
+) -> float | None:
     """The time from a run's start to its record, without building operators or evaluating."""
 
     def write_and_read(size: int) -> float | None:
@@ -247,7 +280,6 @@ def _run_seconds(job: Job, settings: Settings, rates: Rates) -> float | None:
         return _START_SECONDS + (write_and_read(_PROBE_DISK_SAMPLES * settings.probe_bytes) or 0)
     if job == "storage":
         return _storage_seconds(settings, rates)
-    step_seconds = _step_seconds(settings, rates)
     # With `epochs`, the number of steps is unknown until the data is tokenised.
     if step_seconds is None or settings.epochs:
         return None

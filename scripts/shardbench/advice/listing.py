@@ -32,6 +32,8 @@ _COLUMNS = [
     _Column("between nodes GB", "predicted_internode_bytes_per_step", 1e9),
     _Column("link GB", "predicted_link_bytes_per_step", 1e9),
     _Column("step s", "predicted_step_seconds", 1),
+    _Column("from", "predicted_step_seconds_low", 1),
+    _Column("to", "predicted_step_seconds_high", 1),
 ]
 
 
@@ -83,7 +85,7 @@ def study(plan: Plan, name: str, by_run: dict[str, Entry]) -> list[list[str]]:
     for entry, values in zip(runs, settings, strict=True):
         setting_texts = [_format_setting(values[axis]) for axis in axes]
         cost_texts = [_format_cost(entry[column.key], column.unit) for column in columns]
-        rows.append([entry["run_id"], *setting_texts, *cost_texts, _obstacle(entry)])
+        rows.append([entry["run_id"], *setting_texts, *cost_texts, _remark(entry)])
     return rows
 
 
@@ -114,6 +116,12 @@ def _obstacle(entry: Entry) -> str:
     return ""
 
 
+def _remark(entry: Entry) -> str:
+    if entry["predicted_excess"] and not _obstacle(entry):
+        return f"probably does not fit: {entry['predicted_excess']}"
+    return _obstacle(entry)
+
+
 def summary(plan: Plan, by_run: dict[str, Entry], forecast: Forecast) -> Iterator[str]:
     """The lines below the tables."""
     yield f"{plan.name}: {len(by_run):,} run(s)"
@@ -123,6 +131,8 @@ def summary(plan: Plan, by_run: dict[str, Entry], forecast: Forecast) -> Iterato
     if hours:
         machines = "; ".join(forecast.machine_names)
         yield f"About {number(sum(hours))} device-hours for {len(hours):,} run(s), on {machines}."
+    if corrected := sum(bool(entry["predicted_from_runs"]) for entry in runnable):
+        yield f"{corrected:,} step time(s) are corrected by similar runs that were measured there."
     if len(hours) < len(runnable):
         yield (
             f"{len(runnable) - len(hours):,} run(s) have no predicted time. It needs a finished "

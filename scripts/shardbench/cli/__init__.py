@@ -103,7 +103,9 @@ def plan(
     ] = False,
     probes: Annotated[
         list[Path] | None,
-        typer.Option(help="A report's folder to take probes from. Default: all in ./results."),
+        typer.Option(
+            help="A report's folder with probes or measured runs. Default: all in ./results."
+        ),
     ] = None,
 ) -> None:
     """List an experiment's runs with their predicted costs. Nothing is run."""
@@ -112,7 +114,7 @@ def plan(
     planned = load(experiment)
     for note in planned.notes:
         print(f"note: {note}", file=sys.stderr)
-    predictor = forecast.Forecast(planned.predictions, forecast.probes_in(probes))
+    predictor = forecast.from_reports(planned.predictions, probes)
     entries = listing.entries(planned, predictor)
     if as_json:
         print(json.dumps(list(entries.values()), indent=2))

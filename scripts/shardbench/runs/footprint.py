@@ -44,7 +44,7 @@ def disk_bytes(job: Job, settings: Settings) -> int:
 
 def why_it_cannot_fit(settings: Settings, machine: Machine) -> str | None:
     """A reason if even a lower bound on the run's memory exceeds the machine's."""
-    if settings.steps < 2:  # the optimizer's state comes with the first update
+    if not settings.steps:  # the optimizer's state comes with the first update
         return None
     least = ENGINES[settings.engine].least_bytes(settings, machine)
     for place, needed, size in (

@@ -160,7 +160,9 @@ def least_bytes(
     device: float = state_bytes(parameters, settings, stage)
     device -= _gradient_bytes(costs.trained_parameters(settings), settings, stage)
     # Another family's activations are only a guess, and a frozen layer does not keep its input.
-    if not settings.model.hf and not settings.lora_rank:
+    is_known = not settings.model.hf and not settings.lora_rank
+    # In the first step, they are gone before the optimizer's state comes.
+    if is_known and settings.steps > 1:
         device += _ALWAYS_KEPT_SHARE * kept_by_blocks(settings, split)
     node = offloaded_bytes(settings, "cpu") / settings.nodes if on_host else 0
     if machine.device == "cpu":

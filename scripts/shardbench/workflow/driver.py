@@ -85,7 +85,7 @@ class Driver:
     def _forecast(self) -> Any:
         from shardbench.advice import forecast  # which imports pandas
 
-        return forecast.Forecast(self.plan.predictions, forecast.probes_in())
+        return forecast.from_reports(self.plan.predictions)
 
     @property
     def _plan_text(self) -> str:

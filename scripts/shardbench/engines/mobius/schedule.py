@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from shardbench.specs.engines.mobius import HALF_UPDATE
+
 _LINK_USE = 0.85  # optimizer state comes in bursts, at the host's pace, and cannot fill the link
-_HALF_UPDATE = 0.7  # a pass for the weights or the moments alone moves 18 of an update's 26 bytes
 
 
 class Layer(NamedTuple):
@@ -284,7 +285,7 @@ def _with_updates(
         own = [(1 - share) * seconds for seconds in update_seconds]
         late = _late_moments(problem, plan, own, starts, ends)
         for stage in late:
-            own[stage] *= _HALF_UPDATE
+            own[stage] *= HALF_UPDATE
         seconds = passes_seconds
         updated_at = [0.0] * devices  # a stage waits for the device's lower stages too
         for stage, busy in enumerate(busy_seconds):
@@ -327,7 +328,7 @@ def _late_moments(
     late = []
     for index in reversed(range(last)):
         is_tied = any(problem.layers[number].shared for number in stages[index])
-        stored_at = free_at[index % problem.devices] + _HALF_UPDATE * update_seconds[index]
+        stored_at = free_at[index % problem.devices] + HALF_UPDATE * update_seconds[index]
         if update_seconds[index] and not is_tied and stored_at <= ends[index + 1]:
             free_at[index % problem.devices] = stored_at
             late.append(index)

@@ -167,6 +167,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         state = self.state_bytes(costs.parameters_of(settings), settings)
         in_passes = _gathered_bytes(settings) + memory.pass_bytes(settings, _split(settings))
         bucket = _bucket_bytes(settings, machine)
+        state += _secondary_partition_bytes(settings)
         return int(state + bucket + max(in_passes, _update_bytes(settings)))
 
     def host_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> float:
@@ -280,6 +281,14 @@ def _gathered_bytes(settings: DeepSpeedSettings) -> int:
         return 0
     live = min(costs.parameters_of(settings), settings.zero_key("stage3_max_live_parameters"))
     return (live + _unit_parameters(settings)) * costs.weight_bytes(settings)
+
+
+def _secondary_partition_bytes(settings: DeepSpeedSettings) -> int:
+    """ZeRO++ keeps a second copy of the weights, which so many neighbouring ranks share."""
+    ranks = settings.zero_key("zero_hpz_partition_size")
+    if settings.zero_stage < 3 or ranks <= 1:
+        return 0
+    return costs.parameters_of(settings) * costs.weight_bytes(settings) // ranks
 
 
 def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:

@@ -19,6 +19,8 @@ WORKSPACE_BYTES = 160 << 20
 """cuBLAS's on two threads, an update's, and the allocator's rounding."""
 MOST_STAGING_BYTES = 240 << 20
 """For the optimizer's state that the device updates on its way through."""
+HALF_UPDATE = 0.7
+"""A pass for the weights or the moments alone moves 18 of an update's 26 bytes."""
 
 
 class MobiusSettings(Settings):
@@ -152,6 +154,8 @@ class Mobius(EngineSpec[MobiusSettings]):
         on_device = timing.compute_seconds(settings, rates, work) + transfers.network
         on_device += timing.device_update_seconds(settings, rates, work) * (1 - streamed)
         on_host = timing.host_update_seconds(settings, rates, work) * streamed
+        if settings.clip:
+            on_host = _after_the_backward_pass(settings, on_device, on_host)
         return max(on_device, transfers.link, on_host)  # all three work at once
 
     def remedies(self, row: Row) -> dict[str, str]:
@@ -166,6 +170,15 @@ class Mobius(EngineSpec[MobiusSettings]):
         if row.get("optimizer_state") == "compact":
             lines.append('# Give it optimizer_state="compact".')
         return lines
+
+
+def _after_the_backward_pass(settings: MobiusSettings, on_device: float, on_host: float) -> float:
+    """The host's time for a step, if its updates must wait for the norm of the gradients."""
+    backward = on_device * 3 / 4  # with the recomputation
+    if settings.optimizer_state == "full" and settings.optimizer == "adamw":
+        with_late_moments = min(on_host, backward / HALF_UPDATE)
+        on_host -= (1 - HALF_UPDATE) * with_late_moments
+    return backward + on_host
 
 
 def _available_bytes(settings: MobiusSettings, machine: Machine) -> float | None:

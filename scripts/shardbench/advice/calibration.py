@@ -1,0 +1,142 @@
+"""Corrects predicted step times by how far off they were for runs that have been measured."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from shardbench.analysis import rows, tables
+from shardbench.analysis.cells import hardware
+from shardbench.analysis.tables import Row
+from shardbench.records.layout import RunFolder
+from shardbench.runs import catalog
+from shardbench.settings.common import Settings
+from shardbench.specs import costs
+from shardbench.specs.engines import ENGINES
+from shardbench.specs.timing import Rates
+from shardbench.system.errors import InputError
+
+# Runs that share these meet the same overheads, and so have errors of the same kind.
+_KIND = (
+    "engine",
+    "zero_stage",
+    "tuned",
+    "offload_param",
+    "offload_optimizer",
+    "offload_method",
+    "optimizer_state",
+    "precision",
+    "tensor_parallel",
+    "pipeline_parallel",
+)
+_MOST_RUNS = 300  # the latest
+_NEAREST = 3
+_SAME_SIZE = 0.01
+_NOISE = 1.05  # between repeats of one run
+
+
+class Measured(NamedTuple):
+    settings: Settings
+    hardware: str
+    step_seconds: float
+
+
+class Estimate(NamedTuple):
+    seconds: float | None
+    low: float | None = None
+    high: float | None = None
+    runs: int = 0
+    """The measured runs that it was corrected by."""
+
+
+def measured_in(reports: Sequence[Path]) -> list[Measured]:
+    """The latest train runs with a speed. A report that cannot be read has none."""
+    found = {}
+    for report in reports:
+        try:
+            runs = tables.read(report, "train").runs
+        except InputError:
+            continue
+        for run in runs:
+            if run["status"] == "ok" and run["step_seconds"]:
+                found[run["run_id"], run["started_at"]] = run["started_at"] or "", run, report
+    measured = []
+    for _, run, report in sorted(found.values(), key=itemgetter(0))[-_MOST_RUNS:]:
+        if settings := _settings_of(run, report):
+            measured.append(Measured(settings, hardware([run]), run["step_seconds"]))
+    return measured
+
+
+def _settings_of(run: Row, report: Path) -> Settings | None:
+    """The counts of an `hf:` model are only in the run's folder, which may be gone."""
+    if settings := rows.settings_of(run):
+        return settings
+    try:
+        stored = RunFolder.of(report.parent.parent, run["run_id"]).read_run()
+    except InputError:
+        return None
+    return catalog.from_columns(run).model_copy(update={"model": stored.settings.model})
+
+
+def formula_seconds(settings: Settings, rates: Rates | None) -> float | None:
+    if rates is None or costs.flops_per_token(settings.model, settings.seq_len) is None:
+        return None
+    return ENGINES[settings.engine].step_seconds(settings, rates)
+
+
+class _Error(NamedTuple):
+    size: tuple[float, ...]
+    ratio: float
+    """Of the measured time to the formula's."""
+
+
+class Calibration:
+    def __init__(
+        self, measured: Sequence[Measured], rates_for: Callable[[Settings], Rates | None]
+    ) -> None:
+        self._by_kind: dict[tuple[object, ...], list[_Error]] = defaultdict(list)
+        self._by_hardware: dict[str, list[float]] = defaultdict(list)
+        for run in measured:
+            rates = rates_for(run.settings)
+            predicted = formula_seconds(run.settings, rates)
+            if rates and predicted and rates.name == run.hardware:
+                error = _Error(_size(run.settings), run.step_seconds / predicted)
+                self._by_kind[_kind(run.settings, rates)].append(error)
+                self._by_hardware[rates.name].append(error.ratio)
+
+    def estimate(self, settings: Settings, rates: Rates | None) -> Estimate:
+        seconds = formula_seconds(settings, rates)
+        if not seconds or not rates or rates.name not in self._by_hardware:
+            return Estimate(seconds)
+        similar = self._by_kind.get(_kind(settings, rates))
+        if not similar:  # nothing to correct by, but other kinds show how wrong the formulas get
+            return Estimate(seconds, *_interval(seconds, [1, *self._by_hardware[rates.name]]))
+
+        size = _size(settings)
+        by_distance = sorted((math.dist(size, error.size), error.ratio) for error in similar)
+        ratios = [ratio for distance, ratio in by_distance if distance < _SAME_SIZE]
+        possible = ratios
+        if not ratios:  # at another size, the formula may be right after all
+            ratios = [ratio for _, ratio in by_distance[:_NEAREST]]
+            possible = [1, *(error.ratio for error in similar)]
+        return Estimate(seconds * median(ratios), *_interval(seconds, possible), len(ratios))
+
+
+def _interval(seconds: float, ratios: Sequence[float]) -> tuple[float, float]:
+    return seconds * min(ratios) / _NOISE, seconds * max(ratios) * _NOISE
+
+
+def _kind(settings: Settings, rates: Rates) -> tuple[object, ...]:
+    compiles = settings.compiles(rates.machine.device == "cuda")
+    traits = compiles, bool(settings.model.hf), bool(settings.lora_rank), settings.nodes > 1
+    return rates.name, *traits, *(getattr(settings, name) for name in _KIND)
+
+
+def _size(settings: Settings) -> tuple[float, ...]:
+    """In logarithms, so that a distance is a factor."""
+    counts = [costs.parameters_of(settings), settings.model.layers, settings.ranks]
+    counts += [settings.seq_len, settings.micro_batch, settings.global_batch]
+    return tuple(map(math.log, [*counts, 1 + settings.recompute]))
