@@ -16,11 +16,10 @@ from shardbench.engines.mobius.schedule import (
     Plan,
     Problem,
     limit_prefetch,
-    predict,
-    step_seconds,
     visits,
 )
 from shardbench.engines.mobius.slabs import Group
+from shardbench.engines.mobius.step_time import predict, step_seconds
 
 
 def layer(seconds=1.0, weights=0, activations=0):

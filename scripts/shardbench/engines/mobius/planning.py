@@ -13,7 +13,7 @@ import torch
 from humanfriendly import format_size
 
 from shardbench.checkpointing.peers import Peers
-from shardbench.engines.mobius import background, mapping, schedule, search
+from shardbench.engines.mobius import background, mapping, schedule, search, step_time
 from shardbench.engines.mobius.profile import Profile
 from shardbench.engines.mobius.schedule import Layer, Plan, Problem
 from shardbench.engines.mobius.slabs import Group
@@ -56,12 +56,12 @@ class Layout:
     @cached_property
     def share(self) -> float:
         """The device's share of each update of a layer that lives on the host."""
-        return schedule.predict(self.problem, self.plan).share
+        return step_time.predict(self.problem, self.plan).share
 
     @cached_property
     def late_moments(self) -> tuple[int, ...]:
         """The stages whose moments the host stores during the next backward pass."""
-        return schedule.predict(self.problem, self.plan).late_moments
+        return step_time.predict(self.problem, self.plan).late_moments
 
     def leaves_moments(self, group: Group) -> bool:
         return not group.is_tied and self.stages_of(group)[0] in self.late_moments

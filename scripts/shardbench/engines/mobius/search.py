@@ -7,7 +7,8 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
-from shardbench.engines.mobius.schedule import Plan, Problem, step_seconds, visits
+from shardbench.engines.mobius.schedule import Plan, Problem, visits
+from shardbench.engines.mobius.step_time import step_seconds
 
 Cuts = tuple[int, ...]
 _MOST_LAYERS_FOR_ALL_CUTS = 10

@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 from shardbench.checkpointing import state
 from shardbench.checkpointing.peers import Peers
-from shardbench.engines.mobius import planning, replay, schedule, slabs
+from shardbench.engines.mobius import planning, replay, slabs, step_time
 from shardbench.engines.mobius.background import Background
 from shardbench.engines.mobius.chain import Chain, MicroBatch, move_buffers
 from shardbench.engines.mobius.gradients import Gradients
@@ -180,7 +180,7 @@ class Trainer:
             "bytes_to_device": round(sum(uploaded)),
             "bytes_to_host": round(sum(downloaded)),
             "stalled_seconds": max(stalled),
-            "predicted_step_seconds": schedule.step_seconds(self.layout.problem, self.layout.plan),
+            "predicted_step_seconds": step_time.step_seconds(self.layout.problem, self.layout.plan),
         }
 
     def write_timeline(self, path: Path) -> None:
