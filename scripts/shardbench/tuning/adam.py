@@ -71,7 +71,9 @@ def _update(
 class FusedAdam:
     def __init__(self, optimizer: torch.optim.Optimizer, notes: Notes) -> None:
         self._optimizer = optimizer
-        self._kernel = Compiled(_update, "update", notes, dynamic=False)
+        # To time a kernel that writes in place, the compiler keeps a copy of what it overwrites:
+        # here the optimizer's state, in pinned host memory that the process never gives back.
+        self._kernel = Compiled(_update, "update", notes, dynamic=False, autotune=False)
 
     @torch.no_grad()
     def step(self, work: Sequence[Operands], scale: Tensor) -> None:

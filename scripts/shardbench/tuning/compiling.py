@@ -38,12 +38,14 @@ class Compiled:
         *,
         dynamic: bool | None = None,
         cuda_graphs: bool = False,
+        autotune: bool = True,
     ) -> None:
         private_compiler.configure_compiler()
         self._function, self._part, self._notes = function, part, notes
-        options = OPTIONS | {"triton.cudagraphs": cuda_graphs}
-        self._whole = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
-        self._pieces = torch.compile(function, dynamic=dynamic, options=OPTIONS)
+        options = OPTIONS if autotune else OPTIONS | {"triton.autotune_pointwise": False}
+        with_graphs = options | {"triton.cudagraphs": cuda_graphs}
+        self._whole = torch.compile(function, fullgraph=True, dynamic=dynamic, options=with_graphs)
+        self._pieces = torch.compile(function, dynamic=dynamic, options=options)
         self.state: Literal["whole", "pieces", "eager"] = "whole"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
