@@ -5,6 +5,8 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -26,6 +28,16 @@ def exit_on_signals() -> None:
             signal.signal(other, signal.SIG_IGN)
         raise SystemExit(128 + number)
 
+    def stop_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python discards an exception that is raised inside a finalizer or a hook of `fork`."""
+        code = lost.exc_value.code if isinstance(lost.exc_value, SystemExit) else None
+        if not isinstance(code, int) or code - 128 not in stops:
+            sys.__unraisablehook__(lost)
+            return
+        signal.signal(code - 128, stop)
+        threading.Timer(0.1, os.kill, (os.getpid(), code - 128)).start()
+
+    sys.unraisablehook = stop_again
     for number in stops:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
