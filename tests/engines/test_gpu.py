@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shardbench.engines.mobius import planning, profile, residual
+from shardbench.engines.mobius.compact import CompactOptimizer
 from shardbench.engines.mobius.updates import Optimizer, Step
 from shardbench.records.traces import PARTS
 from support import data, fine_tuning, mobius, plain, ranks
@@ -133,6 +134,25 @@ def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
         assert operands.weights[0].isnan()
         masters.append(residual.on_host(operands.weights, operands.state[-1]))
     torch.testing.assert_close(*masters, atol=1e-6, rtol=0, equal_nan=True)
+
+
+def test_the_compact_update_compiles_and_gives_the_hosts_weights():
+    adamw = CompactOptimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
+    gradient = torch.randn(5_000_000)
+    weights = []
+    for device in ("cpu", "cuda"):
+        operands = adamw.blank(len(gradient), torch.bfloat16, partial(torch.zeros, device=device))
+        operands.gradient.copy_(gradient)
+        adamw.apply(operands, Step(1, 1e-3, 0.5))
+        weights.append(operands.weights.cpu())
+    assert not adamw.notes.reasons
+    torch.testing.assert_close(*weights)
+
+
+def test_compiling_the_update_leaves_the_optimizers_state_on_the_gpu(here, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(here / "empty cache"))
+    row = launch(model={"layers": 16, "hidden": 2048, "heads": 16}, precision="bf16").row
+    assert row["peak_host_bytes"] < row["optimizer_bytes"]
 
 
 def test_a_profile_and_nvml_see_the_gpu(here):

@@ -16,9 +16,9 @@ from shardbench.engines.mobius import compact_codes as codes
 from shardbench.engines.mobius import host_kernel
 from shardbench.engines.mobius.updates import Operands, Optimizer, Step
 from shardbench.tuning.compiling import Compiled
-from shardbench.tuning.notes import Notes
 
 _CHUNK = 1 << 21  # bounds the temporaries of the codes' arithmetic, which are in 32 and 64 bits
+_FUSED_CHUNK = 1 << 28  # within a kernel's 32-bit index
 
 
 @dataclass
@@ -48,17 +48,25 @@ class CompactOptimizer(Optimizer):
         return codes.momentum_unit(self.betas)
 
     @cached_property
-    def _fused_update(self) -> Callable[..., None]:
-        return Compiled(_update, "optimizer", Notes(), dynamic=True)
+    def _fused_update(self) -> Compiled:
+        return Compiled(_update, "update", self.notes, dynamic=True, autotune=False)
 
     def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
         device = operands.gradient.device
-        update = self._fused_update if device.type == "cuda" else _update
+        fused = self._fused_update if device.type == "cuda" else None
         # As tensors, or each step would be compiled anew. Python does not wait for their copies.
         constants = torch.tensor(super()._constants(step)).to(device, non_blocking=True)
-        for part in operands.chunks(_CHUNK):
-            seeds = torch.tensor(codes.seeds(part.start, step.number))
-            update(part.inputs, constants, seeds.to(device, non_blocking=True), self._unit)
+
+        def update(part: Operands) -> None:
+            seeds = torch.tensor(codes.seeds(part.start, step.number)).to(device, non_blocking=True)
+            (fused or _update)(part.inputs, constants, seeds, self._unit)
+
+        # The first chunk shows whether it compiles. As one kernel it has no temporaries to bound.
+        update(operands.part(0, _CHUNK))
+        is_one_kernel = fused is not None and fused.state == "whole"
+        rest = operands.part(_CHUNK, operands.size)
+        for part in rest.chunks(_FUSED_CHUNK if is_one_kernel else _CHUNK):
+            update(part)
 
     def _decoded(self, master: Tensor) -> list[Tensor]:
         full = [torch.empty(len(master)) for _ in range(3)]

@@ -90,7 +90,7 @@ void run(void** tensors, int64_t size, const Constants c, int threads) {
 
 }  // namespace
 
-// `tensors` are the three seeds, the gradient, the weights, the momentum, the variance and, in
+// `tensors` are the seeds, the gradient, the weights, the momentum, the variance and, in
 // bf16, the residual.
 extern "C" void adamw(void** tensors, int64_t size, bool bf16, const Constants* c, int threads) {
   (bf16 ? run<uint16_t> : run<float>)(tensors, size, *c, threads);

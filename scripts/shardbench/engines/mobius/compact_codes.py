@@ -39,13 +39,19 @@ def momentum_unit(betas: tuple[float, float]) -> float:
 
 
 def seeds(start: int, step: int) -> list[int]:
-    """The noise of the residual, the momentum and the variance at the position `start`."""
-    return [(start * _PER_POSITION + step * per_step) & _MASK for per_step in _PER_STEP]
+    """The noise of the residual, the momentum and the variance at `start`, and then its stride."""
+    first = [(start * _PER_POSITION + step * per_step) & _MASK for per_step in _PER_STEP]
+    return [*first, _PER_POSITION]
 
 
-def noise(first: Tensor, size: int) -> list[Tensor]:
-    """For `size` positions, of which the first has the seeds `first`."""
-    positions = torch.arange(size, device=first.device) * _PER_POSITION
+def noise(seeds: Tensor, size: int) -> list[Tensor]:
+    """For `size` positions.
+
+    The stride comes in the tensor, since torch.compile would fold a constant into a GPU kernel's
+    32-bit index, where it does not fit.
+    """
+    *first, stride = seeds.unbind()
+    positions = torch.arange(size, device=seeds.device) * stride
     return [(positions + seed) & _MASK for seed in first]
 
 

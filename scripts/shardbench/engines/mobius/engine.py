@@ -41,11 +41,13 @@ class MobiusEngine:
             chain = split(model, example, dtype, setup.device)
         else:
             chain = Layers(model, model.layers())
+        optimizer = OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw)
+        optimizer.notes = self.notes
         self._trainer = Trainer(
             chain,
             [example] * (settings.global_batch // settings.micro_batch),
             values=weights.starting_value,
-            optimizer=OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw),
+            optimizer=optimizer,
             dtype=dtype,
             device=setup.device,
             clip=settings.clip,

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardbench.checkpointing.state import Unit
 from shardbench.engines.mobius import host_kernel, residual
 from shardbench.internals import private_torch
+from shardbench.tuning.notes import Notes
 
 # On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
 # the fp32 copies of the gradient and the master.
@@ -82,6 +83,7 @@ class Optimizer:
     eps: float
     weight_decay: float
     state: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
     is_compact: ClassVar[bool] = False
 
     @property
