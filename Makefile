@@ -20,7 +20,7 @@ run: setup
 
 figures: setup
 	$(BIN)/shardbench report results/reference
-	cp results/reference/mobius/figures/shape-b-throughput.png docs/throughput.png
+	cp results/reference/hugging-face/figures/shape-q-throughput.png docs/throughput.png
 
 docs: setup
 	$(BIN)/python scripts/settings_reference.py

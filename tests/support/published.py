@@ -42,6 +42,32 @@ def speeds(run):
     return [*(text.format(**run) for text in texts), gib(run["peak_device_bytes"])]
 
 
+def hugging_face():
+    stock, zero, fsdp = study("hugging-face", "shape-q")
+    for run in (stock, zero, fsdp, *study("hugging-face", "families")):
+        ratio = speed_up(stock, run) if run in (zero, fsdp) else ""
+        yield row(*speeds(run), ratio)
+
+
+def lora_and_fp8():
+    for part in ("lora", "fp8"):
+        slow, fast = study("lora-and-fp8", part)
+        for run, ratio in ((slow, ""), (fast, speed_up(slow, fast))):
+            yield row(*speeds(run), f"{run['final_loss']:.3f}", ratio)
+    losses = reference("lora-and-fp8").steps.pivot(index="step", columns="run_id", values="loss")
+    apart = (losses[fast["run_id"]] / losses[slow["run_id"]] - 1).abs()
+    yield f"{apart.head(5).max():.1%} in the first five steps"
+    yield f"{apart.max():.0%} during the spikes"
+    yield f"{apart.tail(10).max():.1%} in the last ten"
+
+
+def fine_tuning():
+    ours, stock = study("fine-tuning", "shape-b")
+    for run, ratio in ((ours, ""), (stock, speed_up(stock, ours))):
+        yield row(*speeds(run), gib(run["peak_host_bytes"]), ratio)
+    yield f"{ours['stalled_seconds']:.3f} s of each step"
+
+
 def tuning():
     overheads = []
     for shape in "AB":
@@ -184,15 +210,14 @@ def prediction_errors():
 
 def lines():
     parts = (tuning, ceilings, engines, mobius, writers, storage_share, workloads, network)
-    parts += (prediction_errors,)
+    parts += (hugging_face, lora_and_fp8, fine_tuning, prediction_errors)
     return [line for part in parts for line in part()]
 
 
 def headlines():
-    ratios = [speed_up(*study("zero3-tuning", f"shape-{shape}")) for shape in "ab"]
-    ours, *rivals = study("mobius", "shape-b")
-    for method in ("plain", "reflow"):
-        own = (run for run in rivals if run["offload_method"] == method)
-        ratios.append(speed_up(min(own, key=lambda run: run["step_seconds"]), ours))
+    stock, *tuned = study("hugging-face", "shape-q")
+    ratios = [speed_up(stock, run) for run in tuned]
+    ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
+    ratios.append(speed_up(*reversed(study("fine-tuning", "shape-b"))))
     times = (("direct", "durable"), ("torch", "stall"), ("torch", "durable"))
     return ratios + [f"{saves(writer)[1][f'{kind}_seconds']:.1f} s" for writer, kind in times]

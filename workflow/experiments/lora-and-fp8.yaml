@@ -19,3 +19,15 @@ studies:
     set: {model.layers: 8, model.vocab: 50304, seq_len: 4096, micro_batch: 4, steps: 40}
     grid:
       precision: [bf16, fp8]
+  # At a constant learning rate both losses spike, at different steps. This schedule warms up.
+  fp8-losses:
+    set:
+      model.layers: 8
+      model.vocab: 50304
+      seq_len: 4096
+      micro_batch: 4
+      steps: 150
+      schedule: cosine
+      lr: 3e-5
+    grid:
+      precision: [bf16, fp8]
