@@ -155,6 +155,12 @@ def test_compiling_the_update_leaves_the_optimizers_state_on_the_gpu(here, monke
     assert row["peak_host_bytes"] < row["optimizer_bytes"]
 
 
+def test_the_peak_holds_the_activations_of_replayed_blocks(here):
+    row = launch(precision="bf16", seq_len=512, micro_batch=4, steps=6).row
+    kinds = ("model", "optimizer", "activation")
+    assert row["peak_device_bytes"] > sum(row[f"{kind}_bytes"] for kind in kinds)
+
+
 def test_a_profile_and_nvml_see_the_gpu(here):
     row = launch(profile_steps=2, tuned=False, steps=20, precision="bf16").row
     assert sum(row[part] for part in PARTS) == pytest.approx(row["step_seconds"])

@@ -1,7 +1,13 @@
 """Memory by kind, against the bytes for each parameter that the ZeRO paper counts."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from shardbench.jobs import memory_meter
+from support import data
+from support.experiments import one_run
 from support.ranks import measure
 
 pytestmark = pytest.mark.ranks
@@ -40,3 +46,37 @@ def test_activations_grow_with_the_batch_and_hold_no_weights(here):
     assert inputs_of_blocks < activations(micro_batch=1, recompute=True) < 2.2 * inputs_of_blocks
     held = activations(micro_batch=1, accumulation=3, engine="pipeline", pipeline_schedule="gpipe")
     assert held == pytest.approx(3 * flat, rel=0.02)
+
+
+def test_a_hugging_face_models_gathered_weights_are_no_activations(here, described):
+    model = data.hf_folder("llama")
+    zero, fsdp = (measure(model=model, engine=name).row for name in ("deepspeed", "fsdp2"))
+    assert fsdp["activation_bytes"] == pytest.approx(zero["activation_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("in_warmup", "later", "in_graphs", "expected"),
+    [(14, 27, 4, 31), (21, 16, 5, 21), (36, 30, 0, 36), (30, 38, 5, 40)],
+    ids=["moments come after the recording", "few moments", "no graphs", "recorded late"],
+)
+def test_the_peak_includes_the_pool_of_cuda_graphs(
+    monkeypatch, in_warmup, later, in_graphs, expected
+):
+    segments = [
+        {"segment_pool_id": (0, 0), "total_size": 35, "allocated_size": 10},
+        {"segment_pool_id": (0, 1), "total_size": in_graphs + 1, "allocated_size": 1},
+    ]
+    allocated = [in_warmup, later]
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: allocated[0])
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: 40)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: allocated.pop(0))
+    row = {}
+    rank = SimpleNamespace(
+        device=torch.device("cuda"),
+        settings=one_run().settings,
+        gather=lambda own: [own],
+        report=lambda _, columns: row.update(columns),
+    )
+    memory_meter.report_peaks(rank, in_warmup=memory_meter.end_warmup(rank))
+    assert row["peak_device_bytes"] == expected

@@ -46,7 +46,7 @@ def hugging_face():
     stock, zero, fsdp = study("hugging-face", "shape-q")
     for run in (stock, zero, fsdp, *study("hugging-face", "families")):
         ratio = speed_up(stock, run) if run in (zero, fsdp) else ""
-        yield row(*speeds(run), ratio)
+        yield row(*speeds(run)[:3], gib(run["peak_device_reserved_bytes"]), ratio)
 
 
 def lora_and_fp8():

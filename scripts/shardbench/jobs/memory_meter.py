@@ -14,6 +14,8 @@ from shardbench.models import saved
 from shardbench.specs.engines import ENGINES
 from shardbench.tuning.optimizer import local
 
+_USUAL_POOL = (0, 0)  # of torch's allocator
+
 
 def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
     """Reports each size as its maximum over ranks."""
@@ -36,15 +38,46 @@ def host_peak() -> int | None:
     return int(resident[1]) * 1024 if resident else None
 
 
-def report_peaks(rank: Rank, prefix: str = "", host: bool = True) -> None:
+def _held_by_cuda_graphs() -> int:
+    """A replay writes its activations into the graphs' own pool, and the allocator sees none."""
+    held = 0
+    for segment in torch.cuda.memory_snapshot():
+        if tuple(segment["segment_pool_id"]) != _USUAL_POOL:
+            held += segment["total_size"] - segment["allocated_size"]
+    return held
+
+
+def end_warmup(rank: Rank) -> dict[str, int]:
+    """Returns the GPU's peaks so far, and starts them anew.
+
+    While CUDA graphs are recorded, their activations do count as allocated. So the graphs' pool
+    may be added only to the peak of later steps.
+    """
+    if rank.device.type != "cuda":
+        return {}
+    peaks = _device_peaks()
+    torch.cuda.reset_peak_memory_stats()
+    return peaks
+
+
+def _device_peaks(unseen: int = 0) -> dict[str, int]:
+    reserved = torch.cuda.max_memory_reserved()
+    used = min(torch.cuda.max_memory_allocated() + unseen, reserved)
+    return {"peak_device_bytes": used, "peak_device_reserved_bytes": reserved}
+
+
+def report_peaks(
+    rank: Rank, prefix: str = "", host: bool = True, in_warmup: Mapping[str, int] | None = None
+) -> None:
     """Reports the peaks since the process began, or since `reset_peaks`."""
     peaks = {}
     resident = host_peak()
     if resident and host and _sees_all_host_memory(rank):
         peaks["peak_host_bytes"] = resident
     if rank.device.type == "cuda":
-        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated()
-        peaks["peak_device_reserved_bytes"] = torch.cuda.max_memory_reserved()
+        peaks |= _device_peaks(unseen=_held_by_cuda_graphs())
+    for name, size in (in_warmup or {}).items():
+        peaks[name] = max(peaks[name], size)
     _report_highest(rank, f"{prefix}peaks", {prefix + name: size for name, size in peaks.items()})
 
 

@@ -68,6 +68,7 @@ class Trainer:
         gpu = energy_meter.handle_of(rank.device) if rank.run.job == "train" else None
         self._energy_meter = energy_meter.EnergyMeter(gpu)
         self._compiled_in_first_step: int | None = None
+        self._peaks_in_warmup: dict[str, int] | None = None
         if not rank.continues:  # otherwise the checkpoint brings the random state
             # Ranks that share a block's matrices must drop the same of its hidden states.
             stream = rank.index // rank.layout.tensor
@@ -92,6 +93,8 @@ class Trainer:
                 log.start()
             if self.done >= log.last_warmup_step:
                 self._energy_meter.start()
+                if self._peaks_in_warmup is None:
+                    self._peaks_in_warmup = memory_meter.end_warmup(self.rank)
 
             # Fetch the data, run forward, backward and the optimizer, and log the step.
             self.measured_step(log)
@@ -133,7 +136,7 @@ class Trainer:
         energy_meter.report(self.rank, self._energy_meter)
         self._network_meter.report(self.done)
         self.log.write()
-        memory_meter.report_peaks(self.rank)
+        memory_meter.report_peaks(self.rank, in_warmup=self._peaks_in_warmup)
         self._report_swap()
         self._report_tuning()
         if self.done:

@@ -1,0 +1,1 @@
+{"studies": {"only": {"job": "train", "set": {}}}}
