@@ -1,1 +1,0 @@
-{"studies": {"only": {"job": "train", "set": {}}}}
