@@ -6,17 +6,18 @@ import re
 import pytest
 
 from shardbench.advice import forecast, listing
-from shardbench.analysis import rows
+from shardbench.analysis import rows, tables
 from shardbench.experiment.sections import Predictions
+from shardbench.records import parquet
 from shardbench.runs import footprint
-from shardbench.specs import memory
+from shardbench.specs import costs, memory
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from shardbench.system.errors import InputError
 from support import data, published
 from support.experiments import ROOT, load, one_run
 from support.ranks import measure
-from support.results import made_up
+from support.results import made_up, run_folders
 
 SHAPE_A = {"model": {"layers": 24, "hidden": 2048, "heads": 16, "vocab": 50304, "tied": False}}
 SHAPE_A |= {"seq_len": 2048, "precision": "bf16"}
@@ -49,7 +50,7 @@ def test_no_measured_run_would_have_been_skipped_and_its_request_would_have_held
 )
 def test_activations_are_those_that_autograd_keeps(here, settings):
     row = measure(engine="fsdp2", steps=1, **settings, **{"model.hidden": 256}).row
-    predicted = memory.activation_bytes(rows.settings_of(row))
+    predicted = memory.activation_bytes(rows.settings_of(row), rows.machine_of(row))
     assert predicted == pytest.approx(row["activation_bytes"], rel=0.15)
 
 
@@ -171,3 +172,25 @@ def test_runs_on_other_hardware_correct_nothing(here):
     made_up(text, lambda run: other if run.job == "train" else {})
     found = forecast.from_reports(Predictions()).of(one_run(device="cuda"))
     assert (found["predicted_from_runs"], found["predicted_step_seconds_low"]) == (0, None)
+
+
+@pytest.mark.parametrize(("probe_bytes", "is_used"), [("1GiB", True), ("16MiB", False)])
+def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(
+    here, probe_bytes, is_used
+):
+    text = f"studies: {{p: {{job: probe, set: {{precision: bf16, probe_bytes: {probe_bytes}}}}}}}"
+    run = one_run(**SHAPE_A, engine="fsdp2", offload_param="cpu", offload_optimizer="cpu")
+    seconds = []
+    for rate in (28e8, 14e8):
+        update = {"link": "host_optimizer", "size_bytes": 1, "bytes_per_second": rate, "rank": 0}
+        report = made_up(text, noise=0)
+        (folder,) = run_folders(report)
+        probes = parquet.read(folder.table("probes"), "probes").to_pylist()
+        probes.append(update | {"run_id": probes[0]["run_id"]})
+        parquet.write(folder.table("probes"), parquet.from_rows("probes", probes))
+        tables.collect(report)
+        predictor = forecast.Forecast(Predictions(), forecast.probes_in())
+        seconds.append(predictor.of(run)["predicted_step_seconds"])
+    added = seconds[1] - seconds[0]
+    at_the_probes_rate = costs.parameters_of(run.settings) / 1e8
+    assert at_the_probes_rate < added < 2 * at_the_probes_rate if is_used else added == 0

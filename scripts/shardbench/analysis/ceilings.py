@@ -6,6 +6,7 @@ from statistics import median
 
 from shardbench.analysis.tables import Row, Tables
 from shardbench.records.staleness import PLATFORM
+from shardbench.specs.timing import HOST_STATE_BYTES, HOST_UPDATE_BYTES
 
 
 def matmul(tables: Tables, run: Row) -> float | None:
@@ -39,6 +40,14 @@ def disk(tables: Tables, run: Row, link: str) -> float | None:
     for probe in _equal_probes(tables, run, same):  # no GPU or library bears on a disk
         rates += _rates_by_size(tables, [probe], link)
     return max(rates, default=None)
+
+
+def host_update(tables: Tables, run: Row) -> float | None:
+    """Parameters a second, from probes whose ranks shared the same CPU in the same way."""
+    probes = _matching_probes(tables, run, ["cpu_name", "threads_per_rank", "ranks_per_node"])
+    uncached = [probe for probe in probes if probe["probe_bytes"] >= HOST_STATE_BYTES]
+    rate = _rate_at_largest_size(tables, uncached, "host_optimizer")
+    return rate and rate / HOST_UPDATE_BYTES
 
 
 def _equal_probes(tables: Tables, run: Row, columns: Sequence[str]) -> list[Row]:

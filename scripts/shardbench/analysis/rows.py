@@ -42,4 +42,5 @@ def rates_of(probes: Tables, run: Row) -> Rates | None:
         reduce=ceilings.collective(probes, run, "reduce_scatter"),
         disk_write=ceilings.disk(probes, run, "disk_write"),
         disk_read=ceilings.disk(probes, run, "disk_read"),
+        host_update=ceilings.host_update(probes, run),
     )

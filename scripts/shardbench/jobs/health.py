@@ -12,14 +12,13 @@ import torch.distributed as dist
 
 from shardbench.jobs.rank import Rank
 from shardbench.models.factory import DTYPES
+from shardbench.specs.timing import HOST_STATE_BYTES, HOST_UPDATE_BYTES
 
 Row = dict[str, object]
 MOST_ROUNDS = 8
 _SAMPLES = 5
 _LARGEST_MESSAGE = 32 << 20
 _LAUNCHES = 500
-_MOST_UPDATED = 1 << 24  # parameters; their state is larger than a cache
-_UPDATE_BYTES = 28  # four vectors of fp32 are read, and three are written
 
 
 def rows(rank: Rank) -> list[Row]:
@@ -73,12 +72,12 @@ def _copy(rank: Rank) -> Iterator[Row]:
 
 
 def _host_optimizer(rank: Rank) -> Iterator[Row]:
-    count = max(1, min(rank.settings.probe_bytes // 16, _MOST_UPDATED))
+    count = max(1, min(rank.settings.probe_bytes, HOST_STATE_BYTES) // 16)
     weights = torch.nn.Parameter(torch.ones(count))
     weights.grad = torch.ones(count)
     seconds = _own_seconds(rank, torch.optim.AdamW([weights], fused=True).step)
     method = f"torch's fused AdamW, {torch.get_num_threads()} thread(s)"
-    return _rows("host_optimizer", 16 * count, seconds, method, bytes=_UPDATE_BYTES * count)
+    return _rows("host_optimizer", 16 * count, seconds, method, bytes=HOST_UPDATE_BYTES * count)
 
 
 def _kernel_launch(rank: Rank) -> Iterator[Row]:

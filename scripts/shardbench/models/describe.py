@@ -88,7 +88,7 @@ def _parallel_plans(model: Any) -> dict[str, Any]:
 
 
 def forward_flops(file: Path, seq_len: int) -> dict[str, Any]:
-    """The FLOPs of one token's forward pass, without the head's.
+    """The FLOPs of one token's forward pass, without the head's, and the trace of its blocks.
 
     A failure is an answer too, since the model may well run on real tensors.
     """
@@ -99,13 +99,15 @@ def forward_flops(file: Path, seq_len: int) -> dict[str, Any]:
     head_flops = 2 * model.get_output_embeddings().weight.numel()
     try:
         model.set_experts_implementation("batched_mm")  # far fewer operators than a loop
-        counted = flops.count(model, seq_len)
+        # In 16 bits, so that the trace shows what the family computes in fp32 regardless.
+        counted = flops.count(model.bfloat16(), seq_len)
     except Exception as error:  # the family's code may raise anything
         return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
     return {
         "block_flops": counted.blocks // seq_len,
         "attention_flops": counted.attention // seq_len,
         "other_flops": (counted.total - counted.blocks) // seq_len - head_flops,
+        "trace": counted.traced if counted.traced["compiled_values"] else None,
     }
 
 

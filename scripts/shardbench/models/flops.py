@@ -7,6 +7,7 @@ positions and a router's choices are real, so that code which branches on them s
 
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from torch.utils.flop_counter import flop_registry
 
 from shardbench.internals import private_torch
 from shardbench.internals.private_torch import FakeTensor, FakeTensorMode, TorchDispatchMode
+from shardbench.models.activations import Activations
 from shardbench.tuning import structure
 
 aten = torch.ops.aten
@@ -39,6 +41,8 @@ class Count(NamedTuple):
     total: int
     attention: int
     """The part in which no weight takes part."""
+    traced: dict[str, int]
+    """The fields of `BlockTrace`, from the same pass."""
 
 
 class _Routing(NamedTuple):
@@ -57,6 +61,7 @@ class _Counter(TorchDispatchMode):
         self.attention_flops = 0
         self.uncounted: set[str] = set()
         self.operators = 0
+        self.activations = Activations()
         self._routing: _Routing | None = None
         self._deadline = time.monotonic() + _TIMEOUT_SECONDS
 
@@ -150,7 +155,9 @@ class _Attention:
         flops = 2 * batch * heads * length * keys * (width + value.shape[-1])
         self._counter.flops += flops
         self._counter.attention_flops += flops
-        return query.new_empty(batch, length, heads, value.shape[-1]), None
+        output = query.new_empty(batch, length, heads, value.shape[-1])
+        self._counter.activations.attention([query, key, value], output)
+        return output, None
 
 
 def count(model: Any, seq_len: int) -> Count:
@@ -163,9 +170,9 @@ def count(model: Any, seq_len: int) -> Count:
     # A family that cannot switch keeps its eager attention, which is counted as it is executed.
     model.set_attn_implementation(ATTENTION)
     blocks = _Blocks(structure.find_blocks(model), counter, attention)
-    with torch.no_grad(), counter:
+    with torch.no_grad(), counter, counter.activations:
         model.eval()(input_ids=torch.ones(1, seq_len, dtype=torch.long), use_cache=False)
-    return Count(blocks.flops, counter.flops, counter.attention_flops)
+    return blocks.count(seq_len)
 
 
 def count_plain(model: nn.Module, seq_len: int) -> tuple[Count, Any]:
@@ -178,7 +185,8 @@ def count_plain(model: nn.Module, seq_len: int) -> tuple[Count, Any]:
         output = model.train()(torch.ones(1, seq_len, dtype=torch.long))
     if counter.uncounted:
         raise NotImplementedError(f"no count of the operator {min(counter.uncounted)}")
-    return Count(blocks.flops, counter.flops, counter.attention_flops), output
+    # That kernel keeps every score, unlike the one that a run gets. So nothing is traced.
+    return blocks.count(seq_len)._replace(traced={}), output
 
 
 def _make_fake(model: nn.Module, mode: FakeTensorMode) -> None:
@@ -205,26 +213,46 @@ class _Blocks:
     ) -> None:
         self.flops = 0
         self._counter, self._attention = counter, attention
-        self._slow: dict[str, tuple[int, int, Any]] = {}
-        """The FLOPs, those without weights, and the output of each kind of slow block."""
+        self._slow: dict[str, tuple[int, int, Counter[str], Any]] = {}
+        """Of each kind of slow block: its FLOPs, those without weights, its trace and output."""
+        self._layers = max(1, len(blocks))
+        self._modules = sum(len(list(block.modules())) for block in blocks)
         for block in blocks:
             block.forward = partial(self._forward, repr(block), block.forward)
+
+    def count(self, seq_len: int) -> Count:
+        counter, activations = self._counter, self._counter.activations
+        traced = {
+            f"{name}_values": activations.totals[name] // (self._layers * seq_len)
+            for name in ("compiled", "eager", "eager_wide")
+        }
+        traced["widest_values"] = activations.widest // seq_len
+        traced["operators"] = activations.totals["operators"] // self._layers
+        traced["modules"] = self._modules // self._layers
+        return Count(self.flops, counter.flops, counter.attention_flops, traced)
 
     def _forward(self, kind: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counter = self._counter
         attention_calls_before = self._attention.calls
         flops_before, operators_before = counter.flops, counter.operators
         weightless_before = counter.attention_flops
+        totals = counter.activations.totals
+        totals_before = totals.copy()
         if kind in self._slow:
-            flops, weightless, output = self._slow[kind]
+            flops, weightless, traced, output = self._slow[kind]
+            totals.update(traced)
             counter.flops += flops
             counter.attention_flops += weightless
         else:
-            output = forward(*args, **kwargs)
+            leaves = private_torch.tree_leaves((args, kwargs))
+            hidden = next(leaf for leaf in leaves if isinstance(leaf, Tensor))
+            with counter.activations.block(hidden):
+                output = forward(*args, **kwargs)
             flops = counter.flops - flops_before
         is_slow = counter.operators - operators_before > _MANY_OPERATORS
         has_attention = self._attention.calls != attention_calls_before
         if is_slow and not has_attention:
-            self._slow[kind] = flops, counter.attention_flops - weightless_before, output
+            weightless = counter.attention_flops - weightless_before
+            self._slow[kind] = flops, weightless, totals - totals_before, output
         self.flops += flops
         return output

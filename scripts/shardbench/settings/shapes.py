@@ -9,6 +9,21 @@ from shardbench.settings.declaration import Setting
 from shardbench.settings.values import Count, Switch, unset
 
 
+class BlockTrace(BaseModel, frozen=True):
+    """The average block's forward pass, as models/activations.py finds it."""
+
+    compiled_values: int
+    """What a compiled block keeps for the backward pass, for each token."""
+    eager_values: int
+    """The same without a compiler."""
+    eager_wide_values: int
+    """Those of them that are in fp32 even if the weights are in 16 bits."""
+    widest_values: int
+    """For each token, the largest input of a matrix product."""
+    operators: int
+    modules: int
+
+
 class HfModel(BaseModel, frozen=True):
     """A model that transformers builds, or a person's own function. Its modules are counted."""
 
@@ -51,6 +66,7 @@ class HfModel(BaseModel, frozen=True):
     """Those in its plan."""
     why_no_tensor_plan: str | None = None
     why_no_pipeline_plan: str | None = None
+    trace: BlockTrace | None = None
 
 
 class Shape(BaseModel):

@@ -57,11 +57,14 @@ def hidden_bytes(settings: Settings) -> int:
     return values * costs.weight_bytes(settings)
 
 
-def _one_block(settings: Settings, split: Split) -> float:
-    shape = settings.model
-    inner = ARCHITECTURES[shape.arch].inner_activations(shape)
+def _one_block(settings: Settings, machine: Machine, split: Split) -> float:
+    shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
+    architecture = ARCHITECTURES[shape.arch]
     # The norms' inputs and outputs are whole on every rank.
-    return hidden_bytes(settings) * (4 + inner / shape.hidden / split.tensor)
+    values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
+    if not compiled and costs.weight_bytes(settings) == 2:
+        values += architecture.wide_activations(shape)  # these take twice the bytes
+    return hidden_bytes(settings) * values / shape.hidden
 
 
 def _logits(settings: Settings, split: Split) -> int:
@@ -70,26 +73,26 @@ def _logits(settings: Settings, split: Split) -> int:
     return targets * width // split.tensor
 
 
-def kept_by_blocks(settings: Settings, split: Split = UNSPLIT) -> float:
+def kept_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """The bytes of activations that a rank's blocks keep for one micro-batch."""
-    each = hidden_bytes(settings) if settings.recompute else _one_block(settings, split)
+    each = hidden_bytes(settings) if settings.recompute else _one_block(settings, machine, split)
     return each * settings.model.layers / split.stages
 
 
-def activation_bytes(settings: Settings, split: Split = UNSPLIT) -> int:
+def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
     """What autograd keeps for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
     head = 2 * hidden_bytes(settings) + logit_bytes * _logits(settings, split)
-    return int(split.in_flight * kept_by_blocks(settings, split) + head)
+    return int(split.in_flight * kept_by_blocks(settings, machine, split) + head)
 
 
-def pass_bytes(settings: Settings, split: Split = UNSPLIT) -> float:
+def pass_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """The activations, and the temporaries of the loss or of a block."""
     loss = 0 if settings.tuned else 8 * _logits(settings, split)
     block = hidden_bytes(settings) * mlp_width(settings.model) / settings.model.hidden
     if settings.recompute:
-        block += _one_block(settings, split)
-    return activation_bytes(settings, split) + max(loss, block)
+        block += _one_block(settings, machine, split)
+    return activation_bytes(settings, machine, split) + max(loss, block)
 
 
 def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
@@ -159,11 +162,11 @@ def least_bytes(
     parameters = costs.parameters_of(settings)
     device: float = state_bytes(parameters, settings, stage)
     device -= _gradient_bytes(costs.trained_parameters(settings), settings, stage)
-    # Another family's activations are only a guess, and a frozen layer does not keep its input.
+    # Another family's activations are an estimate, and a frozen layer does not keep its input.
     is_known = not settings.model.hf and not settings.lora_rank
     # In the first step, they are gone before the optimizer's state comes.
     if is_known and settings.steps > 1:
-        device += _ALWAYS_KEPT_SHARE * kept_by_blocks(settings, split)
+        device += _ALWAYS_KEPT_SHARE * kept_by_blocks(settings, machine, split)
     node = offloaded_bytes(settings, "cpu") / settings.nodes if on_host else 0
     if machine.device == "cpu":
         return LeastBytes(0, int(node + settings.ranks_per_node * device))

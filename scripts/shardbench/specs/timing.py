@@ -8,19 +8,27 @@ from typing import NamedTuple
 
 from shardbench.settings.common import Settings
 from shardbench.specs import costs, memory
+from shardbench.specs.architectures import ARCHITECTURES
+from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
 from shardbench.specs.memory import Machine
 
 FUSED_ADAM_RATE = 2.2e8
-"""Parameters that one core updates in a second."""
+"""Parameters that one core updates in a second with torch's fused AdamW, if no probe tells."""
+HOST_STATE_BYTES = 1 << 28
+"""The most state that a probe updates. Less may fit a cache, and then overstates the rate."""
+HOST_UPDATE_BYTES = 28
+"""For each parameter, four values of fp32 are read and three are written."""
 _MOST_CORES = 16  # beyond these, the host's memory sets the pace
 # Shares of the probed matrix product.
 _COMPILED, _TUNED, _STOCK = 0.81, 0.74, 0.70
 # A GPU's memory traffic for one parameter.
 _TUNED_UPDATE_BYTES, _STOCK_UPDATE_BYTES = 73, 137
 _PASS_BYTES = 23  # to gather a weight and add up its gradient
+_FROZEN_PASS_BYTES = 4
 _NOT_HIDDEN = 1 / 3  # of the copies between host and device
 # Python's time for one block and micro-batch, from a model too small to compute anything.
-_EAGER_BLOCK_SECONDS = 1.6e-3
+_OWN_BLOCK_SECONDS = 1.6e-3
+_OPERATOR_SECONDS = 2.4e-5  # for each further operator and its backward pass; from Qwen3
 _LAUNCHING = 2.05  # times that, with a GPU's kernels to launch; from the run of gpt2-medium
 
 
@@ -39,6 +47,8 @@ class Rates:
     reduce: float | None
     disk_write: float | None
     disk_read: float | None
+    host_update: float | None
+    """Parameters a second, with torch's fused AdamW on all of the rank's cores."""
 
 
 class Traffic(NamedTuple):
@@ -62,15 +72,15 @@ class Work:
     updated_share: float
     """Of the parameters."""
     host_update_rate: float
-    """Parameters that one core updates in a second."""
+    """Its own optimizer's counterpart of `FUSED_ADAM_RATE`."""
     weight_share: float = 1
     """Of the weights, those that it touches in a pass."""
     block_share: float = 1
     """Of the blocks, those that it runs."""
     recomputed_share: float = 0
     """Of the blocks, those that the engine recomputes without being asked."""
-    block_seconds: float | None = None
-    """Python's time for a block, if the engine makes that longer than usual."""
+    module_seconds: float = 0
+    """Python's time in the engine's hooks, for each module of a block and each micro-batch."""
     bubble: float = 0
     """The time in which a pipeline's rank idles, as a share of that in which it computes."""
     hides_network: bool = False
@@ -152,29 +162,41 @@ def compute_seconds(settings: Settings, rates: Rates, work: Work) -> float:
     """The time of the forward and backward passes, for a model whose FLOPs are known."""
     shape, on_gpu = settings.model, rates.machine.device == "cuda"
     if settings.compiles(on_gpu):
-        efficiency, block_seconds = _COMPILED, 0.0
+        efficiency = _COMPILED
     elif settings.tuned:
-        efficiency, block_seconds = _TUNED, _EAGER_BLOCK_SECONDS
+        efficiency = _TUNED
     else:
-        efficiency, block_seconds = _STOCK, _EAGER_BLOCK_SECONDS
+        efficiency = _STOCK
 
     recomputed = max(settings.recompute, work.recomputed_share)
     flops = costs.hardware_flops(settings, recomputed)
     assert flops is not None
     busy = flops * settings.tokens_per_step / settings.ranks / (efficiency * rates.matmul)
-    touched = work.passes * work.weight_share * costs.parameters_of(settings)
-    busy += touched * _PASS_BYTES / rates.memory
+    trained = costs.trained_parameters(settings)
+    moved = trained * _PASS_BYTES + (costs.parameters_of(settings) - trained) * _FROZEN_PASS_BYTES
+    busy += work.passes * work.weight_share * moved / rates.memory
 
     blocks = work.passes * shape.layers * work.block_share
-    in_python = blocks * (work.block_seconds or block_seconds)
+    in_python = blocks * _python_seconds(settings, on_gpu, work)
     # A GPU computes while Python launches the next kernels. A CPU does one after the other.
     seconds = max(busy, _LAUNCHING * in_python) if on_gpu else busy + in_python
     return seconds * (1 + work.bubble)
 
 
+def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:
+    """For one block and micro-batch. Hooks on its modules keep a block from being one graph."""
+    if settings.compiles(on_gpu) and not work.module_seconds:
+        return 0
+    calls = ARCHITECTURES[settings.model.arch].block_calls(settings.model)
+    further_operators = max(0, calls.operators - OWN_BLOCK_CALLS.operators)
+    in_hooks = calls.modules * work.module_seconds
+    return _OWN_BLOCK_SECONDS + further_operators * _OPERATOR_SECONDS + in_hooks
+
+
 def host_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:
     updated = work.updated_share * costs.trained_parameters(settings)
-    return updated / (work.host_update_rate * min(rates.cores, _MOST_CORES))
+    fused_rate = rates.host_update or FUSED_ADAM_RATE * min(rates.cores, _MOST_CORES)
+    return updated / (fused_rate * work.host_update_rate / FUSED_ADAM_RATE)
 
 
 def device_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:

@@ -47,7 +47,7 @@ class Gpt2(OwnArchitectureSpec):
     def outer_parameters(self, shape: Shape) -> int:
         return (shape.positions + 2) * shape.hidden  # the position table and the last norm
 
-    def inner_activations(self, shape: Shape) -> int:
+    def inner_activations(self, shape: Shape, compiled: bool) -> int:
         return 4 * shape.hidden + 2 * self.mlp_width(shape)
 
 

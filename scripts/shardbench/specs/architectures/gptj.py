@@ -32,7 +32,7 @@ class Gptj(OwnArchitectureSpec):
     def outer_parameters(self, shape: Shape) -> int:
         return 2 * shape.hidden  # the last norm
 
-    def inner_activations(self, shape: Shape) -> int:
+    def inner_activations(self, shape: Shape, compiled: bool) -> int:
         return 4 * shape.hidden + 2 * self.mlp_width(shape)
 
 

@@ -3,7 +3,7 @@
 from shardbench.data.sampling import Task
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import gpt2
-from shardbench.specs.architectures.interface import CLASSES, ArchitectureSpec
+from shardbench.specs.architectures.interface import CLASSES, ArchitectureSpec, BlockCalls
 
 _FAMILIES_IN_LAYERS = ("gpt2", "gptj", "llama")  # those that models/hf_layers.py can cut
 
@@ -55,13 +55,26 @@ class HuggingFace(ArchitectureSpec):
             return None
         return f"splits {', '.join(_FAMILIES_IN_LAYERS)}, and not {family}"
 
-    # Its activations are not counted. They are taken to be those of GPT-2 at the same width.
+    # Blocks without a trace are taken to be those of GPT-2 at the same width.
 
     def usual_mlp(self, shape: Shape) -> int:
-        return gpt2.SPEC.usual_mlp(shape)
+        trace = _counted(shape).trace
+        return trace.widest_values if trace else gpt2.SPEC.usual_mlp(shape)
 
-    def inner_activations(self, shape: Shape) -> int:
-        return gpt2.SPEC.inner_activations(shape)
+    def inner_activations(self, shape: Shape, compiled: bool) -> int:
+        trace = _counted(shape).trace
+        if not trace:
+            return gpt2.SPEC.inner_activations(shape, compiled)
+        kept = trace.compiled_values if compiled else trace.eager_values
+        return kept - 4 * shape.hidden  # the inputs and outputs of two norms are not inner ones
+
+    def wide_activations(self, shape: Shape) -> int:
+        trace = _counted(shape).trace
+        return trace.eager_wide_values if trace else 0
+
+    def block_calls(self, shape: Shape) -> BlockCalls:
+        trace = _counted(shape).trace
+        return BlockCalls(trace.operators, trace.modules) if trace else gpt2.SPEC.block_calls(shape)
 
 
 SPEC = HuggingFace()

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from shardbench.data.sampling import Task
 from shardbench.settings.shapes import Shape
@@ -12,6 +13,16 @@ CLASSES = 2
 """Of the head that takes the language model's place in the task qqp."""
 BLOCK_LAYERS = ("qkv", "attention_out", "mlp_in", "mlp_out")
 """The linear layers of each of our own blocks."""
+
+
+class BlockCalls(NamedTuple):
+    """What Python calls in a block's forward pass."""
+
+    operators: int
+    modules: int
+
+
+OWN_BLOCK_CALLS = BlockCalls(operators=12, modules=7)
 
 
 class ArchitectureSpec(Spec):
@@ -59,8 +70,15 @@ class ArchitectureSpec(Spec):
         """Those by which the head multiplies, for each target."""
 
     @abstractmethod
-    def inner_activations(self, shape: Shape) -> int:
+    def inner_activations(self, shape: Shape, compiled: bool) -> int:
         """The values that a block keeps for each token, inside its attention and its MLP."""
+
+    @abstractmethod
+    def wide_activations(self, shape: Shape) -> int:
+        """How many of an uncompiled block's values are in fp32, whatever the precision."""
+
+    @abstractmethod
+    def block_calls(self, shape: Shape) -> BlockCalls: ...
 
     @abstractmethod
     def tensor_parts(self, shape: Shape) -> int:
@@ -139,6 +157,12 @@ class OwnArchitectureSpec(ArchitectureSpec):
 
     def other_flops(self, shape: Shape) -> int:
         return 0
+
+    def wide_activations(self, shape: Shape) -> int:
+        return 0
+
+    def block_calls(self, shape: Shape) -> BlockCalls:
+        return OWN_BLOCK_CALLS
 
     def head_weights(self, shape: Shape, task: Task) -> int:
         return shape.hidden * (CLASSES if task == "qqp" else shape.vocab)

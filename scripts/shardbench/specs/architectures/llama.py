@@ -40,7 +40,9 @@ class Llama(OwnArchitectureSpec):
     def outer_parameters(self, shape: Shape) -> int:
         return shape.hidden  # the last norm
 
-    def inner_activations(self, shape: Shape) -> int:
+    def inner_activations(self, shape: Shape, compiled: bool) -> int:
+        if compiled:  # without the queries and keys before their rotation, and the gate's SiLU
+            return 2 * shape.hidden + 2 * shape.kv_width + 3 * self.mlp_width(shape)
         return 3 * shape.hidden + 3 * shape.kv_width + 4 * self.mlp_width(shape)
 
 

@@ -35,7 +35,7 @@ SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10*
 """Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
 _CPU_ADAM_RATE = 1.8e8
-_STOCK_ZERO3_BLOCK_SECONDS = 5.4e-3  # its hooks run for every module and parameter
+_STOCK_ZERO3_MODULE_SECONDS = 3.8e-3 / 7  # its hooks, timed on a block of seven modules
 
 
 def _check_stage(value: int) -> int:
@@ -165,10 +165,12 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def device_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        in_passes = _gathered_bytes(settings) + memory.pass_bytes(settings, _split(settings))
+        in_passes = _gathered_bytes(settings) + memory.pass_bytes(
+            settings, machine, _split(settings)
+        )
         bucket = _bucket_bytes(settings, machine)
         state += _secondary_partition_bytes(settings)
-        return int(state + bucket + max(in_passes, _update_bytes(settings)))
+        return int(state + bucket + max(in_passes, _update_bytes(settings, machine)))
 
     def host_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> float:
         on_device = self.device_bytes(settings, machine)
@@ -198,7 +200,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             passes=settings.accumulation,
             updated_share=1 / settings.ranks if settings.zero_stage else 1,
             host_update_rate=_CPU_ADAM_RATE,
-            block_seconds=_STOCK_ZERO3_BLOCK_SECONDS if is_stock_zero3 else None,
+            module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
             hides_network=settings.zero_stage == 3,
             hides_host_update=settings.offload_method != "plain",
         )
@@ -293,7 +295,7 @@ def _secondary_partition_bytes(settings: DeepSpeedSettings) -> int:
 
 def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:
     """The buffer in which gradients wait to be reduced."""
-    reduces_in_place = settings.tuned and settings.zero_stage == 3 and not settings.model.hf
+    reduces_in_place = settings.tuned and settings.zero_stage == 3
     if reduces_in_place or settings.zero_stage == 0:
         return 0
     size = settings.zero_key("reduce_bucket_size")
@@ -302,9 +304,11 @@ def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:
     return size * costs.weight_bytes(settings)
 
 
-def _update_bytes(settings: DeepSpeedSettings) -> float:
-    """The copies of the gradients that the update makes."""
-    if settings.offload_optimizer != "none":
+def _update_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
+    """The copies of the gradients that the update makes. The fused one makes none."""
+    is_fused = settings.tuned and settings.zero_stage == 3 and settings.optimizer == "adamw"
+    is_fused = is_fused and settings.compiles(machine.device == "cuda")
+    if settings.offload_optimizer != "none" or is_fused:
         return 0
     updated: float = costs.trained_parameters(settings)
     if settings.zero_stage:

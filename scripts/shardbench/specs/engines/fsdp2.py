@@ -47,7 +47,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
 
     def device_bytes(self, settings: PipelineSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        in_passes = memory.pass_bytes(settings, layouts.split(settings, settings.layout))
+        in_passes = memory.pass_bytes(settings, machine, layouts.split(settings, settings.layout))
         return int(state + _gathered_bytes(settings) + in_passes)
 
     def host_bytes(self, settings: PipelineSettings, machine: Machine) -> float:

@@ -101,7 +101,11 @@ class Mobius(EngineSpec[MobiusSettings]):
         return memory.state_bytes(parameters, settings, stage=3) - spared // settings.ranks
 
     def device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
-        wanted = _resident_bytes(settings) + _working_bytes(settings) + _kept_bytes(settings)
+        wanted = (
+            _resident_bytes(settings)
+            + _working_bytes(settings, machine)
+            + _kept_bytes(settings, machine)
+        )
         available = _available_bytes(settings, machine)
         return int(wanted if available is None else min(wanted, available))
 
@@ -112,7 +116,7 @@ class Mobius(EngineSpec[MobiusSettings]):
         if not (settings.has_master and settings.precision == "bf16"):
             gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
             state += gradients / settings.ranks
-        streamed = _streamed_share(settings, machine, taken=_kept_bytes(settings))
+        streamed = _streamed_share(settings, machine, taken=_kept_bytes(settings, machine))
         process = memory.process_bytes(machine, self.device_bytes(settings, machine))
         return process + state * streamed
 
@@ -201,18 +205,18 @@ def _resident_bytes(settings: MobiusSettings) -> float:
     return _host_state_bytes(settings) - cast / settings.ranks
 
 
-def _working_bytes(settings: MobiusSettings) -> float:
+def _working_bytes(settings: MobiusSettings, machine: Machine) -> float:
     """With every block recomputed: one pass, the other micro-batches' inputs, and the weights and
     gradients of two layers."""
     lean = settings.model_copy(update={"recompute": True})
-    inputs = (settings.micro_batches - 1) * memory.kept_by_blocks(lean) / settings.ranks
+    inputs = (settings.micro_batches - 1) * memory.kept_by_blocks(lean, machine) / settings.ranks
     weights = 4 * costs.weight_bytes(settings) * costs.largest_parameter(settings.model)
-    return memory.pass_bytes(lean) + inputs + weights
+    return memory.pass_bytes(lean, machine) + inputs + weights
 
 
-def _kept_bytes(settings: MobiusSettings) -> float:
+def _kept_bytes(settings: MobiusSettings, machine: Machine) -> float:
     """The activations that would spare it all recomputation."""
-    return settings.micro_batches * memory.kept_by_blocks(settings) / settings.ranks
+    return settings.micro_batches * memory.kept_by_blocks(settings, machine) / settings.ranks
 
 
 def _streamed_share(settings: MobiusSettings, machine: Machine, taken: float = 0) -> float:
@@ -220,7 +224,7 @@ def _streamed_share(settings: MobiusSettings, machine: Machine, taken: float = 0
     available = _available_bytes(settings, machine)
     if available is None:
         return 0.0
-    resident = (available - _working_bytes(settings) - taken) / _resident_bytes(settings)
+    resident = (available - _working_bytes(settings, machine) - taken) / _resident_bytes(settings)
     return 1 - max(0.0, min(1.0, resident))
 
 

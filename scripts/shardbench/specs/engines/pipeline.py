@@ -46,7 +46,8 @@ class Pipeline(EngineSpec[PipelineSettings]):
     def device_bytes(self, settings: PipelineSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
         return int(
-            state + memory.pass_bytes(settings, layouts.split(settings, layout_of(settings)))
+            state
+            + memory.pass_bytes(settings, machine, layouts.split(settings, layout_of(settings)))
         )
 
     def host_bytes(self, settings: PipelineSettings, machine: Machine) -> float:

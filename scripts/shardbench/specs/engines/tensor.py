@@ -37,7 +37,9 @@ class TensorParallel(EngineSpec[Settings]):
 
     def device_bytes(self, settings: Settings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        return int(state + memory.pass_bytes(settings, memory.Split(tensor=settings.ranks)))
+        return int(
+            state + memory.pass_bytes(settings, machine, memory.Split(tensor=settings.ranks))
+        )
 
     def host_bytes(self, settings: Settings, machine: Machine) -> float:
         return memory.process_bytes(machine, self.device_bytes(settings, machine))

@@ -32,7 +32,7 @@ class Replicas(EngineSpec[ReplicaSettings]):
 
     def device_bytes(self, settings, machine):
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        return int(state + memory.pass_bytes(settings))
+        return int(state + memory.pass_bytes(settings, machine))
 
     def host_bytes(self, settings, machine):
         return memory.process_bytes(machine, self.device_bytes(settings, machine))

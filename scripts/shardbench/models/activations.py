@@ -1,0 +1,112 @@
+"""Finds what a model's blocks keep for their backward pass, from the operators of a forward pass.
+
+Without a compiler, autograd keeps the inputs of every operator that is not linear. A compiler
+keeps the inputs of the matrix products. All else it computes again from the products' outputs and
+the block's input, so it keeps those that a non-linear operator depends on.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.flop_counter import flop_registry
+
+from shardbench.internals import private_torch
+from shardbench.internals.private_torch import TorchDispatchMode
+
+_LINEAR = re.compile(
+    "add|r?sub|neg|cat|stack|_to_copy|copy|clone|index.*|gather|scatter.*|sum|mean|where"
+    "|_unsafe_view|masked_fill|repeat.*|constant_pad_nd|flip|roll|(new|empty|zeros|ones|full)_.*"
+)
+_SCALING = ("mul", "div")
+
+
+class Activations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.totals: Counter[str] = Counter()
+        """Over the blocks so far: the `compiled` and `eager` values, and the `operators`.
+
+        `eager_wide` are those of the eager values that are wider than the block's input.
+        """
+        self.widest = 0
+        """The values of the largest input of a product, which is usually inside the MLP."""
+        self._sources: dict[UntypedStorage, set[UntypedStorage]] = {}
+        """For each activation, those from which a compiler would compute it again."""
+        self._item_sizes: dict[UntypedStorage, int] = {}
+        self._compiled: set[UntypedStorage] = set()
+        self._eager: set[UntypedStorage] = set()
+
+    @contextmanager
+    def block(self, hidden: Tensor) -> Iterator[None]:
+        self._add_source(hidden)
+        yield
+        wide = {own for own in self._eager if self._item_sizes[own] > hidden.element_size()}
+        kept = {"compiled": self._compiled, "eager": self._eager, "eager_wide": wide}
+        for name, storages in kept.items():
+            self.totals[name] += sum(map(self._values, storages))
+        self._sources, self._item_sizes, self._compiled, self._eager = {}, {}, set(), set()
+
+    def attention(self, inputs: Sequence[Tensor], output: Tensor) -> None:
+        """A fused kernel, which keeps its output too."""
+        if self._sources:
+            self._add_source(output)
+            self._keep(self._activations([*inputs, output]))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._sources or func.is_view or func.namespace == "prim":
+            return result
+        self.totals["operators"] += 1
+        inputs = _tensors((args, kwargs))
+        activations = self._activations(inputs)
+        if not activations:
+            return result
+        if func.overloadpacket in (*flop_registry, private_torch.grouped_mm):
+            self._keep(activations)
+            self.widest = max(self.widest, *map(self._values, activations))
+            for output in _tensors(result):
+                self._add_source(output)
+            return result
+
+        sources = set().union(*(self._sources[storage] for storage in activations))
+        if not self._is_linear(func, inputs):
+            self._eager |= activations
+            self._compiled |= sources
+        for output in _tensors(result):
+            self._note(output, sources)
+        return result
+
+    def _is_linear(self, func: Any, inputs: Sequence[Tensor]) -> bool:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name in _SCALING:  # linear if the other factor is a constant
+            variables = [t for t in inputs if isinstance(t, nn.Parameter) or self._activations([t])]
+            return len(variables) < 2
+        return bool(_LINEAR.fullmatch(name))
+
+    def _activations(self, tensors: Sequence[Tensor]) -> set[UntypedStorage]:
+        return {tensor.untyped_storage() for tensor in tensors} & self._sources.keys()
+
+    def _keep(self, storages: set[UntypedStorage]) -> None:
+        self._compiled |= storages
+        self._eager |= storages
+
+    def _add_source(self, tensor: Tensor) -> None:
+        self._note(tensor, {tensor.untyped_storage()})
+
+    def _note(self, tensor: Tensor, sources: set[UntypedStorage]) -> None:
+        self._sources[tensor.untyped_storage()] = sources
+        self._item_sizes[tensor.untyped_storage()] = tensor.element_size()
+
+    def _values(self, storage: UntypedStorage) -> int:
+        return storage.nbytes() // self._item_sizes[storage]
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    """Those that can have a gradient."""
+    leaves = private_torch.tree_leaves(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and torch.is_floating_point(leaf)]

@@ -1,0 +1,68 @@
+"""Predictions for models of transformers, from the trace of their blocks."""
+
+import pytest
+
+from shardbench.advice import forecast
+from shardbench.analysis import rows
+from shardbench.experiment.sections import Predictions
+from shardbench.runs import catalog
+from shardbench.specs import memory
+from support import data, published
+from support.experiments import ROOT, one_run
+from support.families import FAMILIES
+from support.ranks import measure
+
+pytestmark = pytest.mark.usefixtures("here", "described")
+
+
+def predicted(**settings):
+    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
+    run = one_run(**{"precision": "bf16", "seq_len": 1024, "micro_batch": 4} | settings)
+    return forecast.Forecast(Predictions(), probes).of(run)
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp2", "mobius"])
+def test_one_shape_gets_one_answer_as_ours_and_as_transformers(engine):
+    ours = {"arch": "llama", "layers": 4, "hidden": 2048, "heads": 16, "kv_heads": 4, "mlp": 7168}
+    theirs = data.hf_folder(
+        "llama",
+        num_hidden_layers=4,
+        hidden_size=2048,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        intermediate_size=7168,
+        vocab_size=32000,
+    )
+    first = predicted(engine=engine, model=ours | {"vocab": 32000, "tied": False})
+    second = predicted(engine=engine, model=theirs)
+    for key in ("predicted_device_bytes", "predicted_step_seconds"):
+        assert second[key] == pytest.approx(first[key], rel=0.01)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("family", "precision"), [("qwen3", "bf16"), ("gemma2", "fp32"), ("gpt2", "fp32")]
+)
+def test_activations_are_those_that_autograd_keeps(family, precision):
+    model = data.hf_folder(family, **FAMILIES[family] | {"hidden_size": 128})
+    result = measure(engine="fsdp2", tuned=False, steps=1, model=model, precision=precision)
+    found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
+    assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_activations_are_those_of_the_stored_gpu_runs(tuned):
+    run = published.study("hugging-face", "shape-q")[tuned]
+    shape = one_run(model="qwen3-1.7b", seq_len=1024).settings.model
+    settings = catalog.from_columns(run).model_copy(update={"model": shape})
+    found = memory.activation_bytes(settings, rows.machine_of(run))
+    assert found == pytest.approx(run["activation_bytes"], rel=0.02)
+
+
+def test_stock_zero3_pays_for_each_module_of_a_block():
+    """Qwen3's block is Llama's with two more norms. At so few tokens, Python sets the pace."""
+    llama, qwen = (
+        predicted(model=data.hf_folder(family), tuned=False, seq_len=16)["predicted_step_seconds"]
+        for family in ("llama", "qwen3")
+    )
+    assert 1.1 < qwen / llama < 1.25
