@@ -41,11 +41,22 @@ def test_one_shape_gets_one_answer_as_ours_and_as_transformers(engine):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    ("family", "precision"), [("qwen3", "bf16"), ("gemma2", "fp32"), ("gpt2", "fp32")]
+    ("family", "precision"), [("qwen3", "bf16"), ("gemma3_text", "fp32"), ("gpt2", "fp32")]
 )
 def test_activations_are_those_that_autograd_keeps(family, precision):
     model = data.hf_folder(family, **FAMILIES[family] | {"hidden_size": 128})
     result = measure(engine="fsdp2", tuned=False, steps=1, model=model, precision=precision)
+    found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
+    assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("attention", ["eager", "math"])
+def test_attention_without_a_fused_kernel_keeps_its_scores(attention, precision):
+    model = data.hf_folder("llama", max_position_embeddings=512)
+    settings = {"attention": attention, "precision": precision, "seq_len": 512}
+    result = measure(engine="fsdp2", tuned=False, steps=1, model=model, **settings)
     found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
     assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
 

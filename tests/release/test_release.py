@@ -21,6 +21,16 @@ from support.workflow import SHARDBENCH, call
 RELEASE = Path(__file__).with_name("0.1.0")
 STORED_REPORTS = [*sorted(ROOT.glob("results/reference/*")), RELEASE / "results/reports/stored"]
 STORED_RUNS = [RunFolder(path) for path in sorted(RELEASE.glob("results/runs/*"))]
+FOLLOW_FROM_MEMORY = [
+    f"predicted_{name}"
+    for name in (
+        "device_bytes",
+        "host_bytes",
+        "link_bytes_per_step",
+        "step_seconds",
+        "device_hours",
+    )
+]
 
 
 @pytest.fixture
@@ -33,9 +43,17 @@ def test_plan_gives_the_same_ids_settings_reasons_and_predictions(released):
     now = json.loads(call(SHARDBENCH, "plan", "grid.yaml", "--json", "--probes", "probes"))
     assert [entry["run_id"] for entry in now] == [entry["run_id"] for entry in before]
     for old, new in zip(before, now, strict=True):
+        # For compiled runs, the release counted activations that a compiler does not keep, and
+        # copies that the fused update does not make.
+        is_corrected = old["tuned"] and old["device"] != "cpu"
         for key, value in old.items():
-            expected = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
-            assert new[key] == expected, (key, old)
+            if is_corrected and key in FOLLOW_FROM_MEMORY and value:
+                assert 0.7 * value < new[key] < 1.001 * value, (key, old)
+            elif is_corrected and key == "cannot_fit" and value:
+                assert re.sub(r"least \S+", "", new[key]) == re.sub(r"least \S+", "", value)
+            else:
+                expected = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
+                assert new[key] == expected, (key, old)
 
 
 def test_functions_options_profile_keys_and_columns_are_still_there():

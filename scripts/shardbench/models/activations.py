@@ -38,6 +38,8 @@ class Activations(TorchDispatchMode):
         self._sources: dict[UntypedStorage, set[UntypedStorage]] = {}
         """For each activation, those from which a compiler would compute it again."""
         self._item_sizes: dict[UntypedStorage, int] = {}
+        self._weights: set[UntypedStorage] = set()
+        """Parameters, and what is computed from them alone, such as a norm's `1 + weight`."""
         self._compiled: set[UntypedStorage] = set()
         self._eager: set[UntypedStorage] = set()
 
@@ -59,12 +61,14 @@ class Activations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self._sources or func.is_view or func.namespace == "prim":
+        if not self._sources or func.namespace == "prim":
             return result
-        self.totals["operators"] += 1
+        self.totals["operators"] += not func.is_view
         inputs = _tensors((args, kwargs))
         activations = self._activations(inputs)
-        if not activations:
+        if not activations and any(map(self._is_weight, inputs)):
+            self._weights |= {output.untyped_storage() for output in _tensors(result)}
+        if func.is_view or not activations:
             return result
         if func.overloadpacket in (*flop_registry, private_torch.grouped_mm):
             self._keep(activations)
@@ -84,9 +88,12 @@ class Activations(TorchDispatchMode):
     def _is_linear(self, func: Any, inputs: Sequence[Tensor]) -> bool:
         name = func.overloadpacket.__name__.removesuffix("_")
         if name in _SCALING:  # linear if the other factor is a constant
-            variables = [t for t in inputs if isinstance(t, nn.Parameter) or self._activations([t])]
+            variables = [t for t in inputs if self._is_weight(t) or self._activations([t])]
             return len(variables) < 2
         return bool(_LINEAR.fullmatch(name))
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in self._weights
 
     def _activations(self, tensors: Sequence[Tensor]) -> set[UntypedStorage]:
         return {tensor.untyped_storage() for tensor in tensors} & self._sources.keys()

@@ -66,6 +66,7 @@ def sizes(file: Path) -> dict[str, Any]:
             "has_encoder": hf.needs_encoder(model.config),
             "notes": hf.notes_on(file),
             "has_dropout": hf.has_dropout(model.config),
+            "is_eager": hf.has_eager_attention(model.config, blocks),
             "linear_widths": list(lora.linear_widths(blocks).items()),
             **_parallel_plans(model),
         },

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,11 @@ def configuration(file: Path, dropout: float = 0.0) -> Any:
 
 def _is_a_rate(value: object) -> bool:
     return type(value) is float or (type(value) is int and value == 0)
+
+
+def has_eager_attention(config: Any, blocks: Iterable[nn.Module]) -> bool:
+    has_any = any("Attention" in type(m).__name__ for block in blocks for m in block.modules())
+    return has_any and private_transformers.attention_implementation(config) == "eager"
 
 
 def has_dropout(config: Any) -> bool:
@@ -149,10 +154,7 @@ class HfNetwork(Network):
 
     @property
     def has_eager_attention(self) -> bool:
-        has_any = any("Attention" in type(module).__name__ for module in self.blocks.modules())
-        return (
-            has_any and private_transformers.attention_implementation(self.inner.config) == "eager"
-        )
+        return has_eager_attention(self.inner.config, self.blocks)
 
     def tensor_plan(self, shape: Shape) -> parallel_plan.TensorPlan:
         return parallel_plan.hf_tensor_plan(self.inner)

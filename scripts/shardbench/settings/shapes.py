@@ -67,6 +67,8 @@ class HfModel(BaseModel, frozen=True):
     why_no_tensor_plan: str | None = None
     why_no_pipeline_plan: str | None = None
     trace: BlockTrace | None = None
+    is_eager: bool = False
+    """Whether transformers gives it its own attention code, and no fused kernel."""
 
 
 class Shape(BaseModel):

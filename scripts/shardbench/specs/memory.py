@@ -64,7 +64,19 @@ def _one_block(settings: Settings, machine: Machine, split: Split) -> float:
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
-    return hidden_bytes(settings) * values / shape.hidden
+    return hidden_bytes(settings) * values / shape.hidden + _scores(settings) / split.tensor
+
+
+def _scores(settings: Settings) -> int:
+    """The bytes of a block's attention scores. A fused kernel keeps none."""
+    shape = settings.model
+    if settings.attention == "math":
+        each = 4
+    elif settings.attention == "eager" or (shape.hf and shape.hf.is_eager):
+        each = 4 if costs.weight_bytes(settings) == 4 else 6  # the softmax in fp32, and its cast
+    else:
+        return 0
+    return each * settings.micro_batch * shape.heads * settings.seq_len**2
 
 
 def _logits(settings: Settings, split: Split) -> int:
