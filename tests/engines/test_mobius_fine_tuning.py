@@ -1,5 +1,6 @@
 """Mobius trains a transformers or PEFT model as plain PyTorch does, or says why it cannot."""
 
+import threading
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -67,6 +68,16 @@ def test_frozen_weights_take_16_bits_and_stay_out_of_saves():
     assert sum(t.nbytes for t in held) == pytest.approx(2 * total + 4 * trained, rel=0.02)
     assert sum(map(len, moments)) == trained
     assert b"base_layer" not in b"".join(p.read_bytes() for p in Path("saves").rglob("*.json"))
+
+
+def test_closing_leaves_no_thread_that_could_free_a_tensor_while_python_exits():
+    before = set(threading.enumerate())
+    with closing(tuning.engine_of(tuning.model_of("qwen3"))) as engine:
+        engine.step(tuning.batches(0), 1e-2)
+        engine.save("checkpoints", 1)
+        started = set(threading.enumerate()) - before
+        with_tensors = [own for own in started if own.name in ("mobius-updates", "checkpoint")]
+    assert [thread.is_alive() for thread in with_tensors] == [False] * 3
 
 
 def test_a_model_in_16_bits_is_saved_in_them_and_is_not_widened_in_silence():

@@ -198,6 +198,7 @@ class Checkpointer:
         atexit.unregister(self._wait_at_exit)
         self.wait()
         self._saves.put(None)
+        self._thread.join()
         self.transfers.close()
 
 

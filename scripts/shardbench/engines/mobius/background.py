@@ -77,8 +77,10 @@ class Background:
         # quarter of the time of the host's share.
         self._device_work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._sequence = itertools.count()
-        for serve in (self._serve_host, self._serve_device):
+        self._threads = [
             threads.start(serve, "mobius-updates", link.device)
+            for serve in (self._serve_host, self._serve_device)
+        ]
 
     def submit(
         self, layer: int, name: str, downloaded: Event, operands: Operands, step: Step
@@ -201,3 +203,5 @@ class Background:
     def close(self) -> None:
         self._submitted.put(None)
         self._device_work.put(None)
+        for thread in self._threads:
+            thread.join()
