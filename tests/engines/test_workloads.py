@@ -203,3 +203,14 @@ def test_fp8_follows_bf16_on_a_gpu(engine):
     result = measure(engine=engine, **ON_A_GPU | {"precision": "fp8"})
     assert result.losses == pytest.approx(measure(engine=engine, **ON_A_GPU).losses, rel=0.02)
     assert (result.row["not_tuned"], result.row["graph_breaks"]) == (None, 0)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_fsdp2_keeps_the_model_that_it_has_evaluated(tuned):
+    model = data.hf_folder("qwen3", True, **FAMILIES["qwen3"])
+    options = {"engine": "fsdp2", "tuned": tuned, "model": model, "save_model": True}
+    plain_run = measure(**options)
+    evaluated = measure(**options, eval_data=data.text("held-out.txt", 11))
+    assert evaluated.row["status"] == "ok", evaluated.row["reason"]
+    weights = [load_file(run.folder.model / "model.safetensors") for run in (plain_run, evaluated)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

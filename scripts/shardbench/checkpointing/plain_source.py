@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardbench.checkpointing import extra_state, json_values, pretrained, restoring, state
@@ -54,7 +54,7 @@ class PlainSource:
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
             optimizer = optimizer.optimizer
         self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
-        self._reshard()
+        state.reshard(self._model)
         self._parameters = list(model.parameters())
         if reason := self._why_unsupported():
             raise CheckpointError(f"this writer cannot save {reason}")
@@ -64,12 +64,6 @@ class PlainSource:
         self.device = next((d for d in devices if d.type == "cuda"), torch.device("cpu"))
         for unit in self.units():  # what cannot be saved is refused now, and not at a save
             json_values.dumps(state.describe(unit))
-
-    def _reshard(self) -> None:
-        """After a forward pass without a backward one, FSDP2 shows gathered copies."""
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
 
     def _why_unsupported(self) -> str | None:
         if not self._parameters:
@@ -135,7 +129,7 @@ class PlainSource:
         return start, (index, copies)
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
-        self._reshard()
+        state.reshard(self._model)
         units = list(self.units())
         yield units
         for unit in units:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from shardbench.internals import private_torch
 from shardbench.system.errors import CheckpointError
@@ -117,6 +118,13 @@ class Names:
             spans.append(span)
             part_start = part_end
         return spans
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP2 shows gathered copies of the weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def unwrapped_name(name: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from shardbench.checkpointing.state import Source
+from shardbench.checkpointing.state import Source, reshard
 from shardbench.engines.native.torch_source import TorchSource
 from shardbench.engines.native.updater import Updater
 from shardbench.engines.protocol import Batch, HeldTensors, Mark, Update
@@ -35,7 +35,9 @@ class TorchEngine:
         return update
 
     def evaluate(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat([self.network(*batch) for batch in batches])
+        scores = torch.cat([self.network(*batch) for batch in batches])
+        reshard(self.network)
+        return scores
 
     def held_tensors(self) -> HeldTensors:
         return self._updater.held_tensors()
