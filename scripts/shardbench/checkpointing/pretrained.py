@@ -10,12 +10,18 @@ from torch import nn
 from shardbench.checkpointing.state import unwrapped_name
 from shardbench.tuning.causal_lm import pretrained_models
 
+_NO_ADAPTER = (
+    "PEFT cannot load this export, which has the parameters' own names. For this kind of adapter, "
+    "load the checkpoint into the model, and call save_pretrained"
+)
+
 
 def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
     """None unless `root` holds exactly one such model. `names` are those of its parameters.
 
     `files` has the texts to put beside the weights. `prefix` is the model's place in `root`. With
     an adapter, `keys` has each of its tensors' names, and the key that PEFT reads it under.
+    `note` says why an export will not load as an adapter.
     """
     models = pretrained_models(root)
     if not models or not set(models) <= set(models[0].modules()):
@@ -27,7 +33,8 @@ def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
     model = adapted[0] if adapted else models[0]
     prefix = unwrapped_name(f"{paths[model]}.").removeprefix(".")
     if adapted:
-        return _adapter(model, prefix, names, is_injected=model is models[0])
+        adapter = _adapter(model, prefix, names, is_injected=model is models[0])
+        return adapter or {"prefix": "", "files": {}, "note": _NO_ADAPTER}
     return {"prefix": prefix, "files": _configuration(model)}
 
 
@@ -53,7 +60,10 @@ def _adapter(
     # PEFT picks and renames the adapter's entries of a state dict. Placeholders show us how.
     name_of = {torch.empty(1, 1, device="meta"): unwrapped_name(name) for name in names}
     state = {name.removeprefix(prefix): placeholder for placeholder, name in name_of.items()}
-    picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+    try:
+        picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+    except Exception:  # some kinds want buffers or real values, and no save may fail for that
+        return None
     if not all(placeholder in name_of for placeholder in picked.values()):
         return None
     wrappers = "base_model.model." if is_injected else ""

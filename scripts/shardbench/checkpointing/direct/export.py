@@ -64,6 +64,8 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     if placeholder.is_in(beside) and any(beside.glob("*.safetensors")):
         _copy(beside, ("*.safetensors", "*.safetensors.index.json"), folder)
         return
+    if "note" in model:
+        print(f"note: {model['note']}", file=sys.stderr)
     for name, text in model["files"].items():
         (folder / name).write_text(text)
     if "keys" in model:
