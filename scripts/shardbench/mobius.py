@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.checkpointing.direct.manifest import MANIFEST
-from shardbench.engines.mobius import arguments, whole_model
+from shardbench.engines.mobius import arguments, planning, whole_model
 from shardbench.engines.mobius.chain import Chain, Layers
 from shardbench.engines.mobius.compact import OPTIMIZERS
 from shardbench.engines.mobius.source import MobiusSource
@@ -63,6 +63,7 @@ class Mobius:
             raise TypeError(
                 f"{kind} is not a transformers or PEFT model. Give a list of its layers"
             )
+        arguments.check_weights(model)
         self._dtype, self._device = dtype, torch.device("cpu")
         if torch.cuda.is_available():
             self._device = torch.device("cuda", torch.cuda.current_device())
@@ -74,12 +75,14 @@ class Mobius:
 
         batches = self._on_device(example)
         self._first_example = batches[0]
+        optimizer = OPTIMIZERS[optimizer_state]("adamw", betas, eps, weight_decay)
         try:
+            planning.require_room(model, optimizer, dtype, self._device, memory_limit)
             self._trainer = Trainer(
                 self._chain(model),
                 batches,
                 values=lambda parameter: parameter,
-                optimizer=OPTIMIZERS[optimizer_state]("adamw", betas, eps, weight_decay),
+                optimizer=optimizer,
                 dtype=self._dtype,
                 device=self._device,
                 clip=clip,
@@ -116,11 +119,14 @@ class Mobius:
             whole_model.require_known_arguments(call, self._first_example, self._trainer)
             if for_training:
                 whole_model.require_labels(call)
+        if self._is_whole:
+            whole_model.require_same_on_all(batches, self._trainer.peers)
         return moved
 
     def step(self, batches: Batches, lr: float) -> Tensor:
         """One update. Returns the mean of the micro-batches' losses."""
         arguments.check_numbers(lr=lr)
+        arguments.check_frozen_as_planned(self._trainer.chain.model, self._trainer.groups)
         if not any(group.trained for group in self._trainer.groups):
             raise ValueError(
                 "no parameter requires a gradient. To train a saved adapter on, load it with "

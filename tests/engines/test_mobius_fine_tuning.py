@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from shardbench.checkpointing.direct.export import export
 from shardbench.mobius import Mobius
+from shardbench.system import host
 from support import data, mobius, ranks
 from support import fine_tuning as tuning
 from support.families import FAMILIES
@@ -52,6 +53,51 @@ def test_a_saves_export_has_the_models_own_names(family, lora):
     losses, _ = tuning.train(family, lora, save_at=tuning.STEPS)
     export("safetensors", Path("saves"), Path("exported"))
     tuning.check(family, lora, losses, "exported")
+
+
+def with_a_norm_of_two_names():
+    model = tuning.model_of("llama")
+    for block in model.model.layers:
+        block.post_attention_layernorm = block.input_layernorm
+    return model
+
+
+def adapted(family, kind, **options):
+    return peft.get_peft_model(tuning.model_of(family), kind(task_type="CAUSAL_LM", **options))
+
+
+UNUSUAL = {
+    "a module with two names": with_a_norm_of_two_names,
+    "LoRA of experts": partial(adapted, "qwen3_moe", peft.LoraConfig, target_modules="all-linear"),
+    "VeRA": partial(adapted, "llama", peft.VeraConfig, r=4),
+    "VB-LoRA": partial(adapted, "llama", peft.VBLoRAConfig, r=2, num_vectors=8, vector_length=8),
+}
+
+
+@pytest.mark.parametrize("build", UNUSUAL.values(), ids=UNUSUAL)
+def test_unusual_weights_train_and_resume_from_the_first_profile_on(here, monkeypatch, build):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(here))
+    theirs, ours = build(), build()
+    expected, losses = tuning.plain(theirs), []
+    for step in range(tuning.STEPS):
+        ours = build() if step == 2 else ours
+        if step in (0, 2):
+            engine = tuning.engine_of(ours, memory_limit=None)
+            engine.load("saves")
+        losses.append(engine.step(tuning.batches(step), tuning.LR).item())
+        if step in (1, 3):
+            engine.save("saves", step)
+            engine.close()
+    assert losses == pytest.approx(expected, abs=1e-5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_an_export_that_peft_cannot_load_says_so(capsys):
+    model = adapted("llama", peft.PromptTuningConfig, num_virtual_tokens=2)
+    with closing(Mobius(model, tuning.batches(0))) as engine:
+        engine.save("saves", 0)
+    export("safetensors", Path("saves"), Path("exported"))
+    assert "PEFT cannot load this export" in capsys.readouterr().err
 
 
 def test_frozen_weights_take_16_bits_and_stay_out_of_saves():
@@ -250,3 +296,39 @@ def test_what_would_not_train_or_not_resume_is_refused():
     frozen = Mobius(model.requires_grad_(False), tuning.batches(0))
     with closing(frozen), pytest.raises(ValueError, match="is_trainable=True"):
         frozen.step(tuning.batches(0), 1e-3)
+
+
+def test_weights_that_would_be_untied_or_are_missing_are_refused():
+    targets = ["embed_tokens", "lm_head"]
+    tied = adapted("qwen3", peft.LoraConfig, target_modules=targets, ensure_weight_tying=True)
+    with pytest.raises(ValueError, match="two parameters in the same memory"):
+        Mobius(tied, tuning.batches(0))
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is on the meta device"):
+        Mobius(tuning.model_of("llama").to("meta"), tuning.batches(0))
+
+
+def test_a_change_that_the_plan_would_ignore_is_refused():
+    model = tuning.model_of("mixtral")
+    with closing(Mobius(model, tuning.batches(0))) as engine:
+        with pytest.raises(ValueError, match="leave out output_router_logits"):
+            engine.step([tuning.batches(0)[0] | {"output_router_logits": True}], 1e-3)
+        model.model.norm.requires_grad_(False)
+        with pytest.raises(ValueError, match=r"requires_grad of model\.norm\.weight has changed"):
+            engine.step(tuning.batches(0), 1e-3)
+
+
+@pytest.mark.ranks
+def test_ranks_with_batches_of_their_own_are_refused():
+    messages = ranks.call(tuning.refusal_of_own_batches, ranks=2)
+    assert ["the ranks got different batches" in message for message in messages] == [True, True]
+
+
+def test_a_model_too_large_for_the_host_is_refused_before_any_pass(monkeypatch):
+    monkeypatch.setattr(host, "memory", lambda: 100_000)
+    model, passes = tuning.model_of("llama"), []
+    model.register_forward_pre_hook(lambda *_: passes.append(1))
+    with pytest.raises(
+        MemoryError, match=r"at least .* KiB of host memory, .* compact or more nodes"
+    ):
+        Mobius(model, tuning.batches(0))
+    assert not passes

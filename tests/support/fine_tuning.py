@@ -101,3 +101,12 @@ def check(family, lora, losses, folder="trained", tolerance=1e-5):
     ours = loaded(family, lora, folder)(tokens).logits
     torch.testing.assert_close(ours, model(tokens).logits, atol=tolerance, rtol=0)
     assert (ours - model_of(family)(tokens).logits).abs().max() > 1e-3
+
+
+def refusal_of_own_batches():
+    with closing(engine_of(model_of("llama"))) as engine:
+        try:
+            engine.step(batches(torch.distributed.get_rank()), LR)
+        except ValueError as error:
+            return str(error)
+    return ""

@@ -51,6 +51,11 @@ def mixed(model):
     return adamw(model)
 
 
+def tied_by_memory(model):
+    model.lm_head.weight = torch.nn.Parameter(model.get_input_embeddings().weight.detach())
+    return adamw(model)
+
+
 def adafactor(model):
     return torch.optim.Adafactor(model.parameters())
 
@@ -66,6 +71,7 @@ BOTH = [
     (muon, "Muon updates each matrix as a whole"),
 ]
 FSDP2 = [
+    (tied_by_memory, "two parameters in the same memory"),
     (with_state, "has state already"),
     (reentrant, "use_reentrant=False"),
     (mixed, "mixes torch.bfloat16 and torch.float32"),

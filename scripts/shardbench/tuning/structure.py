@@ -68,3 +68,20 @@ def group_blocks(
     largest = max(map(parameter_count, blocks))
     size = unit_sizes.blocks_per_unit(len(blocks), largest, most_parameters)
     return [list(blocks[first : first + size]) for first in range(0, len(blocks), size)]
+
+
+def why_flattening_unties(model: nn.Module) -> str | None:
+    """Two parameters may be views of the same memory, as under PEFT's `ensure_weight_tying`."""
+    first_at: dict[int, tuple[str, bool]] = {}
+    for name, parameter in model.named_parameters():
+        if type(parameter) is not nn.Parameter or parameter.is_meta or not parameter.numel():
+            continue
+        other, is_trained = first_at.setdefault(
+            parameter.data_ptr(), (name, parameter.requires_grad)
+        )
+        if other != name and (is_trained or parameter.requires_grad):
+            return (
+                f"{name} and {other} are two parameters in the same memory, and would be trained "
+                "apart. Tie them as one parameter, or not at all"
+            )
+    return None

@@ -1,4 +1,4 @@
-"""Checks the optimizer's arguments that a person gives to `Mobius`, before anything changes."""
+"""Checks the arguments that a person gives to `Mobius`, before anything changes."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.engines.mobius.compact import OPTIMIZERS
+from shardbench.engines.mobius.slabs import Group
 from shardbench.engines.mobius.updates import Overrides
+from shardbench.tuning import structure
 
 
 def check_state(optimizer_state: str, dtype: torch.dtype) -> None:
@@ -31,6 +33,24 @@ def check_numbers(**values: Any) -> None:
 def check_betas(betas: tuple[float, float]) -> None:
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas are {betas!r}, and must be two numbers from 0 to below 1")
+
+
+def check_weights(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device. Load the model into host memory")
+    if reason := structure.why_flattening_unties(model):
+        raise ValueError(reason)
+
+
+def check_frozen_as_planned(model: nn.Module, groups: Iterable[Group]) -> None:
+    for group in groups:
+        for parameter in group.parameters:
+            if parameter.requires_grad != group.trained:
+                name = next(name for name, p in model.named_parameters() if p is parameter)
+                raise ValueError(
+                    f"requires_grad of {name} has changed. Close this engine, and make a new one"
+                )
 
 
 def overrides(model: nn.Module, groups: Iterable[Mapping[str, Any]]) -> dict[Tensor, Overrides]:

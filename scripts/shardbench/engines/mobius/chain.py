@@ -43,6 +43,25 @@ class Layers:
         return MicroBatch(inputs, arguments)
 
 
+def owned_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name. A weight that two modules share appears twice, and a module with two names once.
+
+    These are the names for `functional_call` with `tie_weights=False`. If it got two names of one
+    module's weight, it would leave the stand-in in the model.
+    """
+    found: dict[str, nn.Parameter] = {}
+    for path, module in model.named_modules():
+        found.update(module.named_parameters(path, recurse=False, remove_duplicate=False))
+    return found
+
+
+def owned_buffers(model: nn.Module) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for path, module in model.named_modules():
+        found.update(module.named_buffers(path, recurse=False, remove_duplicate=False))
+    return found
+
+
 def move_buffers(root: nn.Module, device: torch.device) -> None:
     """Buffers stay on the device. `root.to` would move the parameters too."""
     for module in root.modules():

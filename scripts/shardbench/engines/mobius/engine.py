@@ -36,13 +36,14 @@ class MobiusEngine:
         variant += [settings.model.heads, settings.attention]
         dtype = factory.DTYPES[settings.precision]
         example = self._as_batch(Batch(*(t.to(setup.device) for t in _example(settings))))
+        optimizer = OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw)
+        optimizer.notes = self.notes
+        planning.require_room(model, optimizer, dtype, setup.device, settings.device_memory_limit)
         chain: Chain
         if settings.model.hf:
             chain = split(model, example, dtype, setup.device)
         else:
             chain = Layers(model, model.layers())
-        optimizer = OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw)
-        optimizer.notes = self.notes
         self._trainer = Trainer(
             chain,
             [example] * (settings.global_batch // settings.micro_batch),

@@ -3,7 +3,7 @@
 import math
 import os
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -11,16 +11,19 @@ from typing import Any
 import psutil
 import torch
 from humanfriendly import format_size
+from torch import nn
 
 from shardbench.checkpointing.peers import Peers
 from shardbench.engines.mobius import background, mapping, schedule, search, step_time
 from shardbench.engines.mobius.profile import Profile
 from shardbench.engines.mobius.schedule import Layer, Plan, Problem
 from shardbench.engines.mobius.slabs import Group
+from shardbench.engines.mobius.updates import Optimizer
 from shardbench.internals import private_torch
 from shardbench.specs.engines.mobius import USABLE_SHARE, WORKSPACE_BYTES
 from shardbench.system import host
 from shardbench.system.errors import RunError
+from shardbench.tuning import structure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,8 +109,8 @@ def _shortage(needed: float, memory: float) -> str:
     return f"{needed_text}, and a device has {memory_text} to use"
 
 
-def _advice(groups: list[Group], others: list[str]) -> str:
-    lora = ["LoRA"] if all(group.trained for group in groups) else []
+def _advice(trained: Iterable[bool], others: list[str]) -> str:
+    lora = ["LoRA"] if all(trained) else []
     return f"Try {' or '.join(others + lora)}"
 
 
@@ -132,7 +135,7 @@ def make(
         raise RunError(
             "out_of_memory",
             f"the largest layer and its gradient take {_shortage(largest, memory)}. "
-            f"{_advice(groups, ['a higher memory limit', *halved])}",
+            f"{_advice((group.trained for group in groups), ['a higher memory limit', *halved])}",
         )
 
     profile = peers.gather(measure())[0]
@@ -168,6 +171,40 @@ def make(
     return Layout(problem, plan, order, outputs, staging)
 
 
+def _host_advice(trained: Iterable[bool], is_compact: bool) -> str:
+    compact = [] if is_compact else ["the optimizer_state compact"]
+    return _advice(trained, [*compact, "more nodes"])
+
+
+def require_room(
+    model: nn.Module,
+    optimizer: Optimizer,
+    dtype: torch.dtype,
+    device: torch.device,
+    limit: int | None,
+) -> None:
+    """Raises on every rank if no plan could hold the blocks' state, in all hosts and devices.
+
+    It comes before the model is split and profiled, which takes minutes for a large one.
+    """
+    parameters = list(nn.ModuleList(structure.find_blocks(model)).parameters())
+    needed = sum(
+        p.numel() * (dtype.itemsize + p.requires_grad * optimizer.state_bytes(dtype))
+        for p in parameters
+    )
+    on_device = max(0, _device_memory(device, limit)) if device.type == "cuda" else 0
+    everyone: list[Any] = Peers().gather([host.name(), host.memory(), on_device])
+    of_hosts = sum({node: size for node, size, _ in everyone}.values())
+    needed -= sum(size for _, _, size in everyone)
+    if needed > of_hosts:
+        advice = _host_advice((p.requires_grad for p in parameters), optimizer.is_compact)
+        raise RunError(
+            "out_of_memory",
+            f"the state takes at least {format_size(needed, binary=True)} of host memory, and the "
+            f"job has {format_size(of_hosts, binary=True)}. {advice}",
+        )
+
+
 def require_host_memory(needed: int, peers: Peers, groups: list[Group], is_compact: bool) -> None:
     """Raises on every rank if any node cannot hold what its ranks have `needed` together."""
     available = min(psutil.virtual_memory().available, host.memory())
@@ -175,8 +212,7 @@ def require_host_memory(needed: int, peers: Peers, groups: list[Group], is_compa
     for node, _, free in everyone:
         total = sum(size for other, size, _ in everyone if other == node)
         if total > free:
-            compact = [] if is_compact else ["the optimizer_state compact"]
-            advice = _advice(groups, [*compact, "more nodes"])
+            advice = _host_advice((group.trained for group in groups), is_compact)
             raise RunError(
                 "out_of_memory",
                 f"the state takes {format_size(total, binary=True)} of host memory, and {node} "

@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardbench.checkpointing import pinned
 from shardbench.checkpointing.peers import Peers
-from shardbench.engines.mobius.chain import MicroBatch
+from shardbench.engines.mobius.chain import MicroBatch, owned_buffers, owned_parameters
 from shardbench.engines.mobius.link import Link
 from shardbench.engines.mobius.schedule import Layer
 from shardbench.engines.mobius.slabs import Group, Values
@@ -144,11 +144,13 @@ class Profiler:
         """Times both passes of the layer, and counts the memory that they take."""
         device = self._device
         # The layer's own parameters may be on the meta device, so it is called with these.
-        tensors: dict[str, Tensor] = {
-            name: nn.Parameter(self._values(p).detach().to(device, self._dtype), p.requires_grad)
-            for name, p in layer.named_parameters()
+        stand_ins: dict[Tensor, Tensor] = {
+            p: nn.Parameter(self._values(p).detach().to(device, self._dtype), p.requires_grad)
+            for p in layer.parameters()
         }
-        tensors |= {name: b.to(device, copy=True) for name, b in layer.named_buffers()}
+        stand_ins |= {buffer: buffer.to(device, copy=True) for buffer in layer.buffers()}
+        owned: dict[str, Tensor] = {**owned_parameters(layer), **owned_buffers(layer)}
+        tensors = {name: stand_ins[tensor] for name, tensor in owned.items()}
         weight_addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         saved_bytes: dict[int, int] = {}  # by address, so that views of one storage count once
         output, changes_input = arguments[0], True
@@ -166,7 +168,9 @@ class Profiler:
             if changes_input:  # or may do so, in the first pass
                 inputs = inputs.clone()
             writes = private_torch.writes_to(inputs)
-            output = torch.func.functional_call(layer, tensors, (inputs, *arguments[1:]))
+            output = torch.func.functional_call(
+                layer, tensors, (inputs, *arguments[1:]), tie_weights=False
+            )
             changes_input = private_torch.writes_to(inputs) > writes
             if not isinstance(output, Tensor):
                 raise TypeError(

@@ -1,7 +1,8 @@
 """A person's transformers or PEFT model under Mobius: its batches and its save."""
 
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from shardbench.checkpointing import state
+from shardbench.checkpointing.peers import Peers
 from shardbench.engines.mobius.splitting import Call, SplitError
 from shardbench.engines.mobius.trainer import Trainer
 from shardbench.tuning import causal_lm, notes
@@ -48,6 +50,10 @@ def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
         if isinstance(value, Tensor):
             value = value.to(device, dtype if value.is_floating_point() else None)  # noqa: PLW2901
         arguments[name] = value
+    if arguments.get("output_router_logits"):
+        raise ValueError(
+            "an auxiliary loss needs all blocks at once: leave out output_router_logits"
+        )
     return Call((), arguments)
 
 
@@ -66,6 +72,21 @@ def _from_pair(batch: Any) -> dict[str, Tensor]:
 def require_labels(call: Call) -> None:
     if call.kwargs.get("labels") is None:
         raise ValueError("a micro-batch has no labels, so the model gives no loss")
+
+
+def require_same_on_all(batches: Sequence[Any], peers: Peers) -> None:
+    """Ranks form a pipeline, so otherwise one rank's tokens would meet another's labels."""
+    if peers.count == 1:
+        return
+    digests = []
+    for batch in batches:
+        labels = batch.get("labels") if isinstance(batch, Mapping) else batch[1]
+        digests.append(labels is not None and zlib.crc32(labels.cpu().numpy().tobytes()))
+    if any(theirs != digests for theirs in peers.gather(digests)):
+        raise ValueError(
+            "the ranks got different batches. Each runs its own layers on all samples, so give "
+            "all the same ones, without a DistributedSampler"
+        )
 
 
 def require_known_arguments(call: Call, example: Call, trainer: Trainer) -> None:

@@ -152,6 +152,8 @@ def _check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool)
             raise TuningError(f"{name} is of {parameter.dtype}, so it cannot be flattened")
         if parameter.is_meta and not has_values:
             raise TuningError(f"{name} is on the meta device. Pass `values`")
+    if reason := structure.why_flattening_unties(model):
+        raise TuningError(reason)
     for module in model.modules():
         if private_transformers.recomputes_reentrantly(module):
             raise TuningError(flat.REENTRANT)

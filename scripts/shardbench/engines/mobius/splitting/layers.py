@@ -49,14 +49,6 @@ class _AfterTheBlocksError(Exception):
     """Ends a pass of which the rest is not needed."""
 
 
-def owned_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By name. A weight that two modules share appears twice, and a module with two names once."""
-    found: dict[str, nn.Parameter] = {}
-    for path, module in model.named_modules():
-        found.update(module.named_parameters(path, recurse=False, remove_duplicate=False))
-    return found
-
-
 @contextlib.contextmanager
 def _stubbed(blocks: Sequence[nn.Module], stub: Stub) -> Iterator[None]:
     def forward(number: int, /, *args: Any, **kwargs: Any) -> Any:

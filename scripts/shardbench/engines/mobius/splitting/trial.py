@@ -20,7 +20,6 @@ from shardbench.engines.mobius.splitting.layers import (
     Shell,
     SplitError,
     SplitModel,
-    owned_parameters,
     result_of,
 )
 from shardbench.internals.private_torch import tree_leaves, writes_to
@@ -38,7 +37,7 @@ def split(model: nn.Module, example: Call, dtype: torch.dtype, device: torch.dev
     paths = {module: path for path, module in model.named_modules()}
     names = [paths[block] for block in blocks]
     in_blocks = tuple(f"{name}." for name in names)
-    parameters = owned_parameters(model)
+    parameters = chain.owned_parameters(model)
     blanks = {}
     for name, parameter in parameters.items():
         if not name.startswith(in_blocks):
@@ -92,8 +91,8 @@ class _Trial:
         self._result = result.detach()
 
     def _stand_ins(self, module: nn.Module) -> dict[str, Tensor]:
-        found = {}
-        for name, parameter in owned_parameters(module).items():
+        found: dict[str, Tensor] = {}
+        for name, parameter in chain.owned_parameters(module).items():
             if not parameter.is_floating_point():
                 raise SplitError(name, "it is quantised")
             if parameter.shape not in self._by_shape:
@@ -101,7 +100,8 @@ class _Trial:
                 values = torch.empty(parameter.shape, dtype=self._dtype, device=self._device)
                 mean = 1.0 if parameter.dim() == 1 else 0.0  # as for a norm's weight
                 self._by_shape[parameter.shape] = values.normal_(mean, 0.02, generator=generator)
-            found[name] = self._by_shape[parameter.shape].detach()
+            # A parameter, or PEFT's LoRA of experts would turn it into a buffer of the model.
+            found[name] = nn.Parameter(self._by_shape[parameter.shape], requires_grad=False)
         return found
 
     def _weights_outside_blocks(self, tensor: Tensor) -> list[str]:
@@ -123,7 +123,7 @@ class _Trial:
         elif hidden is not self._output or writes_to(hidden):
             raise SplitError(name, "its input is not the output of the block before it")
         if causal_lm.holds_cache(others):
-            raise SplitError(name, "it is given a key-value cache")
+            raise SplitError(name, "it is given a key-value cache. Leave use_cache off")
         tensors = [value for value in tree_leaves(others) if isinstance(value, Tensor)]
         for leaf in (*tensors, *_leaves(tensors)):
             if source := self._weights.get(leaf) or self._block_outputs.get(leaf):
