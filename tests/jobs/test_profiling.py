@@ -30,7 +30,10 @@ def test_the_parts_add_up_and_each_rank_leaves_a_trace():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("hook", [hooks.break_the_first_ranks_profiler, hooks.allow_no_trace])
+@pytest.mark.parametrize(
+    "hook",
+    [hooks.break_the_first_ranks_profiler, hooks.allow_no_trace, hooks.profile_inside_the_model],
+)
 def test_a_profiler_that_fails_costs_only_its_columns(hook):
     result = measure(ranks_per_node=2, profile_steps=1, before=hook)
     assert result.row["status"] == "ok"

@@ -379,3 +379,13 @@ def put_each_rank_on_a_node(_phase):
     os.environ["SLURMD_NODENAME"] = f"node{os.environ['RANK']}"
     _wrap(health, "_node_pairs", as_nodes)
     _wrap(torch.distributed, "batch_isend_irecv", late)
+
+
+def profile_inside_the_model(_phase):
+    from shardbench.models.network import Head
+
+    def profiled(forward, *args):
+        with torch.profiler.profile():
+            return forward(*args)
+
+    _wrap(Head, "forward", profiled)

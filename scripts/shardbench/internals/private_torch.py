@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # The first three count FLOPs without memory or arithmetic. The others find the tensors in
@@ -27,6 +27,11 @@ fused_adamw_ = torch._fused_adamw_
 linear = torch._C._nn.linear
 # The product that mixtures of experts use, for which torch's FLOP counter has no formula.
 grouped_mm = torch.ops.aten._grouped_mm
+
+# A context in which no `TorchDispatchMode` sees the operators.
+outside_dispatch_modes = _disable_current_modes
+# A profiler that ends inside another ends both, and the outer one cannot tell.
+profiler_is_running = torch._C._autograd._profiler_enabled
 
 SavedTensorsHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 

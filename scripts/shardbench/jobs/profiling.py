@@ -17,6 +17,7 @@ from pathlib import Path
 from torch.profiler import profile, record_function
 
 from shardbench.engines.protocol import Mark, Phase
+from shardbench.internals.private_torch import profiler_is_running
 from shardbench.jobs.rank import Rank
 from shardbench.records import traces
 from shardbench.system.files import atomic
@@ -47,6 +48,9 @@ def recording(read: Callable[[profile], None]) -> Iterator[None]:
         profiler = None
         _say_why_not(error)
     yield
+    if profiler and not profiler_is_running():  # reading it now would crash the process
+        _say_why_not("the model's own profiler has ended ours")
+        return
     try:
         if profiler:
             profiler.stop()
