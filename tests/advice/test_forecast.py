@@ -186,7 +186,7 @@ def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(
         report = made_up(text, noise=0)
         (folder,) = run_folders(report)
         probes = parquet.read(folder.table("probes"), "probes").to_pylist()
-        probes.append(update | {"run_id": probes[0]["run_id"]})
+        probes.append(update | {"run_id": probes[0]["run_id"], "seconds": 1 / rate})
         parquet.write(folder.table("probes"), parquet.from_rows("probes", probes))
         tables.collect(report)
         predictor = forecast.Forecast(Predictions(), forecast.probes_in())
@@ -194,3 +194,31 @@ def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(
     added = seconds[1] - seconds[0]
     at_the_probes_rate = costs.parameters_of(run.settings) / 1e8
     assert at_the_probes_rate < added < 2 * at_the_probes_rate if is_used else added == 0
+
+
+@pytest.mark.parametrize(
+    ("outcome", "family", "attention", "runs"),
+    [
+        ({}, "llama", "auto", 1),
+        ({"straggler_rank": 0}, "llama", "auto", 0),
+        ({}, "qwen3", "auto", 0),
+        ({}, "llama", "eager", 0),
+    ],
+    ids=str,
+)
+def test_only_sound_runs_of_the_same_code_correct(
+    here, described, outcome, family, attention, runs
+):
+    text = f"""
+        defaults: {{model: "{data.hf_folder("llama")}", seq_len: 16, device: cuda}}
+        studies: {{p: {{job: probe}}, s: {{}}}}
+    """
+    made_up(text, lambda run: outcome if run.job == "train" else {})
+    run = one_run(model=data.hf_folder(family), seq_len=16, device="cuda", attention=attention)
+    assert forecast.from_reports(Predictions()).of(run)["predicted_from_runs"] == runs
+
+
+def test_mobius_on_a_gpu_of_unknown_size_may_keep_all_state_on_the_host(here):
+    run = one_run(engine="mobius", model="llama2-7b", precision="bf16")
+    found = forecast.Forecast(Predictions(), None).of(run)["predicted_host_bytes"]
+    assert found == pytest.approx(14 * costs.parameters_of(run.settings), rel=0.05)

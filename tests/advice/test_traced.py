@@ -51,10 +51,19 @@ def test_activations_are_those_that_autograd_keeps(family, precision):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("attention", ["eager", "math"])
-def test_attention_without_a_fused_kernel_keeps_its_scores(attention, precision):
-    model = data.hf_folder("llama", max_position_embeddings=512)
+@pytest.mark.parametrize(
+    ("family", "attention", "precision"),
+    [
+        ("llama", "eager", "fp32"),
+        ("llama", "eager", "bf16"),
+        ("llama", "math", "bf16"),
+        ("gpt2", "eager", "bf16"),  # its softmax is in 16 bits
+        ("gemma2", "auto", "bf16"),  # it caps its scores
+        ("mpt", "auto", "bf16"),  # it has no other attention than its own
+    ],
+)
+def test_attention_without_a_fused_kernel_keeps_its_scores(family, attention, precision):
+    model = data.hf_folder(family, **FAMILIES.get(family, {}), max_position_embeddings=512)
     settings = {"attention": attention, "precision": precision, "seq_len": 512}
     result = measure(engine="fsdp2", tuned=False, steps=1, model=model, **settings)
     found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
@@ -77,3 +86,15 @@ def test_stock_zero3_pays_for_each_module_of_a_block():
         for family in ("llama", "qwen3")
     )
     assert 1.1 < qwen / llama < 1.25
+
+
+def test_unfused_attention_takes_longer():
+    fused, eager = (
+        predicted(model="llama3-1b", seq_len=8192, micro_batch=1, attention=attention)
+        for attention in ("auto", "eager")
+    )
+    assert eager["predicted_step_seconds"] > 1.5 * fused["predicted_step_seconds"]
+
+
+def test_a_family_whose_dropout_is_an_integer_is_planned():
+    assert predicted(model=data.hf_folder("mpt"), seq_len=16)["predicted_step_seconds"] > 0

@@ -29,6 +29,7 @@ _KIND = (
     "offload_method",
     "optimizer_state",
     "precision",
+    "attention",
     "tensor_parallel",
     "pipeline_parallel",
 )
@@ -53,7 +54,7 @@ class Estimate(NamedTuple):
 
 
 def measured_in(reports: Sequence[Path]) -> list[Measured]:
-    """The latest train runs with a speed. A report that cannot be read has none."""
+    """The latest train runs with a speed and no slow rank. An unreadable report has none."""
     found = {}
     for report in reports:
         try:
@@ -61,7 +62,8 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
         except InputError:
             continue
         for run in runs:
-            if run["status"] == "ok" and run["step_seconds"]:
+            is_sound = run["status"] == "ok" and run["straggler_rank"] is None
+            if is_sound and run["step_seconds"]:
                 found[run["run_id"], run["started_at"]] = run["started_at"] or "", run, report
     measured = []
     for _, run, report in sorted(found.values(), key=itemgetter(0))[-_MOST_RUNS:]:
@@ -131,7 +133,9 @@ def _interval(seconds: float, ratios: Sequence[float]) -> tuple[float, float]:
 
 def _kind(settings: Settings, rates: Rates) -> tuple[object, ...]:
     compiles = settings.compiles(rates.machine.device == "cuda")
-    traits = compiles, bool(settings.model.hf), bool(settings.lora_rank), settings.nodes > 1
+    hf = settings.model.hf
+    code = hf and (hf.digest if hf.function else hf.family)
+    traits = compiles, code, bool(settings.lora_rank), settings.nodes > 1
     return rates.name, *traits, *(getattr(settings, name) for name in _KIND)
 
 

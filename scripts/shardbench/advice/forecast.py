@@ -11,7 +11,7 @@ import pandas as pd
 
 from shardbench.advice import calibration
 from shardbench.advice.calibration import Calibration, Estimate, Measured
-from shardbench.analysis import tables
+from shardbench.analysis import health, tables
 from shardbench.analysis.rows import machine_of, rates_of
 from shardbench.analysis.tables import Row, Tables
 from shardbench.experiment.sections import Predictions
@@ -63,6 +63,9 @@ def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
             continue
         suffix = str(index)  # the same id may have been measured on two machines
         for run in source.probe_runs:
+            if outliers := health.outliers(run, source):
+                warning = f"{outliers[0].text}. Times that are predicted from it may be too long"
+                print(f"note: in the probe {run['run_id']}: {warning}", file=sys.stderr)
             runs.append(run | {"run_id": run["run_id"] + suffix, "serves": _also_serves(run)})
         frames.append(source.probes.assign(run_id=source.probes["run_id"] + suffix))
     if not runs:

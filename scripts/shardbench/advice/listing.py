@@ -139,5 +139,7 @@ def summary(plan: Plan, by_run: dict[str, Entry], forecast: Forecast) -> Iterato
             "probe job with the run's precision and placement, and `steps` in place of `epochs`."
         )
     too_large = sum(bool(entry["cannot_fit"]) for entry in by_run.values())
-    if too_large and not plan.predictions.skip:
+    if too_large and plan.predictions.skip:
+        yield f"{too_large:,} run(s) cannot fit, and will be skipped."
+    elif too_large:
         yield f"{too_large:,} run(s) cannot fit. `predictions: {{skip: true}}` skips them."

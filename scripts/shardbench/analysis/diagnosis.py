@@ -108,7 +108,10 @@ def _data(run: Row, tables: Tables) -> _Loss | None:
     evidence = "go to fetching samples"
     if len(by_rank) > 1:
         evidence += f", at {_place(run, rank)}"
-    remedy = "a faster file system for results/cache, which holds the tokens"
+    remedy = (
+        "a faster file system for results/cache, which holds the tokens, or fewer and longer "
+        "samples, since Python prepares each by itself"
+    )
     return _Loss(by_rank[rank], "Slow data", evidence, remedy)
 
 
@@ -224,7 +227,7 @@ def _of_cluster(probes: Iterable[Row], tables: Tables) -> Iterator[str]:
         yield f"{len(outliers) - _MOST_OUTLIERS:,} more are slow, by less"
     if nodes := ",".join(sorted({node for outlier in outliers for node in outlier.nodes})):
         ours = f"--submitit-sbatch exclude={nodes}"
-        yield f"To avoid them, give sbatch --exclude={nodes} and shardbench {ours}"
+        yield f"To avoid the slow nodes, give sbatch --exclude={nodes} and shardbench {ours}"
 
 
 def of_clusters(tables: Tables) -> Iterator[str]:

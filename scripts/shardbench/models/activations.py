@@ -6,6 +6,7 @@ the block's input, so it keeps those that a non-linear operator depends on.
 """
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import flop_registry
 
 from shardbench.internals import private_torch
@@ -58,6 +60,20 @@ class Activations(TorchDispatchMode):
         if self._sources:
             self._add_source(output)
             self._keep(self._activations([*inputs, output]))
+
+    def unfused_attention(
+        self, module: nn.Module, inputs: Sequence[Tensor], *args: Any, **options: Any
+    ) -> None:
+        """What the same queries, keys and values would leave under the other kernels."""
+        query, key, _ = inputs
+        scores = query.shape[:-1].numel() * key.shape[2]
+        try:
+            kept = _kept_by_eager_attention(module, inputs, args, options)
+            values = sum(count for count, _ in kept)
+            wide = sum(count for count, size in kept if size > query.element_size())
+        except Exception:  # a family may have no such function, or one with other arguments
+            values, wide = 2 * scores, scores  # the softmax in fp32, and its cast
+        self.totals.update(scores=scores, eager_attention=values, eager_attention_wide=wide)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -111,6 +127,27 @@ class Activations(TorchDispatchMode):
 
     def _values(self, storage: UntypedStorage) -> int:
         return storage.nbytes() // self._item_sizes[storage]
+
+
+def _kept_by_eager_attention(
+    module: nn.Module, inputs: Sequence[Tensor], args: Sequence[Any], options: dict[str, Any]
+) -> list[tuple[int, int]]:
+    """The number of values and their size in bytes, of each tensor that autograd keeps."""
+    attend = sys.modules[type(module).__module__].eager_attention_forward
+    kept: dict[UntypedStorage, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            kept[tensor.untyped_storage()] = tensor.element_size()
+        return tensor
+
+    with private_torch.outside_dispatch_modes(), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        with saved_tensors_hooks(keep, lambda tensor: tensor):
+            attend(module, *leaves, *args, **options)
+    found = [(storage.nbytes() // size, size) for storage, size in kept.items()]
+    # These, or copies of them, are kept by a fused kernel too.
+    return [*found, *((-tensor.numel(), tensor.element_size()) for tensor in inputs)]
 
 
 def _tensors(tree: object) -> list[Tensor]:

@@ -139,12 +139,12 @@ class _Attention:
 
     def attend(
         self,
-        _module: nn.Module,
+        module: nn.Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         attention_mask: Any = None,
-        *_args: Any,
+        *args: Any,
         **options: Any,
     ) -> tuple[Tensor, None]:
         self.calls += 1
@@ -156,7 +156,9 @@ class _Attention:
         self._counter.flops += flops
         self._counter.attention_flops += flops
         output = query.new_empty(batch, length, heads, value.shape[-1])
-        self._counter.activations.attention([query, key, value], output)
+        activations, inputs = self._counter.activations, [query, key, value]
+        activations.attention(inputs, output)
+        activations.unfused_attention(module, inputs, attention_mask, *args, **options)
         return output, None
 
 
@@ -222,10 +224,10 @@ class _Blocks:
 
     def count(self, seq_len: int) -> Count:
         counter, activations = self._counter, self._counter.activations
-        traced = {
-            f"{name}_values": activations.totals[name] // (self._layers * seq_len)
-            for name in ("compiled", "eager", "eager_wide")
-        }
+        kinds = ("compiled", "eager", "eager_wide", "eager_attention", "eager_attention_wide")
+        tokens = self._layers * seq_len
+        traced = {f"{kind}_values": activations.totals[kind] // tokens for kind in kinds}
+        traced["scores"] = activations.totals["scores"] // tokens
         traced["widest_values"] = activations.widest // seq_len
         traced["operators"] = activations.totals["operators"] // self._layers
         traced["modules"] = self._modules // self._layers

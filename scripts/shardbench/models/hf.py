@@ -38,7 +38,7 @@ def configuration(file: Path, dropout: float = 0.0) -> Any:
     for section in _sections(config):
         for name, value in section.to_dict().items():
             if _DROPOUT.search(name) and _is_a_rate(value):
-                setattr(section, name, dropout)
+                setattr(section, name, dropout or type(value)())  # some insist on an integer 0
             elif _OTHER_NOISE.search(name) and type(value) is float:
                 setattr(section, name, 0.0)
             elif name in _EXTRA_OUTPUTS and value:
@@ -78,6 +78,8 @@ def notes_on(file: Path) -> list[str]:
             "the code that comes with it (auto_map) is not run. What is measured is transformers' "
             f"own {asked['model_type']}"
         )
+    if asked.get("quantization_config"):
+        notes.append("its quantization_config is ignored: the weights have the run's precision")
     text_config = asked.get("text_config") or {}
     if asked.get("output_router_logits") or text_config.get("output_router_logits"):
         notes.append("its routers' auxiliary loss is left out, as it depends on the micro-batch")

@@ -18,6 +18,11 @@ class BlockTrace(BaseModel, frozen=True):
     """The same without a compiler."""
     eager_wide_values: int
     """Those of them that are in fp32 even if the weights are in 16 bits."""
+    scores: int
+    """For each token, of the attention whose kernel can be chosen. Any other is counted above."""
+    eager_attention_values: int
+    """What the family's own code for that attention keeps, beyond what a fused kernel does."""
+    eager_attention_wide_values: int
     widest_values: int
     """For each token, the largest input of a matrix product."""
     operators: int

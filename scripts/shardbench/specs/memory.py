@@ -64,19 +64,24 @@ def _one_block(settings: Settings, machine: Machine, split: Split) -> float:
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
-    return hidden_bytes(settings) * values / shape.hidden + _scores(settings) / split.tensor
+    return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) / split.tensor
 
 
-def _scores(settings: Settings) -> int:
-    """The bytes of a block's attention scores. A fused kernel keeps none."""
-    shape = settings.model
-    if settings.attention == "math":
-        each = 4
-    elif settings.attention == "eager" or (shape.hf and shape.hf.is_eager):
-        each = 4 if costs.weight_bytes(settings) == 4 else 6  # the softmax in fp32, and its cast
+def score_bytes(settings: Settings) -> int:
+    """What a block's attention keeps for a micro-batch, beyond what a fused kernel does."""
+    shape, size = settings.model, costs.weight_bytes(settings)
+    trace = shape.hf and shape.hf.trace
+    is_eager = settings.attention == "eager" or (shape.hf and shape.hf.is_eager)
+    if trace and is_eager:
+        wide = trace.eager_attention_wide_values
+        narrow = trace.eager_attention_values - wide
+        # In fp32 there is no cast, so a value that is kept in both types is kept once.
+        each = 4 * max(wide, narrow) if size == 4 else 4 * wide + size * narrow
+    elif is_eager or settings.attention == "math":
+        each = 4 * (trace.scores if trace else shape.heads * settings.seq_len)
     else:
         return 0
-    return each * settings.micro_batch * shape.heads * settings.seq_len**2
+    return each * settings.micro_batch * settings.seq_len
 
 
 def _logits(settings: Settings, split: Split) -> int:

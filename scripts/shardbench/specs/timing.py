@@ -25,6 +25,7 @@ _COMPILED, _TUNED, _STOCK = 0.81, 0.74, 0.70
 _TUNED_UPDATE_BYTES, _STOCK_UPDATE_BYTES = 73, 137
 _PASS_BYTES = 23  # to gather a weight and add up its gradient
 _FROZEN_PASS_BYTES = 4
+_SCORE_CROSSINGS = 6  # unfused scores, their softmax and its gradient are written and read
 _NOT_HIDDEN = 1 / 3  # of the copies between host and device
 # Python's time for one block and micro-batch, from a model too small to compute anything.
 _OWN_BLOCK_SECONDS = 1.6e-3
@@ -177,6 +178,8 @@ def compute_seconds(settings: Settings, rates: Rates, work: Work) -> float:
     busy += work.passes * work.weight_share * moved / rates.memory
 
     blocks = work.passes * shape.layers * work.block_share
+    scores = blocks * memory.score_bytes(settings) / settings.tensor_parallel
+    busy += _SCORE_CROSSINGS * scores / rates.memory
     in_python = blocks * _python_seconds(settings, on_gpu, work)
     # A GPU computes while Python launches the next kernels. A CPU does one after the other.
     seconds = max(busy, _LAUNCHING * in_python) if on_gpu else busy + in_python

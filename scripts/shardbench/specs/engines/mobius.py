@@ -117,6 +117,8 @@ class Mobius(EngineSpec[MobiusSettings]):
             gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
             state += gradients / settings.ranks
         streamed = _streamed_share(settings, machine, taken=_kept_bytes(settings, machine))
+        if machine.device == "cuda" and _available_bytes(settings, machine) is None:
+            streamed = 1  # a GPU of unknown size may hold none of it
         process = memory.process_bytes(machine, self.device_bytes(settings, machine))
         return process + state * streamed
 
