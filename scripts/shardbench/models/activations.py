@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import flop_registry
 
 from shardbench.internals import private_torch
 from shardbench.internals.private_torch import TorchDispatchMode
+from shardbench.models import saved
 
 _LINEAR = re.compile(
     "add|r?sub|neg|cat|stack|_to_copy|copy|clone|index.*|gather|scatter.*|sum|mean|where"
@@ -69,10 +69,13 @@ class Activations(TorchDispatchMode):
         scores = query.shape[:-1].numel() * key.shape[2]
         try:
             kept = _kept_by_eager_attention(module, inputs, args, options)
-            values = sum(count for count, _ in kept)
-            wide = sum(count for count, size in kept if size > query.element_size())
         except Exception:  # a family may have no such function, or one with other arguments
             values, wide = 2 * scores, scores  # the softmax in fp32, and its cast
+        else:
+            for tensor in inputs:  # these, or copies of them, are kept by a fused kernel too
+                kept[tensor.element_size()] -= tensor.numel()
+            values = kept.total()
+            wide = sum(count for size, count in kept.items() if size > query.element_size())
         self.totals.update(scores=scores, eager_attention=values, eager_attention_wide=wide)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,23 +134,17 @@ class Activations(TorchDispatchMode):
 
 def _kept_by_eager_attention(
     module: nn.Module, inputs: Sequence[Tensor], args: Sequence[Any], options: dict[str, Any]
-) -> list[tuple[int, int]]:
-    """The number of values and their size in bytes, of each tensor that autograd keeps."""
+) -> Counter[int]:
+    """The number of values that autograd keeps, by their size in bytes."""
     attend = sys.modules[type(module).__module__].eager_attention_forward
-    kept: dict[UntypedStorage, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point():
-            kept[tensor.untyped_storage()] = tensor.element_size()
-        return tensor
-
-    with private_torch.outside_dispatch_modes(), torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        with saved_tensors_hooks(keep, lambda tensor: tensor):
-            attend(module, *leaves, *args, **options)
-    found = [(storage.nbytes() // size, size) for storage, size in kept.items()]
-    # These, or copies of them, are kept by a fused kernel too.
-    return [*found, *((-tensor.numel(), tensor.element_size()) for tensor in inputs)]
+    tensors: list[Tensor] = []
+    with private_torch.outside_dispatch_modes(), torch.enable_grad(), saved.watched(tensors.append):
+        attend(module, *(tensor.detach().requires_grad_() for tensor in inputs), *args, **options)
+    sizes = {tensor.untyped_storage(): tensor.element_size() for tensor in _tensors(tensors)}
+    kept: Counter[int] = Counter()
+    for storage, size in sizes.items():
+        kept[size] += storage.nbytes() // size
+    return kept
 
 
 def _tensors(tree: object) -> list[Tensor]:

@@ -42,7 +42,7 @@ class Count(NamedTuple):
     attention: int
     """The part in which no weight takes part."""
     traced: dict[str, int]
-    """The fields of `BlockTrace`, from the same pass."""
+    """The fields of `BlockTrace`, from the same pass. `count_plain` traces no activations."""
 
 
 class _Routing(NamedTuple):
@@ -187,8 +187,7 @@ def count_plain(model: nn.Module, seq_len: int) -> tuple[Count, Any]:
         output = model.train()(torch.ones(1, seq_len, dtype=torch.long))
     if counter.uncounted:
         raise NotImplementedError(f"no count of the operator {min(counter.uncounted)}")
-    # That kernel keeps every score, unlike the one that a run gets. So nothing is traced.
-    return blocks.count(seq_len)._replace(traced={}), output
+    return blocks.count(seq_len), output
 
 
 def _make_fake(model: nn.Module, mode: FakeTensorMode) -> None:
