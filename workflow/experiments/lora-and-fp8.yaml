@@ -26,8 +26,9 @@ studies:
       model.vocab: 50304
       seq_len: 4096
       micro_batch: 4
-      steps: 150
-      schedule: cosine
+      data: data/wikitext-2/*.txt
+      steps: 100
+      schedule: one_cycle
       lr: 3e-5
     grid:
       precision: [bf16, fp8]

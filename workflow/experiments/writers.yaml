@@ -1,4 +1,5 @@
-# Every checkpoint writer on one 80 GB GPU, beside the disk's ceiling. It needs 35 GB of disk.
+# Every checkpoint writer on one 80 GB GPU, beside the ceilings of the disk and of tmpfs, which
+# stands for fast storage. It needs 35 GB of disk, and 52 GB in /dev/shm.
 # docs/figures.md has the results, and says where to get the text.
 name: writers
 defaults:
@@ -13,14 +14,23 @@ defaults:
   device: cuda
   lr: 1e-4
 studies:
+  # A write must end before the next save, or its whole cost is unknown.
+  asynchronous:
+    job: checkpoint
+    set: {steps: 24, checkpoint_every: 12}
+    grid:
+      writer: [direct, dcp_async, nvrx]
+  tmpfs:
+    job: checkpoint
+    set: {steps: 18, checkpoint_every: 6, checkpoint_dir: /dev/shm}
+    grid:
+      writer: [direct, dcp_async, nvrx]
+  # These hold up training for most of the write, so one save tells what they cost.
   writers:
     job: checkpoint
-    set: {steps: 22, checkpoint_every: 11}
+    set: {steps: 5}
     include:
-      - {writer: direct}
       - {writer: torch}
-      - {writer: dcp_async}
-      - {writer: nvrx}
       - {writer: dcp}
       - {writer: decoupled}
       - {writer: python, checkpoint_zip: false}
@@ -35,3 +45,6 @@ studies:
   disk:
     job: probe
     set: {probe_bytes: 17GB}
+    include:
+      - {}
+      - {checkpoint_dir: /dev/shm}

@@ -130,8 +130,8 @@ class Save:
                 self.snapshot_taken.set()
             sizes = output.trim(shard.size)
             with transfers.all_done():
-                for file in output.files:
-                    transfers.submit(None, file.flush)
+                for index, file in enumerate(output.files):
+                    transfers.submit(index, None, file.flush)
             self.direct = all(file.direct for file in output.files)
         record = json_values.loads(self._record) | {
             "bytes": shard.size,

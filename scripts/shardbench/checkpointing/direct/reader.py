@@ -43,7 +43,7 @@ class Reader:
                     work = partial(
                         self._read_chunk, transfers, files, rank, index, buffer, targets, ready
                     )
-                    transfers.submit(buffer, work)
+                    transfers.submit(index, buffer, work)
 
     def _targets(self, pieces: list[Piece]) -> dict[int, dict[int, list[_Target]]]:
         """Where the saved bytes go, by the rank that saved them and the index of their chunk."""

@@ -62,13 +62,14 @@ class ShardWriter:
         try:
             file, offset = self._output.place(index)
         except OSError:
-            self._transfers.submit(buffer, lambda: None)  # which frees it for the next save
+            self._transfers.submit(index, buffer, lambda: None)  # which frees it for the next save
             raise
         copied = self._transfers.record_event()
         self.checksums.append("")  # the threads fill these in, in any order
         memory = buffer.memory[:length]
         write = partial(_write, file, offset, memory, copied)
-        self._transfers.submit(buffer, write, beside=partial(self._add_up, index, memory, copied))
+        add_up = partial(self._add_up, index, memory, copied)
+        self._transfers.submit(index, buffer, write, beside=add_up)
         if copied:
             self._copies.append(copied)
             if len(self._copies) > _COPIES_IN_FLIGHT:

@@ -67,12 +67,13 @@ class Transfers:
         self._max_buffers = max(1, limit // self.chunk_bytes)
         self._buffers: list[Buffer] = []
         self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
-        self._tasks, self._side_tasks = _Tasks(), _Tasks()
+        self._lanes = [_Tasks() for _ in range(THREADS)]
+        self._side_tasks = _Tasks()
         self._failures: list[BaseException] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         # Started now, since no thread can start while a save finishes at exit.
-        for _ in range(THREADS):
-            threads.start(partial(_serve, self._tasks), "checkpoint-io", device)
+        for lane in self._lanes:
+            threads.start(partial(_serve, lane), "checkpoint-io", device)
         for _ in range(_CHECKSUM_THREADS):
             threads.start(partial(_serve, self._side_tasks), "checkpoint-checksum", device)
 
@@ -102,9 +103,15 @@ class Transfers:
             return self._allocate()
         return self._free.get()
 
-    def submit(self, buffer: Buffer | None, work: Work, beside: Work | None = None) -> None:
+    def submit(
+        self, chunk: int, buffer: Buffer | None, work: Work, beside: Work | None = None
+    ) -> None:
         """A thread runs `work`, and another `beside`, unless a task has failed. The last of the two
-        to end frees the buffer."""
+        to end frees the buffer.
+
+        Chunks are dealt to the threads as they are to the files, so that no thread waits for
+        another's lock on a file.
+        """
         first_to_end = threading.Lock()
 
         def task(function: Work) -> None:
@@ -118,7 +125,7 @@ class Transfers:
             if buffer and is_last:
                 self._free.put(buffer)
 
-        self._tasks.put(partial(task, work))
+        self._lanes[chunk % THREADS].put(partial(task, work))
         if beside:
             self._side_tasks.put(partial(task, beside))
 
@@ -128,8 +135,8 @@ class Transfers:
         try:
             yield
         finally:
-            self._tasks.join()
-            self._side_tasks.join()
+            for tasks in (*self._lanes, self._side_tasks):
+                tasks.join()
             failures, self._failures = self._failures, []
         if failures:
             raise failures[0]
@@ -158,8 +165,8 @@ class Transfers:
             event.synchronize()
 
     def close(self) -> None:
-        for _ in range(THREADS):
-            self._tasks.put(None)
+        for lane in self._lanes:
+            lane.put(None)
         for _ in range(_CHECKSUM_THREADS):
             self._side_tasks.put(None)
         for buffer in self._buffers:
