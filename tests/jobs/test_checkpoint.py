@@ -75,6 +75,7 @@ def test_every_writer_first_makes_a_save_that_is_reported_apart_and_deleted(here
     ]
     assert row["writer_setup_seconds"] < row["first_stall_seconds"] < row["first_durable_seconds"]
     assert save.stall_seconds <= save.cost_seconds == row["save_cost_seconds"]
+    assert (row["peak_host_bytes"] is None) == (writer == "decoupled")  # it has a second process
 
 
 def test_dcp_stages_every_save_in_the_same_memory(here):

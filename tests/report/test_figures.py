@@ -89,19 +89,21 @@ def test_checkpoint_bars_are_durable_and_cold_beside_the_disk(found):
 
 def test_the_whole_cost_is_drawn_and_unfair_figures_say_so():
     found = tables.read(ROOT / "results/reference/writers")
-    chart = charts(found)["writers-checkpoint-bandwidth"]
-    assert ("first, cold saves" in chart.note, "outran the probe" in chart.note) == (True, True)
-    assert chart.panels[-1].name == "stall_seconds"
-
-    for run in found.runs:
-        run["first_stall_seconds"] = 1.0
     saves = found.checkpoints.assign(cost_seconds=found.checkpoints["stall_seconds"] + 1)
-    probes = found.probes.assign(bytes_per_second=found.probes["bytes_per_second"] * 1.25)
-    found = dataclasses.replace(found, checkpoints=saves, probes=probes)
-    chart = charts(found)["writers-checkpoint-bandwidth"]
+    found = dataclasses.replace(found, checkpoints=saves)
+    chart = charts(found)["asynchronous-checkpoint-bandwidth"]
     assert chart.note == "On ext4"
     *_, stall, cost = chart.draw(drawing.TWO_COLUMNS).axes
     assert bars(cost) == pytest.approx([seconds + 1 for seconds in bars(stall)])
+
+    # As the first release measured: with no warm-up save, no cost, and a weaker probe.
+    for run in found.runs:
+        run["first_stall_seconds"] = run["first_durable_seconds"] = None
+    probes = found.probes.assign(bytes_per_second=found.probes["bytes_per_second"] / 1.25)
+    found = dataclasses.replace(found, checkpoints=saves.assign(cost_seconds=None), probes=probes)
+    chart = charts(found)["asynchronous-checkpoint-bandwidth"]
+    assert ("first, cold saves" in chart.note, "outran the probe" in chart.note) == (True, True)
+    assert chart.panels[-1].name == "stall_seconds"
 
 
 def test_a_probe_that_could_only_write_still_matches(found):

@@ -49,16 +49,27 @@ def hugging_face():
         yield row(*speeds(run)[:3], gib(run["peak_device_reserved_bytes"]), ratio)
 
 
+def fp8_gaps(part):
+    """The losses in bf16, and how far those in fp8 lie from them."""
+    losses = reference("lora-and-fp8").steps.pivot(index="step", columns="run_id", values="loss")
+    bf16, fp8 = (losses[run["run_id"]].dropna() for run in study("lora-and-fp8", part))
+    return bf16, fp8 - bf16
+
+
 def lora_and_fp8():
-    for part in ("lora", "fp8"):
+    for part in ("lora", "fp8-losses"):
         slow, fast = study("lora-and-fp8", part)
         for run, ratio in ((slow, ""), (fast, speed_up(slow, fast))):
             yield row(*speeds(run), f"{run['final_loss']:.3f}", ratio)
-    losses = reference("lora-and-fp8").steps.pivot(index="step", columns="run_id", values="loss")
-    apart = (losses[fast["run_id"]] / losses[slow["run_id"]] - 1).abs()
-    yield f"{apart.head(5).max():.1%} in the first five steps"
-    yield f"{apart.max():.0%} during the spikes"
-    yield f"{apart.tail(10).max():.1%} in the last ten"
+    bf16, gaps = fp8_gaps("fp8-losses")
+    apart = (gaps / bf16).abs()
+    running = (gaps.rolling(10).mean() / bf16.rolling(10).mean()).abs()
+    yield f"{apart.mean():.1%} on average, and by {apart.iloc[-1]:.1%} in the last step"
+    yield f"ten steps differ by at most {running.max():.1%}"
+    yield f"up to {apart.max():.1%}, and by more than 2% in {(apart > 0.02).sum()} of"
+    yield f"higher in {(gaps > 0).sum()} of"
+    bf16, gaps = fp8_gaps("fp8")
+    yield f"differ by up to {(gaps / bf16).abs().max():.0%}"
 
 
 def fine_tuning():
@@ -117,36 +128,32 @@ def mobius():
     yield f"from {first:.2f} to {ours['final_loss']:.2f}"
 
 
-def saves(writer):
+def saves(part, writer):
     """The writer's run, and the medians of its saves."""
-    (run,) = (run for run in study("writers", "writers") if run["writer"] == writer)
+    (run,) = (run for run in study("writers", part) if run["writer"] == writer)
     own = reference("writers").checkpoints.set_index("run_id").loc[[run["run_id"]]]
     return run, own.median(numeric_only=True)
 
 
-def share_of_disk(writer, column, link):
-    ceiling = limits.disk(reference("writers"), saves("direct")[0], link)
-    save = saves(writer)[1]
-    return f"{save['bytes'] / save[column] / ceiling:.0%}"
-
-
 def writers():
-    for writer in ("direct", "dcp_async", "dcp", "python", "torch", "decoupled", "fast"):
-        save = saves(writer)[1]
-        yield row(
-            writer,
-            f"{save['stall_seconds']:.{3 if writer == 'direct' else 1}f}",
-            f"{save['durable_seconds']:.1f}",
-            share_of_disk(writer, "durable_seconds", "disk_write"),
-            f"{save['load_seconds']:.1f}",
-            share_of_disk(writer, "load_seconds", "disk_read"),
-        )
-    yield row("mock", f"{saves('mock')[1]['stall_seconds']:.1f}", "", "", "", "")
-    run = saves("direct")[0]
-    write, read = (limits.disk(reference("writers"), run, f"disk_{w}") for w in ("write", "read"))
-    yield f"writes {write / 1e9:.2f} GB/s and reads {read / 1e9:.2f} GB/s"
-    yield f"{run['saving_step_seconds'] / run['step_seconds_mean'] - 1:.1%} slower"
-    yield f"{gib(run['writer_host_bytes'])} GiB of buffers took {run['writer_setup_seconds']:.1f} s"
+    found = reference("writers")
+    for part in ("asynchronous", "writers", "tmpfs"):
+        for writer in (run["writer"] for run in study("writers", part) if run["status"] == "ok"):
+            run, save = saves(part, writer)
+            lost = [f"{save['stall_seconds']:.3f}", f"{save['cost_seconds']:.2f}"]
+            texts = [""] * 3
+            if writer != "mock":
+                rate = save["bytes"] / save["durable_seconds"]
+                share = rate / limits.disk(found, run, "disk_write")
+                texts = [f"{save['durable_seconds']:.2f}", f"{share:.0%}"]
+                texts.append(f"{save['load_seconds']:.1f}")
+            first = [run[f"first_{kind}_seconds"] for kind in ("stall", "durable")]
+            yield row(writer, *lost, *texts, ", ".join(f"{value:.1f}" for value in first if value))
+    for part in ("asynchronous", "tmpfs"):
+        run = saves(part, "direct")[0]
+        write, read = (limits.disk(found, run, f"disk_{way}") for way in ("write", "read"))
+        yield f"writes {write / 1e9:.2f} GB/s and reads {read / 1e9:.2f} GB/s"
+    yield f"{gib(run['writer_host_bytes'])} GiB of buffers"
 
 
 def storage_share():
@@ -190,7 +197,7 @@ def between_nodes(settings):
 
 
 def gpu_runs():
-    names = ("zero3-tuning", "engines", "mobius", "writers")
+    names = ("zero3-tuning", "engines", "mobius")
     return [run for name in names for run in reference(name).runs if run["peak_device_bytes"]]
 
 
@@ -219,5 +226,11 @@ def headlines():
     ratios = [speed_up(stock, run) for run in tuned]
     ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
     ratios.append(speed_up(*reversed(study("fine-tuning", "shape-b"))))
-    times = (("direct", "durable"), ("torch", "stall"), ("torch", "durable"))
-    return ratios + [f"{saves(writer)[1][f'{kind}_seconds']:.1f} s" for writer, kind in times]
+    for part, writer in (
+        ("asynchronous", "direct"),
+        ("asynchronous", "dcp_async"),
+        ("writers", "torch"),
+    ):
+        save = saves(part, writer)[1]
+        ratios += [f"{save['durable_seconds']:.1f} s", f"{save['cost_seconds']:.2f} s"]
+    return ratios

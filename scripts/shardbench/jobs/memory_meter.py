@@ -12,6 +12,7 @@ from shardbench.engines.protocol import Engine, Mark, Phase
 from shardbench.jobs.rank import Rank
 from shardbench.models import saved
 from shardbench.specs.engines import ENGINES
+from shardbench.specs.writers import WRITERS
 from shardbench.tuning.optimizer import local
 
 _USUAL_POOL = (0, 0)  # of torch's allocator
@@ -28,6 +29,10 @@ def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
 
 def _sees_all_host_memory(rank: Rank) -> bool:
     return not ENGINES[rank.settings.engine].has_state_in_another_process(rank.settings)
+
+
+def _sees_the_writers_memory(rank: Rank) -> bool:
+    return not WRITERS[rank.settings.writer].has_second_process
 
 
 def host_peak() -> int | None:
@@ -72,7 +77,7 @@ def report_peaks(
     """Reports the peaks since the process began, or since `reset_peaks`."""
     peaks = {}
     resident = host_peak()
-    if resident and host and _sees_all_host_memory(rank):
+    if resident and host and _sees_all_host_memory(rank) and _sees_the_writers_memory(rank):
         peaks["peak_host_bytes"] = resident
     if rank.device.type == "cuda":
         peaks |= _device_peaks(unseen=_held_by_cuda_graphs())

@@ -43,7 +43,7 @@ def keys(setup: Setup[DeepSpeedSettings]) -> dict[str, Any]:
     if spec.deepspeed_type:
         found["checkpoint.writer"] = {
             "type": spec.deepspeed_type,
-            "decoupled": spec.is_decoupled,
+            "decoupled": spec.has_second_process,
             "io_buffer_size": settings.writer_buffer,
             "io_buffer_double": settings.double_buffer,
             "data_parallel": "replica",

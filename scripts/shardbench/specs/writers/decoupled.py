@@ -6,7 +6,7 @@ from shardbench.specs.writers.stock import StockWriterSpec
 class Decoupled(StockWriterSpec):
     name = "decoupled"
     deepspeed_type = "python"
-    is_decoupled = True
+    has_second_process = True
 
 
 SPEC = Decoupled()

@@ -18,6 +18,8 @@ class WriterSpec(Spec, Generic[Own]):
     """`Settings`, or a subclass that declares the writer's own."""
     writes_files: bool
     """If not, its saves are timed, and never loaded."""
+    has_second_process = False
+    """If so, a rank's own memory is not all that a save takes, and its peak is not reported."""
 
     @abstractmethod
     def why_unsupported(self, job: Job, settings: Own) -> str | None:

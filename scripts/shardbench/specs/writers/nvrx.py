@@ -11,6 +11,7 @@ class Nvrx(WriterSpec[Settings]):
     constructor = "shardbench.engines.writers:nvrx"
     settings = Settings
     writes_files = True
+    has_second_process = True
 
     def why_unsupported(self, job: Job, settings: Settings) -> str | None:
         return None

@@ -46,7 +46,6 @@ class StockWriterSpec(WriterSpec[StockSettings]):
 
     deepspeed_type: str | None
     """The value of DeepSpeed's key `checkpoint.writer.type`. None leaves that section out."""
-    is_decoupled = False
     uses_aio = False
     uses_gds = False
 
