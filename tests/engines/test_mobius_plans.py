@@ -148,6 +148,19 @@ def test_with_clipping_the_backward_pass_hides_the_moments_that_fit_into_it():
     assert predict(replace(split, waits_for_norm=False), plan).late_moments == ()
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_gradients_that_wait_for_the_norm_take_memory_only_once_they_exist(devices):
+    layers, plan = [layer(weights=10)] * 8, Plan(tuple(range(1, 8)), resident=6)
+    unclipped = Problem(layers, devices, 1, 1000, 1.0, waits_for_norm=False)
+    pairs = zip(
+        visits(unclipped, plan), visits(replace(unclipped, waits_for_norm=True), plan), strict=True
+    )
+    extra = [without.free_bytes - clipped.free_bytes for without, clipped in pairs]
+    # Those of the visit before are counted in any case. The last visits are of the stages 3 to 0.
+    last = [10, 20, 30, 40] if devices == 1 else [0, 0, 10, 10]
+    assert extra == [0] * 11 + last
+
+
 def test_contention_is_the_papers_and_cross_mapping_minimises_it():
     found = [mapping.contention(order, 4) for order in ("AABB", "ABBA", "ABAB")]
     assert found == pytest.approx([4, 8 / 3, 2])

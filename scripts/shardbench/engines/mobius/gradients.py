@@ -99,7 +99,8 @@ class Gradients:
                 factor = min(self._clip / (norm + 1e-6), 1.0)  # as in torch's clip_grad_norm_
             factor /= scale
 
-        for slab in _by_layer(self._deferred):
+        # The host's go first. They take longest, and it works while Python queues the device's.
+        for slab in sorted(_by_layer(self._deferred), key=lambda slab: slab.resident):
             self._update(slab, *self._deferred.pop(slab), factor)
         return True
 

@@ -97,6 +97,8 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     in_flight = outputs_in_flight * micro_batches * max(layer.output for layer in layers)
     permanent = [in_flight] * devices  # bytes that are taken during every visit
     stashed = [0] * devices  # for the backward pass: it grows on the way up, and shrinks again
+    # Of each stage's gradients: those that wait on the device for the norm, and the others.
+    left_behind: list[tuple[int, int]] = []
     forward, backward = [], []
     for index, stage in enumerate(stages):
         device = index % devices
@@ -112,8 +114,11 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
         resident_weights = sum(layer.weights - layer.shared for layer in resident)
         cast = sum(layer.cast for layer in resident)
         permanent[device] += resident_weights - cast + sum(layer.state for layer in resident)
-        if problem.waits_for_norm:  # their gradients stay until the end of the step
-            permanent[device] += sum(max(0, layer.gradients - layer.shared) for layer in resident)
+        gradients = sum(layer.gradients for layer in own)
+        waiting = 0
+        if problem.waits_for_norm:
+            waiting = sum(max(0, layer.gradients - layer.shared) for layer in resident)
+        left_behind.append((waiting, gradients - waiting))
 
         # What it holds from its forward visit to its backward visit.
         if is_stashed_whole:
@@ -128,9 +133,7 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
             need = in_both_visits + max(layer.activations for layer in own)
             forward.append((index, False, forward_seconds, upload, need))
 
-        need = in_both_visits + sum(layer.gradients for layer in own)
-        if index + devices < len(stages):  # those of the visit before are still being downloaded
-            need += sum(layers[number].gradients for number in stages[index + devices])
+        need = in_both_visits + gradients
         # Once a micro-batch is done, each layer's gradients are copied into one vector.
         need += max(0, max(layer.gradients for layer in own) - activations - temporaries)
         backward_seconds = sum(layer.backward for layer in own)
@@ -142,9 +145,19 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     # Only now is it known what all resident layers of a device take.
     in_order = []
     for index, is_backward, seconds, upload, need in (*forward, *reversed(backward)):
+        if is_backward:
+            need += _from_earlier_visits(left_behind[index + devices :: devices])
         free_bytes = problem.memory - permanent[index % devices] - need
         in_order.append(Visit(index, is_backward, seconds, upload, free_bytes))
     return in_order
+
+
+def _from_earlier_visits(left_behind: list[tuple[int, int]]) -> int:
+    """The gradients that a device still holds of its higher stages, given from the nearest up."""
+    if not left_behind:
+        return 0
+    being_downloaded = left_behind[0][1]
+    return being_downloaded + sum(waiting for waiting, _ in left_behind)
 
 
 def limit_prefetch(own: Sequence[Visit]) -> list[Visit]:
