@@ -65,9 +65,11 @@ def test_every_setting_preset_and_column_is_described():
 @pytest.mark.parametrize(
     "name",
     [
+        "blind",
         "compact-state",
         "engines",
         "fine-tuning",
+        "gpu-causes",
         "hugging-face",
         "lora-and-fp8",
         "mobius",

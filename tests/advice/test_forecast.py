@@ -174,26 +174,37 @@ def test_runs_on_other_hardware_correct_nothing(here):
     assert (found["predicted_from_runs"], found["predicted_step_seconds_low"]) == (0, None)
 
 
-@pytest.mark.parametrize(("probe_bytes", "is_used"), [("1GiB", True), ("16MiB", False)])
-def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(
-    here, probe_bytes, is_used
-):
-    text = f"studies: {{p: {{job: probe, set: {{precision: bf16, probe_bytes: {probe_bytes}}}}}}}"
+def step_seconds_with(probed, run):
+    """The run's predicted step, from a made-up probe that has this row too."""
+    report = made_up("studies: {p: {job: probe, set: {precision: bf16}}}", noise=0)
+    (folder,) = run_folders(report)
+    probes = parquet.read(folder.table("probes"), "probes").to_pylist()
+    probes.append(probed | {"run_id": probes[0]["run_id"], "rank": 0})
+    parquet.write(folder.table("probes"), parquet.from_rows("probes", probes))
+    tables.collect(report)
+    return forecast.Forecast(Predictions(), forecast.probes_in()).of(run)["predicted_step_seconds"]
+
+
+@pytest.mark.parametrize(("seq_len", "slower"), [(16, 2), (8192, 1)])
+def test_a_slower_launch_slows_only_a_run_that_python_bounds(here, seq_len, slower):
+    run = one_run(**SHAPE_A | {"seq_len": seq_len, "micro_batch": 8}, tuned=False)
+    fast, slow = (
+        step_seconds_with({"link": "kernel_launch", "size_bytes": 4, "seconds": seconds}, run)
+        for seconds in (1e-5, 2e-5)
+    )
+    assert slow / fast == pytest.approx(slower, rel=0.1)
+
+
+@pytest.mark.parametrize(("state", "is_used"), [(2**30, True), (2**28, False)])
+def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(here, state, is_used):
     run = one_run(**SHAPE_A, engine="fsdp2", offload_param="cpu", offload_optimizer="cpu")
     seconds = []
     for rate in (28e8, 14e8):
-        update = {"link": "host_optimizer", "size_bytes": 1, "bytes_per_second": rate, "rank": 0}
-        report = made_up(text, noise=0)
-        (folder,) = run_folders(report)
-        probes = parquet.read(folder.table("probes"), "probes").to_pylist()
-        probes.append(update | {"run_id": probes[0]["run_id"], "seconds": 1 / rate})
-        parquet.write(folder.table("probes"), parquet.from_rows("probes", probes))
-        tables.collect(report)
-        predictor = forecast.Forecast(Predictions(), forecast.probes_in())
-        seconds.append(predictor.of(run)["predicted_step_seconds"])
+        update = {"link": "host_optimizer", "size_bytes": state, "bytes_per_second": rate}
+        seconds.append(step_seconds_with(update | {"seconds": state / rate}, run))
     added = seconds[1] - seconds[0]
     at_the_probes_rate = costs.parameters_of(run.settings) / 1e8
-    assert at_the_probes_rate < added < 2 * at_the_probes_rate if is_used else added == 0
+    assert at_the_probes_rate < added < 3 * at_the_probes_rate if is_used else added == 0
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardbench.advice import forecast
+from shardbench.advice import calibration, forecast
 from shardbench.analysis import rows
 from shardbench.experiment.sections import Predictions
-from shardbench.runs import catalog
+from shardbench.runs import catalog, footprint
 from shardbench.specs import memory
 from support import data, published
 from support.experiments import ROOT, one_run
@@ -35,8 +35,13 @@ def test_one_shape_gets_one_answer_as_ours_and_as_transformers(engine):
     )
     first = predicted(engine=engine, model=ours | {"vocab": 32000, "tied": False})
     second = predicted(engine=engine, model=theirs)
-    for key in ("predicted_device_bytes", "predicted_step_seconds"):
-        assert second[key] == pytest.approx(first[key], rel=0.01)
+    seconds, size = first["predicted_step_seconds"], first["predicted_device_bytes"]
+    assert second["predicted_step_seconds"] == pytest.approx(seconds, rel=0.01)
+    # The runs do differ in this: the tuning never overwrites the logits of transformers' models.
+    logits = 4 * 1024 * 32000 * 2
+    assert (
+        0.99 * size < second["predicted_device_bytes"] < 1.01 * size + logits * (engine != "mobius")
+    )
 
 
 @pytest.mark.ranks
@@ -77,6 +82,31 @@ def test_activations_are_those_of_the_stored_gpu_runs(tuned):
     settings = catalog.from_columns(run).model_copy(update={"model": shape})
     found = memory.activation_bytes(settings, rows.machine_of(run))
     assert found == pytest.approx(run["activation_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("report", "study", "model"),
+    [
+        ("hugging-face", "shape-q", {"model": "qwen3-1.7b"}),
+        ("lora-and-fp8", "lora", {"model": "llama3-8b"}),
+        (
+            "lora-and-fp8",
+            "fp8-losses",
+            {"model": "llama3-8b", "model.layers": 8, "model.vocab": 50304},
+        ),
+    ],
+)
+def test_the_stored_h200_runs_are_predicted_from_another_h200s_probe(report, study, model):
+    probes = forecast.probes_in([ROOT / "results/reference/writers"])
+    for run in published.study(report, study):
+        shape = one_run(**model, seq_len=run["seq_len"]).settings.model
+        settings = catalog.from_columns(run).model_copy(update={"model": shape})
+        rates = forecast.Forecast(Predictions(), probes).rates(settings)
+        seconds = calibration.formula_seconds(settings, rates)
+        assert seconds == pytest.approx(run["step_seconds"], rel=0.07)
+        if not memory.replays_blocks(settings, rates.machine):  # those rows lack the graphs' pool
+            size = footprint.device_bytes(settings, rates.machine)
+            assert size == pytest.approx(run["peak_device_bytes"], rel=0.02)
 
 
 def test_stock_zero3_pays_for_each_module_of_a_block():

@@ -203,8 +203,10 @@ def gpu_runs():
 
 def prediction_errors():
     probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
-    fitted = [run for run in gpu_runs() if run["model"] in ("gpt2-24x2048", "gpt2-medium")]
-    for runs in ([run for run in gpu_runs() if run not in fitted], fitted):
+    offloaded = [
+        r for r in gpu_runs() if r["engine"] == "mobius" or r["offload_optimizer"] != "none"
+    ]
+    for runs in ([run for run in gpu_runs() if run not in offloaded], offloaded):
         texts = [str(len(runs))]
         for predict, column in (
             (predictions.device_bytes, "peak_device_bytes"),

@@ -16,7 +16,7 @@ from shardbench.runs import catalog
 from shardbench.settings.common import Settings
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.specs.timing import Rates
+from shardbench.specs.work import Rates
 from shardbench.system.errors import InputError
 
 # Runs that share these meet the same overheads, and so have errors of the same kind.

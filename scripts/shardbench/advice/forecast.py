@@ -24,7 +24,7 @@ from shardbench.settings.declaration import TRAINING_JOBS, Job
 from shardbench.specs import storage, timing
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
-from shardbench.specs.timing import Rates
+from shardbench.specs.work import Rates
 from shardbench.system.errors import InputError
 
 _PLACEMENT = ("precision", "label", "nodes", "ranks_per_node", "checkpoint_dir")

@@ -45,9 +45,20 @@ def disk(tables: Tables, run: Row, link: str) -> float | None:
 def host_update(tables: Tables, run: Row) -> float | None:
     """Parameters a second, from probes whose ranks shared the same CPU in the same way."""
     probes = _matching_probes(tables, run, ["cpu_name", "threads_per_rank", "ranks_per_node"])
-    uncached = [probe for probe in probes if probe["probe_bytes"] >= HOST_STATE_BYTES]
-    rate = _rate_at_largest_size(tables, uncached, "host_optimizer")
-    return rate and rate / HOST_UPDATE_BYTES
+    rows = _rows(tables, probes, "host_optimizer")
+    rates = [row["bytes_per_second"] for row in rows if row["size_bytes"] >= HOST_STATE_BYTES]
+    return median(rates) / HOST_UPDATE_BYTES if rates else None
+
+
+def launch(tables: Tables, run: Row) -> float | None:
+    """Seconds for Python to launch a kernel, from probes of the same CPU and device."""
+    probes = _matching_probes(tables, run, ["cpu_name", "device", "device_name"])
+    seconds = [row["seconds"] for row in _rows(tables, probes, "kernel_launch")]
+    return median(seconds) if seconds else None
+
+
+def _rows(tables: Tables, probes: Iterable[Row], link: str) -> list[Row]:
+    return [row for probe in probes for row in tables.of(probe, "probes") if row["link"] == link]
 
 
 def _equal_probes(tables: Tables, run: Row, columns: Sequence[str]) -> list[Row]:
@@ -78,10 +89,8 @@ def _platform(run: Row) -> list[object]:
 def _rates_by_size(tables: Tables, probes: Iterable[Row], link: str) -> list[float]:
     """The median rate at each size, from the smallest size up."""
     rates: dict[int, list[float]] = defaultdict(list)
-    for probe in probes:
-        for row in tables.of(probe, "probes"):
-            if row["link"] == link:
-                rates[row["size_bytes"]].append(row["bytes_per_second"] or row["flops_per_second"])
+    for row in _rows(tables, probes, link):
+        rates[row["size_bytes"]].append(row["bytes_per_second"] or row["flops_per_second"])
     return [median(rates[size]) for size in sorted(rates)]
 
 

@@ -7,7 +7,7 @@ from shardbench.runs.catalog import from_columns
 from shardbench.settings.common import Settings
 from shardbench.specs.architectures import OWN_ARCHITECTURES
 from shardbench.specs.memory import Machine
-from shardbench.specs.timing import Rates
+from shardbench.specs.work import Rates
 from shardbench.system.gpus import memory_bandwidth
 
 
@@ -27,7 +27,10 @@ def rates_of(probes: Tables, run: Row) -> Rates | None:
 
     None without a probe of its device and precision.
     """
-    matmul = ceilings.matmul(probes, run)
+    # No probe runs in fp8. The formulas scale the rate of bf16.
+    matmul = ceilings.matmul(
+        probes, run | {"precision": "bf16"} if run["precision"] == "fp8" else run
+    )
     if matmul is None:
         return None
     return Rates(
@@ -43,4 +46,5 @@ def rates_of(probes: Tables, run: Row) -> Rates | None:
         disk_write=ceilings.disk(probes, run, "disk_write"),
         disk_read=ceilings.disk(probes, run, "disk_read"),
         host_update=ceilings.host_update(probes, run),
+        launch=ceilings.launch(probes, run),
     )

@@ -18,7 +18,7 @@ Row = dict[str, object]
 MOST_ROUNDS = 8
 _SAMPLES = 5
 _LARGEST_MESSAGE = 32 << 20
-_LAUNCHES = 500
+_LAUNCHES = 5000
 
 
 def rows(rank: Rank) -> list[Row]:

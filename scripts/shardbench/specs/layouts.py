@@ -10,7 +10,7 @@ from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
 from shardbench.specs import costs, memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
-from shardbench.specs.timing import Traffic
+from shardbench.specs.work import Traffic
 
 _SUGGESTIONS = 3
 

@@ -10,12 +10,14 @@ from shardbench.settings.common import Settings
 from shardbench.specs import costs
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
+from shardbench.specs.unit_sizes import MOST_REPLAYED_FLOPS
 
 GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries
 _GPU_PROCESS_BYTES = 2 * GIB
 _PINNING = 1.2  # pinned buffers are rounded up
 _ALWAYS_KEPT_SHARE = 0.6  # of the blocks' activations, even by a compiler
+_FP8_SHARE = 0.68  # of them, since the products keep their inputs in 8 bits
 
 
 class Machine(NamedTuple):
@@ -57,13 +59,16 @@ def hidden_bytes(settings: Settings) -> int:
     return values * costs.weight_bytes(settings)
 
 
-def _one_block(settings: Settings, machine: Machine, split: Split) -> float:
+def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
+    """What one block keeps for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
     # The norms' inputs and outputs are whole on every rank.
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
+    if settings.precision == "fp8":
+        values *= _FP8_SHARE
     return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) / split.tensor
 
 
@@ -84,7 +89,8 @@ def score_bytes(settings: Settings) -> int:
     return each * settings.micro_batch * settings.seq_len
 
 
-def _logits(settings: Settings, split: Split) -> int:
+def logits(settings: Settings, split: Split = UNSPLIT) -> int:
+    """Their number in a micro-batch."""
     targets = settings.micro_batch * predictions_per_sample(settings.task, settings.seq_len)
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
     return targets * width // split.tensor
@@ -92,30 +98,68 @@ def _logits(settings: Settings, split: Split) -> int:
 
 def kept_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """The bytes of activations that a rank's blocks keep for one micro-batch."""
-    each = hidden_bytes(settings) if settings.recompute else _one_block(settings, machine, split)
+    each = hidden_bytes(settings) if settings.recompute else block_bytes(settings, machine, split)
     return each * settings.model.layers / split.stages
 
 
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
     """What autograd keeps for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
-    head = 2 * hidden_bytes(settings) + logit_bytes * _logits(settings, split)
+    head = 2 * hidden_bytes(settings) + logit_bytes * logits(settings, split)
+    if ARCHITECTURES[settings.model.arch].wide_activations(settings.model):
+        head += (
+            4 * hidden_bytes(settings) // costs.weight_bytes(settings)
+        )  # the last norm's, in fp32
     return int(split.in_flight * kept_by_blocks(settings, machine, split) + head)
 
 
-def pass_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
-    """The activations, and the temporaries of the loss or of a block."""
-    loss = 0 if settings.tuned else 8 * _logits(settings, split)
+def pass_bytes(
+    settings: Settings, machine: Machine, split: Split = UNSPLIT, keeps_logits: bool = False
+) -> float:
+    """The activations, and the temporaries of the loss or of a block.
+
+    The tuned loss writes the logits' gradient over them, unless it `keeps_logits`.
+    """
+    for_a_logit = costs.weight_bytes(settings) * keeps_logits if settings.tuned else 8
+    loss = for_a_logit * logits(settings, split)
     block = hidden_bytes(settings) * mlp_width(settings.model) / settings.model.hidden
     if settings.recompute:
-        block += _one_block(settings, machine, split)
+        block += block_bytes(settings, machine, split)
     return activation_bytes(settings, machine, split) + max(loss, block)
+
+
+def reducing_bytes(
+    settings: Settings, machine: Machine, split: Split, unit_blocks: int, for_a_weight: int
+) -> float:
+    """The peak while the first gradients are reduced, with that many bytes for each weight.
+
+    Those are the head's, and then those of the last unit. The other blocks' activations remain.
+    """
+    if settings.lora_rank:
+        return 0
+    shape, kept = settings.model, split.in_flight * kept_by_blocks(settings, machine, split)
+    head = costs.largest_parameter(shape) / split.tensor
+    unit = unit_blocks * costs.block_parameters(shape) / split.tensor
+    after_unit = kept * (1 - unit_blocks * split.stages / shape.layers) + for_a_weight * unit
+    if not shape.tied:
+        return max(kept + for_a_weight * head, after_unit)
+    # A tied head's gradient waits for the embedding's, and the two are added at the very end.
+    waiting = costs.weight_bytes(settings) * head
+    return waiting + max(kept, after_unit, waiting + for_a_weight * head)
+
+
+def replays_blocks(settings: Settings, machine: Machine) -> bool:
+    """Whether the tuning runs the blocks as CUDA graphs."""
+    tokens = settings.micro_batch * settings.seq_len
+    is_small = 6 * costs.block_parameters(settings.model) * tokens <= MOST_REPLAYED_FLOPS
+    is_tuned = machine.device == "cuda" and settings.tuned and settings.compiles(True)
+    return is_tuned and is_small and not settings.recompute
 
 
 def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
     """The weights, gradients and optimizer state on one device, at this ZeRO stage."""
     trained = costs.adapter_parameters(settings) or parameters
-    total = _gradient_bytes(trained, settings, stage)
+    total = gradient_bytes(trained, settings, stage)
     if settings.offload_param == "none":
         weights = parameters * costs.weight_bytes(settings)
         total += _shard(weights, settings) if stage >= 3 else weights // settings.tensor_parallel
@@ -131,7 +175,7 @@ def _shard(size: int, settings: Settings) -> int:
     return size * settings.replicas // settings.ranks
 
 
-def _gradient_bytes(parameters: int, settings: Settings, stage: int) -> int:
+def gradient_bytes(parameters: int, settings: Settings, stage: int) -> int:
     whole = parameters * costs.weight_bytes(settings)
     if stage < 2:
         return whole // settings.tensor_parallel
@@ -161,11 +205,11 @@ def process_bytes(machine: Machine, device_bytes: int, on_gpu: float = _GPU_PROC
     return CPU_PROCESS_BYTES + device_bytes if machine.device == "cpu" else on_gpu
 
 
-def pinned_bytes(settings: Settings, gradient_bytes: int) -> float:
+def pinned_bytes(settings: Settings, for_a_gradient: int) -> float:
     """What offload takes of a rank's host, with so many bytes for each parameter's gradient."""
     total = offloaded_bytes(settings, "cpu")
     if settings.offload_optimizer == "cpu":
-        total += gradient_bytes * costs.trained_parameters(settings) * settings.replicas
+        total += for_a_gradient * costs.trained_parameters(settings) * settings.replicas
     return _PINNING * total / settings.ranks
 
 
@@ -178,7 +222,7 @@ def least_bytes(
     """
     parameters = costs.parameters_of(settings)
     device: float = state_bytes(parameters, settings, stage)
-    device -= _gradient_bytes(costs.trained_parameters(settings), settings, stage)
+    device -= gradient_bytes(costs.trained_parameters(settings), settings, stage)
     # Another family's activations are an estimate, and a frozen layer does not keep its input.
     is_known = not settings.model.hf and not settings.lora_rank
     # In the first step, they are gone before the optimizer's state comes.

@@ -1,7 +1,9 @@
-"""How many blocks are gathered together. The tuning and the predictions both follow this."""
+"""The sizes by which the tuning gathers and replays blocks. The predictions follow them too."""
 
 MOST_PARAMETERS = 400_000_000
 """Below DeepSpeed's default bucket, and two units stay below its limit on gathered parameters."""
+MOST_REPLAYED_FLOPS = 2.5e12
+"""A larger block keeps a GPU busy for as long as Python needs, and so gets no CUDA graph."""
 _MOST_BLOCKS = 4
 _FEWEST_UNITS = 8
 

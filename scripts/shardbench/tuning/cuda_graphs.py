@@ -12,12 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.internals import private_compiler, private_torch
+from shardbench.specs.unit_sizes import MOST_REPLAYED_FLOPS
 from shardbench.tuning import structure
 from shardbench.tuning.compiling import Compiled
 from shardbench.tuning.notes import Notes
-
-# A GPU takes longer for a block of more FLOPs than Python takes to launch its kernels.
-_MAX_BLOCK_FLOPS = 2.5e12
 
 
 class _Pass:
@@ -77,7 +75,7 @@ class CudaGraphs:
             return False
         if not self._blocks[0].training or not torch.is_grad_enabled():
             return False
-        if self._shape is None and self._block_flops(hidden) > _MAX_BLOCK_FLOPS:
+        if self._shape is None and self._block_flops(hidden) > MOST_REPLAYED_FLOPS:
             return False
         if reason := self._why_not_replay(hidden):
             self._stop(reason)

@@ -145,9 +145,9 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     # Only now is it known what all resident layers of a device take.
     in_order = []
     for index, is_backward, seconds, upload, need in (*forward, *reversed(backward)):
-        if is_backward:
-            need += _from_earlier_visits(left_behind[index + devices :: devices])
         free_bytes = problem.memory - permanent[index % devices] - need
+        if is_backward:
+            free_bytes -= _from_earlier_visits(left_behind[index + devices :: devices])
         in_order.append(Visit(index, is_backward, seconds, upload, free_bytes))
     return in_order
 

@@ -12,7 +12,7 @@ from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, layouts, memory, snippets, timing, unit_sizes
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.system.errors import InputError
 
 GPU_METHODS = ("reflow", "superoffload")
@@ -34,8 +34,10 @@ _ZERO_DEFAULTS = {  # DeepSpeed's own. The sizes are in parameters
 SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10**8}
 """Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
-_CPU_ADAM_RATE = 1.8e8
+_CPU_ADAM_RATE = 1.9e8
+_OFFLOADED_GRADIENT_BYTES = 10  # it is copied to be reduced, comes back up, and is cast to fp32
 _STOCK_ZERO3_MODULE_SECONDS = 3.8e-3 / 7  # its hooks, timed on a block of seven modules
+_COMPILED_BLOCK_SECONDS = 2.1e-3
 
 
 def _check_stage(value: int) -> int:
@@ -165,9 +167,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def device_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        in_passes = _gathered_bytes(settings) + memory.pass_bytes(
-            settings, machine, _split(settings)
-        )
+        in_passes = _gathered_bytes(settings) + _pass_bytes(settings, machine)
         bucket = _bucket_bytes(settings, machine)
         state += _secondary_partition_bytes(settings)
         return int(state + bucket + max(in_passes, _update_bytes(settings, machine)))
@@ -185,6 +185,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         traffic = timing.zero_traffic(settings, machine, settings.zero_stage)
+        if settings.zero_stage == 3 and traffic.to_host:
+            traffic = _with_gradients_on_the_host(traffic, settings)
         # Unlike the paper, DeepSpeed all-reduces whole buckets at stages 1 and 2.
         all_reduces = settings.zero_stage in (1, 2)
         if settings.tensor_parallel > 1:
@@ -195,12 +197,13 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def step_seconds(self, settings: DeepSpeedSettings, rates: Rates) -> float | None:
         is_stock_zero3 = settings.zero_stage == 3 and not settings.tuned
-        work = timing.Work(
+        work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=1 / settings.ranks if settings.zero_stage else 1,
             host_update_rate=_CPU_ADAM_RATE,
             module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
+            compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             hides_network=settings.zero_stage == 3,
             hides_host_update=settings.offload_method != "plain",
         )
@@ -258,6 +261,15 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     return None
 
 
+def _with_gradients_on_the_host(traffic: Traffic, settings: DeepSpeedSettings) -> Traffic:
+    """ZeRO-3 keeps their sum there, so each micro-batch's go down, and the sum comes back up."""
+    size = costs.trained_parameters(settings) * costs.weight_bytes(settings)
+    each_way = settings.accumulation * size / settings.ranks
+    return traffic._replace(
+        to_device=traffic.to_device + each_way, to_host=traffic.to_host + each_way
+    )
+
+
 def _under_zero_plus_plus(traffic: Traffic, settings: DeepSpeedSettings) -> Traffic:
     """Weights are gathered in 8 bits and gradients reduced in 4. With a secondary partition, the
     backward pass gathers among that many neighbouring ranks."""
@@ -273,8 +285,27 @@ def _under_zero_plus_plus(traffic: Traffic, settings: DeepSpeedSettings) -> Traf
 
 
 def _unit_parameters(settings: DeepSpeedSettings) -> int:
-    blocks = blocks_per_unit(settings) if settings.tuned else 1
-    return blocks * costs.block_parameters(settings.model)
+    return _unit_blocks(settings) * costs.block_parameters(settings.model)
+
+
+def _unit_blocks(settings: DeepSpeedSettings) -> int:
+    return blocks_per_unit(settings) if settings.tuned and not _is_blockwise(settings) else 1
+
+
+def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
+    split = _split(settings)
+    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=bool(settings.model.hf))
+    for_a_weight = costs.weight_bytes(settings)
+    if settings.offload_optimizer != "none" and machine.device == "cuda":
+        for_a_weight = _OFFLOADED_GRADIENT_BYTES
+    blocks = _unit_blocks(settings)
+    return max(at_the_loss, memory.reducing_bytes(settings, machine, split, blocks, for_a_weight))
+
+
+def _is_blockwise(settings: DeepSpeedSettings) -> bool:
+    """Whether DeepSpeed's own hooks gather and reduce a tuned model, a block at a time."""
+    is_its_own = settings.offload_param != "none" or settings.offload_method != "plain"
+    return is_its_own and bool(settings.model.hf)
 
 
 def _gathered_bytes(settings: DeepSpeedSettings) -> int:
@@ -295,7 +326,7 @@ def _secondary_partition_bytes(settings: DeepSpeedSettings) -> int:
 
 def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:
     """The buffer in which gradients wait to be reduced."""
-    reduces_in_place = settings.tuned and settings.zero_stage == 3
+    reduces_in_place = settings.tuned and settings.zero_stage == 3 and not _is_blockwise(settings)
     if reduces_in_place or settings.zero_stage == 0:
         return 0
     size = settings.zero_key("reduce_bucket_size")

@@ -11,11 +11,12 @@ from shardbench.specs import costs, layouts, memory, snippets, timing, unit_size
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import LeastBytes, Machine
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic, Work
 
 _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 _DTYPES["fp8"] = _DTYPES["bf16"]
 _HOST_UPDATE_RATE = 1.2e8
+_COMPILED_BLOCK_SECONDS = 2.8e-3
 _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is being reduced
 
 
@@ -47,8 +48,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
 
     def device_bytes(self, settings: PipelineSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
-        in_passes = memory.pass_bytes(settings, machine, layouts.split(settings, settings.layout))
-        return int(state + _gathered_bytes(settings) + in_passes)
+        return int(state + _gathered_bytes(settings, machine) + _pass_bytes(settings, machine))
 
     def host_bytes(self, settings: PipelineSettings, machine: Machine) -> float:
         process = memory.process_bytes(machine, self.device_bytes(settings, machine))
@@ -69,13 +69,14 @@ class Fsdp2(EngineSpec[PipelineSettings]):
 
     def step_seconds(self, settings: PipelineSettings, rates: Rates) -> float | None:
         layout = settings.layout
-        work = timing.Work(
+        work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=layout.replicas / layout.ranks,
             host_update_rate=_HOST_UPDATE_RATE,
             weight_share=1 / (layout.tensor * layout.pipeline),
             block_share=1 / layout.pipeline,
+            compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             bubble=layouts.bubble(settings, layout),
             hides_network=layout.tensor == 1,  # a block waits for each of its all-reduces
         )
@@ -94,17 +95,39 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return _tuned_lines(row) if row["tuned"] else _stock_lines(row)
 
 
-def _gathered_bytes(settings: Settings) -> float:
-    layout = settings.layout
+def _pass_bytes(settings: Settings, machine: Machine) -> float:
+    split = layouts.split(settings, settings.layout)
+    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=bool(settings.model.hf))
+    copies = 2 * costs.weight_bytes(settings)  # a gradient is copied to be reduced
+    reducing = memory.reducing_bytes(settings, machine, split, _unit_blocks(settings), copies)
+    peak = max(at_the_loss, reducing)
+    if settings.accumulation > 1:
+        return peak
+    # The gradients, which are counted as state, come only as the activations go.
+    gradients = memory.gradient_bytes(costs.trained_parameters(settings), settings, stage=3)
+    return max(peak - gradients, reducing - memory.kept_by_blocks(settings, machine, split))
+
+
+def _unit_blocks(settings: Settings) -> int:
+    if not settings.tuned:
+        return 1
+    size = costs.block_parameters(settings.model) // settings.tensor_parallel
+    return unit_sizes.blocks_per_unit(settings.model.layers, size, unit_sizes.MOST_PARAMETERS)
+
+
+def _gathered_bytes(settings: Settings, machine: Machine) -> float:
+    layout, shape, size = settings.layout, settings.model, costs.weight_bytes(settings)
     if layout.pipeline > 1:  # the stage and its gradients stay gathered for the whole step
         held = costs.parameters_of(settings) + costs.trained_parameters(settings)
-        return held * costs.weight_bytes(settings) / (layout.tensor * layout.pipeline)
-    if layout.shards == 1 and settings.offload_param == "none":
-        return 0
-    unit = costs.block_parameters(settings.model) // layout.tensor
-    if settings.tuned:
-        unit *= unit_sizes.blocks_per_unit(settings.model.layers, unit, unit_sizes.MOST_PARAMETERS)
-    return _UNITS_IN_MEMORY * unit * costs.weight_bytes(settings)
+        return held * size / (layout.tensor * layout.pipeline)
+    in_blocks = shape.layers * costs.block_parameters(shape)
+    # What is outside the blocks stays gathered from the forward pass to the backward pass.
+    held = max(0, costs.parameters(shape, settings.task) - in_blocks)
+    units = _UNITS_IN_MEMORY if layout.shards > 1 or settings.offload_param != "none" else 0
+    held += units * _unit_blocks(settings) * costs.block_parameters(shape)
+    if memory.replays_blocks(settings, machine):  # each graph keeps a copy of its block's weights
+        held += in_blocks
+    return held * size / layout.tensor
 
 
 def _join_lines(row: Row) -> list[str]:

@@ -10,7 +10,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.registry import Spec
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic
 
 Own = TypeVar("Own", bound=Settings)
 Row = Mapping[str, Any]

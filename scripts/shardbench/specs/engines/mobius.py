@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job, Setting
 from shardbench.settings.values import spelled
-from shardbench.specs import costs, memory, timing
+from shardbench.specs import compute, costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic, Work
 
 # The engine plans with these too.
 USABLE_SHARE = 0.97
@@ -21,6 +21,8 @@ MOST_STAGING_BYTES = 240 << 20
 """For the optimizer's state that the device updates on its way through."""
 HALF_UPDATE = 0.7
 """A pass for the weights or the moments alone moves 18 of an update's 26 bytes."""
+_HOST_SPEED = {"full": 1, "compact": 26 / 12}
+"""Of its update, against torch's. That of compact state is by the bytes moved, and not measured."""
 
 
 class MobiusSettings(Settings):
@@ -54,6 +56,13 @@ class MobiusSettings(Settings):
     @property
     def has_master(self) -> bool:
         return self.optimizer_state == "full" and self.precision != "fp32"
+
+
+class _Shares(NamedTuple):
+    streamed: float
+    """Of the state, what lives on the host."""
+    recomputed: float
+    """Of the blocks."""
 
 
 class Mobius(EngineSpec[MobiusSettings]):
@@ -101,11 +110,8 @@ class Mobius(EngineSpec[MobiusSettings]):
         return memory.state_bytes(parameters, settings, stage=3) - spared // settings.ranks
 
     def device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
-        wanted = (
-            _resident_bytes(settings)
-            + _working_bytes(settings, machine)
-            + _kept_bytes(settings, machine)
-        )
+        head = memory.pass_bytes(settings, machine) - memory.kept_by_blocks(settings, machine)
+        wanted = _resident_bytes(settings) + _kept_bytes(settings, machine) + head
         available = _available_bytes(settings, machine)
         return int(wanted if available is None else min(wanted, available))
 
@@ -116,7 +122,7 @@ class Mobius(EngineSpec[MobiusSettings]):
         if not (settings.has_master and settings.precision == "bf16"):
             gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
             state += gradients / settings.ranks
-        streamed = _streamed_share(settings, machine, taken=_kept_bytes(settings, machine))
+        streamed = _uses_of_spare_memory(settings, machine)[-1].streamed
         if machine.device == "cuda" and _available_bytes(settings, machine) is None:
             streamed = 1  # a GPU of unknown size may hold none of it
         process = memory.process_bytes(machine, self.device_bytes(settings, machine))
@@ -130,39 +136,13 @@ class Mobius(EngineSpec[MobiusSettings]):
         return LeastBytes(0, int(settings.ranks_per_node * on_host * _host_state_bytes(settings)))
 
     def traffic(self, settings: MobiusSettings, machine: Machine) -> Traffic:
-        between_ranks = 0.0
-        if settings.ranks > 1:  # at most, with a stage for each layer
-            hidden = settings.micro_batches * memory.hidden_bytes(settings)
-            between_ranks = 2 * hidden * settings.model.layers / settings.ranks
-        weights = costs.parameters_of(settings) * costs.weight_bytes(settings) / settings.ranks
-        streamed = weights * _streamed_share(settings, machine)
-        # The weights come for each of the two passes, and their gradients leave once.
-        gradients = streamed * (costs.trained_parameters(settings) / costs.parameters_of(settings))
-        return Traffic(between_ranks, 0, to_device=2 * streamed, to_host=gradients)
+        return _traffic(settings, _uses_of_spare_memory(settings, machine)[0].streamed)
 
     def step_seconds(self, settings: MobiusSettings, rates: Rates) -> float | None:
-        share, streamed = 1 / settings.ranks, _streamed_share(settings, rates.machine)
-        work = timing.Work(
-            traffic=self.traffic(settings, rates.machine),
-            passes=settings.micro_batches,
-            updated_share=share,
-            host_update_rate=timing.FUSED_ADAM_RATE,
-            weight_share=share,
-            block_share=share,
-            recomputed_share=streamed,
-            bubble=(settings.ranks - 1) / settings.micro_batches,
-        )
-        if rates.machine.device == "cpu":
-            return timing.step_seconds(settings, rates, work)
-        transfers = timing.transfer_seconds(settings, rates, work.traffic)
-        if transfers is None:
-            return None
-        on_device = timing.compute_seconds(settings, rates, work) + transfers.network
-        on_device += timing.device_update_seconds(settings, rates, work) * (1 - streamed)
-        on_host = timing.host_update_seconds(settings, rates, work) * streamed
-        if settings.clip:
-            on_host = _after_the_backward_pass(settings, on_device, on_host)
-        return max(on_device, transfers.link, on_host)  # all three work at once
+        """The engine spends spare device memory on resident layers or on kept activations."""
+        uses = _uses_of_spare_memory(settings, rates.machine)
+        times = [_step_seconds(settings, rates, *shares) for shares in uses]
+        return min((seconds for seconds in times if seconds), default=None)
 
     def remedies(self, row: Row) -> dict[str, str]:
         more = "a larger `global_batch`, or a higher `device_memory_limit`"
@@ -176,6 +156,62 @@ class Mobius(EngineSpec[MobiusSettings]):
         if row.get("optimizer_state") == "compact":
             lines.append('# Give it optimizer_state="compact".')
         return lines
+
+
+def _traffic(settings: MobiusSettings, streamed_share: float) -> Traffic:
+    between_ranks = 0.0
+    if settings.ranks > 1:  # at most, with a stage for each layer
+        hidden = settings.micro_batches * memory.hidden_bytes(settings)
+        between_ranks = 2 * hidden * settings.model.layers / settings.ranks
+    weights = costs.parameters_of(settings) * costs.weight_bytes(settings) / settings.ranks
+    streamed = weights * streamed_share
+    # The weights come for each of the two passes, and their gradients leave once.
+    gradients = streamed * (costs.trained_parameters(settings) / costs.parameters_of(settings))
+    return Traffic(between_ranks, 0, to_device=2 * streamed, to_host=gradients)
+
+
+def _uses_of_spare_memory(settings: MobiusSettings, machine: Machine) -> list[_Shares]:
+    """With the state first, and with the activations first."""
+    available = _available_bytes(settings, machine)
+    if available is None:
+        return [_Shares(0, 0)]
+    spare = max(0, available - _working_bytes(settings, machine))
+    kept, resident = _kept_bytes(settings, machine), _resident_bytes(settings)
+
+    def left_over(size: float, room: float) -> float:
+        return 1 - max(0.0, min(1.0, room / size))
+
+    return [
+        _Shares(left_over(resident, spare), left_over(kept, spare - resident)),
+        _Shares(left_over(resident, spare - kept), left_over(kept, spare)),
+    ]
+
+
+def _step_seconds(
+    settings: MobiusSettings, rates: Rates, streamed: float, recomputed: float
+) -> float | None:
+    share = 1 / settings.ranks
+    work = Work(
+        traffic=_traffic(settings, streamed),
+        passes=settings.micro_batches,
+        updated_share=share,
+        host_update_rate=timing.FUSED_ADAM_RATE * _HOST_SPEED[settings.optimizer_state],
+        weight_share=share,
+        block_share=share,
+        recomputed_share=recomputed,
+        bubble=(settings.ranks - 1) / settings.micro_batches,
+    )
+    if rates.machine.device == "cpu":
+        return timing.step_seconds(settings, rates, work)
+    transfers = timing.transfer_seconds(settings, rates, work.traffic)
+    if transfers is None:
+        return None
+    on_device = compute.seconds(settings, rates, work) + transfers.network
+    on_device += timing.device_update_seconds(settings, rates, work) * (1 - streamed)
+    on_host = timing.host_update_seconds(settings, rates, work) * streamed
+    if settings.clip:
+        on_host = _after_the_backward_pass(settings, on_device, on_host)
+    return max(on_device, transfers.link, on_host)  # all three work at once
 
 
 def _after_the_backward_pass(settings: MobiusSettings, on_device: float, on_host: float) -> float:
@@ -217,17 +253,13 @@ def _working_bytes(settings: MobiusSettings, machine: Machine) -> float:
 
 
 def _kept_bytes(settings: MobiusSettings, machine: Machine) -> float:
-    """The activations that would spare it all recomputation."""
-    return settings.micro_batches * memory.kept_by_blocks(settings, machine) / settings.ranks
+    """The activations and gradients that would spare it all recomputation.
 
-
-def _streamed_share(settings: MobiusSettings, machine: Machine, taken: float = 0) -> float:
-    """Of the state, what must live on the host if `taken` bytes of the device have another use."""
-    available = _available_bytes(settings, machine)
-    if available is None:
-        return 0.0
-    resident = (available - _working_bytes(settings, machine) - taken) / _resident_bytes(settings)
-    return 1 - max(0.0, min(1.0, resident))
+    A lone rank would then have one stage, which ends a micro-batch before it starts the next.
+    """
+    in_flight = settings.micro_batches if settings.ranks > 1 else 1
+    gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
+    return (in_flight * memory.kept_by_blocks(settings, machine) + gradients) / settings.ranks
 
 
 SPEC = Mobius()

@@ -8,7 +8,7 @@ from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import LeastBytes, Machine
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic, Work
 
 
 def layout_of(settings: Settings) -> Layout:
@@ -67,7 +67,7 @@ class Pipeline(EngineSpec[PipelineSettings]):
 
     def step_seconds(self, settings: PipelineSettings, rates: Rates) -> float | None:
         share = 1 / settings.ranks
-        work = timing.Work(
+        work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.micro_batches,
             updated_share=share,

@@ -6,7 +6,7 @@ from shardbench.specs import costs, memory, timing
 from shardbench.specs.architectures import mlp_width
 from shardbench.specs.engines.interface import EngineSpec
 from shardbench.specs.memory import LeastBytes, Machine
-from shardbench.specs.timing import Rates, Traffic
+from shardbench.specs.work import Rates, Traffic, Work
 
 
 class TensorParallel(EngineSpec[Settings]):
@@ -56,7 +56,7 @@ class TensorParallel(EngineSpec[Settings]):
         return Traffic(gathered=moved, reduced=moved)
 
     def step_seconds(self, settings: Settings, rates: Rates) -> float | None:
-        work = timing.Work(
+        work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.micro_batches,
             updated_share=1 / settings.ranks,

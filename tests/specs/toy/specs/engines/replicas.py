@@ -6,6 +6,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Setting
 from shardbench.specs import costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec
+from shardbench.specs.work import Work
 
 
 class ReplicaSettings(Settings):
@@ -44,7 +45,7 @@ class Replicas(EngineSpec[ReplicaSettings]):
         return timing.zero_traffic(settings, machine, stage=0)
 
     def step_seconds(self, settings, rates):
-        work = timing.Work(
+        work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=1,

@@ -1,0 +1,102 @@
+"""The time of a rank's forward and backward passes: the device's work, and Python's.
+
+docs/answers.md has the method. The constants were fitted to the GPU runs in results/reference/,
+starting from counts of what the kernels read and write.
+"""
+
+from shardbench.settings.common import Settings
+from shardbench.specs import costs, memory
+from shardbench.specs.architectures import ARCHITECTURES
+from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
+from shardbench.specs.work import Rates, Work
+
+# Shares of the probed matrix product.
+_MATRICES = 1.0
+_ATTENTION = 0.5
+_FP8_MATRICES = 1.6
+
+# How often a byte that a block keeps crosses the device's memory outside the products.
+_COMPILED_CROSSINGS = 5.0
+_EAGER_CROSSINGS = 7.0
+_SCORE_CROSSINGS = 6  # unfused scores, their softmax and its gradient are written and read
+# The bytes that cross it for one logit, and for one weight in one pass.
+_FUSED_LOSS_BYTES, _PLAIN_LOSS_BYTES = 8, 44
+_TRAINED_WEIGHT_BYTES = 16.0  # to gather it, and to add up its gradient
+_FROZEN_WEIGHT_BYTES = 6.0
+_BLOCK_GAP_SECONDS = 2e-4  # a GPU is partly idle as each of a block's kernels starts and ends
+
+# Python's time for one block and micro-batch, from a model too small to compute anything.
+_OWN_BLOCK_SECONDS = 1.6e-3
+_OPERATOR_SECONDS = 2.4e-5  # for each further operator and its backward pass
+_ADAPTER_OPERATORS = 6
+_ADAPTER_MODULES = 0.4  # three more, but the frozen layer beside them has no gradient to hook
+_LAUNCHING = 2.05  # times that, with a GPU's kernels to launch
+_USUAL_LAUNCH_SECONDS = 1e-5  # what the probe finds on the host that these were fitted on
+_EVENNESS = 8
+"""A GPU computes while Python launches the next kernels, but each has stretches in which it is the
+slower one. So their times are joined by this norm, which is 9% above their maximum at most."""
+
+
+def seconds(settings: Settings, rates: Rates, work: Work) -> float:
+    """For a model whose FLOPs are known."""
+    recomputed = max(settings.recompute, work.recomputed_share)
+    blocks = work.passes * settings.model.layers * work.block_share
+    busy = _product_seconds(settings, rates, recomputed)
+    busy += _moved_bytes(settings, rates, work, recomputed) / rates.memory
+    on_gpu = rates.machine.device == "cuda"
+    # A forward pass is about a third of both.
+    in_python = blocks * (1 + recomputed / 3) * _python_seconds(settings, on_gpu, work)
+    if on_gpu:
+        busy += blocks * _BLOCK_GAP_SECONDS
+        in_python *= (rates.launch or _USUAL_LAUNCH_SECONDS) / _USUAL_LAUNCH_SECONDS
+        both: float = (busy**_EVENNESS + in_python**_EVENNESS) ** (1 / _EVENNESS)
+    else:
+        both = busy + in_python
+    return both * (1 + work.bubble)
+
+
+def _product_seconds(settings: Settings, rates: Rates, recomputed: float) -> float:
+    shape, architecture = settings.model, ARCHITECTURES[settings.model.arch]
+    flops = costs.hardware_flops(settings, recomputed)
+    block_flops = costs.block_flops(shape, settings.seq_len)
+    assert flops is not None
+    assert block_flops is not None
+    attention = (3 + recomputed) * architecture.attention_flops(shape, settings.seq_len)
+    matrices = flops - attention
+    if settings.precision == "fp8":  # which only the blocks use
+        in_blocks = (3 + recomputed) * block_flops - attention
+        matrices -= in_blocks * (1 - 1 / _FP8_MATRICES)
+    # Model FLOPs count every pair of tokens, and a fused kernel skips those that are masked.
+    if architecture.is_causal and not memory.score_bytes(settings):
+        attention /= 2
+    for_a_token = (matrices / _MATRICES + attention / _ATTENTION) / rates.matmul
+    return for_a_token * settings.tokens_per_step / settings.ranks
+
+
+def _moved_bytes(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:
+    """What all kernels but the products read and write."""
+    compiled = settings.compiles(rates.machine.device == "cuda")
+    scores = memory.score_bytes(settings)
+    others = memory.block_bytes(settings, rates.machine) - scores
+    crossings = _COMPILED_CROSSINGS if compiled else _EAGER_CROSSINGS
+    in_block = (1 + recomputed / 3) * (crossings * others + _SCORE_CROSSINGS * scores)
+    for_a_logit = _FUSED_LOSS_BYTES if settings.tuned and compiled else _PLAIN_LOSS_BYTES
+    in_micro_batch = settings.model.layers * in_block + for_a_logit * memory.logits(settings)
+    micro_batches = settings.global_batch / settings.micro_batch / settings.ranks
+
+    trained = costs.trained_parameters(settings)
+    frozen = costs.parameters_of(settings) - trained
+    in_weights = trained * _TRAINED_WEIGHT_BYTES + frozen * _FROZEN_WEIGHT_BYTES
+    return micro_batches * in_micro_batch + work.passes * work.weight_share * in_weights
+
+
+def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:
+    """For one block and micro-batch. Hooks on its modules keep a block from being one graph."""
+    if settings.compiles(on_gpu) and not work.module_seconds:
+        return work.compiled_block_seconds if on_gpu else 0
+    calls = ARCHITECTURES[settings.model.arch].block_calls(settings.model)
+    adapters = len(costs.adapted_widths(settings))
+    operators = max(0, calls.operators - OWN_BLOCK_CALLS.operators) + adapters * _ADAPTER_OPERATORS
+    in_hooks = (calls.modules + adapters * _ADAPTER_MODULES) * work.module_seconds
+    alone = _OWN_BLOCK_SECONDS + operators * _OPERATOR_SECONDS + in_hooks
+    return _LAUNCHING * alone if on_gpu else alone

@@ -1,0 +1,67 @@
+"""What a time is predicted from: a rank's work in a step, and the rates of its hardware."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardbench.specs.memory import Machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """One rank's FLOP/s and bytes/s. A rate is None if no probe has measured it."""
+
+    name: str
+    machine: Machine
+    cores: int
+    matmul: float
+    memory: float
+    to_device: float | None
+    to_host: float | None
+    gather: float | None
+    reduce: float | None
+    disk_write: float | None
+    disk_read: float | None
+    host_update: float | None
+    """Parameters a second, with torch's fused AdamW on all of the rank's cores."""
+    launch: float | None
+    """The seconds in which Python launches one kernel."""
+
+
+class Traffic(NamedTuple):
+    """A rank's bytes in a step. Between ranks they are counted as for bus bandwidth."""
+
+    gathered: float
+    reduced: float
+    to_device: float = 0
+    to_host: float = 0
+    between_nodes: float | None = None
+    """The part of the first two that leaves the node. None if all ranks form one ring."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """What one rank does in a step."""
+
+    traffic: Traffic
+    passes: int
+    """The micro-batches that it sees."""
+    updated_share: float
+    """Of the parameters."""
+    host_update_rate: float
+    """Its own optimizer's counterpart of `timing.FUSED_ADAM_RATE`."""
+    weight_share: float = 1
+    """Of the weights, those that it touches in a pass."""
+    block_share: float = 1
+    """Of the blocks, those that it runs."""
+    recomputed_share: float = 0
+    """Of the blocks, those that the engine recomputes without being asked."""
+    module_seconds: float = 0
+    """Python's time in the engine's hooks, for each module of a block and each micro-batch."""
+    compiled_block_seconds: float = 1e-3
+    """Python's time for a block that is one graph, with the engine's, for each micro-batch."""
+    bubble: float = 0
+    """The time in which a pipeline's rank idles, as a share of that in which it computes."""
+    hides_network: bool = False
+    """Whether the collectives run beside the computation."""
+    hides_host_update: bool = False
+    """Whether the host updates beside the backward pass."""
