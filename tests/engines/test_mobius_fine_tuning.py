@@ -69,6 +69,7 @@ def adapted(family, kind, **options):
 UNUSUAL = {
     "a module with two names": with_a_norm_of_two_names,
     "LoRA of experts": partial(adapted, "qwen3_moe", peft.LoraConfig, target_modules="all-linear"),
+    "SHiRA, which is sparse": partial(adapted, "llama", peft.ShiraConfig, r=2, random_seed=0),
     "VeRA": partial(adapted, "llama", peft.VeraConfig, r=4),
     "VB-LoRA": partial(adapted, "llama", peft.VBLoRAConfig, r=2, num_vectors=8, vector_length=8),
 }
@@ -90,6 +91,16 @@ def test_unusual_weights_train_and_resume_from_the_first_profile_on(here, monkey
             engine.close()
     assert losses == pytest.approx(expected, abs=1e-5)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_loading_under_another_scaling_warns():
+    def engine(alpha):
+        return Mobius(adapted("llama", peft.LoraConfig, lora_alpha=alpha), tuning.batches(0))
+
+    with closing(engine(8)) as saving:
+        saving.save("saves", 0)
+    with closing(engine(16)) as loading, pytest.warns(match="lora_alpha 8, and this model's is 16"):
+        assert loading.load("saves") == {"step": 0}
 
 
 def test_an_export_that_peft_cannot_load_says_so(capsys):

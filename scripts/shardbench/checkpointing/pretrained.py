@@ -1,15 +1,18 @@
 """What a checkpoint must hold of a transformers or PEFT model, so that its export loads as one."""
 
 import json
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardbench.checkpointing.state import unwrapped_name
+from shardbench.checkpointing.state import Source, unwrapped_name
 from shardbench.tuning.causal_lm import pretrained_models
 
+_ADAPTER_FILE = "adapter_config.json"
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 _NO_ADAPTER = (
     "PEFT cannot load this export, which has the parameters' own names. For this kind of adapter, "
     "load the checkpoint into the model, and call save_pretrained"
@@ -36,6 +39,25 @@ def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
         adapter = _adapter(model, prefix, names, is_injected=model is models[0])
         return adapter or {"prefix": "", "files": {}, "note": _NO_ADAPTER}
     return {"prefix": prefix, "files": _configuration(model)}
+
+
+def warn_of_other_scaling(saved: Mapping[str, Any], source: Source) -> None:
+    """`saved` is a header. An adapter's weights fit under any scaling, but act differently."""
+    then = _adapter_settings(saved)
+    now = then and _adapter_settings(source.header())
+    for name in _SCALING:
+        if name in then and name in now and then[name] != now[name]:
+            warnings.warn(
+                f"the adapter was saved with {name} {then[name]}, and this model's is "
+                f"{now[name]}. So it will not compute what the saved one did",
+                stacklevel=2,
+            )
+
+
+def _adapter_settings(header: Mapping[str, Any]) -> dict[str, Any]:
+    files = (header.get("pretrained") or {}).get("files", {})
+    settings: dict[str, Any] = json.loads(files.get(_ADAPTER_FILE, "{}"))
+    return settings
 
 
 def _configuration(model: Any) -> dict[str, str]:
@@ -70,4 +92,4 @@ def _adapter(
     keys = {name_of[placeholder]: wrappers + key for key, placeholder in picked.items()}
     settings = config.to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=sorted)  # its sets become lists
-    return {"prefix": prefix, "keys": keys, "files": {"adapter_config.json": text}}
+    return {"prefix": prefix, "keys": keys, "files": {_ADAPTER_FILE: text}}

@@ -6,6 +6,7 @@ An engine that keeps a tensor by itself, outside autograd, passes it through `ke
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -13,8 +14,9 @@ _watchers: list[Callable[[Tensor], None]] = []
 
 
 def keep(tensor: Tensor) -> Tensor:
-    for watcher in _watchers:
-        watcher(tensor)
+    if tensor.layout == torch.strided:  # a sparse one has no storage to count
+        for watcher in _watchers:
+            watcher(tensor)
     return tensor.detach()
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardbench.checkpointing import json_values, randomness, restoring, threads
+from shardbench.checkpointing import json_values, pretrained, randomness, restoring, threads
 from shardbench.checkpointing.direct import buffer_memory, manifest
 from shardbench.checkpointing.direct.background_save import Save
 from shardbench.checkpointing.direct.reader import Reader
@@ -177,6 +177,8 @@ class Checkpointer:
         if strict:
             restoring.require_the_same_names(reader.catalogue, names)
         records = reader.records
+        if peers.rank == 0:
+            pretrained.warn_of_other_scaling(records[0]["header"], source)
         if not weights_only:
             source.restore(records[0]["header"])
             randomness.restore([record["random"] for record in records], peers.rank, source.device)

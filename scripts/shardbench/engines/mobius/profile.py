@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from shardbench.checkpointing import pinned
 from shardbench.checkpointing.peers import Peers
@@ -19,6 +18,7 @@ from shardbench.engines.mobius.schedule import Layer
 from shardbench.engines.mobius.slabs import Group, Values
 from shardbench.engines.mobius.updates import Optimizer, Step
 from shardbench.internals import private_torch
+from shardbench.models import saved
 from shardbench.records.provenance import cpu_info
 from shardbench.system import fingerprint, host
 from shardbench.system.files import cached_json
@@ -155,11 +155,10 @@ class Profiler:
         saved_bytes: dict[int, int] = {}  # by address, so that views of one storage count once
         output, changes_input = arguments[0], True
 
-        def count_saved(tensor: Tensor) -> Tensor:
+        def count_saved(tensor: Tensor) -> None:
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in weight_addresses:
                 saved_bytes[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
 
         def forward() -> None:
             nonlocal output, changes_input
@@ -187,7 +186,7 @@ class Profiler:
         if self._on_gpu:
             baseline = torch.cuda.memory_allocated(device) - output.nbytes
             torch.cuda.reset_peak_memory_stats(device)
-        with saved_tensors_hooks(count_saved, lambda tensor: tensor):
+        with saved.watched(count_saved):
             both_passes()
         activations = sum(saved_bytes.values())
         if self._on_gpu:

@@ -95,7 +95,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return _tuned_lines(row) if row["tuned"] else _stock_lines(row)
 
 
-def _pass_bytes(settings: Settings, machine: Machine) -> float:
+def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
     split = layouts.split(settings, settings.layout)
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=bool(settings.model.hf))
     copies = 2 * costs.weight_bytes(settings)  # a gradient is copied to be reduced
