@@ -28,6 +28,13 @@ def test_it_resumes_at_another_stage_on_other_ranks():
     assert ranks.call(user.go_on, 3, {}, ranks=3)[0] == pytest.approx(expected, abs=1e-5)
 
 
+def test_groups_in_another_order_are_refused_at_every_stage():
+    ranks.call(user.save_midway, 3, {}, ranks=2)
+    for stage in (0, 2, 3):
+        for message in ranks.call(user.refusal_of_swapped_groups, stage, ranks=2):
+            assert "norm.weight is in the optimizer's group 0 there, and 1 here" in message
+
+
 def test_deepspeeds_own_checkpoints_still_load_and_stay():
     ((first, again, latest),) = ranks.call(user.stock_then_attached)
     assert first == again

@@ -119,6 +119,53 @@ def test_another_models_checkpoint_is_refused():
         Saver(*small(torch.optim.AdamW, width=6)).load("saves")
 
 
+def in_two_groups(order):
+    def optimizer(parameters, lr):
+        first, *others = parameters
+        groups = [{"params": [first], "weight_decay": 0.3}, {"params": others, "lr": lr / 10}]
+        return torch.optim.AdamW(groups[::order], lr=lr)
+
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("saving", "loading", "message"),
+    [
+        (
+            in_two_groups(1),
+            in_two_groups(-1),
+            "0.weight is in the optimizer's group 0 there, and 1",
+        ),
+        (torch.optim.AdamW, torch.optim.SGD, "another kind of optimizer"),
+        (torch.optim.SGD, torch.optim.RMSprop, "another kind of optimizer"),
+    ],
+)
+def test_settings_never_go_to_other_weights_or_another_algorithm(saving, loading, message):
+    saver = Saver(*small(saving))
+    saver.save("saves", 1)
+    assert saver.load("saves") == {"step": 1}
+    with pytest.raises(CheckpointError, match=message):
+        Saver(*small(loading)).load("saves")
+
+
+def test_an_export_names_the_checkpoint_that_is_damaged():
+    saver = Saver(*small(torch.optim.AdamW))
+    saver.save("saves", 1)
+    saver.wait()
+    next(Path("saves").glob("*/rank-0.json")).write_text("{}")
+    with pytest.raises(CheckpointError, match=r"step-1\.direct is damaged"):
+        export.export("safetensors", Path("saves"), Path("exported"))
+    with pytest.raises(CheckpointError, match="is damaged") as error:
+        saver.load("saves", 1)
+    assert "No older one" not in str(error.value)  # it looked for none
+
+
+def test_a_file_is_not_taken_for_an_empty_folder():
+    Path("saves").touch()
+    with pytest.raises(CheckpointError, match="is a file"):
+        Saver(*small(torch.optim.AdamW)).load("saves")
+
+
 def test_a_failed_save_reaches_the_caller_and_leaves_the_last_one(monkeypatch):
     saver = Saver(*small(torch.optim.AdamW), keep=1)
     saver.save("saves", 1)

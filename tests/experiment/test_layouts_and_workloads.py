@@ -212,6 +212,13 @@ def test_their_file_and_its_neighbours_decide_the_id_and_the_driver_never_import
         factory.build(run.settings.model)
 
 
+def test_a_head_that_is_too_narrow_for_the_tokenizer_is_refused():
+    source = (ROOT / "examples/own_model.py").read_text()
+    data.save("own_model.py", source.replace("nn.Linear(width, vocab)", "nn.Linear(width, 100)"))
+    with data.described_here(), pytest.raises(InputError, match="100 is too small for the token"):
+        one_run(model=OWN)
+
+
 def test_their_models_flops_are_those_that_torch_counts():
     shutil.copy(ROOT / "examples/own_model.py", ".")
     with data.described_here():

@@ -6,10 +6,11 @@ import warnings
 from pathlib import Path
 
 import deepspeed
+import pytest
 import torch
 from torch import nn
 
-from shardbench.direct import attach
+from shardbench.direct import CheckpointError, attach
 from support import toy
 
 
@@ -28,13 +29,13 @@ class Net(nn.Module):
         return (self.last(hidden) - inputs[:, :1] - self.calls / 100).square().mean()
 
 
-def engine(stage, seed=0, plain=False, **config):
+def engine(stage, seed=0, plain=False, dimensions=(1, 2), **config):
     """`plain` has one group of parameters and none frozen, as the universal format needs."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     torch.manual_seed(seed)
     model = Net().requires_grad_() if plain else Net()
     trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": [p for p in trained if p.dim() == n], "lr": n / 100} for n in (1, 2)]
+    groups = [{"params": [p for p in trained if p.dim() == n], "lr": n / 100} for n in dimensions]
     optimizer = torch.optim.AdamW(trained if plain else groups, lr=0.01)
     config = {"train_batch_size": 12, "zero_optimization": {"stage": stage}} | config
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.5)
@@ -67,6 +68,14 @@ def save_midway(stage, options):
     losses = train(own, 6)
     saver.wait()
     return losses
+
+
+def refusal_of_swapped_groups(stage):
+    own = engine(stage, dimensions=(2, 1))
+    attach(own)
+    with pytest.raises(CheckpointError) as error:
+        own.load_checkpoint("saves")
+    return str(error.value)
 
 
 def go_on(stage, options, folder="saves", attached=True):

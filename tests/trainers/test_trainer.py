@@ -63,6 +63,18 @@ def test_a_checkpoint_that_has_lost_our_part_names_the_one_before(stage):
 
 
 @pytest.mark.ranks
+def test_a_cut_file_of_trainers_own_is_named_with_the_checkpoint_before():
+    ranks.call(own_trainer.stop_after_four, None, False, Trainer, KEEPS_ALL)
+    for name in ("model.safetensors", "trainer_state.json", "scheduler.pt", "rng_state.pth"):
+        file = Path("out/checkpoint-4", name)
+        whole = file.read_bytes()
+        file.write_bytes(whole[:50])
+        (message,) = ranks.call(own_trainer.refusal_to_resume, None)
+        assert re.search(rf"{name} is damaged .* resume from out/checkpoint-2", message)
+        file.write_bytes(whole)
+
+
+@pytest.mark.ranks
 def test_a_save_of_only_the_model_leaves_nothing_of_an_earlier_runs():
     for changes in ({}, {"save_only_model": True}):
         ranks.call(own_trainer.stop_after_four, None, False, Trainer, KEEPS_ALL | changes)

@@ -92,6 +92,11 @@ class PlainSource:
         groups = self.optimizer.param_groups
         return {parameter: parameter for group in groups for parameter in group["params"]}
 
+    def _group_of(self) -> dict[str, int]:
+        parameters = {master: parameter for parameter, master in self._masters().items()}
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        return self._names.group_of(map(parameters.__getitem__, masters) for masters in groups)
+
     def units(self) -> Iterator[Unit]:
         masters = self._masters()
         inner = self.optimizer
@@ -152,6 +157,7 @@ class PlainSource:
     def header(self) -> dict[str, Any]:
         header = {
             "groups": state.group_settings(self.optimizer),
+            "group_of": self._group_of(),
             "lr_scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "buffers": list(self.buffers()),
             "extra_state": extra_state.capture(self._model),
@@ -162,7 +168,7 @@ class PlainSource:
         return header
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        restoring.restore_groups(self.optimizer, header["groups"])
+        restoring.restore_groups(self.optimizer, header, self._group_of())
         extra_state.restore(self._model, header.get("extra_state", {}))
         if isinstance(self.optimizer, MasterOptimizer):
             self.optimizer.loss_scale.restore(header.get("scaling"))

@@ -14,6 +14,8 @@ Catalogue = Mapping[str, Mapping[str, Any]]
 
 # These settings of a group choose an implementation, which stays as the optimizer was made.
 _IMPLEMENTATION = ("capturable", "foreach", "fused")
+# These tell algorithms apart. Class names do not: torch's AdamW and DeepSpeed's share their state.
+_ALGORITHM = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
 
 Read = Callable[[list[Piece]], None]
 """Writes the saved values into the pieces."""
@@ -137,13 +139,24 @@ def scalar(optimizer: Any, master: Tensor, key: str, value: Any) -> Any:
     return value
 
 
-def restore_groups(optimizer: Any, saved_groups: list[dict[str, Any]]) -> None:
-    groups = optimizer.param_groups
+def restore_groups(optimizer: Any, header: Mapping[str, Any], group_of: Mapping[str, int]) -> None:
+    """`group_of` has each trained tensor's group, as a header of version 2 does."""
+    groups, saved_groups = optimizer.param_groups, header["groups"]
     if len(groups) != len(saved_groups):
         raise CheckpointError(
             f"its optimizer has {len(saved_groups)} group(s) of parameters, and this one "
             f"{len(groups)}"
         )
+    for name, index in header.get("group_of", {}).items():
+        if group_of.get(name, index) != index:  # it would get another group's settings
+            raise CheckpointError(
+                f"{name} is in the optimizer's group {index} there, and {group_of[name]} here"
+            )
+    for group, saved in zip(groups, saved_groups, strict=True):
+        if different := _ALGORITHM & (group.keys() ^ saved.keys()):
+            raise CheckpointError(
+                f"it is of another kind of optimizer: only one of the two has {min(different)}"
+            )
     for group, saved in zip(groups, saved_groups, strict=True):
         for key, value in saved.items():
             if key not in _IMPLEMENTATION:

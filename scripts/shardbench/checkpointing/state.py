@@ -101,6 +101,14 @@ class Names:
     def all(self) -> list[str]:
         return [name for parts in self._parts.values() for name in parts]
 
+    def group_of(self, groups: Iterable[Iterable[Tensor]]) -> dict[str, int]:
+        """For each tensor's name, the index of the group that has its parameter."""
+        found: dict[str, int] = {}
+        for index, parameters in enumerate(groups):
+            for parameter in parameters:
+                found |= dict.fromkeys(self._parts.get(parameter, ()), index)
+        return found
+
     def spans(self, parameter: Tensor, start: int, length: int, offset: int) -> list[Span]:
         """The spans of `length` of the parameter's elements from `start` on, without padding."""
         if parameter not in self._parts:

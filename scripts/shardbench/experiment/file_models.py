@@ -24,6 +24,8 @@ def shape(sources: Sources, source: str, seq_len: int | None) -> Shape:
     counts = sizes["hf"]
     if seq_len is not None:
         counts = counts | describer.describe_file(file, function, digest, seq_len)
+        # A token must be one that it can both read and predict.
+        sizes = sizes | {"vocab": min(sizes["vocab"], counts.pop("scored_tokens", sizes["vocab"]))}
     model = HfModel(
         source=source, config=file, function=function, weights=None, digest=digest, **counts
     )

@@ -63,9 +63,11 @@ def _forward_flops(model: nn.Module, seq_len: int) -> dict[str, Any]:
         if place := from_file.their_line(error):
             cause = f"{place}: {cause}"
         return {"why_no_flops": f"its pass fails on fake tensors ({cause})"}
-    if from_file.logits_of(output).shape[1] != seq_len:
+    _, positions, tokens = from_file.logits_of(output).shape
+    if positions != seq_len:
         raise InputError("its forward pass must return logits for every position")
     return {
+        "scored_tokens": tokens,
         "block_flops": counted.blocks // seq_len,
         "attention_flops": counted.attention // seq_len,
         "other_flops": (counted.total - counted.blocks) // seq_len,

@@ -4,11 +4,15 @@ Trainer fills such a folder in place. From before its first file until its last 
 empty file `.checkpoint-<step>.unfinished` stands beside it.
 """
 
+import json
 import re
 import shutil
 import sys
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
+import safetensors
 from transformers.trainer_utils import rotate_checkpoints
 
 from shardbench.checkpointing.direct import placeholder, store
@@ -17,6 +21,11 @@ from shardbench.system.files import fsync
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"  # Trainer writes it last
+_READERS: dict[str, Callable[[Path], object]] = {
+    _STATE: lambda file: json.loads(file.read_bytes()),
+    "*.safetensors": lambda file: safetensors.safe_open(file, "pt"),
+    "*.pt*": lambda file: zipfile.ZipFile(file).close(),  # torch.save's, also as .pth
+}
 
 
 def _mark(folder: Path) -> Path:
@@ -61,6 +70,17 @@ def to_resume_from(asked: Path | None, output_dir: Path) -> Path | None:
         return asked
     _say(f"resuming from {whole}" if whole else "no save was finished, so training starts again")
     return whole
+
+
+def unreadable_file(folder: Path) -> Path | None:
+    """One of the files that Trainer wrote itself. They have no checksums, but a cut one shows."""
+    for pattern, read in _READERS.items():
+        for file in sorted(folder.glob(pattern)):
+            try:
+                read(file)
+            except (ValueError, zipfile.BadZipFile, safetensors.SafetensorError):
+                return file
+    return None
 
 
 def begin(folder: Path) -> None:

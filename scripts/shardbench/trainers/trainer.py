@@ -43,8 +43,13 @@ class Trainer(HookedTrainer):
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:
-                if older := resume and folders.whole_before(resume):
-                    error.add_note(f"To go on from an earlier step, resume from {older}")
+                _name_the_one_before(error, resume)
+                raise
+            except Exception as error:
+                if file := resume and folders.unreadable_file(resume):
+                    damage = DamagedCheckpointError(f"{file} is damaged")
+                    _name_the_one_before(damage, resume)
+                    raise damage from error
                 raise
             finally:
                 self._wait_here()  # after an error the other ranks may not come
@@ -212,6 +217,11 @@ class Trainer(HookedTrainer):
             )
         with change:
             super().save_model(output_dir, _internal_call)
+
+
+def _name_the_one_before(error: Exception, resume: Path | None) -> None:
+    if older := resume and folders.whole_before(resume):
+        error.add_note(f"To go on from an earlier step, resume from {older}")
 
 
 def _save_nothing(_folder: str, exclude_frozen_parameters: bool = False) -> None:

@@ -151,9 +151,9 @@ class Checkpointer:
             except CheckpointError as error:
                 raise CheckpointError(f"cannot load {path}: {error}") from error
         if damaged:
+            older = "" if tag else f"No older one is left in {root}. "
             raise DamagedCheckpointError(
-                f"{'; '.join(damaged)}. No older one is left in that folder, and the engine may "
-                "hold a part of it"
+                f"{'; '.join(damaged)}. {older}The model may hold a part of it"
             )
         return None
 

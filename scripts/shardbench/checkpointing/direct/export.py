@@ -21,7 +21,7 @@ from shardbench.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.checkpointing.direct.whole import Checkpoint
 from shardbench.checkpointing.disk import make_durable
 from shardbench.checkpointing.state import WEIGHT, unwrapped_name
-from shardbench.system.errors import CheckpointError
+from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
@@ -176,13 +176,17 @@ def export(kind: str, source: Path, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise CheckpointError(f"{target} exists already. Name a new folder")
     partial = target.absolute().with_name(f".{uuid.uuid4().hex}.part")
+    path = find(source)
     try:
-        with Checkpoint(find(source)) as checkpoint:
+        with Checkpoint(path) as checkpoint:
             partial.mkdir(parents=True)
             FORMATS[kind](checkpoint, partial)
         make_durable(partial)
         partial.replace(target)
-        print(f"Exported {checkpoint.path}")
+        print(f"Exported {path}")
+    except DamagedCheckpointError as error:
+        advice = "To export an older one, name its folder"
+        raise DamagedCheckpointError(f"{path} is damaged: {error}. {advice}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

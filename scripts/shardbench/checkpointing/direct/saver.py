@@ -31,6 +31,8 @@ def checkpointer_for(
 
 def _refuse_other_folders(folder: Path) -> None:
     """To say that these hold no checkpoint would start training again from its first step."""
+    if folder.is_file():
+        raise CheckpointError(f"{folder} is a file. Name a folder of checkpoints")
     if (folder / manifest.MANIFEST).exists() and store.parse(folder):
         raise CheckpointError(f"{folder} is one checkpoint. Name the folder above it, and its step")
     if any(folder.glob("checkpoint-*/*.direct")) and not store.entries(folder):

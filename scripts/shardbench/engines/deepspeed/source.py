@@ -162,18 +162,26 @@ class DeepSpeedSource:
                 for weight, part in zip(weights, parts, strict=True):
                     weight.copy_(part.view_as(weight))
 
+    def _groups(self) -> list[list[Tensor]]:
+        """The model's parameters in each of the optimizer's groups."""
+        zero, own = self._zero, self._engine.basic_optimizer.param_groups
+        if self._kind == _UNWRAPPED:
+            return [group["params"] for group in own]
+        if self._kind in _PARTITIONED:
+            return self._partitions()[1]
+        if self._kind != _STAGE_3:
+            return list(zero.fp16_groups)
+        groups: list[list[Tensor]] = [[] for _ in own]
+        for index, parameters in enumerate(zero.fp16_groups):
+            groups[zero.sub_group_to_group_id[index]] += parameters
+        return groups
+
     def _frozen(self) -> Iterator[Unit]:
         """The parameters that no optimizer has."""
         if not self._with_frozen:
             return
         zero = self._zero
-        if self._kind == _STAGE_3:
-            groups = zero.fp16_groups
-        elif self._kind in _PARTITIONED:
-            _, groups = self._partitions()
-        else:
-            groups = [weights for _, weights in self._replicas()]
-        trained = set(chain.from_iterable(groups))
+        trained = set(chain.from_iterable(self._groups()))
         for parameter in self._engine.module.parameters():
             if parameter in trained:
                 continue
@@ -207,6 +215,7 @@ class DeepSpeedSource:
         return self._model | {
             "counters": {name: getattr(engine, name) for name in _COUNTERS},
             "groups": state.group_settings(engine.basic_optimizer),
+            "group_of": self._names.group_of(self._groups()),
             "loss_scaler": scaling,
             "lr_scheduler": engine.lr_scheduler.state_dict() if engine.lr_scheduler else None,
             "buffers": list(self.buffers()),
@@ -214,7 +223,8 @@ class DeepSpeedSource:
         }
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        restoring.restore_groups(self._engine.basic_optimizer, header["groups"])
+        group_of = self._names.group_of(self._groups())
+        restoring.restore_groups(self._engine.basic_optimizer, header, group_of)
         self.restore_progress(header)
 
     def restore_progress(self, header: Mapping[str, Any]) -> None:
