@@ -75,6 +75,26 @@ def test_attention_without_a_fused_kernel_keeps_its_scores(family, attention, pr
     assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
 
 
+@pytest.mark.ranks
+def test_a_sliding_window_keeps_its_mask():
+    model = data.hf_folder(
+        "mistral", sliding_window=64, num_key_value_heads=1, intermediate_size=64
+    )
+    result = measure(engine="fsdp2", tuned=False, steps=1, model=model, seq_len=512)
+    found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
+    assert found == pytest.approx(result.row["activation_bytes"], rel=0.05)
+
+
+def test_a_sliding_window_costs_more_time_than_full_attention():
+    """transformers passes it as a mask, and the kernel then runs all pairs of tokens."""
+    sizes = {"hidden_size": 1024, "num_attention_heads": 8, "max_position_embeddings": 16384}
+    full, windowed = (
+        predicted(model=data.hf_folder("mistral", sliding_window=window, **sizes), seq_len=16384)
+        for window in (None, 512)
+    )
+    assert windowed["predicted_step_seconds"] > 1.25 * full["predicted_step_seconds"]
+
+
 @pytest.mark.parametrize("tuned", [False, True])
 def test_activations_are_those_of_the_stored_gpu_runs(tuned):
     run = published.study("hugging-face", "shape-q")[tuned]

@@ -61,6 +61,14 @@ class Activations(TorchDispatchMode):
             self._add_source(output)
             self._keep(self._activations([*inputs, output]))
 
+    def masked_attention(self, inputs: Sequence[Tensor], needed: int, executed: int) -> None:
+        """Given a mask, the kernel keeps that too, and keys and values for each of the heads."""
+        query, key, value = inputs
+        batch, heads, length, _ = query.shape
+        repeated = (key.numel() + value.numel()) * (heads // key.shape[1] - 1)
+        kept = batch * length * key.shape[2] + repeated
+        self.totals.update(mask_values=kept, windowed_flops=needed, masked_flops=executed)
+
     def unfused_attention(
         self, module: nn.Module, inputs: Sequence[Tensor], *args: Any, **options: Any
     ) -> None:

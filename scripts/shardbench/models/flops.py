@@ -158,6 +158,8 @@ class _Attention:
         output = query.new_empty(batch, length, heads, value.shape[-1])
         activations, inputs = self._counter.activations, [query, key, value]
         activations.attention(inputs, output)
+        if window and window <= key.shape[2]:
+            activations.masked_attention(inputs, flops, flops * key.shape[2] // keys)
         activations.unfused_attention(module, inputs, attention_mask, *args, **options)
         return output, None
 
@@ -226,7 +228,8 @@ class _Blocks:
         kinds = ("compiled", "eager", "eager_wide", "eager_attention", "eager_attention_wide")
         tokens = self._layers * seq_len
         traced = {f"{kind}_values": activations.totals[kind] // tokens for kind in kinds}
-        traced["scores"] = activations.totals["scores"] // tokens
+        for name in ("scores", "mask_values", "windowed_flops", "masked_flops"):
+            traced[name] = activations.totals[name] // tokens
         traced["widest_values"] = activations.widest // seq_len
         traced["operators"] = activations.totals["operators"] // self._layers
         traced["modules"] = self._modules // self._layers

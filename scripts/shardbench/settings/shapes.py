@@ -27,6 +27,12 @@ class BlockTrace(BaseModel, frozen=True):
     """For each token, the largest input of a matrix product."""
     operators: int
     modules: int
+    mask_values: int = 0
+    """What a fused kernel keeps in addition if a sliding window makes transformers pass a mask."""
+    windowed_flops: int = 0
+    """For each token, the model FLOPs of such attention."""
+    masked_flops: int = 0
+    """Those that it runs, since with a mask the kernel skips no pair of tokens."""
 
 
 class HfModel(BaseModel, frozen=True):

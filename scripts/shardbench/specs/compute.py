@@ -66,11 +66,23 @@ def _product_seconds(settings: Settings, rates: Rates, recomputed: float) -> flo
     if settings.precision == "fp8":  # which only the blocks use
         in_blocks = (3 + recomputed) * block_flops - attention
         matrices -= in_blocks * (1 - 1 / _FP8_MATRICES)
-    # Model FLOPs count every pair of tokens, and a fused kernel skips those that are masked.
-    if architecture.is_causal and not memory.score_bytes(settings):
-        attention /= 2
+    attention = (3 + recomputed) * _executed_attention(settings)
     for_a_token = (matrices / _MATRICES + attention / _ATTENTION) / rates.matmul
     return for_a_token * settings.tokens_per_step / settings.ranks
+
+
+def _executed_attention(settings: Settings) -> float:
+    """The FLOPs that attention's kernels run for a token's forward pass."""
+    shape, architecture = settings.model, ARCHITECTURES[settings.model.arch]
+    unmasked: float = architecture.attention_flops(shape, settings.seq_len)
+    masked = 0
+    if trace := shape.hf and shape.hf.trace:
+        unmasked -= shape.layers * trace.windowed_flops
+        masked = shape.layers * trace.masked_flops
+    # Model FLOPs count every pair of tokens, and a fused kernel skips those in the future.
+    if architecture.is_causal and not memory.score_bytes(settings):
+        unmasked /= 2
+    return unmasked + masked
 
 
 def _moved_bytes(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:

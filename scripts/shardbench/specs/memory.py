@@ -67,6 +67,8 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
+    if shape.hf and shape.hf.trace and not score_bytes(settings):
+        values += shape.hf.trace.mask_values
     if settings.precision == "fp8":
         values *= _FP8_SHARE
     return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) / split.tensor
