@@ -70,6 +70,12 @@ def test_experts_that_all_run_count_only_where_they_are_chosen():
     assert found[1] - found[0] == 6 * routers
 
 
+def test_heads_that_no_kernel_can_group_are_named_at_planning():
+    name = data.hf_folder("mistral", num_attention_heads=4, num_key_value_heads=3)
+    reason = one_run(model=name, seq_len=LENGTH).settings.model.hf.why_no_flops
+    assert "3 key-value heads do not divide 4 heads" in reason
+
+
 @pytest.mark.ranks
 def test_what_cannot_be_counted_is_null_with_the_reason(monkeypatch):
     def fail(*_):

@@ -149,6 +149,8 @@ class _Attention:
     ) -> tuple[Tensor, None]:
         self.calls += 1
         batch, heads, length, width = query.shape
+        if heads % key.shape[1]:
+            raise ValueError(f"{key.shape[1]} key-value heads do not divide {heads} heads")
         window = self._windows.get(attention_mask, options.get("sliding_window"))
         keys = min(key.shape[2], window or key.shape[2])
         # Two products: the queries with the keys, and the scores with the values.
