@@ -144,8 +144,11 @@ def test_settings_never_go_to_other_weights_or_another_algorithm(saving, loading
     saver = Saver(*small(saving))
     saver.save("saves", 1)
     assert saver.load("saves") == {"step": 1}
+    model, optimizer = small(loading)
+    weight = next(model.parameters()).detach().fill_(7)
     with pytest.raises(CheckpointError, match=message):
-        Saver(*small(loading)).load("saves")
+        Saver(model, optimizer).load("saves")
+    assert (weight == 7).all()
 
 
 def test_an_export_names_the_checkpoint_that_is_damaged():

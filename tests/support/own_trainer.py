@@ -26,8 +26,18 @@ def model(family="qwen3", lora=False, seed=0):
     built = transformers.AutoModelForCausalLM.from_config(families.config(family))
     if family == "mixtral":
         built.get_input_embeddings().requires_grad_(False)  # which an export must still have
-    if not lora:
-        return built
+    return with_lora(built) if lora else built
+
+
+def resized(tokens, seed=0):
+    """The model that was saved in `base`."""
+    built = transformers.AutoModelForCausalLM.from_pretrained("base")
+    transformers.set_seed(seed)
+    built.resize_token_embeddings(tokens, mean_resizing=False)
+    return built
+
+
+def with_lora(built):
     import peft
 
     adapter = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1)
@@ -73,8 +83,8 @@ def arguments(stage, output_dir="out", **changes):
     } | changes
 
 
-def build(stage, lora=False, kind=trainer.Trainer, family="qwen3", **changes):
-    built = model(family, lora)  # before the arguments, which would turn zero.Init on
+def build(stage, lora=False, kind=trainer.Trainer, family="qwen3", built=None, **changes):
+    built = built or model(family, lora)  # before the arguments, which would turn zero.Init on
     args = transformers.TrainingArguments(**arguments(stage, **changes))
     made = kind(model=built, args=args, train_dataset=rows(20), eval_dataset=rows(4, seed=1))
     assert made.is_deepspeed_enabled == (stage is not None)
@@ -169,6 +179,12 @@ def keep_the_best_and_save_it(stage, lora, family):
     made.save_model("final")
     dist.barrier()
     return seen[4]
+
+
+def train_with_new_tokens(stage, tokens):
+    made = build(stage, built=with_lora(resized(tokens)), max_steps=2)
+    made.train()
+    return logits(made.model_wrapped)
 
 
 def stock_trainer_with_attach(die_after_step=None):

@@ -168,7 +168,7 @@ class PlainSource:
         return header
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        restoring.restore_groups(self.optimizer, header, self._group_of())
+        restoring.restore_groups(self.optimizer, header)
         extra_state.restore(self._model, header.get("extra_state", {}))
         if isinstance(self.optimizer, MasterOptimizer):
             self.optimizer.loss_scale.restore(header.get("scaling"))

@@ -82,8 +82,9 @@ def _adapter(
     # PEFT picks and renames the adapter's entries of a state dict. Placeholders show us how.
     name_of = {torch.empty(1, 1, device="meta"): unwrapped_name(name) for name in names}
     state = {name.removeprefix(prefix): placeholder for placeholder, name in name_of.items()}
+    is_resized = _is_resized(model.config, config.base_model_name_or_path)
     try:
-        picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+        picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=is_resized)
     except Exception:  # some kinds want buffers or real values, and no save may fail for that
         return None
     if not all(placeholder in name_of for placeholder in picked.values()):
@@ -93,3 +94,17 @@ def _adapter(
     settings = config.to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=sorted)  # its sets become lists
     return {"prefix": prefix, "keys": keys, "files": {_ADAPTER_FILE: text}}
+
+
+def _is_resized(config: Any, base: str | None) -> bool:
+    """Whether the vocabulary is not the base model's, so that an adapter needs the embeddings too.
+
+    PEFT's own check asks the hub, which a cluster's nodes may not reach.
+    """
+    if not base:
+        return False
+    try:
+        original = type(config).from_pretrained(base, local_files_only=True)
+        return bool(original.get_text_config().vocab_size != config.get_text_config().vocab_size)
+    except Exception:  # the base may be gone, or unreadable, and no save may fail for that
+        return False

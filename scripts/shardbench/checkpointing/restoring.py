@@ -139,16 +139,19 @@ def scalar(optimizer: Any, master: Tensor, key: str, value: Any) -> Any:
     return value
 
 
-def restore_groups(optimizer: Any, header: Mapping[str, Any], group_of: Mapping[str, int]) -> None:
-    """`group_of` has each trained tensor's group, as a header of version 2 does."""
-    groups, saved_groups = optimizer.param_groups, header["groups"]
+def require_the_same_groups(header: Mapping[str, Any], source: Source) -> None:
+    """Refuses saved settings that would go to other weights, or to another algorithm."""
+    own = source.header()
+    if "group_of" not in own:  # it keeps its own settings
+        return
+    groups, saved_groups, group_of = own["groups"], header["groups"], own["group_of"]
     if len(groups) != len(saved_groups):
         raise CheckpointError(
             f"its optimizer has {len(saved_groups)} group(s) of parameters, and this one "
             f"{len(groups)}"
         )
     for name, index in header.get("group_of", {}).items():
-        if group_of.get(name, index) != index:  # it would get another group's settings
+        if group_of.get(name, index) != index:
             raise CheckpointError(
                 f"{name} is in the optimizer's group {index} there, and {group_of[name]} here"
             )
@@ -157,7 +160,10 @@ def restore_groups(optimizer: Any, header: Mapping[str, Any], group_of: Mapping[
             raise CheckpointError(
                 f"it is of another kind of optimizer: only one of the two has {min(different)}"
             )
-    for group, saved in zip(groups, saved_groups, strict=True):
+
+
+def restore_groups(optimizer: Any, header: Mapping[str, Any]) -> None:
+    for group, saved in zip(optimizer.param_groups, header["groups"], strict=True):
         for key, value in saved.items():
             if key not in _IMPLEMENTATION:
                 group[key] = value

@@ -158,7 +158,10 @@ class Checkpointer:
         return None
 
     def _fill(self, weights_only: bool, strict: bool, reader: Reader) -> None:
-        peers, source = self._peers, self._source
+        peers, source, records = self._peers, self._source, reader.records
+        header = records[0]["header"]
+        if not weights_only:
+            peers.run_on_first(partial(restoring.require_the_same_groups, header, source))
         transfers = self.transfers
         if reader.chunk_bytes > transfers.chunk_bytes:  # it was saved with more memory
             transfers = Transfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
@@ -176,11 +179,10 @@ class Checkpointer:
                 transfers.close()
         if strict:
             restoring.require_the_same_names(reader.catalogue, names)
-        records = reader.records
         if peers.rank == 0:
-            pretrained.warn_of_other_scaling(records[0]["header"], source)
+            pretrained.warn_of_other_scaling(header, source)
         if not weights_only:
-            source.restore(records[0]["header"])
+            source.restore(header)
             randomness.restore([record["random"] for record in records], peers.rank, source.device)
 
     def _own(self, extras: list[dict[str, Any]]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from shardbench.checkpointing.direct import manifest, placeholder
 from shardbench.checkpointing.direct.latest import DeepSpeedStore
@@ -25,6 +25,8 @@ from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
+_ADAPTER = "adapter_model.safetensors"
+_METADATA = {"format": "pt"}
 _BESIDE_A_TRAINERS_CHECKPOINT = (
     "*config.json",
     "chat_template.*",
@@ -69,11 +71,7 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     for name, text in model["files"].items():
         (folder / name).write_text(text)
     if "keys" in model:
-        keys = {name: model["keys"].get(unwrapped_name(name)) for name in checkpoint.catalogue}
-        adapter = {name: key for name, key in keys.items() if key}
-        if any("lora_embedding" in key or "lm_head.lora" in key for key in adapter.values()):
-            print("note: the base model's own embeddings are not exported", file=sys.stderr)
-        _write(checkpoint, adapter, folder / "adapter_model.safetensors")
+        _adapter(checkpoint, model["keys"], folder)
         return
     if not checkpoint.has_frozen:
         print("note: it was saved without its frozen weights", file=sys.stderr)
@@ -85,12 +83,31 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
         if len(shards) > 1:
             file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         own_keys = {name: unwrapped_name(name).removeprefix(model["prefix"]) for name in names}
-        _write(checkpoint, own_keys, folder / file_name)
+        save_file(_renamed(checkpoint, own_keys), folder / file_name, _METADATA)
         weight_map |= dict.fromkeys(own_keys.values(), file_name)
     if len(shards) > 1:
         total_size = sum(map(checkpoint.weight_bytes, checkpoint.catalogue))
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _adapter(checkpoint: Checkpoint, keys: dict[str, str], folder: Path) -> None:
+    """An adapter may need frozen weights, such as resized embeddings, that the checkpoint omits."""
+    saved = {name: keys.get(unwrapped_name(name)) for name in checkpoint.catalogue}
+    tensors = _renamed(checkpoint, {name: key for name, key in saved.items() if key})
+    missing = set(keys.values()) - tensors.keys()
+    beside = checkpoint.path.parent
+    if missing and (beside / "trainer_state.json").exists() and (beside / _ADAPTER).exists():
+        # Under ZeRO-3 Trainer may have written it without gathering the weights.
+        theirs = load_file(beside / _ADAPTER)
+        tensors |= {key: theirs[key] for key in missing & theirs.keys() if theirs[key].numel()}
+    if missing := missing - tensors.keys():
+        print(
+            f"note: the adapter lacks {len(missing)} frozen tensor(s) that were not saved, such as "
+            f"{min(missing)}. Give the base model the values that they had in training",
+            file=sys.stderr,
+        )
+    save_file(tensors, folder / _ADAPTER, _METADATA)
 
 
 def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
@@ -99,9 +116,8 @@ def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
             shutil.copyfile(file, target / file.name)
 
 
-def _write(checkpoint: Checkpoint, keys: dict[str, str], file: Path) -> None:
-    tensors = checkpoint.tensors(list(keys))
-    save_file({keys[name]: tensor for name, tensor in tensors.items()}, file, {"format": "pt"})
+def _renamed(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, torch.Tensor]:
+    return {keys[name]: tensor for name, tensor in checkpoint.tensors(list(keys)).items()}
 
 
 def _split_into_shards(checkpoint: Checkpoint) -> list[list[str]]:

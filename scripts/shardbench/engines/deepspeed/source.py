@@ -223,8 +223,7 @@ class DeepSpeedSource:
         }
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        group_of = self._names.group_of(self._groups())
-        restoring.restore_groups(self._engine.basic_optimizer, header, group_of)
+        restoring.restore_groups(self._engine.basic_optimizer, header)
         self.restore_progress(header)
 
     def restore_progress(self, header: Mapping[str, Any]) -> None:
