@@ -37,10 +37,10 @@ def resized(tokens, seed=0):
     return built
 
 
-def with_lora(built):
+def with_lora(built, **options):
     import peft
 
-    adapter = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1)
+    adapter = peft.LoraConfig(r=4, lora_dropout=0.1, **{"target_modules": "all-linear"} | options)
     return peft.get_peft_model(built, adapter)
 
 
@@ -181,8 +181,8 @@ def keep_the_best_and_save_it(stage, lora, family):
     return seen[4]
 
 
-def train_with_new_tokens(stage, tokens):
-    made = build(stage, built=with_lora(resized(tokens)), max_steps=2)
+def train_with_new_tokens(stage, tokens, trained):
+    made = build(stage, built=with_lora(resized(tokens), modules_to_save=trained), max_steps=2)
     made.train()
     return logits(made.model_wrapped)
 

@@ -23,8 +23,9 @@ def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
     """None unless `root` holds exactly one such model. `names` are those of its parameters.
 
     `files` has the texts to put beside the weights. `prefix` is the model's place in `root`. With
-    an adapter, `keys` has each of its tensors' names, and the key that PEFT reads it under.
-    `note` says why an export will not load as an adapter.
+    an adapter, `keys` has each of its tensors' names, and the key that PEFT reads it under, and
+    `tied` has further keys, each with the key whose tensor it repeats. `note` says why an export
+    will not load as an adapter.
     """
     models = pretrained_models(root)
     if not models or not set(models) <= set(models[0].modules()):
@@ -82,6 +83,7 @@ def _adapter(
     # PEFT picks and renames the adapter's entries of a state dict. Placeholders show us how.
     name_of = {torch.empty(1, 1, device="meta"): unwrapped_name(name) for name in names}
     state = {name.removeprefix(prefix): placeholder for placeholder, name in name_of.items()}
+    state |= {name: state[first] for name, first in _tied_copies(model).items() if first in state}
     is_resized = _is_resized(model.config, config.base_model_name_or_path)
     try:
         picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=is_resized)
@@ -90,10 +92,28 @@ def _adapter(
     if not all(placeholder in name_of for placeholder in picked.values()):
         return None
     wrappers = "base_model.model." if is_injected else ""
-    keys = {name_of[placeholder]: wrappers + key for key, placeholder in picked.items()}
+    # Of a resized embedding in `modules_to_save`, PEFT also picks the frozen original, and the
+    # trained copy under a second key. It reads neither of these.
+    names_by_key = {
+        wrappers + key: name_of[placeholder]
+        for key, placeholder in picked.items()
+        if not {"original_module", "modules_to_save"} & set(key.split("."))
+    }
+    keys = {name: key for key, name in names_by_key.items()}
+    tied = {key: keys[name] for key, name in names_by_key.items() if key != keys[name]}
     settings = config.to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=sorted)  # its sets become lists
-    return {"prefix": prefix, "keys": keys, "files": {_ADAPTER_FILE: text}}
+    return {"prefix": prefix, "keys": keys, "tied": tied, "files": {_ADAPTER_FILE: text}}
+
+
+def _tied_copies(model: nn.Module) -> dict[str, str]:
+    """Each further name of a tied weight in `modules_to_save`, and its first. PEFT wants both."""
+    first = {weight: unwrapped_name(name) for name, weight in model.named_parameters()}
+    return {
+        unwrapped_name(name): first[weight]
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if ".modules_to_save." in name and unwrapped_name(name) != first[weight]
+    }
 
 
 def _is_resized(config: Any, base: str | None) -> bool:

@@ -71,7 +71,7 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     for name, text in model["files"].items():
         (folder / name).write_text(text)
     if "keys" in model:
-        _adapter(checkpoint, model["keys"], folder)
+        _adapter(checkpoint, model["keys"], model.get("tied", {}), folder)
         return
     if not checkpoint.has_frozen:
         print("note: it was saved without its frozen weights", file=sys.stderr)
@@ -91,7 +91,9 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _adapter(checkpoint: Checkpoint, keys: dict[str, str], folder: Path) -> None:
+def _adapter(
+    checkpoint: Checkpoint, keys: dict[str, str], tied: dict[str, str], folder: Path
+) -> None:
     """An adapter may need frozen weights, such as resized embeddings, that the checkpoint omits."""
     saved = {name: keys.get(unwrapped_name(name)) for name in checkpoint.catalogue}
     tensors = _renamed(checkpoint, {name: key for name, key in saved.items() if key})
@@ -107,6 +109,7 @@ def _adapter(checkpoint: Checkpoint, keys: dict[str, str], folder: Path) -> None
             f"{min(missing)}. Give the base model the values that they had in training",
             file=sys.stderr,
         )
+    tensors |= {key: tensors[same].clone() for key, same in tied.items() if same in tensors}
     save_file(tensors, folder / _ADAPTER, _METADATA)
 
 
