@@ -155,7 +155,7 @@ def replays_blocks(settings: Settings, machine: Machine) -> bool:
     tokens = settings.micro_batch * settings.seq_len
     is_small = 6 * costs.block_parameters(settings.model) * tokens <= MOST_REPLAYED_FLOPS
     is_tuned = machine.device == "cuda" and settings.tuned and settings.compiles(True)
-    return is_tuned and is_small and not settings.recompute
+    return is_tuned and is_small and not settings.recompute and settings.offload_param == "none"
 
 
 def state_bytes(parameters: int, settings: Settings, stage: int) -> int:

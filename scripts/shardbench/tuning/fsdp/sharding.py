@@ -105,7 +105,8 @@ def shard_in_units(
     if not blocks:
         model_notes.add("blocks", "the model has no ModuleList or Sequential of layers")
     elif compiled:
-        replays = cuda_graphs and on_gpu
+        # The graphs can hold a copy of every block's weights, which would undo an offload.
+        replays = cuda_graphs and on_gpu and not offload
         if replays and _shares_weights(model, blocks):
             model_notes.add("CUDA graphs", "a block shares a weight with another part of the model")
             replays = False
