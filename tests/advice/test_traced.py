@@ -131,9 +131,10 @@ def test_the_stored_h200_runs_are_predicted_from_another_h200s_probe(report, stu
 
 def test_stock_zero3_pays_for_each_module_of_a_block():
     """Qwen3's block is Llama's with two more norms. At so few tokens, Python sets the pace."""
+    models = [data.hf_folder(family, num_key_value_heads=2) for family in ("llama", "qwen3")]
     llama, qwen = (
-        predicted(model=data.hf_folder(family), tuned=False, seq_len=16)["predicted_step_seconds"]
-        for family in ("llama", "qwen3")
+        predicted(model=model, tuned=False, seq_len=16)["predicted_step_seconds"]
+        for model in models
     )
     assert 1.1 < qwen / llama < 1.25
 

@@ -21,16 +21,16 @@ from support.workflow import SHARDBENCH, call
 RELEASE = Path(__file__).with_name("0.1.0")
 STORED_REPORTS = [*sorted(ROOT.glob("results/reference/*")), RELEASE / "results/reports/stored"]
 STORED_RUNS = [RunFolder(path) for path in sorted(RELEASE.glob("results/runs/*"))]
-FOLLOW_FROM_MEMORY = [
-    f"predicted_{name}"
-    for name in (
-        "device_bytes",
-        "host_bytes",
-        "link_bytes_per_step",
-        "step_seconds",
-        "device_hours",
-    )
-]
+# The release's estimates were further from the measurements than today's, which tests/advice/
+# holds to the stored runs. So these may move, by a factor within these bounds.
+ESTIMATES = {
+    "predicted_device_bytes": (0.6, 2),
+    "predicted_host_bytes": (0.95, 1.2),
+    "predicted_link_bytes_per_step": (0.85, 2.4),
+    "predicted_step_seconds": (0.6, 2),
+    "predicted_device_hours": (0.7, 1.3),
+}
+PYTHON_SECONDS = 0.2  # the release left Python's time out of compiled steps, however short
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def released(here):
     shutil.copytree(RELEASE, here, dirs_exist_ok=True)
 
 
-def test_plan_gives_the_same_ids_settings_reasons_and_predictions(released):
+def test_plan_gives_the_same_ids_settings_and_reasons_and_similar_estimates(released):
     before = json.loads(lzma.decompress(Path("plan.json.xz").read_bytes()))
     now = json.loads(call(SHARDBENCH, "plan", "grid.yaml", "--json", "--probes", "probes"))
     assert [entry["run_id"] for entry in now] == [entry["run_id"] for entry in before]
@@ -47,8 +47,10 @@ def test_plan_gives_the_same_ids_settings_reasons_and_predictions(released):
         # copies that the fused update does not make.
         is_corrected = old["tuned"] and old["device"] != "cpu"
         for key, value in old.items():
-            if is_corrected and key in FOLLOW_FROM_MEMORY and value:
-                assert 0.7 * value < new[key] < 1.001 * value, (key, old)
+            if key in ESTIMATES and value:
+                low, high = ESTIMATES[key]
+                left_out = PYTHON_SECONDS if key == "predicted_step_seconds" else 0
+                assert low * value < new[key] < high * value + left_out, (key, old)
             elif is_corrected and key == "cannot_fit" and value:
                 assert re.sub(r"least \S+", "", new[key]) == re.sub(r"least \S+", "", value)
             else:
