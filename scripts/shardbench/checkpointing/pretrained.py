@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardbench.checkpointing.state import Source, unwrapped_name
+from shardbench.checkpointing.state import Source, tied_names, unwrapped_name
 from shardbench.tuning.causal_lm import pretrained_models
 
 _ADAPTER_FILE = "adapter_config.json"
@@ -108,11 +108,10 @@ def _adapter(
 
 def _tied_copies(model: nn.Module) -> dict[str, str]:
     """Each further name of a tied weight in `modules_to_save`, and its first. PEFT wants both."""
-    first = {weight: unwrapped_name(name) for name, weight in model.named_parameters()}
     return {
-        unwrapped_name(name): first[weight]
-        for name, weight in model.named_parameters(remove_duplicate=False)
-        if ".modules_to_save." in name and unwrapped_name(name) != first[weight]
+        unwrapped_name(name): unwrapped_name(first)
+        for name, first in tied_names(model).items()
+        if ".modules_to_save." in name
     }
 
 
