@@ -15,6 +15,7 @@ from torch import nn
 from shardbench.jobs.memory_meter import host_peak
 from shardbench.mobius import Mobius
 from shardbench.models import cross_entropy, factory
+from shardbench.tuning.norms import squared_norms
 from support.experiments import one_run
 
 SHAPE = {"layers": 32, "hidden": 2560, "heads": 32, "vocab": 50304, "tied": False}
@@ -72,7 +73,9 @@ def with_roundpipe():
     config = roundpipe.RoundPipeRunConfig(num_microbatch=2)
 
     def update():
-        nn.utils.clip_grad_norm_(masters, CLIP)
+        # On a CPU, clip_grad_norm_ takes each norm on one thread, which would slow RoundPipe.
+        norm = squared_norms([master.grad for master in masters]).sum().sqrt()
+        nn.utils.clip_grads_with_norm_(masters, CLIP, norm.float())
         adamw.step()
         adamw.zero_grad()
 

@@ -204,7 +204,7 @@ def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(here
         seconds.append(step_seconds_with(update | {"seconds": state / rate}, run))
     added = seconds[1] - seconds[0]
     at_the_probes_rate = costs.parameters_of(run.settings) / 1e8
-    assert at_the_probes_rate < added < 3 * at_the_probes_rate if is_used else added == 0
+    assert added == pytest.approx(at_the_probes_rate if is_used else 0)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ BY_USE = [
 IN_BF16 = [Case(library, uses="groups", dtype=torch.bfloat16) for library in LIBRARIES]
 COMPILED = [
     Case("fsdp2", uses="groups", options={"compile": True}),
+    Case("fsdp2", uses="groups", options={"compile": True, "offload": True}),
     Case(
         "zero3",
         uses="zero.Init groups checkpointing",

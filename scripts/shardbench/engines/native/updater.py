@@ -44,7 +44,7 @@ class Updater:
         settings, device = setup.settings, setup.device
         inner, dtype = torch_optimizer(copies, settings), DTYPES[settings.precision]
         optimizer = MasterOptimizer(inner, device, dtype, settings.clip, copies)
-        if settings.tuned and compiles(settings, device) and settings.offload_param == "none":
+        if settings.tuned and compiles(settings, device):
             optimizer.fuse(notes)
         return cls(optimizer, copies)
 

@@ -75,7 +75,7 @@ def fully_shard(
     # FSDP2 shards along the mesh's last dimension, and replicates along any before it.
     shard_group = mesh.get_group(mesh.ndim - 1)
     master_optimizer = MasterOptimizer(optimizer, device, dtype, clip, group=shard_group)
-    if compiled and not offload:
+    if compiled:
         master_optimizer.fuse(model_notes)
     follow_passes(model, master_optimizer, units)
     if hasattr(model, "generate") and model not in causal_lm.pretrained_models(model):
