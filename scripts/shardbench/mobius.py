@@ -73,6 +73,7 @@ class Mobius:
         if param_groups is not None:
             overrides = arguments.overrides(model, param_groups)
 
+        planning.avoid_fragmentation(self._device)
         batches = self._on_device(example)
         self._first_example = batches[0]
         optimizer = OPTIMIZERS[optimizer_state]("adamw", betas, eps, weight_decay)

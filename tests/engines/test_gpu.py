@@ -170,6 +170,17 @@ def test_a_profile_and_nvml_see_the_gpu(here):
     assert 0 < row["gpu_clock_mhz"] <= row["gpu_highest_clock_mhz"]
 
 
+def test_mobius_fits_a_deep_model_with_a_large_vocabulary_into_its_limit(here):
+    """Two copies of its logits in fp32 would fill the limit, as would two of each block's input."""
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 64, "max_position_embeddings": 2048}
+    model = data.hf_folder("llama", vocab_size=32_000, **sizes)
+    batch = {"seq_len": 2048, "micro_batch": 4, "accumulation": 1, "steps": 2}
+    row = launch(
+        engine="mobius", model=model, precision="bf16", device_memory_limit="2GiB", **batch
+    ).row
+    assert row["status"] == "ok", row["reason"]
+
+
 def test_the_memory_limit_binds(here):
     row = launch(device_memory_limit="32MiB", compile=False).row
     assert row["status"] == "out_of_memory"

@@ -13,6 +13,7 @@ import transformers
 from safetensors import safe_open
 
 from shardbench.checkpointing.direct.export import export
+from shardbench.engines.mobius import planning
 from shardbench.mobius import Mobius
 from shardbench.system import host
 from support import data, mobius, ranks
@@ -332,6 +333,14 @@ def test_a_change_that_the_plan_would_ignore_is_refused():
 def test_ranks_with_batches_of_their_own_are_refused():
     messages = ranks.call(tuning.refusal_of_own_batches, ranks=2)
     assert ["the ranks got different batches" in message for message in messages] == [True, True]
+
+
+def test_the_allocator_is_set_up_before_the_model_first_runs(monkeypatch):
+    model, events = tuning.model_of("llama"), []
+    monkeypatch.setattr(planning, "avoid_fragmentation", lambda _: events.append("allocator"))
+    model.register_forward_pre_hook(lambda *_: events.append("pass"))
+    Mobius(model, tuning.batches(0)).close()
+    assert events[:2] == ["allocator", "pass"]
 
 
 def test_a_model_too_large_for_the_host_is_refused_before_any_pass(monkeypatch):

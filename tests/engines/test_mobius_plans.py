@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from shardbench.engines.mobius import mapping, search
 from shardbench.engines.mobius.lookahead import plan_prefetches
+from shardbench.engines.mobius.planning import Layout
 from shardbench.engines.mobius.schedule import (
     Layer,
     Plan,
@@ -36,6 +37,13 @@ PROBLEMS = st.builds(
     st.floats(1, 50),
     st.booleans(),
 )
+
+
+def test_inputs_that_wait_on_the_host_count_at_their_pinned_size():
+    problem = Problem([layer()._replace(output=80)] * 5, 1, 3, 1000, 1.0, True)
+    for offloads, expected in ((True, [0, 3 * 128, 3 * 128, 0, 0]), (False, [0] * 5)):
+        layout = Layout(problem, Plan((1, 2, 3, 4), kept=2, offloads_inputs=offloads), [0], [], 0)
+        assert list(map(layout.offloaded_input_bytes, range(5))) == expected
 
 
 def brute_force(problem):

@@ -1,5 +1,7 @@
 """A forward pass that is more than a chain of blocks is refused, with the module's name."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -84,6 +86,20 @@ def test_each_end_has_only_the_weights_that_it_uses():
     whole = split_with(lambda m, a, b, x: m.scale * b(a(x)[0])[0])
     entry, *_, end = whole.layers
     assert (list(entry.named_weights()), list(end.named_weights())) == (["table.weight"], ["scale"])
+
+
+def test_the_trial_frees_each_blocks_output(monkeypatch):
+    outputs, alive = [], []
+
+    def forward(_, hidden):
+        alive.extend(output() is not None for output in outputs)
+        hidden = hidden + 1
+        outputs.append(weakref.ref(hidden.untyped_storage()))
+        return (hidden,)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    split_with(lambda _, a, b, x: b(a(x)[0])[0])
+    assert alive[0] is False
 
 
 def test_what_a_block_leaves_for_nobody_is_not_kept():

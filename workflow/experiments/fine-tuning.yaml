@@ -39,5 +39,5 @@ studies:
       micro_batch: 4
     include:
       - {model: qwen3-8b}
-      - {model: qwen3-14b, optimizer_state: compact}
-      - {model: qwen3-32b, lora_rank: 16}
+      - {model: qwen3-14b, optimizer_state: compact, global_batch: 16}
+      - {model: qwen3-32b, lora_rank: 16, global_batch: 8}

@@ -14,7 +14,10 @@ IGNORED = -100  # the label that torch and transformers leave out of the loss
 
 
 def _normalisers(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(-1)
+    # Asked here, since `torch.compiler.set_stance` can make a compiled function run as Python.
+    if torch.compiler.is_compiling():
+        return logits.float().logsumexp(-1)
+    return torch.cat([logits[rows].float().logsumexp(-1) for rows in _chunks(logits)])
 
 
 def _gradients(logits: Tensor, normalisers: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -37,10 +40,10 @@ class LeanLoss:
 
     def __init__(self, compiled: bool, notes: Notes, in_place: bool = False) -> None:
         self._in_place = in_place
-        self._normalisers: Callable[..., Tensor] = _normalisers
+        self.normalisers: Callable[[Tensor], Tensor] = _normalisers
         self._gradients: Callable[..., Any] = _gradients_in_place if in_place else _gradients
         if compiled:
-            self._normalisers = Compiled(self._normalisers, "loss", notes)
+            self.normalisers = Compiled(_normalisers, "loss", notes)
             self._gradients = Compiled(self._gradients, "loss", notes)
 
     def __call__(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -75,13 +78,8 @@ class LeanLoss:
             num_items_in_batch = num_items_in_batch.to(total.device)
         return total / num_items_in_batch
 
-    def normalisers(self, logits: Tensor) -> Tensor:
-        if self._is_fused(self._normalisers):
-            return self._normalisers(logits)
-        return torch.cat([self._normalisers(logits[rows]) for rows in _chunks(logits)])
-
     def gradients(self, logits: Tensor, *by_row: Tensor) -> Tensor:
-        if self._is_fused(self._gradients):
+        if isinstance(self._gradients, Compiled) and self._gradients.state == "whole":
             gradients: Tensor = self._gradients(logits, *by_row)
             return logits if self._in_place else gradients
         result = logits if self._in_place else torch.empty_like(logits)
@@ -89,10 +87,6 @@ class LeanLoss:
             of_chunk = [tensor[rows] for tensor in by_row]
             result[rows] = _gradients(logits[rows], *of_chunk)
         return result
-
-    @staticmethod
-    def _is_fused(kernel: Callable[..., Any]) -> bool:
-        return isinstance(kernel, Compiled) and kernel.state == "whole"
 
 
 def _chunks(logits: Tensor) -> list[slice]:

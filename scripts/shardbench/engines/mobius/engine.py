@@ -26,6 +26,7 @@ from shardbench.tuning import notes
 class MobiusEngine:
     def __init__(self, setup: Setup[MobiusSettings]) -> None:
         self._settings = settings = setup.settings
+        planning.avoid_fragmentation(setup.device)
         # Mobius recomputes whole stages, so the blocks must not recompute themselves too.
         plain = settings.model_copy(update={"recompute": False})
         self.network = model = factory.build_on_meta(plain, setup.device)

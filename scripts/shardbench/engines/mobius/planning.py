@@ -82,15 +82,27 @@ class Layout:
     def ranks_of(self, group: Group) -> list[int]:
         return sorted({self.rank_of(stage) for stage in self.stages_of(group)})
 
+    def offloaded_input_bytes(self, stage: int) -> int:
+        """The host memory of the stage's inputs. torch rounds pinned sizes up to a power of two."""
+        layers, numbers = self.problem.layers, self.stages[stage]
+        if not self.plan.offloads_inputs or stage == 0 or self.plan.keeps(numbers, len(layers)):
+            return 0
+        return self.problem.micro_batches << (layers[numbers.start - 1].output - 1).bit_length()
+
     def is_resident(self, group: Group) -> bool:
         return not group.is_tied and group.layers[0] < self.plan.resident
 
 
 def avoid_fragmentation(device: torch.device) -> None:
-    """A plan fills the device with tensors of many sizes, so it cannot afford gaps between them."""
+    """A plan fills the device with tensors of many sizes, so it cannot afford gaps between them.
+
+    Call this before anything is put on the device. An earlier segment keeps its fixed size, and one
+    small tensor in it, such as a library's workspace, holds all of it.
+    """
     configured = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
     if device.type == "cuda" and not configured:
         private_torch.use_expandable_segments()
+        torch.cuda.empty_cache()
 
 
 def _device_memory(device: torch.device, limit: int | None) -> float:

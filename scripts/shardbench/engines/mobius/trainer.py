@@ -81,7 +81,6 @@ class Trainer:
                 "unsupported", f"{len(layers)} layers are too few for {self.peers.count} ranks"
             )
         self.groups = groups = slabs.groups(layers, overrides or {})
-        planning.avoid_fragmentation(device)
 
         def measure() -> Profile | None:
             profiler = Profiler(values, dtype, device)
@@ -211,6 +210,7 @@ class Trainer:
             if stages:
                 held.append((group, stages))
         needed = sum(self._host_bytes(group, len(stages), dtype) for group, stages in held)
+        needed += sum(map(self.layout.offloaded_input_bytes, own_stages))
         planning.require_host_memory(needed, self.peers, self.groups, self.optimizer.is_compact)
 
         allocated = []

@@ -1,8 +1,9 @@
 """Splits a model, once a trial has shown that its layers compute what its forward pass does.
 
 The trial runs the whole model on random weights. Weights of one shape share their values, so it
-takes the memory of about one block and the embedding. Autograd shows what depends on what, and
-then each layer must give the values that the whole pass had at that point.
+takes the device memory of about one block, the embedding and the logits, however deep the model is.
+Autograd shows what depends on what, and then each layer must give the values that the whole pass
+had at that point.
 """
 
 from collections.abc import Iterable
@@ -69,7 +70,7 @@ class _Trial:
         self._random_state = replay.random_state(device)
         self._forwards = [block.forward for block in shell.blocks]
         self._by_shape: dict[torch.Size, Tensor] = {}
-        self._inputs: list[Tensor] = []  # each block's
+        self._inputs: list[Tensor] = []  # each block's, on the host
         self._output: Tensor | None = None  # of the block that ran last
         self._block_outputs: dict[Tensor, str] = {}  # autograd's leaves, and where each is from
         self.extra_outputs: list[int | None] = []
@@ -129,7 +130,7 @@ class _Trial:
             if source := self._weights.get(leaf) or self._block_outputs.get(leaf):
                 raise SplitError(name, f"beside the hidden states, it gets a value from {source}")
 
-        self._inputs.append(hidden.detach().clone())
+        self._inputs.append(hidden.detach().to("cpu", copy=True))
         with torch.no_grad(), replay.drawing_from(self._random_state):
             args, kwargs = call.with_first(hidden.detach().clone())
             output = self._forwards[number](*args, **kwargs)
@@ -146,9 +147,12 @@ class _Trial:
     def _marked(self, value: Any, source: str) -> Any:
         if not isinstance(value, Tensor):
             return value
-        leaf = value.detach().requires_grad_(value.is_floating_point())
+        marked = leaf = value.detach()
+        if value.is_floating_point():
+            leaf = value.new_zeros((), requires_grad=True)  # a scalar, as it outlives the value
+            marked = marked + leaf
         self._block_outputs[leaf] = source
-        return leaf.clone() if leaf.requires_grad else leaf  # the model may change it in place
+        return marked
 
     @torch.no_grad()
     def compare(self, whole: SplitModel) -> None:
@@ -161,7 +165,7 @@ class _Trial:
         names = [shell.name, *shell.names, shell.name]
         for number, layer in enumerate(whole.layers):
             buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
-            arguments = (values[number].clone(), *batch.arguments[number])
+            arguments = (values[number].to(self._device, copy=True), *batch.arguments[number])
             try:
                 with replay.drawing_from(self._random_state):
                     output = torch.func.functional_call(
@@ -173,7 +177,7 @@ class _Trial:
             # On a GPU, experts add their outputs in no fixed order, and 16 bits show that.
             is_block = 0 < number < len(whole.layers) - 1
             tolerance = 1e-2 if is_block and self._dtype != torch.float32 else 1e-5
-            if not _agree(output, values[number + 1], tolerance):
+            if not _agree(output, values[number + 1].to(self._device), tolerance):
                 cause = "its part gives other values alone than in the model's forward pass"
                 raise SplitError(names[number], cause)
 
