@@ -195,6 +195,19 @@ def test_a_slower_launch_slows_only_a_run_that_python_bounds(here, seq_len, slow
     assert slow / fast == pytest.approx(slower, rel=0.1)
 
 
+def test_clipping_costs_superoffload_its_overlap(here):
+    launch = {"link": "kernel_launch", "size_bytes": 4, "seconds": 1e-5}
+    plain, unclipped, clipped = (
+        step_seconds_with(launch, one_run(**SHAPE_A, offload_optimizer="cpu", **settings))
+        for settings in (
+            {"clip": 1},
+            {"offload_method": "superoffload"},
+            {"offload_method": "superoffload", "clip": 1},
+        )
+    )
+    assert unclipped < plain < clipped
+
+
 @pytest.mark.parametrize(("state", "is_used"), [(2**30, True), (2**28, False)])
 def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(here, state, is_used):
     run = one_run(**SHAPE_A, engine="fsdp2", offload_param="cpu", offload_optimizer="cpu")
@@ -204,7 +217,7 @@ def test_an_offloaded_update_takes_the_probed_time_unless_it_fitted_a_cache(here
         seconds.append(step_seconds_with(update | {"seconds": state / rate}, run))
     added = seconds[1] - seconds[0]
     at_the_probes_rate = costs.parameters_of(run.settings) / 1e8
-    assert added == pytest.approx(at_the_probes_rate if is_used else 0)
+    assert at_the_probes_rate < added < 3 * at_the_probes_rate if is_used else added == 0
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10*
 """Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
 _CPU_ADAM_RATE = 1.9e8
+_UNDONE_UPDATE_RATE = 3.3e7  # SuperOffload updates, undoes that and updates again; docs/figures.md
 _OFFLOADED_GRADIENT_BYTES = 10  # it is copied to be reduced, comes back up, and is cast to fp32
 _STOCK_ZERO3_MODULE_SECONDS = 3.8e-3 / 7  # its hooks, timed on a block of seven modules
 _COMPILED_BLOCK_SECONDS = 2.1e-3
@@ -197,15 +198,16 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def step_seconds(self, settings: DeepSpeedSettings, rates: Rates) -> float | None:
         is_stock_zero3 = settings.zero_stage == 3 and not settings.tuned
+        undoes_updates = settings.offload_method == "superoffload" and settings.clip > 0
         work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=1 / settings.ranks if settings.zero_stage else 1,
-            host_update_rate=_CPU_ADAM_RATE,
+            host_update_rate=_UNDONE_UPDATE_RATE if undoes_updates else _CPU_ADAM_RATE,
             module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             hides_network=settings.zero_stage == 3,
-            hides_host_update=settings.offload_method != "plain",
+            hides_host_update=settings.offload_method != "plain" and not undoes_updates,
         )
         return timing.step_seconds(settings, rates, work)
 

@@ -15,7 +15,7 @@ from shardbench.specs.work import Rates, Traffic, Work
 
 _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 _DTYPES["fp8"] = _DTYPES["bf16"]
-_UNFUSED_UPDATE_RATE = 1.2e8
+_FUSED_UPDATE_RATE, _UNFUSED_UPDATE_RATE = 2.2e8, 1.2e8  # on the host
 _COMPILED_BLOCK_SECONDS = 2.8e-3
 _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is being reduced
 
@@ -74,7 +74,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=layout.replicas / layout.ranks,
-            host_update_rate=timing.FUSED_ADAM_RATE if is_fused else _UNFUSED_UPDATE_RATE,
+            host_update_rate=_FUSED_UPDATE_RATE if is_fused else _UNFUSED_UPDATE_RATE,
             weight_share=1 / (layout.tensor * layout.pipeline),
             block_share=1 / layout.pipeline,
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
