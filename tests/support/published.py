@@ -73,10 +73,14 @@ def lora_and_fp8():
 
 
 def fine_tuning():
-    ours, stock = study("fine-tuning", "shape-b")
-    for run, ratio in ((ours, ""), (stock, speed_up(stock, ours))):
-        yield row(*speeds(run), gib(run["peak_host_bytes"]), ratio)
-    yield f"{ours['stalled_seconds']:.3f} s of each step"
+    exact, compact, *rivals = study("fine-tuning", "shape-b")
+    for run in (exact, compact, *rivals):
+        ratios = [speed_up(run, ours) if run in rivals else "" for ours in (exact, compact)]
+        yield row(*speeds(run), gib(run["peak_host_bytes"]), *ratios)
+    for run in (exact, compact):
+        yield f"{run['stalled_seconds']:.3f} s of each step"
+    for run in study("fine-tuning", "large"):
+        yield row(*speeds(run), gib(run["peak_host_bytes"]), f"{run['stalled_seconds']:.3f}")
 
 
 def tuning():
@@ -227,7 +231,8 @@ def headlines():
     stock, *tuned = study("hugging-face", "shape-q")
     ratios = [speed_up(stock, run) for run in tuned]
     ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
-    ratios.append(speed_up(*reversed(study("fine-tuning", "shape-b"))))
+    exact, _, offloaded, *_ = study("fine-tuning", "shape-b")
+    ratios += [speed_up(offloaded, exact), f"{study('fine-tuning', 'large')[0]['mfu']:.0%} MFU"]
     for part, writer in (
         ("asynchronous", "direct"),
         ("asynchronous", "dcp_async"),
