@@ -55,15 +55,17 @@ def test_the_lean_loss_is_the_plain_loss(monkeypatch, in_place, dtype):
     torch.testing.assert_close(*results, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
 
 
-def test_the_compiled_loss_takes_chunks_when_it_is_made_to_run_as_python(monkeypatch):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_compiled_loss_takes_chunks_when_it_is_made_to_run_as_python(monkeypatch, in_place):
+    logits = torch.randn(3, 17, 300).bfloat16().requires_grad_()
     monkeypatch.setattr(loss, "CHUNK_ELEMENTS", 300 * 7)
     with (
         torch.compiler.set_stance("force_eager"),
         torch.profiler.profile(record_shapes=True) as seen,
     ):
-        loss.LeanLoss(True, Notes())(torch.randn(3, 17, 300).bfloat16(), BATCH)
-    rows = {event.input_shapes[0][0] for event in seen.events() if event.name == "aten::logsumexp"}
-    assert rows == {7, 2}
+        loss.LeanLoss(True, Notes(), in_place)(logits.clone(), BATCH).backward()
+    for name in ("aten::logsumexp", "aten::exp"):
+        assert {event.input_shapes[0][0] for event in seen.events() if event.name == name} == {7, 2}
 
 
 def test_the_seed_decides_the_weights():

@@ -13,22 +13,38 @@ CHUNK_ELEMENTS = 1 << 24
 IGNORED = -100  # the label that torch and transformers leave out of the loss
 
 
+# The kernels ask for themselves whether they are being compiled, since a failure of the compiler or
+# `torch.compiler.set_stance` can make a compiled function run as Python.
 def _normalisers(logits: Tensor) -> Tensor:
-    # Asked here, since `torch.compiler.set_stance` can make a compiled function run as Python.
     if torch.compiler.is_compiling():
         return logits.float().logsumexp(-1)
     return torch.cat([logits[rows].float().logsumexp(-1) for rows in _chunks(logits)])
 
 
-def _gradients(logits: Tensor, normalisers: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def _of_rows(logits: Tensor, normalisers: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """The softmax minus the one-hot target, times the gradient of each row's loss."""
     is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
     probabilities = (logits.float() - normalisers[:, None]).exp()
     return ((probabilities - is_target.float()) * weights[:, None]).to(logits.dtype)
 
 
-def _gradients_in_place(logits: Tensor, *others: Tensor) -> None:
-    logits.copy_(_gradients(logits, *others))
+def _gradients(logits: Tensor, *by_row: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _of_rows(logits, *by_row)
+    return _write_chunks(torch.empty_like(logits), logits, *by_row)
+
+
+def _gradients_in_place(logits: Tensor, *by_row: Tensor) -> None:
+    if torch.compiler.is_compiling():
+        logits.copy_(_of_rows(logits, *by_row))
+    else:
+        _write_chunks(logits, logits, *by_row)
+
+
+def _write_chunks(result: Tensor, logits: Tensor, *by_row: Tensor) -> Tensor:
+    for rows in _chunks(logits):
+        result[rows] = _of_rows(logits[rows], *(tensor[rows] for tensor in by_row))
+    return result
 
 
 class LeanLoss:
@@ -79,14 +95,8 @@ class LeanLoss:
         return total / num_items_in_batch
 
     def gradients(self, logits: Tensor, *by_row: Tensor) -> Tensor:
-        if isinstance(self._gradients, Compiled) and self._gradients.state == "whole":
-            gradients: Tensor = self._gradients(logits, *by_row)
-            return logits if self._in_place else gradients
-        result = logits if self._in_place else torch.empty_like(logits)
-        for rows in _chunks(logits):
-            of_chunk = [tensor[rows] for tensor in by_row]
-            result[rows] = _gradients(logits[rows], *of_chunk)
-        return result
+        gradients: Tensor = self._gradients(logits, *by_row)
+        return logits if self._in_place else gradients
 
 
 def _chunks(logits: Tensor) -> list[slice]:
