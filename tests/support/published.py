@@ -83,6 +83,15 @@ def fine_tuning():
         yield row(*speeds(run), gib(run["peak_host_bytes"]), f"{run['stalled_seconds']:.3f}")
 
 
+def second_host():
+    names = ("exact", "compact", "stock", "tuned", "reflow", "superoffload")
+    runs = study("fine-tuning-second-host", "shape-b")
+    step = {name: f"{run['step_seconds']:.3f} s" for name, run in zip(names, runs, strict=True)}
+    yield "Mobius took {exact}, or {compact} with compact state".format(**step)
+    yield "Stock ZeRO-3 offload took {stock}, and Reflow {reflow}".format(**step)
+    yield "SuperOffload took {superoffload}".format(**step)
+
+
 def tuning():
     overheads = []
     for shape in "AB":
@@ -223,7 +232,7 @@ def prediction_errors():
 
 def lines():
     parts = (tuning, ceilings, engines, mobius, writers, storage_share, workloads, network)
-    parts += (hugging_face, lora_and_fp8, fine_tuning, prediction_errors)
+    parts += (hugging_face, lora_and_fp8, fine_tuning, second_host, prediction_errors)
     return [line for part in parts for line in part()]
 
 

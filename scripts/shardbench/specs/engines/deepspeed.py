@@ -35,7 +35,7 @@ SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10*
 """Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
 _CPU_ADAM_RATE = 1.9e8
-_UNDONE_UPDATE_RATE = 3.3e7  # SuperOffload updates, undoes that and updates again; docs/figures.md
+_UNDONE_UPDATE_RATE = 3.3e7  # SuperOffload updates, undoes that and updates again
 _OFFLOADED_GRADIENT_BYTES = 10  # it is copied to be reduced, comes back up, and is cast to fp32
 _STOCK_ZERO3_MODULE_SECONDS = 3.8e-3 / 7  # its hooks, timed on a block of seven modules
 _COMPILED_BLOCK_SECONDS = 2.1e-3
