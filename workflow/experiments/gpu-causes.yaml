@@ -17,3 +17,5 @@ studies:
     set: {tuned: false, micro_batch: 2, accumulation: 4}
   host-optimizer:
     set: {offload_optimizer: cpu, micro_batch: 8}
+  ceilings:
+    job: probe
