@@ -32,7 +32,7 @@ class Case:
     """Changes to the model's configuration."""
     uses: str = ""
     """Any of: groups frozen masks lengths checkpointing reentrant evaluation zero.Init sgd
-    staged lora reloaded graph_break."""
+    staged lora reloaded graph_break late_offload."""
     zero: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     """Further arguments of `initialize` or `fully_shard`."""
@@ -138,12 +138,35 @@ def start_zero3(case, initialize=tuned.initialize):
         config=ds_config(case),
         **case.options,
     )
+    if case.has("late_offload"):
+        delay_offload(engine)
 
     def backward(loss):
         engine.backward(loss)
         engine.step()
 
     return engine, backward, lambda: None
+
+
+def delay_offload(engine):
+    """The copies to the host start only after a replay has reused the gradients' memory."""
+    offload, computed = engine.optimizer.partition_grads, {}
+
+    def after_a_pause(parameters, pieces):
+        torch.cuda._sleep(100_000_000)  # cycles, on the stream of the copies
+        return offload(parameters, pieces)
+
+    def after_overwriting(parameters, pieces):  # a CPU has neither streams nor replays
+        for parameter in parameters:
+            computed.pop(parameter).fill_(torch.nan)
+        return offload(parameters, pieces)
+
+    if device().type == "cuda":
+        engine.optimizer.partition_grads = after_a_pause
+        return
+    for parameter in engine.module.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: computed.update({p: p.grad}))
+    engine.optimizer.partition_grads = after_overwriting
 
 
 def start_fsdp2(case):

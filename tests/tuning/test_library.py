@@ -67,6 +67,11 @@ def test_bf16_follows_fp32(results, case):
     check(results, case, tolerance=0.02)
 
 
+def test_a_lone_rank_offloads_gradients_whose_memory_is_reused_meanwhile():
+    case = Case("zero3", uses="late_offload", zero={"offload_optimizer": ON_HOST})
+    assert check(run([case], count=1), case) == {}
+
+
 @pytest.mark.needs("compiler")
 def test_compiled_blocks_loss_and_update_change_nothing():
     results = run([*COMPILED, IN_PIECES])

@@ -7,6 +7,7 @@ from support.own_loop import DROPOUT, KEEPS_NOTHING, Case
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
 DEEP = {"num_hidden_layers": 17, "head_dim": 16}
+OFFLOADED = {"offload_optimizer": {"device": "cpu"}}
 # The ranks, the case, and the parts that cannot be tuned.
 CASES = [
     (1, Case("zero3", model=DEEP, uses="groups evaluation"), []),
@@ -14,11 +15,9 @@ CASES = [
     (3, Case("zero3", "gemma2", uses="groups masks"), []),
     (1, Case("zero3", "gpt2", model=DROPOUT), []),
     (1, Case("zero3", uses="lengths masks"), ["CUDA graphs"]),
-    (
-        2,
-        Case("zero3", uses="checkpointing", zero={"offload_optimizer": {"device": "cpu"}}),
-        ["CUDA graphs"],
-    ),
+    (2, Case("zero3", uses="checkpointing", zero=OFFLOADED), ["CUDA graphs"]),
+    (1, Case("zero3", model=DEEP, uses="late_offload", zero=OFFLOADED), []),
+    (2, Case("zero3", model=DEEP, uses="late_offload", zero=OFFLOADED), []),
     (2, Case("fsdp2", model=DEEP, uses="groups evaluation"), []),
     (1, Case("fsdp2", "gemma2", uses="frozen masks"), []),
     (2, Case("fsdp2", uses="checkpointing"), ["CUDA graphs"]),

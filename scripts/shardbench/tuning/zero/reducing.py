@@ -42,6 +42,10 @@ class Reducer:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             gradient = parameter.new_zeros(parameter.ds_numel)
+        elif self._ranks == 1 and self._zero.offload_optimizer:
+            # Another stream copies it to the host. If it is the output of a CUDA graph, the next
+            # replay overwrites it without waiting for that. Several ranks pack a copy anyway.
+            gradient = gradient.clone()
         flat: Tensor = gradient.reshape(-1)
         return flat
 
