@@ -42,6 +42,13 @@ def test_a_loss_that_is_not_finite_is_diverged_and_keeps_its_steps(here):
     assert result.table("steps")["loss"].notna().tolist() == [True, True, False, False]
 
 
+@pytest.mark.parametrize(("precision", "remedy"), [("fp16", "scale_power"), ("bf16", "lower lr")])
+def test_a_run_whose_gradients_always_overflow_is_diverged(here, precision, remedy):
+    row = measure(precision=precision, before=hooks.overflow_gradients).row
+    assert (row["status"], row["step_seconds"]) == ("diverged", None)
+    assert row["reason"].endswith(remedy)
+
+
 def test_one_rank_out_of_memory_names_the_run(here):
     row = measure(ranks_per_node=2, before=hooks.exhaust_memory).row
     assert row["status"] == "out_of_memory"

@@ -183,6 +183,18 @@ def exhaust_memory(_phase):
         _wrap(_engine(), "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
 
 
+def overflow_gradients(_phase):
+    from shardbench.models.network import Head
+
+    def head(original, *args):
+        loss = original(*args)
+        loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    allow_fp16(_phase)
+    _wrap(Head, "forward", head)
+
+
 def allow_fp16(_phase):
     """DeepSpeed refuses fp16 on CPUs that only emulate it, which is good enough for a test."""
     from deepspeed.accelerator import get_accelerator

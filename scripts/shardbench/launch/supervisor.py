@@ -28,11 +28,6 @@ from shardbench.system.errors import RunError
 from shardbench.system.files import write_text
 from shardbench.system.variables import SIGTERM_IS_A_WARNING
 
-_EVERY_STEP_OVERFLOWED = {
-    "status": "diverged",
-    "reason": "the gradients overflowed in every step after warm-up, so no update was timed. "
-    "Raise steps, or lower deepspeed.fp16.initial_scale_power",
-}
 _EVERY_STEP_WAS_WARMUP = {
     "status": "failed",
     "reason": "with its restarts, every step was one of warm-up",
@@ -98,9 +93,17 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     row |= summary.hfu_with_engine_recompute(run.settings, row)
     row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
-        row |= _EVERY_STEP_OVERFLOWED if row["skipped_steps"] else _EVERY_STEP_WAS_WARMUP
+        row |= _every_step_overflowed(run) if row["skipped_steps"] else _EVERY_STEP_WAS_WARMUP
     if row.get("shared_device"):  # ranks that share a GPU do not show the speed of several
         row |= dict.fromkeys(SPEEDS)
+
+
+def _every_step_overflowed(run: Run) -> dict[str, str]:
+    remedy = "Try a lower lr"
+    if run.settings.precision == "fp16":  # which alone scales its loss, and starts too high
+        remedy = "Raise steps, or lower deepspeed.fp16.initial_scale_power"
+    reason = "the gradients overflowed in every step after warm-up, so no update was timed"
+    return {"status": "diverged", "reason": f"{reason}. {remedy}"}
 
 
 def _clear(folder: RunFolder, run: Run) -> None:
