@@ -17,5 +17,8 @@ studies:
     set: {tuned: false, micro_batch: 2, accumulation: 4}
   host-optimizer:
     set: {offload_optimizer: cpu, micro_batch: 8}
+  # The first study with the setting that its finding suggests. It also times our instruments.
+  cured:
+    set: {micro_batch: 2, accumulation: 4, overhead_steps: 10}
   ceilings:
     job: probe
