@@ -118,6 +118,13 @@ def test_the_attention_kernel_that_ran_is_recorded(family, attention, ran):
     assert (row["status"], row["attention_kernel"]) == ("ok", ran), row["reason"]
 
 
+@pytest.mark.needs("compiler")
+def test_compiled_blocks_do_not_inherit_the_attention_kernel_of_an_earlier_run():
+    for attention, ran in (("math", "math"), ("auto", "flash")):
+        row = measure(engine="fsdp2", tuned=False, compile=True, attention=attention, steps=2).row
+        assert (row["status"], row["attention_kernel"]) == ("ok", ran), row["reason"]
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"attention": "cudnn"}, {"precision": "fp8"}, {"attention": "flash", "model": "hf:bloom"}],

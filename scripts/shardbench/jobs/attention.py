@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch.compiler.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.engines.protocol import Engine
@@ -27,6 +28,9 @@ REFUSALS = ("no available kernel", "no viable backend")
 
 
 def only_the_chosen_kernel(settings: Settings) -> AbstractContextManager[object]:
+    # The compiler's cache on disk ignores which kernels are allowed. Without a tag, a run would get
+    # the kernel of whichever run compiled the same block first.
+    torch.compiler.config.cache_key_tag += f"attention={settings.attention}"
     if settings.attention not in SDPA_BACKENDS:
         return nullcontext()
     return sdpa_kernel(getattr(SDPBackend, SDPA_BACKENDS[settings.attention]))
