@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     """How many times as fast the step would be without the cause."""
 
     def __str__(self) -> str:
-        gain = f"The most that it could gain is about {self.gain:.2f}x"
+        gain = f"The most that removing this cause could gain is about {self.gain:.2f}x"
         return f"{self.cause}: {self.evidence}. Try {self.remedy}. {gain}"
 
 
