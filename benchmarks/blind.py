@@ -21,9 +21,8 @@ MEASURED = {"predicted_step_seconds": "step_seconds", "predicted_device_bytes": 
 def predict():
     plan = ["shardbench", "plan", ROOT / "workflow/experiments/blind.yaml", "--probes", PROBES]
     runs = json.loads(subprocess.check_output([*plan, "--json"]))
-    kept = {
-        run["run_id"]: {key: run[key] for key in ("model", "engine", *MEASURED)} for run in runs
-    }
+    keys = ("model", "engine", *MEASURED)
+    kept = {run["run_id"]: {key: run[key] for key in keys} for run in runs if run["job"] == "train"}
     PREDICTIONS.write_text(json.dumps(kept, indent=2) + "\n")
 
 

@@ -1,5 +1,7 @@
 """Predictions for models of transformers, from the trace of their blocks."""
 
+from statistics import median
+
 import pytest
 
 from shardbench.advice import calibration, forecast
@@ -127,6 +129,26 @@ def test_the_stored_h200_runs_are_predicted_from_another_h200s_probe(report, stu
         if not memory.replays_blocks(settings, rates.machine):  # those rows lack the graphs' pool
             size = footprint.device_bytes(settings, rates.machine)
             assert size == pytest.approx(run["peak_device_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize("probed", ["writers", "blind"])
+def test_the_runs_of_the_blind_test_are_still_predicted_within_its_limits(probed):
+    probes = forecast.probes_in([ROOT / "results/reference" / probed])
+    times, sizes = [], []
+    for run in published.blind_runs():
+        model = f"hf:{ROOT / run['model'].removeprefix('hf:')}"
+        shape = one_run(model=model, seq_len=run["seq_len"]).settings.model
+        settings = catalog.from_columns(run).model_copy(update={"model": shape})
+        rates = forecast.Forecast(Predictions(), probes).rates(settings)
+        seconds = calibration.formula_seconds(settings, rates)
+        size = footprint.device_bytes(settings, rates.machine)
+        times.append(abs(seconds / run["step_seconds"] - 1))
+        sizes.append(abs(size / run["peak_device_bytes"] - 1))
+    assert median(times) < 0.1
+    assert max(times) < 0.25
+    assert median(sizes) < 0.05
+    assert max(sizes) < 0.1
+    assert published.median_and_worst(times) in (ROOT / "docs/figures.md").read_text()
 
 
 def test_stock_zero3_pays_for_each_module_of_a_block():

@@ -1,11 +1,13 @@
 """The figures that the manual gives, as they follow from results/reference/."""
 
+import json
 from functools import cache
 from statistics import median
 
 from shardbench.advice import forecast
 from shardbench.analysis import ceilings as limits
-from shardbench.analysis import rows, tables
+from shardbench.analysis import diagnosis, rows, tables
+from shardbench.analysis.cells import cells
 from shardbench.report.figures import predictions
 from shardbench.specs import timing
 from shardbench.specs.engines import ENGINES
@@ -230,9 +232,51 @@ def prediction_errors():
         yield row(*texts)
 
 
+def gpu_causes():
+    found = reference("gpu-causes")
+    for part in ("python", "host-optimizer", "cured"):
+        (run,) = study("gpu-causes", part)
+        (cell,) = cells([run])
+        first = diagnosis.of_cell(cell, found)[0]
+        cause = first.cause[0].lower() + first.cause[1:]
+        share, efficiency = f"{1 - 1 / first.gain:.0%}", f"{run['tokens_per_joule']:.1f}"
+        yield row(STEP.format(**run), efficiency, cause, share)
+    yield f"{run['measuring_overhead']:+.1%} for tuned ZeRO-3 at Shape Q"
+
+
+def blind_runs():
+    return [run for run in reference("blind").runs if run["job"] == "train"]
+
+
+def blind_errors():
+    """Of the step times, and of the peak memory."""
+    predicted = json.loads((ROOT / "benchmarks/blind_predictions.json").read_text())
+    times, sizes = [], []
+    for run in blind_runs():
+        own = predicted[run["run_id"]]
+        times.append(own["predicted_step_seconds"] / run["step_seconds"] - 1)
+        sizes.append(own["predicted_device_bytes"] / run["peak_device_bytes"] - 1)
+    return times, sizes
+
+
+def blind():
+    times, sizes = blind_errors()
+    for run, time, size in zip(blind_runs(), times, sizes, strict=True):
+        seconds, peak = f"{run['step_seconds']:.3f}", gib(run["peak_device_bytes"])
+        yield row(seconds, f"{time:+.1%}", peak, f"{size:+.1%}")
+    yield f"step time within {median_and_worst(times)}"
+    yield f"GPU memory within {median_and_worst(sizes)}"
+
+
+def median_and_worst(errors):
+    sizes = [abs(error) for error in errors]
+    return f"{median(sizes):.1%} at the median and {max(sizes):.1%} at worst"
+
+
 def lines():
     parts = (tuning, ceilings, engines, mobius, writers, storage_share, workloads, network)
     parts += (hugging_face, lora_and_fp8, fine_tuning, second_host, prediction_errors)
+    parts += (gpu_causes, blind)
     return [line for part in parts for line in part()]
 
 
@@ -249,4 +293,6 @@ def headlines():
     ):
         save = saves(part, writer)[1]
         ratios += [f"{save['durable_seconds']:.1f} s", f"{save['cost_seconds']:.2f} s"]
+    times, sizes = ([abs(error) for error in errors] for errors in blind_errors())
+    ratios += [f"{error:.1%}" for error in (median(times), max(times), max(sizes))]
     return ratios

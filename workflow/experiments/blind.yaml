@@ -30,3 +30,5 @@ studies:
       - {micro_batch: 2, accumulation: 4}
       - {engine: fsdp2, tuned: false, micro_batch: 4, accumulation: 2}
       - {engine: mobius, device_memory_limit: 12GiB, global_batch: 16}
+  ceilings:
+    job: probe

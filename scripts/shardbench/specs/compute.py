@@ -31,7 +31,7 @@ _OPERATOR_SECONDS = 2.4e-5  # for each further operator and its backward pass
 _ADAPTER_OPERATORS = 6
 _ADAPTER_MODULES = 0.4  # three more, but the frozen layer beside them has no gradient to hook
 _LAUNCHING = 2.05  # times that, with a GPU's kernels to launch
-_USUAL_LAUNCH_SECONDS = 1e-5  # what the probe finds on the host that these were fitted on
+_USUAL_LAUNCH_SECONDS = 1e-5  # as probed on an H200's host, in results/reference/writers
 _EVENNESS = 8
 """A GPU computes while Python launches the next kernels, but each has stretches in which it is the
 slower one. So their times are joined by this norm, which is 9% above their maximum at most."""
