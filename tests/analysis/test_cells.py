@@ -72,3 +72,17 @@ def test_a_ceiling_comes_from_the_probes_of_the_runs_own_platform():
 
     measured = tables.read(made_up("studies: {a: , b: {job: probe, repeats: 3}}", outcome, noise=0))
     assert ceilings.copy(measured, measured.runs[0], "host_to_device") == 1e10
+
+
+@pytest.mark.parametrize(
+    ("second", "label"),
+    [
+        ("engine: fsdp2, seq_len: 32", "fsdp2, seq_len=32"),
+        ("engine: fsdp2, accumulation: 2", "fsdp2, global_batch=4"),
+        ("micro_batch: 4", "micro_batch=4"),
+    ],
+)
+def test_a_label_shows_that_the_steps_differ_in_size(second, label):
+    study = f"{{set: {{seq_len: 16, micro_batch: 2}}, include: [{{}}, {{{second}}}]}}"
+    runs = tables.read(made_up(f"studies: {{a: {study}}}")).runs
+    assert cells(runs)[1].label == label

@@ -9,6 +9,7 @@ from shardbench.records.staleness import LIBRARIES
 from shardbench.runs.catalog import SETTINGS
 
 _SWITCHES = ("tuned", "recompute")
+_BATCH_FACTORS = ("micro_batch", "accumulation", "nodes", "ranks_per_node")
 _OFFLOADS = ("offload_param", "offload_optimizer")
 # A dotted name, such as `model.layers`, is a part of another setting.
 _DERIVED = {name for name, entry in SETTINGS.items() if entry.setting.follows_others or "." in name}
@@ -51,12 +52,17 @@ def _must_be_named(rows: Sequence[Mapping[str, object]], name: str) -> bool:
 
 
 def worth_naming(rows: Sequence[Mapping[str, object]]) -> list[str]:
-    """The columns that distinguish the rows, and the switches that vary."""
+    """The columns that distinguish the rows, and the switches and sizes of a step that vary."""
     # `recompute` often varies with the micro-batch. Hiding it here gets both of them named.
     named = distinguishing([{**row, "recompute": None} for row in rows])
-    for switch in _SWITCHES:
-        if len({row.get(switch) for row in rows}) > 1:
-            named.append(switch)
+    for name in (*_SWITCHES, "seq_len"):
+        if len({row.get(name) for row in rows}) > 1:
+            named.append(name)
+    # The global batch needs no words if it follows from those of its factors that are named.
+    factors = [name for name in _BATCH_FACTORS if name in named]
+    with_the_batch = [*factors, "global_batch"] if "global_batch" in rows[0] else factors
+    if count_distinct(rows, with_the_batch) > count_distinct(rows, factors):
+        named.append("global_batch")
     return [name for name in rows[0] if name in named]
 
 
