@@ -132,6 +132,8 @@ def test_a_run_that_is_predicted_not_to_fit_is_marked_and_not_skipped(here):
     assert fits[-1] == ""
     assert re.fullmatch(r"probably does not fit: 8\d.\d GiB on a GPU of 79.2 GiB", too_large[-1])
     assert not any(entry["cannot_fit"] for entry in entries.values())
+    *_, last = listing.summary(plan, entries, on_an_h100())
+    assert last.startswith("1 run(s) probably do not fit")
 
 
 def test_clipping_makes_mobius_wait_for_the_host(here):
@@ -164,6 +166,19 @@ def test_measured_runs_correct_those_of_their_kind_and_give_an_interval(here, de
     low, seconds, high, runs = estimate(corrected, engine="fsdp2")
     assert [None, seconds, None, runs] == estimate(plain, engine="fsdp2")
     assert low < seconds < 2.9 < high
+
+
+def test_a_run_that_is_almost_the_same_outweighs_distant_ones(here):
+    corrected = forecast.from_reports(Predictions(), [ROOT / "results/reference/zero3-tuning"])
+    for measured in published.study("zero3-tuning", "shape-a"):
+        run = one_run(**SHAPE_A, micro_batch=8, accumulation=3, tuned=measured["tuned"])
+        seconds = corrected.of(run)["predicted_step_seconds"]
+        assert seconds == pytest.approx(3 / 4 * measured["step_seconds"], rel=0.04)
+
+
+def test_runs_of_a_hugging_face_model_without_their_folders_get_a_note(here, capsys):
+    forecast.from_reports(Predictions(), [ROOT / "results/reference/gpu-causes"])
+    assert "3 run(s) of hf: or py: models" in capsys.readouterr().err
 
 
 def test_runs_on_other_hardware_correct_nothing(here):

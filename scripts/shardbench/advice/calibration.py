@@ -1,11 +1,12 @@
 """Corrects predicted step times by how far off they were for runs that have been measured."""
 
 import math
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from shardbench.analysis import rows, tables
@@ -66,9 +67,18 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
             if is_sound and run["step_seconds"]:
                 found[run["run_id"], run["started_at"]] = run["started_at"] or "", run, report
     measured = []
+    unusable: Counter[Path] = Counter()
     for _, run, report in sorted(found.values(), key=itemgetter(0))[-_MOST_RUNS:]:
         if settings := _settings_of(run, report):
             measured.append(Measured(settings, hardware([run]), run["step_seconds"]))
+        else:
+            unusable[report] += 1
+    for report, count in unusable.items():
+        print(
+            f"note: {count:,} run(s) of hf: or py: models in {report} correct no prediction. "
+            "That needs their settings.json too, so keep results/runs beside results/reports",
+            file=sys.stderr,
+        )
     return measured
 
 
@@ -120,11 +130,14 @@ class Calibration:
         size = _size(settings)
         by_distance = sorted((math.dist(size, error.size), error.ratio) for error in similar)
         ratios = [ratio for distance, ratio in by_distance if distance < _SAME_SIZE]
-        possible = ratios
-        if not ratios:  # at another size, the formula may be right after all
-            ratios = [ratio for _, ratio in by_distance[:_NEAREST]]
-            possible = [1, *(error.ratio for error in similar)]
-        return Estimate(seconds * median(ratios), *_interval(seconds, possible), len(ratios))
+        if ratios:
+            return Estimate(seconds * median(ratios), *_interval(seconds, ratios), len(ratios))
+
+        nearest = by_distance[:_NEAREST]
+        # The weights keep distant runs from outvoting one that is almost the same.
+        factor = fmean([ratio for _, ratio in nearest], [distance**-2 for distance, _ in nearest])
+        possible = [1, *(error.ratio for error in similar)]  # here the formula may be right
+        return Estimate(seconds * factor, *_interval(seconds, possible), len(nearest))
 
 
 def _interval(seconds: float, ratios: Sequence[float]) -> tuple[float, float]:

@@ -143,3 +143,5 @@ def summary(plan: Plan, by_run: dict[str, Entry], forecast: Forecast) -> Iterato
         yield f"{too_large:,} run(s) cannot fit, and will be skipped."
     elif too_large:
         yield f"{too_large:,} run(s) cannot fit. `predictions: {{skip: true}}` skips them."
+    if doubtful := sum(bool(entry["predicted_excess"]) for entry in runnable):
+        yield f"{doubtful:,} run(s) probably do not fit, and will be tried."
