@@ -36,7 +36,8 @@ def score(report):
             if run["status"] != "ok":
                 sys.exit(f"{run_id} is {run['status']}, and every run counts")
             errors.append(predicted[key] / run[column] - 1)
-            print(f"{run_id} {run['model']}, {run['engine']}: {errors[-1]:+.1%}")
+            name = f"{run_id} {run['model']}, {run['engine']}"
+            print(f"{name}: measured {run[column]:.4g}, error {errors[-1]:+.1%}")
         sizes = list(map(abs, errors))
         print(f"RESULT {column}: {median(sizes):.1%} at the median, {max(sizes):.1%} at worst")
 

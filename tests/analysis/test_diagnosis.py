@@ -99,6 +99,16 @@ def test_of_the_stored_runs_only_the_offloaded_ones_have_a_finding():
     assert causes == {"none": set(), "cpu": {"Bound by the host's optimizer"}}
 
 
+@pytest.mark.parametrize(
+    ("study", "cause"),
+    [("python", "Bound by Python"), ("host-optimizer", "Bound by the host's optimizer")],
+)
+def test_the_causes_that_were_planted_on_a_gpu_are_named_first(study, cause):
+    results = tables.read(ROOT / "results/reference/gpu-causes")
+    (cell,) = cells(results.studies()[study])
+    assert diagnosis.of_cell(cell, results)[0].cause == cause
+
+
 def probed(nodes, pair_rate=lambda a, b: 1e10, matmul_seconds=lambda rank: 1.0, **columns):
     """A probe with one rank on each node. Every other sample is disturbed."""
     places = [f"n{rank} GPU 0000:17:00.0" for rank in range(nodes)]

@@ -46,7 +46,7 @@ def overall(runs: list[Row]) -> Iterator[str]:
 
 def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
     """What is wrong with the cluster, and then why runs are slow, by the gain."""
-    found, unprofiled = [], 0
+    found, unprofiled = [], []
     seen = set()  # a run may be in several studies
     for study, cells in studies.items():
         for cell in cells:
@@ -55,13 +55,15 @@ def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
             seen.add(run_key(cell.example))
             findings = diagnosis.of_cell(cell, tables)
             found += [(finding.gain, f"{study}, {cell.label}. {finding}") for finding in findings]
-            unprofiled += not findings and diagnosis.wants_a_profile(cell)
+            if not findings and diagnosis.wants_a_profile(cell):
+                unprofiled.append(f"{study}, {cell.label}")
     found.sort(key=itemgetter(0), reverse=True)
     lines = [*diagnosis.of_clusters(tables), *(text for _, text in found[:_MAX_CAUSES])]
     if len(found) > _MAX_CAUSES:
         lines.append(f"{len(found) - _MAX_CAUSES:,} smaller one(s) are left out")
     if unprofiled:
-        lines.append(f"{unprofiled:,} configuration(s) use little of the GPU. {diagnosis.HINT}")
+        count = f"{len(unprofiled):,} configuration(s) use little of the GPU"
+        lines.append(f"{count}, such as {unprofiled[0]}. {diagnosis.HINT}")
     return lines
 
 

@@ -11,6 +11,10 @@ from shardbench.report.charts.waterfall import Level, Waterfall
 
 _MOST_CHARTS = 12
 _PRODUCTS = ("matmul_seconds", "attention_seconds")
+_NOTE = (
+    "A label gives the part's time, and its share of the step. Compare those: "
+    "the same time makes a shorter bar further down"
+)
 
 
 def waterfalls(cells: list[Cell], tables: Tables) -> dict[str, Chart]:
@@ -23,7 +27,7 @@ def waterfalls(cells: list[Cell], tables: Tables) -> dict[str, Chart]:
                 cells=[cell],
                 levels=_levels(cell, tables),
                 axis="tokens/s",
-                note=f"{cell.label}. A label gives the part's time, and its share of the step",
+                note=f"{cell.label}. {_NOTE}" if len(cells) > 1 else _NOTE,
             )
     return charts
 
