@@ -60,7 +60,7 @@ def test_a_hugging_face_models_gathered_weights_are_no_activations(here, describ
     ids=["moments come after the recording", "few moments", "no graphs", "recorded late"],
 )
 def test_the_peak_includes_the_pool_of_cuda_graphs(
-    monkeypatch, in_warmup, later, in_graphs, expected
+    here, monkeypatch, in_warmup, later, in_graphs, expected
 ):
     segments = [
         {"segment_pool_id": (0, 0), "total_size": 35, "allocated_size": 10},

@@ -18,6 +18,8 @@ TINY = {
 
 def write(text, name="experiment.yaml"):
     path = Path(name)
+    # A user may keep an experiment of that name in the checkout.
+    assert path.resolve().parent != ROOT.resolve(), "this test needs the fixture `here`"
     path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
     return path
 
