@@ -117,20 +117,28 @@ def train(stage, lora, output_dir, kill=None):
 
         def on_step_end(self, args, state, control, **_):
             if kill is not None and state.is_world_process_zero:
-                _arm(random.Random(kill), state.global_step)
+                _arm(made, random.Random(kill))
 
     made.add_callback(Watcher())
     last = get_last_checkpoint(output_dir) if Path(output_dir).is_dir() else None
     made.train(resume_from_checkpoint=last)
-    if kill is not None:
-        time.sleep(60)
     return first_steps[0] if first_steps else STEPS, losses(made)
 
 
-def _arm(draw, step):
-    """From the second save on, so that there is a checkpoint to lose."""
-    if step != draw.choice([4, 6]):
+def train_on_a_slow_disk(*arguments):
+    """Each save is still being written when training comes to the next."""
+    write = os.fsync
+    os.fsync = lambda file: (time.sleep(0.3), write(file))[1]
+    return train(*arguments)
+
+
+def _arm(made, draw):
+    """After the first save, so that there is a checkpoint to lose, and before the last."""
+    if made.state.global_step == STEPS:
+        time.sleep(60)  # until the timer fires
+    if made.state.global_step != draw.choice([4, 6]):
         return
+    made.wait_for_checkpoint()  # or the kill could fall in the save before, which may be the first
     if draw.random() < 0.75:
         toy.die_at_call(draw.randrange(30))
     else:

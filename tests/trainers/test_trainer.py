@@ -87,8 +87,8 @@ def test_a_save_of_only_the_model_leaves_nothing_of_an_earlier_runs():
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_kill_in_a_save_leaves_a_checkpoint_that_gives_the_undisturbed_losses(lora):
     ((_, expected),) = ranks.call(own_trainer.train, 3, lora, "undisturbed")
-    for seed in (lora, 2 + lora):
-        ranks.call(own_trainer.train, 3, lora, f"{seed}", seed, exits=[-9])
+    for seed, train in ((lora, own_trainer.train), (2 + lora, own_trainer.train_on_a_slow_disk)):
+        ranks.call(train, 3, lora, f"{seed}", seed, exits=[-9])
         ((first, losses),) = ranks.call(own_trainer.train, 3, lora, f"{seed}")
         assert (first >= 2, losses, folders(f"{seed}")) == (True, expected, ["checkpoint-8"])
 
