@@ -171,6 +171,14 @@ def logits(network):
         return network(rows(1)[0]["input_ids"][None]).logits
 
 
+def train_to_the_end(stage, resume, changes):
+    """Returns the last step and the logits. The rate is constant, so every step shows in them."""
+    made = build(stage, lr_scheduler_type="constant", **changes)
+    return made.train(resume_from_checkpoint=resume).global_step, logits(
+        made.model_wrapped
+    ).tolist()
+
+
 def keep_the_best_and_save_it(stage, lora, family):
     """Returns the logits of the best, which is that of step 4."""
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}

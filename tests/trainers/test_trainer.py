@@ -94,6 +94,20 @@ def test_a_kill_in_a_save_leaves_a_checkpoint_that_gives_the_undisturbed_losses(
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("stage", "count", "length"),
+    [(3, 2, {"max_steps": 8}), (None, 1, {"max_steps": -1, "num_train_epochs": 1.5})],
+)
+def test_a_finished_run_that_is_resumed_goes_on_only_if_it_is_made_longer(stage, count, length):
+    def train(resume, changes):
+        return ranks.call(own_trainer.train_to_the_end, stage, resume, changes, ranks=count)[0]
+
+    finished = train(False, length)
+    assert (train(True, length), folders()) == (finished, ["checkpoint-8"])
+    assert (train(True, {"max_steps": 9})[0], folders()) == (9, ["checkpoint-9"])
+
+
+@pytest.mark.ranks
 def test_the_stock_trainer_with_an_attached_engine_loses_nothing_to_its_rotation():
     (expected,) = ranks.call(own_trainer.with_the_stock_trainer, 3, False)
     ranks.call(own_trainer.stock_trainer_with_attach, 4, exits=[-9])

@@ -1,6 +1,7 @@
 """The private methods of transformers' Trainer that we override, under names of our own.
 
-Its callbacks cannot change how a checkpoint is written, or when an old one is deleted.
+Its callbacks cannot change how a checkpoint is written or when an old one is deleted, and cannot
+stop it before a step.
 """
 
 from collections.abc import Callable
@@ -32,6 +33,14 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
     def wait_for_checkpoint(self) -> None:
         """Called before Trainer loads the best checkpoint and deletes the others."""
         raise NotImplementedError
+
+    def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        """Trainer looks at `max_steps` only after a step, so a run that is resumed from its last
+        checkpoint would take one too many."""
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*arguments, **keywords)
+        else:
+            self.control.should_training_stop = True
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
