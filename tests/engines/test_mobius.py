@@ -17,6 +17,9 @@ pytestmark = pytest.mark.usefixtures("here")
 TIGHT = {"engine": "mobius", "device_memory_limit": "1MiB", "micro_batch": 1, "global_batch": 6}
 DEEP = {"model": {"layers": 10, "hidden": 48, "heads": 2}}
 CLIPPED = {"optimizer": "sgd", "lr": 0.1, "clip": 0.5}  # Adam would hide a wrong norm
+# SGD has no state, so three devices could hold most of DEEP. Of this model no plan holds half,
+# whatever times the layers' profile gives.
+WIDER = {"model": DEEP["model"] | {"hidden": 60}}
 
 
 def plan_of(result):
@@ -25,7 +28,9 @@ def plan_of(result):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.parametrize("options", [{"schedule": "one_cycle"}, CLIPPED], ids=["adamw", "clipped"])
+@pytest.mark.parametrize(
+    "options", [{"schedule": "one_cycle"}, CLIPPED | WIDER], ids=["adamw", "clipped"]
+)
 def test_fp32_losses_are_those_of_plain_pytorch(count, options):
     result = measure(ranks_per_node=count, steps=20, **TIGHT | DEEP | options)
     assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
