@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from shardbench import trainer
 from shardbench.direct import CheckpointError, attach
-from support import families, toy
+from support import families, hooks, toy
 
 STEPS = 8
 
@@ -127,8 +127,7 @@ def train(stage, lora, output_dir, kill=None):
 
 def train_on_a_slow_disk(*arguments):
     """Each save is still being written when training comes to the next."""
-    write = os.fsync
-    os.fsync = lambda file: (time.sleep(0.3), write(file))[1]
+    hooks.slow_disk(None)
     return train(*arguments)
 
 
@@ -174,9 +173,8 @@ def logits(network):
 def train_to_the_end(stage, resume, changes):
     """Returns the last step and the logits. The rate is constant, so every step shows in them."""
     made = build(stage, lr_scheduler_type="constant", **changes)
-    return made.train(resume_from_checkpoint=resume).global_step, logits(
-        made.model_wrapped
-    ).tolist()
+    last_step = made.train(resume_from_checkpoint=resume).global_step
+    return last_step, logits(made.model_wrapped).tolist()
 
 
 def keep_the_best_and_save_it(stage, lora, family):
