@@ -1,14 +1,17 @@
 """Saves a sharded model of transformers or PEFT as its own `save_pretrained` would."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from shardbench.tuning.fsdp.flat import unsharded
+from shardbench.system import model_folder
+from shardbench.system.errors import CheckpointError
 
 
 def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: Any) -> None:
@@ -19,10 +22,31 @@ def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: An
         module = module.module
     if not hasattr(module, "save_pretrained"):
         raise TypeError(f"{type(module).__name__} has no save_pretrained")
+    _on_rank_0(lambda: model_folder.check(folder))
     weights = _whole_weights(module)
-    if dist.get_rank() == 0:
-        module.save_pretrained(folder, state_dict=weights, **options)
-    dist.barrier()
+    if options.get("push_to_hub"):  # transformers would name it after the folder that it is given
+        options.setdefault("repo_id", Path(folder).name)
+
+    def save() -> None:
+        with model_folder.replacing(folder) as staged:
+            module.save_pretrained(staged, state_dict=weights, **options)
+
+    _on_rank_0(save)
+
+
+def _on_rank_0(work: Callable[[], object]) -> None:
+    """The other ranks wait for it, and raise if it does."""
+    failure: list[str | None] = [None]
+    try:
+        if dist.get_rank() == 0:
+            work()
+    except BaseException as error:
+        failure = [f"{type(error).__name__}: {error}"]
+        raise
+    finally:
+        dist.broadcast_object_list(failure)
+    if failure[0]:
+        raise CheckpointError(f"rank 0 could not save the model: {failure[0]}")
 
 
 def _is_zero3(model: nn.Module) -> bool:
@@ -51,4 +75,8 @@ def _gathered_by_zero3(tensor: Tensor) -> Iterator[Tensor]:
 
 @contextmanager
 def _gathered_by_fsdp(tensor: Tensor) -> Iterator[Tensor]:
-    yield unsharded(tensor.detach())
+    if isinstance(tensor, DTensor):
+        # An offloaded one is on the CPU.
+        on_device = tensor.detach().to(tensor.device_mesh.device_type)
+        tensor = cast(DTensor, on_device).full_tensor()
+    yield tensor
