@@ -1,5 +1,6 @@
 """LoRA, AdamW's settings, dropout, attention kernels, fp8 and a person's own model."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -76,7 +77,9 @@ def test_lora_resumes_from_a_checkpoint_without_its_frozen_weights(settings):
 @pytest.mark.parametrize("engine", ["deepspeed", "fsdp2", "mobius"])
 def test_adamws_settings_are_in_force(engine):
     adamw = {"betas": [0.5, 0.8], "eps": 1e-3, "weight_decay": 3.0}
-    result = measure(engine=engine, lr=0.01, **TWO | adamw)
+    data.save("ds.json", json.dumps({"optimizer": {"type": "AdamW", "params": adamw}}))
+    in_the_file = {"ds_config": "ds.json", "tuned": True, "zero_stage": 3}
+    result = measure(engine=engine, lr=0.01, **TWO | in_the_file)
     run = result.folder.read_run()
     assert result.losses == pytest.approx(plain.losses(run, **adamw), abs=1e-5)
     assert result.losses != pytest.approx(plain.losses(run), abs=1e-3)

@@ -46,8 +46,27 @@ def test_keys_become_settings_and_those_without_effect_are_reported(here):
         "ignore aio.thread_count",
         "ignore zero_optimization.offload_param.device at stage 2",
         "ignore zero_optimization.stage3_max_live_parameters at stage 2",
-        "measured without steps_per_print, optimizer.params.weight_decay",
+        "measured without steps_per_print",
     ]
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp2", "pipeline", "tensor", "mobius"])
+def test_adamws_settings_are_taken_from_the_file_under_every_engine(here, engine):
+    params = {"weight_decay": 0, "betas": [0.8, 0.95], "eps": 1e-6}
+    config = {"optimizer": {"type": "AdamW", "params": params}}
+    found, notes = based(config, engine=engine)
+    assert (found.adamw, notes) == ({"weight_decay": 0, "betas": (0.8, 0.95), "eps": 1e-6}, [])
+    assert found == based({"optimizer": {"type": "AdamW"}}, engine=engine, **params)[0]
+    assert based(config, engine=engine, weight_decay=0.2)[0].weight_decay == 0.2
+
+
+def test_what_becomes_of_adamws_settings_is_said_where_they_are_not_applied(here):
+    _, notes = based({"optimizer": {"type": "SGD", "params": {"weight_decay": 0.1}}})
+    assert notes == ["ds.json: measured without optimizer.params.weight_decay"]
+    _, (note,) = based({"optimizer": {"type": "AdamW", "params": {"betas": "auto"}}})
+    assert note.endswith('"auto" means betas [0.9, 0.999]')
+    with pytest.raises(InputError, match=r"optimizer\.params\.betas.*two numbers"):
+        based({"optimizer": {"type": "AdamW", "params": {"betas": [0.9]}}})
 
 
 @pytest.mark.parametrize(

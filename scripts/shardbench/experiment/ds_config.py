@@ -58,6 +58,8 @@ _METHODS = (f"{_ZERO}reflow", f"{_ZERO}zenflow")
 # Sections that turn something on. DeepSpeed refuses a single value in their place.
 _SECTIONS = ("bf16", "bfloat16", "fp16", f"{_ZERO}offload_param", f"{_ZERO}offload_optimizer")
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+_ADAMW_ONLY = ("weight_decay", "betas", "eps")
+_HYPERPARAMETERS = {f"optimizer.params.{name}": name for name in ("lr", *_ADAMW_ONLY)}
 _IGNORED = "DeepSpeed would silently ignore"
 _SWITCH: TypeAdapter[bool] = TypeAdapter(Switch)
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
@@ -101,6 +103,8 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
             raise InputError(f"{path}: {earlier.key} and {key} contradict each other")
         entries[name] = Entry(key, setting_value)
 
+    if "optimizer" in entries and entries["optimizer"].value == "sgd":
+        left_out += [entries.pop(name).key for name in _ADAMW_ONLY if name in entries]
     warnings += _drop_what_the_stage_ignores(path, entries)
     warnings += _leave_to_the_experiment(automatic, entries)
     if left_out:
@@ -201,8 +205,8 @@ def _as_setting(key: str, value: object) -> tuple[str, object] | None:
         return "offload_method", key.removeprefix(_ZERO)
     if key == "optimizer.type":
         return "optimizer", _OPTIMIZERS[str(value).lower()]
-    if key == "optimizer.params.lr":
-        return "lr", value
+    if key in _HYPERPARAMETERS:
+        return _HYPERPARAMETERS[key], value
     if key in ("optimizer", "scheduler"):  # sections, so a single value there means nothing
         return None
     if key in deepspeed_keys.OWNERS:
