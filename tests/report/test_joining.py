@@ -66,6 +66,44 @@ def test_what_would_lose_or_mix_runs_is_refused(sites):
     assert {path: path.read_bytes() for path in Path().rglob("*.parquet")} == before
 
 
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("second", ["other studies", "other cluster", "same name", "no tables"])
+def test_a_second_report_does_not_take_the_place_of_the_first(sites, second):
+    alps, _ = sites
+    save("paper/figures/mine.pdf", "mine")
+    report(alps, "-o", "paper")
+    if second == "other cluster":  # with the same studies and ids
+        other = made_up(EXPERIMENT, lambda _: {"seconds": 2}, "other/results")
+    else:
+        results = "alps/results" if second == "same name" else "other/results"
+        other = made_up("studies: {b: {}}", results=results)
+    if second == "no tables":
+        for table in Path("paper").glob("*.parquet"):
+            table.unlink()
+    before = files_in("paper")
+    with pytest.raises(InputError, match="paper holds another report"):
+        report(other, "-o", "paper")
+    assert files_in("paper") == before
+
+
+def test_a_report_may_be_drawn_there_again_or_joined_with_another(sites):
+    alps, lumi = sites
+    report(alps, "-o", "paper")
+    made_up(EXPERIMENT, lambda _: {"seconds": 2}, "alps/results", noise=0)
+    report(alps, "-o", "paper")
+    assert set(Report("paper").steps["seconds"]) == {2}
+    before = set(files_in("paper"))
+    moved = Path("alps").rename("daint") / alps.relative_to("alps")
+    report(moved, lumi, "-o", "paper")
+    assert set(Report("paper").steps["seconds"]) == {2, 3}
+    assert before <= set(files_in("paper"))
+    with pytest.raises(InputError, match="paper holds another report"):
+        report(moved, "-o", "paper")
+
+
 def test_the_examples_for_a_paper_name_only_what_exists(sites):
     save(
         "manual.yaml",

@@ -8,12 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardbench.analysis import tables
+from shardbench.analysis import privacy, tables
 from shardbench.records import parquet
 from shardbench.records.schemas import SCHEMAS
+from shardbench.system import secrets
 from shardbench.system.errors import InputError
+from shardbench.system.files import digest_value
 
 _JOINED_KEY = "shardbench.joined"
+_ORIGINS_KEY = "shardbench.origins"
+_MEASUREMENT = ("run_id", "started_at", "wall_seconds", "step_seconds")
 
 
 def source_names(reports: Sequence[Path]) -> list[str]:
@@ -35,6 +39,35 @@ def is_joined(report: Path) -> bool:
     return parquet.metadata(path, _JOINED_KEY) is not None
 
 
+def supersedes(draft: Path, target: Path) -> bool:
+    """Whether the joined tables in `draft` can replace those in `target` without a loss.
+
+    They need all its studies, which name the figures. And they must come from the same reports,
+    which may have been measured further since, or else have all its measurements.
+    """
+    if not _studies(target) <= _studies(draft):
+        return False
+    old, new = (_origins(report) for report in (target, draft))
+    if old and old <= new:
+        return True
+    return _measurements(target) <= _measurements(draft)
+
+
+def _studies(report: Path) -> set[str]:
+    studies = parquet.read(report / "runs.parquet", "runs")["studies"]
+    return set().union(*studies.to_pylist())
+
+
+def _origins(report: Path) -> set[str]:
+    return set(json.loads(parquet.metadata(report / "runs.parquet", _ORIGINS_KEY) or "[]"))
+
+
+def _measurements(report: Path) -> set[tuple[Any, ...]]:
+    """An id alone is not enough, since it is the same on another cluster or another night."""
+    runs = parquet.read(report / "runs.parquet", "runs").select(_MEASUREMENT)
+    return {tuple(run.values()) for run in runs.to_pylist()}
+
+
 def write(reports: Mapping[str | None, Path], destination: Path) -> None:
     """Writes the four tables. The reports are by their source's name. Runs keep their ids."""
     for name in SCHEMAS:
@@ -47,6 +80,7 @@ def write(reports: Mapping[str | None, Path], destination: Path) -> None:
         joined = pa.concat_tables(parts).combine_chunks()
         if name == "runs":
             _check(joined.select(["source", "run_id", "job", "studies"]).to_pylist())
+            joined = privacy.public(joined)
             joined = joined.replace_schema_metadata(joined.schema.metadata | _metadata(reports))
         parquet.write(destination / f"{name}.parquet", joined)
 
@@ -55,11 +89,10 @@ def store_figures(report: Path, wanted: tables.Tables) -> None:
     """Keeps those figures and that appearance in the report's tables, for later drawings."""
     path = report / "runs.parquet"
     figures = {name: own.model_dump() for name, own in wanted.figures.items()}
-    metadata = {key: parquet.metadata(path, key) for key in (tables.STALE_KEY, _JOINED_KEY)}
-    metadata[tables.FIGURES_KEY] = json.dumps(figures).encode()
-    metadata[tables.APPEARANCE_KEY] = wanted.appearance.model_dump_json().encode()
-    runs = parquet.read(path, "runs")
-    parquet.write(path, runs.replace_schema_metadata(runs.schema.metadata | metadata))
+    metadata = parquet.all_metadata(path)
+    metadata[tables.FIGURES_KEY] = secrets.hide(json.dumps(figures))
+    metadata[tables.APPEARANCE_KEY] = secrets.hide(wanted.appearance.model_dump_json())
+    parquet.write(path, parquet.read(path, "runs").replace_schema_metadata(metadata))
 
 
 def _check(runs: list[tables.Row]) -> None:
@@ -93,4 +126,6 @@ def _metadata(reports: Mapping[str | None, Path]) -> dict[str, str]:
         tables.APPEARANCE_KEY: json.dumps(next(filter(None, appearances), {})),
         tables.STALE_KEY: json.dumps(stale),
         _JOINED_KEY: "true",
+        # Digests, since a path names its user.
+        _ORIGINS_KEY: json.dumps([digest_value(str(path.resolve())) for path in reports.values()]),
     }

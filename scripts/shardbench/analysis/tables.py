@@ -12,12 +12,14 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
+from shardbench.analysis import privacy
 from shardbench.experiment.appearance import Appearance
 from shardbench.experiment.plan import studies_by_run
 from shardbench.experiment.sections import DeclaredFigure
 from shardbench.records import damage, parquet, staleness, summary
 from shardbench.records.layout import RunFolder, read_plan, why_no_tokens
 from shardbench.records.schemas import SCHEMAS
+from shardbench.system import secrets
 from shardbench.system.errors import InputError
 
 FIGURES_KEY = "shardbench.figures"
@@ -107,7 +109,7 @@ def collect(report: Path, destination: Path | None = None) -> None:
     for name in reversed(SCHEMAS):
         table = pa.concat_tables(batch.pop(name) for batch in joined).combine_chunks()
         if name == "runs":
-            table = _with_plan(table, list(studies.values()), plan)
+            table = _with_plan(privacy.public(table), list(studies.values()), plan)
         parquet.write((destination or report) / f"{name}.parquet", table)
 
 
@@ -140,7 +142,13 @@ def _with_plan(runs: pa.Table, studies: list[list[str]], plan: Row) -> pa.Table:
     stale = staleness.reasons(runs.select(staleness.COLUMNS).to_pylist())
     added = {FIGURES_KEY: json.dumps(plan["figures"]), STALE_KEY: json.dumps(stale)}
     added[APPEARANCE_KEY] = json.dumps(plan["appearance"])
+    added = {key: secrets.hide(text) for key, text in added.items()}
     return runs.replace_schema_metadata(runs.schema.metadata | added)
+
+
+def _metadata(report: Path, key: str) -> str:
+    """JSON, which names labels and settings' values, and so may hold what those did."""
+    return secrets.hide(parquet.metadata(report / "runs.parquet", key) or "{}")
 
 
 def read(report: Path, job: str | None = None) -> Tables:
@@ -159,9 +167,10 @@ def read(report: Path, job: str | None = None) -> Tables:
     if job:
         has_job = [name == job for name in runs["job"].to_pylist()]
         runs = runs.filter(pa.array(has_job, pa.bool_()))
-    declared = json.loads(parquet.metadata(report / "runs.parquet", FIGURES_KEY) or "{}")
-    stale = json.loads(parquet.metadata(report / "runs.parquet", STALE_KEY) or "{}")
-    appearance = parquet.metadata(report / "runs.parquet", APPEARANCE_KEY) or "{}"
+    runs = privacy.public(runs)
+    declared = json.loads(_metadata(report, FIGURES_KEY))
+    stale = json.loads(_metadata(report, STALE_KEY))
+    appearance = _metadata(report, APPEARANCE_KEY)
     return Tables(
         runs=[run | {"stale": stale.get(run_key(run))} for run in runs.to_pylist()],
         steps=tables["steps"].to_pandas(),

@@ -42,5 +42,4 @@ def _columns(reading: Reading) -> dict[str, Any]:
         "read_tokens": reading.tokens,
         "answer_tokens": reading.answer_tokens,
         "padding_share": reading.padding_share,
-        "first_sample": reading.first_sample,
     }

@@ -59,11 +59,15 @@ def _has_changed(content: bytes) -> bool:
     return before[-_DIGEST_BYTES:] != _digest(before[:-length], footer)
 
 
-def metadata(path: Path, key: str) -> bytes | None:
-    """An entry of the schema's metadata, for a file that `read` has accepted."""
+def all_metadata(path: Path) -> dict[str, str]:
+    """The schema's metadata, for a file that `read` has accepted."""
     with path.open("rb") as file:
         found: dict[bytes, bytes] = pq.read_schema(file).metadata
-    return found.get(key.encode())
+    return {key.decode(): value.decode() for key, value in found.items()}
+
+
+def metadata(path: Path, key: str) -> str | None:
+    return all_metadata(path).get(key)
 
 
 def read(path: Path, name: str) -> pa.Table:

@@ -16,6 +16,7 @@ from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import Status
 
 Step = Mapping[str, Any]
+NOT_TOKENISED = "its data could not be tokenised"
 
 
 def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def unmeasured_row(
         reason = f"predicted, and not run: {why_it_cannot_fit}"
         return base_row(run, "out_of_memory", reason) | {"predicted": True}
     if why_no_tokens:
-        return base_row(run, "failed", f"its data could not be tokenised: {why_no_tokens}")
+        return base_row(run, "failed", f"{NOT_TOKENISED}: {why_no_tokens}")
     reason = "its job did not start or was stopped from outside; the same command tries it again"
     return base_row(run, "failed", reason)
 

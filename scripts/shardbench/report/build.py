@@ -6,14 +6,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from shardbench.analysis import joining, tables
+from shardbench.analysis import joining, privacy, tables
+from shardbench.records import parquet
 from shardbench.records.layout import STAMP_PREFIX
 from shardbench.records.schemas import SCHEMAS
 from shardbench.report import figures, own_files, page, restyling
 from shardbench.report.charts import output
 from shardbench.report.own_files import FIGURES, PAGE
+from shardbench.system import secrets
 from shardbench.system.errors import InputError
-from shardbench.system.files import write_text
+from shardbench.system.files import digest_files, user_cache, write_text
 
 Change = Callable[[tables.Tables], tables.Tables]
 """May replace the figures and the appearance that the tables name."""
@@ -35,7 +37,27 @@ def from_tables(report: Path, change: Change = lambda results: results) -> Path:
     results = change(tables.read(report))
     with _draft_folder(report) as draft:
         _draw(report, results, draft)
-        return own_files.replace(report, draft)
+        path = own_files.replace(report, draft)
+    _move_out_what_is_private(report)
+    return path
+
+
+def _move_out_what_is_private(report: Path) -> None:
+    """An earlier release put training text and secrets in the table that lies beside the page."""
+    path = report / "runs.parquet"
+    stored, metadata = parquet.read(path, "runs"), parquet.all_metadata(path)
+    runs = privacy.public(stored)
+    cleaned = {key: secrets.hide(text) for key, text in metadata.items()}
+    if runs.select(privacy.COLUMNS).equals(stored.select(privacy.COLUMNS)) and cleaned == metadata:
+        return
+    private = user_cache("private") / digest_files([path])
+    private.mkdir(0o700, parents=True, exist_ok=True)
+    shutil.copy(path, private)
+    with contextlib.suppress(FileNotFoundError):  # it has the runs' labels and reasons
+        shutil.move(report / "verdict.log", private / "verdict.log")
+    parquet.write(path, runs.replace_schema_metadata(cleaned))
+    note = f"{path} held training text or secrets, and now does not. The old one is in {private}"
+    print(f"note: {note}", file=sys.stderr)
 
 
 def from_reports(reports: Mapping[str | None, Path], target: Path, change: Change) -> Path:
@@ -47,6 +69,14 @@ def from_reports(reports: Mapping[str | None, Path], target: Path, change: Chang
         raise InputError(f"{target} has tables that were not joined there. Name another folder")
     with _draft_folder(target) as draft:
         joining.write(reports, draft)
+        # Figures without their tables may be any report's.
+        is_orphaned = not has_tables and own_files.has_figures(target)
+        if is_orphaned or (has_tables and not joining.supersedes(draft, target)):
+            raise InputError(
+                f"{target} holds another report, whose tables and figures would be lost. Name "
+                f"another folder, such as {target / 'other'}, or name both reports to join them. "
+                "Nothing was changed"
+            )
         results = change(tables.read(draft))
         joining.store_figures(draft, results)
         _draw(target, results, draft)

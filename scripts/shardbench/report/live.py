@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from shardbench.experiment.plan import studies_by_run
 from shardbench.records.layout import RunFolder, read_plan
 from shardbench.records.progress import MOST_LOOKS_A_SECOND
 from shardbench.report import trackers
+from shardbench.system import secrets
 
 _STEP = re.compile(rb"^step (\d+)/\d+  loss (\S+)  ([\d,]+) tokens/s.*\n", re.MULTILINE)
 _POLL_SECONDS = 5.0
@@ -119,4 +121,7 @@ if __name__ == "__main__":
         time.sleep(seconds)
         return os.getppid() == snakemake
 
-    follow(Path(sys.argv[1]), sys.argv[2:], pause_while_snakemake_lives)
+    try:
+        follow(Path(sys.argv[1]), sys.argv[2:], pause_while_snakemake_lives)
+    except Exception:  # its log lies in the report's folder, and a tracker's error may name its key
+        sys.exit(secrets.hide(traceback.format_exc(), secrets.inherited()))

@@ -47,6 +47,13 @@ def replace(report: Path, draft: Path) -> Path:
     return page
 
 
+def has_figures(report: Path) -> bool:
+    """Whether the folder has figures that a page of ours was drawn with."""
+    pages = [report / name for name in (PAGE, _PAGE_BESIDE_ANOTHER)]
+    ours = [page for page in pages if not _is_someone_elses(page)]
+    return any((report / FIGURES / name).exists() for page in ours for name in _figures_of(page))
+
+
 def _is_someone_elses(page: Path) -> bool:
     return page.exists() and _TITLE_END not in page.read_bytes()
 

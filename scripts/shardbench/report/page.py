@@ -41,7 +41,6 @@ _READING = (
     "read_tokens",
     "answer_tokens",
     "padding_share",
-    "first_sample",
 )
 _PROVENANCE = """
     source device_name cpu_name hosts slurm_partition filesystem data data_digest shardbench_version

@@ -26,7 +26,7 @@ from shardbench.records.layout import (
 )
 from shardbench.records.schemas import SCHEMAS
 from shardbench.runs.run import Run
-from shardbench.system import fingerprint, thread_counts
+from shardbench.system import fingerprint, secrets, thread_counts
 from shardbench.system.errors import InputError
 from shardbench.system.files import PACKAGE, digest_value, write_text
 from shardbench.system.variables import APPTAINER, CONDA
@@ -91,7 +91,7 @@ class Driver:
     def _plan_text(self) -> str:
         """All that the report takes from the experiment."""
         fields = self.plan.model_dump(include={"name", "studies", "figures", "appearance"})
-        return json.dumps(fields | {"skipped": self._skipped})
+        return secrets.hide(json.dumps(fields | {"skipped": self._skipped}))
 
     @property
     def python(self) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardbench.records.layout import TOKENISED, RunFolder
+from shardbench.system import secrets
 from shardbench.system.errors import InputError, in_words
 from shardbench.system.variables import LIVE_VIEW
 
@@ -61,8 +62,10 @@ def main(task: str, path: str, log: str, *further: str) -> int:
         code, message = 1, in_words(error)
     except Exception:
         code, message = 1, traceback.format_exc()
+    # These logs lie in the report's folder, and a tracker's error may name its key.
+    logged = message if task == "tokenize" else secrets.hide(message, secrets.inherited())
     with contextlib.suppress(OSError):  # on a full disk, the message must still be seen
-        Path(log).write_text(f"{message}\n", encoding="utf-8")
+        Path(log).write_text(f"{logged}\n", encoding="utf-8")
     if LIVE_VIEW not in os.environ:  # the live view prints the log itself
         print(message, file=sys.stderr)
     return code
