@@ -15,10 +15,10 @@ from shardbench.system.errors import CheckpointError
 __all__ = ["CheckpointError", "Saver", "attach"]
 
 
-def attach(engine: Any, *, keep: int | None = 3, memory: int | str | None = None) -> Attachment:
+def attach(engine: Any, *, keep: int | None = None, memory: int | str | None = None) -> Attachment:
     """From now on `engine.save_checkpoint` and `engine.load_checkpoint` use the direct writer.
 
-    Call it on every rank. A folder keeps its last `keep` checkpoints, or all with None. `memory`
+    Call it on every rank. With `keep`, a folder keeps only its last `keep` checkpoints. `memory`
     bounds each rank's host buffers, in bytes or as text such as "8GiB".
     """
     return Attachment(engine, keep, buffer_memory.in_bytes(memory))

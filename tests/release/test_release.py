@@ -61,6 +61,8 @@ def test_plan_gives_the_same_ids_settings_and_reasons_and_similar_estimates(rele
 def test_functions_options_profile_keys_and_columns_are_still_there():
     before = json.loads((RELEASE / "interface.json").read_text())
     now = interface.describe(before["libraries"])
+    # CHANGELOG.md has the upgrade step: the release deleted all but three checkpoints unasked.
+    before["functions"]["direct.attach"][1] = ["keep", "KEYWORD_ONLY", "None"]
     for kind in ("options", "profile keys", "columns"):
         assert {name: now[kind].get(name) for name in before[kind]} == before[kind]
     for name, parameters in before["functions"].items():

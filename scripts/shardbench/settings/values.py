@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from shardbench.system.errors import InputError
+from shardbench.system.files import local_path
 
 _NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?"
 # ByteSize also knows bits and bare prefixes. It reads `12G` as 12 GB, where Slurm means 12 GiB.
@@ -100,7 +101,7 @@ Switch = Annotated[bool, BeforeValidator(_lower)]
 Size = Annotated[int, BeforeValidator(_size), Field(lt=2**63), AfterValidator(_at_least_a_mebibyte)]
 Text = Annotated[str, AfterValidator(_printable)]
 Betas = Annotated[str, AfterValidator(_betas)]
-Folder = Annotated[Text, AfterValidator(os.path.normpath)]
+Folder = Annotated[Text, AfterValidator(local_path), AfterValidator(os.path.normpath)]
 
 
 def convert(adapter: TypeAdapter[Any], value: object) -> Any:

@@ -45,6 +45,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files differ from those that were written."""
 
 
+class UrlError(InputError, CheckpointError):
+    """A URL stands where a folder on a file system is needed."""
+
+
 def in_words(error: OSError) -> str:
     """A sentence for a full disk, a read-only folder and the like."""
     message = error.strerror or str(error)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,22 @@ from typing import Any
 
 import xxhash
 
+from shardbench.system.errors import UrlError
+
 PACKAGE = Path(__file__).parent.parent
+# One slash is enough, since `Path` has made "s3:/bucket" of "s3://bucket". fsspec chains with "::".
+_URL = re.compile(r"(?:\w+::)*(?P<scheme>[A-Za-z][\w+.-]+):/")
+
+
+def local_path(folder: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which `Path` would take for a folder in the working one."""
+    text = os.fspath(folder)
+    if url := _URL.match(text):
+        raise UrlError(
+            f"{url['scheme']}://{text[url.end() :].removeprefix('/')} is a URL. Name a folder on a "
+            "file system, such as one where that storage is mounted"
+        )
+    return Path(text)
 
 
 def user_cache(name: str) -> Path:

@@ -22,6 +22,7 @@ from shardbench.checkpointing.peers import Peers
 from shardbench.checkpointing.state import Source
 from shardbench.checkpointing.writer import Writer
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
+from shardbench.system.files import local_path
 
 
 class Loaded(NamedTuple):
@@ -80,6 +81,7 @@ class Checkpointer:
         with_frozen: bool = True,
     ) -> None:
         """Waits for the save before it, starts this one and returns."""
+        root = local_path(root)
         self.wait()
         check_tag(tag)
         try:
@@ -130,6 +132,7 @@ class Checkpointer:
     def _first_whole(
         self, root: Path, tag: str | None, use: Callable[[Reader], None]
     ) -> Loaded | None:
+        root = local_path(root)
         self.wait()
 
         def candidates() -> list[str]:

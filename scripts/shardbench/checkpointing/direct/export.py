@@ -22,6 +22,7 @@ from shardbench.checkpointing.direct.whole import Checkpoint
 from shardbench.checkpointing.disk import make_durable
 from shardbench.checkpointing.state import WEIGHT, unwrapped_name
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
+from shardbench.system.files import local_path
 
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
@@ -192,6 +193,7 @@ FORMATS: dict[str, Callable[[Checkpoint, Path], None]] = {
 
 def export(kind: str, source: Path, target: Path) -> None:
     """Writes `source` in the format `kind`. `target` appears whole or not at all."""
+    source, target = local_path(source), local_path(target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise CheckpointError(f"{target} exists already. Name a new folder")
     partial = target.absolute().with_name(f".{uuid.uuid4().hex}.part")

@@ -46,7 +46,7 @@ class Saver:
         optimizer: Any,
         *,
         scheduler: Any = None,
-        keep: int | None = 3,
+        keep: int | None = None,
         memory: int | str | None = None,
     ) -> None:
         """Make it on every rank, once the model is wrapped or sharded. Every rank makes every call.
