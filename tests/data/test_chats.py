@@ -7,26 +7,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.data import tokenizer_files
 from shardbench.data.sampling import AnswerSamples
 from shardbench.data.tokenizers import PROMPT
 from shardbench.system.errors import InputError
 from support.data import corpus, json_lines, save, text_of, tokenised
 from support.experiments import one_run
+from support.templates import decoded, tokenizer
 
 QUESTION, ANSWER = "Name it.\n\nA café", "It is the Harbour."
 MESSAGES = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 LONGER = [{"role": "system", "content": "Be brief."}, *MESSAGES, *MESSAGES]
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
-    "<{{ m.role }}>THOUGHT{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 RECORDS = {
     "messages": {"id": 1, "messages": MESSAGES},
     "sharegpt": {
@@ -42,32 +35,6 @@ RECORDS = {
     "dolly": {"instruction": "Name it.", "context": "A café", "response": ANSWER},
     "text of messages": {"text": MESSAGES},
 }
-
-
-def tokenizer(thought="", file="tokenizer_config.json"):
-    """It has a token for each byte, and two special ones."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    made = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    made.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)
-    made.decoder = tokenizers.decoders.ByteLevel()
-    made.add_special_tokens(["<s>", "</s>"])
-    save("chat/tokenizer.json", made.to_str())
-    config = {"bos_token": {"content": "<s>"}}
-    template = TEMPLATE.replace("THOUGHT", thought)
-    if file.endswith(".jinja"):
-        save(f"chat/{file}", template)
-    else:
-        config["chat_template"] = template
-    save("chat/tokenizer_config.json", json.dumps(config))
-    return "hf:chat"
-
-
-def decoded(source):
-    """All its text, and that on which the loss is taken."""
-    tokens = np.array(tokenised(source)[0], np.uint32)
-    decode = tokenizer_files.load(source.tokenizer.file).decode
-    return [decode(ids.tolist(), False) for ids in (tokens % PROMPT, tokens[tokens < PROMPT])]
 
 
 @pytest.mark.parametrize("name", RECORDS)

@@ -83,6 +83,58 @@ def test_a_folder_is_not_trained_on_with_its_test_data(here):
     assert text_of("set/**") == "To test.\nTo train.\n"
 
 
+def folder_of(names):
+    for number, name in enumerate(names.split(",")):
+        rows = {"csv": f"text\nRow {number}.\n", "txt": f"Row {number}.\n"}
+        save(f"set/{name}", rows.get(name[-3:], json_lines([{"text": f"Row {number}."}])))
+    return "set"
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("data.jsonl,test.jsonl", "and test data"),
+        ("part-1.jsonl,part-2.jsonl,held_out.jsonl", "test data .* and other data"),
+        ("reviews.csv,reviewsEval.csv", "and validation data"),
+        ("a.txt,dev/b.txt", "and validation data"),
+        ("dev_train.jsonl,dev_test.jsonl", "test data .* and training data"),
+        ("my_big_test_file.txt,my_big_train_file.txt", "test data .* and training data"),
+        ("all.jsonl,train.jsonl", "unsplit data .* and training data"),
+        ("train.csv,train.jsonl", "train.csv and train.jsonl, which seem to be the same"),
+        ("csv/a.csv,json/a.jsonl", "the same data"),
+        ("a.jsonl,a.jsonl.bak", "the same data"),
+        ("a.csv,a - Copy (2).csv", "the same data"),
+    ],
+)
+def test_a_folder_of_splits_or_copies_is_refused(here, names, message):
+    with pytest.raises(InputError, match=message):
+        text_of(folder_of(names))
+    assert text_of("set/**").count("Row") == len(names.split(","))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train-1.jsonl,train-2.csv,more.jsonl",
+        "test-1.jsonl,test-2.jsonl",
+        "2023/part-0.jsonl,2024/part-0.jsonl",
+        "A test of courage.txt,The latest news.txt",
+        "data.jsonl,data2.jsonl",
+    ],
+)
+def test_a_folder_of_one_splits_shards_is_read_whole(here, names):
+    assert text_of(folder_of(names)).count("Row") == len(names.split(","))
+
+
+def test_equal_files_are_refused_unless_they_are_few(here):
+    folder_of("a.txt")
+    save("set/b.txt", "Row 0.\n")
+    with pytest.raises(InputError, match=r"a\.txt and b\.txt"):
+        text_of("set")
+    save("set/c.txt", "A long text. " * 20)
+    assert text_of("set").count("Row") == 2
+
+
 def test_a_pattern_or_a_folder_without_files_is_refused(here):
     Path("empty").mkdir()
     with pytest.raises(InputError, match="holds no data file"):

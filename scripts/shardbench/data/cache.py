@@ -85,10 +85,10 @@ def _encode_chats(corpus: Corpus, reading: Reading) -> Iterator[Tokens]:
     """Chats follow each other without padding. Each is encoded by itself, as a model sees it."""
     encoder = corpus.encoder()
     for chats in batches(corpus.chats(reading), _CHATS_AT_ONCE):
-        if not corpus.answers_only:
+        if not corpus.is_masked:
             yield np.concatenate(encoder.each([chat.text for chat in chats]))
             continue
-        tokens = np.concatenate(encoder.with_answers(chats))
+        tokens = np.concatenate(encoder.masked(chats))
         reading.answer_tokens = (reading.answer_tokens or 0) + int((tokens < PROMPT).sum())
         yield tokens
     reading.met_format("chat template" if corpus.chat_template else "chats without a template")
@@ -141,6 +141,6 @@ def samples(corpus: Corpus, path: Path, task: Task, seq_len: int, seed: int) -> 
         return MaskedSamples(tokens, seq_len, seed, corpus.vocab, mask)
     if task == "qqp":
         return PairSamples(tokens, seq_len, seed)
-    if corpus.answers_only:
+    if corpus.is_masked:
         return AnswerSamples(tokens, seq_len, seed)
     return Samples(tokens, seq_len, seed)

@@ -1,13 +1,16 @@
 """Lays a chat out as one text, as its tokenizer's template says, and finds the answers in it."""
 
+import copy
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from shardbench.data import chats
 from shardbench.data.chats import Chat, Message, UnusableError, is_answer
 from shardbench.system.errors import InputError
 
@@ -16,26 +19,57 @@ FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.jso
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = datetime(2025, 1, 1)
 
+_MARK = "shardbenchmark{}x"  # letters and digits, which no template escapes
+_MOST_FORMS = 10_000
+
 Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
     text: str
-    answers: list[Span]
-    """The assistant's characters, each with the mark that ends its turn."""
+    trained: list[Span]
+    """The characters on which the loss is taken. An answer's include the mark that ends it."""
 
 
 class ChatTemplate(BaseModel, frozen=True):
     source: str
     special_tokens: tuple[tuple[str, str], ...]
 
-    def render(self, chat: Chat, find_answers: bool) -> Rendered:
+    def render(self, chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
+        """The text, and where it has the messages with those numbers."""
         whole = self._text(chat.messages, chat)
-        answers = []
-        for number, message in enumerate(chat.messages):
-            if find_answers and is_answer(message):
-                answers.append(self._answer(chat, number, whole))
-        return Rendered(whole, answers)
+        spans = []
+        for number in wanted:
+            find = self._answer if is_answer(chat.messages[number]) else self._content
+            spans.append(find(chat, number, whole))
+        return whole, spans
+
+    def dropped(self, chat: Chat) -> str | None:
+        """What the template leaves out. It may escape or reword it, so marks stand in for it."""
+        marks: dict[str, str] = {}
+
+        def mark(meaning: str) -> str:
+            text = _MARK.format(len(marks))
+            marks[text] = meaning
+            return text
+
+        messages = copy.deepcopy(chat.messages)
+        for message in messages:
+            if message["role"] in ("system", "tool") and message["content"].strip():
+                message["content"] = mark(f"the role {message['role']!r}")
+            for call in message.get("tool_calls") or ():
+                chats.function_of(call)["name"] = mark("tool calls")
+        text = self._text(messages, chat) if marks else ""
+        missing = [meaning for own, meaning in marks.items() if own not in text]
+        return missing[0] if missing else None
+
+    def _content(self, chat: Chat, number: int, whole: str) -> Span:
+        """A message's content is what changes when it is replaced."""
+        messages = list(chat.messages)
+        messages[number] = messages[number] | {"content": "\N{OBJECT REPLACEMENT CHARACTER}"}
+        other = self._text(messages, chat)
+        start = _common_start(whole, other)
+        return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
 
     def _answer(self, chat: Chat, number: int, whole: str) -> Span:
         """An answer is what the template adds to the prompt at which a model would begin it."""
@@ -86,16 +120,78 @@ def _common_start(first: str, second: str) -> int:
     return min(len(first), len(second))
 
 
-def plain(chat: Chat) -> Rendered:
+def _plain(chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
     """For a tokenizer without a template: each message starts a line, after its role."""
-    text, answers = "", []
+    text = f"tools: {_as_json(chat.tools)}\n" if chat.tools else ""
+    spans = []
     for message in chat.messages:
         text += f"{message['role']}:"
         start = len(text)  # before the space, which most tokenizers join to the next word
-        text += f" {message['content']}\n"
-        if is_answer(message):
-            answers.append((start, len(text)))
-    return Rendered(text, answers)
+        calls = [_as_json(chats.function_of(call)) for call in message.get("tool_calls") or ()]
+        text += " " + "\n".join(filter(None, [message["content"], *calls])) + "\n"
+        spans.append((start, len(text)))
+    return text, [spans[number] for number in wanted]
+
+
+def _as_json(value: Any) -> str:
+    """The same for every format: Parquet adds null fields, and OpenAI's arguments are a text."""
+
+    def normalised(own: Any) -> Any:
+        if isinstance(own, list):
+            return list(map(normalised, own))
+        if not isinstance(own, dict):
+            return own
+        if isinstance(own.get("arguments"), str):
+            with suppress(ValueError, RecursionError):
+                own = own | {"arguments": json.loads(own["arguments"])}
+        return {key: normalised(field) for key, field in own.items() if field is not None}
+
+    return json.dumps(normalised(value), ensure_ascii=False, default=str)
+
+
+class Renderer:
+    """Lays out a corpus's chats, and refuses those of which a part would be lost."""
+
+    def __init__(self, template: ChatTemplate | None, answers_only: bool) -> None:
+        self.template = template
+        self._answers_only = answers_only
+        self._dropped_by_form: dict[object, str | None] = {}
+
+    def render(self, chat: Chat) -> Rendered:
+        wanted = []  # under `answers_only` the messages that are trained on, or else the others
+        for number, message in enumerate(chat.messages):
+            has_weight = chats.weight_of(message) == 1
+            is_trained = has_weight and (is_answer(message) or not self._answers_only)
+            if is_trained == self._answers_only:
+                wanted.append(number)
+        if self.template is None:
+            text, spans = _plain(chat, wanted)
+        elif dropped := self.dropped(chat):
+            raise UnusableError(f"the chat template drops {dropped}")
+        else:
+            text, spans = self.template.render(chat, wanted)
+            chats.require_every_role(chat, text)
+        return Rendered(text, spans if self._answers_only else _all_but(spans, len(text)))
+
+    def dropped(self, chat: Chat) -> str | None:
+        """Templates go by a chat's form and not by its words, so each form is tried once."""
+        assert self.template is not None
+        turns = []
+        for message in chat.messages:
+            calls = message.get("tool_calls") or ()
+            turns.append((message["role"], bool(message["content"].strip()), len(calls)))
+        form = (bool(chat.tools), *turns)
+        if form not in self._dropped_by_form:
+            if len(self._dropped_by_form) > _MOST_FORMS:
+                self._dropped_by_form.clear()
+            self._dropped_by_form[form] = self.template.dropped(chat)
+        return self._dropped_by_form[form]
+
+
+def _all_but(spans: list[Span], length: int) -> list[Span]:
+    starts = [0, *(end for _, end in spans)]
+    ends = [*(start for start, _ in spans), length]
+    return [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
 
 
 def load(files: dict[str, Path]) -> ChatTemplate | None:

@@ -1,11 +1,13 @@
-"""Turns a chat, a prompt with its completion, or an Alpaca record into a list of messages."""
+"""Turns a chat, a prompt with its answer, or a preference record into a list of messages."""
 
 import ast
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from shardbench.data import labels
 from shardbench.data.columns import Row
 
 Message = dict[str, Any]
@@ -16,6 +18,10 @@ _ROLES = {
     **dict.fromkeys(("gpt", "bot", "model", "ai"), "assistant"),
 }
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+ANSWERING_ROLES = ("assistant", "function_call")  # the second is ShareGPT's for a tool call
+_CONTENT_KEYS = ("content", "value", "parts")
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_OBJECT = re.compile(r"""\s*\{\s*["']""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
@@ -39,29 +45,67 @@ def is_chat(row: Row) -> bool:
 
 
 def of_row(row: Row) -> Chat:
-    system = tools = None
+    system = tools = chosen = label = None
     if row.kind == "text":
         messages = _messages(row.values[0])
     elif row.kind == "messages":
-        conversation, system, tools = row.values
+        conversation, system, tools, chosen, label = row.values
         messages = _messages(conversation)
+    elif row.kind == "preference":
+        prompt, chosen, system, context, history = row.values
+        messages = _asked(prompt, context, history)
     else:
-        prompt, completion, system, context, history = row.values
-        asked = _turns("user", prompt)
-        if _text(context).strip():
-            asked[-1]["content"] += f"\n\n{_text(context)}"
-        messages = _earlier_turns(history) + asked + _turns("assistant", completion)
+        prompt, completion, system, context, history, chosen, label = row.values
+        messages = _asked(prompt, context, history) + _turns("assistant", completion)
+    if chosen is False or str(label).strip().lower() == "false":
+        raise UnusableError("an answer that is labelled as a bad one")
+    if not _is_empty(chosen) and chosen is not True:
+        messages = _with_chosen(messages, chosen)
     if _text(system).strip() and messages[0]["role"] != "system":
         messages.insert(0, _turn("system", system))
-    if not any(map(is_answer, messages)):
+
+    if any(weight_of(message) not in (0, 1) for message in messages):
+        raise UnusableError("a message's weight is neither 0 nor 1")
+    answers = list(filter(is_answer, messages))
+    if not answers:
         raise UnusableError("no answer of the assistant")
+    if not any(map(weight_of, answers)):
+        raise UnusableError("every answer has the weight 0")
     tools = _parsed(tools)
     return Chat(messages, tools if isinstance(tools, list) and tools else None)
 
 
 def is_answer(message: Message) -> bool:
     says_something = message["content"].strip() or message.get("tool_calls")
-    return message["role"] == "assistant" and bool(says_something)
+    return message["role"] in ANSWERING_ROLES and bool(says_something)
+
+
+def weight_of(message: Message) -> float | None:
+    """0 for a message that is only context. None if the weight is no number."""
+    weight = message.get("weight")
+    return 1 if _is_empty(weight) else labels.number(weight)
+
+
+def _asked(prompt: object, context: object, history: object) -> list[Message]:
+    asked = _turns("user", prompt)
+    if _text(context).strip():
+        asked[-1]["content"] += f"\n\n{_text(context)}"
+    return _earlier_turns(history) + asked
+
+
+def _with_chosen(messages: list[Message], chosen: object) -> list[Message]:
+    """`chosen` is the answer, as a text or a message, or else a chat that repeats the prompt."""
+    if isinstance(chosen, str) and _OBJECT.match(chosen):  # a message, in a cell of a CSV file
+        parsed = _parsed(f"[{chosen}]")
+        chosen = parsed if _are_messages(parsed) else chosen
+    turns = _turns("assistant", [chosen] if isinstance(chosen, dict) else chosen)
+    said, continued = ([(m["role"], m["content"]) for m in own] for own in (messages, turns))
+    repeated = next((n for n in range(len(turns), 0, -1) if said[-n:] == continued[:n]), 0)
+    if repeated:
+        return messages + turns[repeated:]
+    if is_answer(messages[-1]):
+        raise UnusableError("an answer beside another in `chosen`; name one with `data_column`")
+    return messages + turns if is_answer(turns[0]) else turns
 
 
 def require_every_role(chat: Chat, rendered: str) -> None:
@@ -91,11 +135,13 @@ def _earlier_turns(history: object) -> list[Message]:
 def _turns(role: str, value: object) -> list[Message]:
     """A prompt or a completion may be a list of messages itself."""
     parsed = _parsed(value)
-    if isinstance(parsed, list) and all(
-        isinstance(item, dict) and "role" in item for item in parsed
-    ):
-        return _messages(parsed)
-    return [_turn(role, value)]
+    return _messages(parsed) if _are_messages(parsed) else [_turn(role, value)]
+
+
+def _are_messages(items: object) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, dict) and ("role" in item or "from" in item) for item in items
+    )
 
 
 def _turn(role: str, value: object) -> Message:
@@ -113,15 +159,70 @@ def _messages(value: object) -> list[Message]:
     for item in items:
         if not isinstance(item, dict):
             raise UnusableError("a message that is no object")
-        # Parquet gives each message every key that any has, as null.
-        message = {str(key).lower(): field for key, field in item.items() if field is not None}
-        role = message.pop("role", None) or message.pop("from", None)
-        content = message.pop("content", message.pop("value", None))
-        if not isinstance(role, str) or (content is None and "tool_calls" not in message):
+        message = _fields(item)
+        role, calls = role_of(message), _tool_calls(message)
+        has_content = any(key in message for key in (*_CONTENT_KEYS, "tool_calls"))
+        if role is None or not (has_content or calls):
             raise UnusableError("a message without a role or without content")
-        role = role.strip().lower()
-        messages.append({"role": _ROLES.get(role, role), "content": _text(content)} | message)
+        turn: Message = {"role": role, "content": content_of(message)}
+        for key in ("role" if message.get("role") else "from", "content", "value", "function_call"):
+            message.pop(key, None)
+        if calls or isinstance(message.get("tool_calls"), str):
+            message["tool_calls"] = calls
+        messages.append(turn | message)
     return messages
+
+
+def stored_messages(row: Row) -> Iterator[Message]:
+    """Those in any of the row's cells, unchecked."""
+    for value in row.values:
+        items = _parsed(value)
+        if isinstance(items, list):
+            yield from (_fields(item) for item in items if isinstance(item, dict))
+
+
+def _fields(item: dict[Any, Any]) -> Message:
+    """Parquet gives each message every key that any has, as null."""
+    return {str(key).lower(): field for key, field in item.items() if field is not None}
+
+
+def role_of(message: Message) -> str | None:
+    role = message.get("role") or message.get("from")
+    if not isinstance(role, str):
+        return None
+    role = role.strip().lower()
+    return _ROLES.get(role, role)
+
+
+def content_of(message: Message) -> str:
+    content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
+    if isinstance(content, dict):
+        content = [content]
+    if isinstance(content, list):  # only here is a bare text a part, and not one of several answers
+        content = [{"text": part} if isinstance(part, str) else part for part in content]
+    return _text(content)
+
+
+def _tool_calls(message: Message) -> list[dict[str, Any]]:
+    """`function_call` is OpenAI's earlier form."""
+    calls = _parsed(message.get("tool_calls"))
+    if _is_empty(calls) and message.get("function_call"):
+        calls = {"type": "function", "function": message["function_call"]}
+    if _is_empty(calls):
+        return []
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and isinstance(function_of(call), dict) for call in calls):
+        raise UnusableError("a tool call that is no object")
+    return calls
+
+
+def function_of(call: dict[str, Any]) -> Any:
+    """The part of a tool call that has its name and its arguments."""
+    return call.get("function") or call
+
+
+def _is_empty(value: object) -> bool:
+    return value in (None, "", "[]", []) or value != value  # NaN is pandas' empty cell
 
 
 def _parsed(value: object) -> object:
@@ -137,10 +238,18 @@ def _parsed(value: object) -> object:
 def _text(value: object) -> str:
     if value is None or value != value:  # NaN is pandas' empty cell
         return ""
-    if isinstance(value, list):  # OpenAI's parts
-        if not all(isinstance(part, dict) and part.get("text") is not None for part in value):
-            raise UnusableError("a message with an image or another part that is not text")
-        return "".join(_text(part["text"]) for part in value)
+    if isinstance(value, list):
+        return "".join(map(_text_of_part, value))
     if not isinstance(value, str | int | float):
         raise UnusableError("a message that is not text")
     return str(value).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _text_of_part(part: object) -> str:
+    if isinstance(part, dict):
+        # An image's part may have a `value` too, which is its address.
+        keys = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
+        for key in keys:
+            if part.get(key) is not None:
+                return _text(part[key])
+    raise UnusableError("a message with an image or another part that is not text")

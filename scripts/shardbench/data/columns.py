@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardbench.system.errors import InputError
 
-Kind = Literal["text", "pairs", "messages", "prompt", "alpaca"]
+Kind = Literal["text", "pairs", "messages", "prompt", "alpaca", "preference"]
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,28 @@ PAIRS = Columns(
 )
 _SYSTEM = ("system", "system_prompt")
 _AROUND_A_PROMPT = (_SYSTEM, ("input", "context"), ("history",))
+_AROUND_MESSAGES = (_SYSTEM, ("tools",))
+_PREFERENCE = (("chosen",), ("label", "kto_tag"))
+"""The better of two answers, and whether the record's own answer is a good one."""
 MESSAGES = Columns(
-    "messages", (("messages", "conversations", "conversation"),), (_SYSTEM, ("tools",))
+    "messages", (("messages", "conversations", "conversation"),), _AROUND_MESSAGES + _PREFERENCE
 )
-PROMPT = Columns("prompt", (("prompt",), ("completion", "response")), _AROUND_A_PROMPT)
-ALPACA = Columns("alpaca", (("instruction",), ("output", "response")), _AROUND_A_PROMPT)
-CHATS = (MESSAGES, PROMPT, ALPACA)
+PROMPT = Columns(
+    "prompt", (("prompt",), ("completion", "response")), _AROUND_A_PROMPT + _PREFERENCE
+)
+ALPACA = Columns(
+    "alpaca", (("instruction",), ("output", "response")), _AROUND_A_PROMPT + _PREFERENCE
+)
+CHATS = (
+    MESSAGES,
+    PROMPT,
+    ALPACA,
+    *(
+        Columns("preference", ((prompt,), ("chosen",)), _AROUND_A_PROMPT)
+        for prompt in ("prompt", "instruction", "question")
+    ),
+    Columns("messages", (("chosen",),), (*_AROUND_MESSAGES, (), ())),
+)
 
 Wanted = tuple[Columns, ...]
 """Alternatives, in order of preference."""
@@ -133,7 +149,8 @@ def missing(wanted: Wanted, path: Path, headings: Sequence[str]) -> MissingError
         return MissingError(f"{path}: `data_column` names {names}, and the file has {has}")
     needs = []
     for columns in wanted:
-        needs.append(", ".join(" or ".join(names) for names in columns.names))
+        if columns.kind != "preference":  # `chosen` alone stands for those
+            needs.append(", ".join(" or ".join(names) for names in columns.names))
     return MissingError(
         f"{path}: this task needs the column(s) {'; or '.join(needs)}, and the file has {has}. "
         "`data_column` names others, and `data_as_text: true` reads a file as plain text"

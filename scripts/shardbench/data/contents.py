@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import chat_template, chats, compression, formats, labels, table_files, text
-from shardbench.data.chat_template import ChatTemplate, Rendered
+from shardbench.data import chats, compression, formats, labels, table_files, text
+from shardbench.data.chat_template import Rendered, Renderer
 from shardbench.data.columns import Row, Wanted
 from shardbench.data.reading import Reading
 from shardbench.system.errors import InputError
@@ -89,16 +89,11 @@ class Contents:
         """A column such as `document` may only say where the text came from."""
         return not self.wanted[0].is_named and bool(_FILE_OR_LINK.fullmatch(value))
 
-    def chats(self, template: ChatTemplate | None, find_answers: bool) -> Iterator[Rendered]:
+    def chats(self, renderer: Renderer) -> Iterator[Rendered]:
         for _, rows in self._tables():
             for row in rows:
                 try:
-                    chat = chats.of_row(row)
-                    if template:
-                        rendered = template.render(chat, find_answers)
-                        chats.require_every_role(chat, rendered.text)
-                    else:
-                        rendered = chat_template.plain(chat)
+                    rendered = renderer.render(chats.of_row(row))
                     if not _is_unicode(rendered.text):
                         raise chats.UnusableError("no text")
                 except chats.UnusableError as error:
@@ -130,6 +125,13 @@ class Contents:
                     if not reading.first_sample:
                         reading.met_text(f"{first}\n{second}\nlabel {label:.0f}")
                     yield Pair(first, second, int(label))
+
+    def all_rows(self) -> Iterator[Row]:
+        """Unchecked."""
+        for _, rows in self._tables():
+            for row in rows:
+                self.reading.rows += 1
+                yield row
 
     def first_rows(self, count: int) -> list[Row]:
         """The first file's, unchecked."""

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from shardbench.data import columns, text
-from shardbench.data.chat_template import ChatTemplate, Rendered
+from shardbench.data.chat_template import ChatTemplate, Rendered, Renderer
 from shardbench.data.columns import Wanted
 from shardbench.data.contents import Contents
 from shardbench.data.reading import Reading
@@ -16,6 +16,9 @@ from shardbench.system.files import digest_files, digest_value
 
 # Stored run ids depend on this list, so it never changes.
 _FIRST_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
+
+WEIGHTS = "weights"
+"""Among a corpus's `corrections` if it has a message with the weight 0."""
 
 Content = Literal["prose", "texts", "chats", "pairs"]
 """Plain text, or what a table's rows hold."""
@@ -54,6 +57,8 @@ class Corpus(BaseModel, frozen=True):
     empty_row: str = "\n"
     chat_template: ChatTemplate | None = None
     answers_only: bool = False
+    corrections: tuple[str, ...] = ()
+    """What it holds that earlier releases read in another way."""
     words_from: "Corpus | None" = None
     """The training data, where that decides the tokenizer's vocabulary."""
 
@@ -80,6 +85,11 @@ class Corpus(BaseModel, frozen=True):
         return "texts" if self._has_table_suffix else "prose"
 
     @property
+    def is_masked(self) -> bool:
+        """Whether the loss is taken on only some of its tokens."""
+        return self.answers_only or WEIGHTS in self.corrections
+
+    @property
     def identity(self) -> list[object]:
         """What, beside the settings, decides the tokens.
 
@@ -95,7 +105,7 @@ class Corpus(BaseModel, frozen=True):
             parts.append(self.layout.named_columns)
         if self.layout and self.layout.below_title:
             parts.append("below a title")
-        return parts
+        return [*parts, *self.corrections]
 
     @property
     def key(self) -> str:
@@ -114,7 +124,7 @@ class Corpus(BaseModel, frozen=True):
         return Contents(self.files, layout.wanted, reading)
 
     def chats(self, reading: Reading) -> Iterator[Rendered]:
-        return self.contents(reading).chats(self.chat_template, self.answers_only)
+        return self.contents(reading).chats(Renderer(self.chat_template, self.answers_only))
 
     def read(self, reading: Reading | None = None) -> Iterable[str]:
         """All its text, in pieces."""

@@ -25,7 +25,7 @@ class Reading:
     """Without padding."""
     padding: int = 0
     answer_tokens: int | None = None
-    """Known only with `answers_only`."""
+    """Those on which the loss is taken. Known only if there are others."""
     cache_bytes: int = 0
     cache_digest: str = ""
 

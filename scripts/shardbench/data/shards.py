@@ -4,11 +4,14 @@ import glob
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from shardbench.data import compression
 from shardbench.system.errors import InputError
+from shardbench.system.files import digest_files
 
 # What lies beside the data in a repository, or in the output of `datasets` or Spark.
 _NOT_DATA = re.compile(
@@ -19,10 +22,20 @@ _NOT_DATA = re.compile(
 )
 _SCRIPTS_AND_LOGS = (".sh", ".py", ".log", ".yaml", ".yml")
 _SPLITS = {
-    "training": {"train", "training"},
-    "validation": {"valid", "validation", "val", "dev", "eval"},
-    "test": {"test", "testing"},
+    "training": {"train", "training", "trainset"},
+    "validation": {"valid", "validation", "val", "valset", "dev", "devset", "eval", "evaluation"},
+    "test": {"test", "testing", "testset", "testdata", "holdout", "heldout", "held"},
 }
+_WHOLE = ("all", "full", "data", "dataset", "combined", "merged")
+_FILLERS = ("of", "part", "shard", "set", "split", "data", "out")
+_FORMATS = (
+    *(".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".jsonlines", ".parquet", ".pq"),
+    *(".arrow", ".feather", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
+)
+# How file managers, browsers and people name a copy.
+_COPY = re.compile(r"^copy of |[ _-]+(copy|backup|bak|old)( ?\(?\d+\)?)?$", re.IGNORECASE)
+_BACKUP = re.compile(r"\.(bak|backup|orig|old|tmp|part)$", re.IGNORECASE)
+_MOST_REPEATED = 0.1
 
 
 def in_folder(folder: Path) -> list[Path]:
@@ -40,6 +53,9 @@ def in_folder(folder: Path) -> list[Path]:
     files = _in_order(files)
     _refuse_several_splits(folder, files)
     _refuse_strays(folder, files)
+    _refuse_copies(folder, files)
+    with suppress(OSError):  # reading the file says why
+        _refuse_equal_files(folder, files)
     return files
 
 
@@ -75,13 +91,18 @@ def _in_order(files: Iterable[Path]) -> list[Path]:
 
 def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
     """Training on a whole such folder would train on its test data too."""
+    paths = [file.relative_to(folder) for file in files]
+    # Such as `dev` in dev_train and dev_test.
+    shared = set.intersection(*(set(_words(str(path))) for path in paths))
     examples: dict[str, Path] = {}
-    for file in files:
-        words = set(re.findall(r"[a-z]+", str(file.relative_to(folder)).lower()))
+    for file in paths:
+        words = _telling_words(file, shared)
         splits = [split for split, names in _SPLITS.items() if words & names]
-        if len(splits) == 1:
-            examples.setdefault(splits[0], file.relative_to(folder))
-    if len(examples) > 1:
+        if not splits and len(file.parts) == 1 and _name(file).lower() in _WHOLE:
+            splits = ["unsplit"]
+        examples.setdefault(" or ".join(splits) or "other", file)
+    # Further files beside the training data are more of it, but not those beside held-out data.
+    if len(examples) > 1 and examples.keys() not in ({"training", "other"}, {"unsplit", "other"}):
         found = " and ".join(f"{split} data ({file})" for split, file in examples.items())
         raise InputError(
             f"the folder {folder} holds {found}. Name one split's file or folder, or a pattern; "
@@ -89,13 +110,68 @@ def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
         )
 
 
-def _refuse_strays(folder: Path, files: list[Path]) -> None:
-    """A shard beside its compressed copy, or the script that fetched the texts beside them."""
-    remedy = f"Name the data with a pattern; {folder}/** takes all"
-    present = set(files)
-    has_prose = any(compression.suffix(file) == ".txt" for file in files)
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _telling_words(path: Path, shared: set[str]) -> set[str]:
+    """Those of a file's folders and name that may name its split."""
+    in_name = [word for word in _words(_name(path)) if word not in shared]
+    if compression.suffix(path) in (".txt", ".md", ".rst") and len(in_name) > 2:
+        # It may be a title, such as "A test of courage".
+        in_name = [word for word in in_name if word not in _FILLERS][-1:]
+    return {*_words(str(path.parent)), *in_name} - shared
+
+
+def _name(path: Path) -> str:
+    """Without the suffixes of its format and its compression."""
+    while path.suffix.lower() in (*compression.SUFFIXES, *_FORMATS):
+        path = path.with_suffix("")
+    return path.name
+
+
+def _refuse_copies(folder: Path, files: list[Path]) -> None:
+    """Training on the same data in two formats, or beside its backup, would see all of it twice."""
+    by_name: dict[str, list[Path]] = defaultdict(list)
     for file in files:
-        if file.suffix.lower() in compression.SUFFIXES and file.with_suffix("") in present:
-            raise InputError(f"the folder {folder} holds {file.stem} and {file.name}. {remedy}")
-        if has_prose and file.suffix.lower() in _SCRIPTS_AND_LOGS:
-            raise InputError(f"the folder {folder} holds {file.name} beside its texts. {remedy}")
+        name = _COPY.sub("", _name(file.with_name(_BACKUP.sub("", file.name) or file.name)))
+        # Folders may have shards of one name, but hardly in different formats.
+        for other in by_name[name]:
+            if other.parent == file.parent or compression.suffix(other) != compression.suffix(file):
+                raise _copies(folder, other, file)
+        by_name[name] = [*by_name[name][:1], file]  # the first, and the last folder's
+
+
+def _refuse_equal_files(folder: Path, files: list[Path]) -> None:
+    """Among many documents, a few equal ones are part of the data."""
+    by_size = defaultdict(list)
+    for file in files:
+        by_size[file.stat().st_size].append(file)
+    total = sum(size * len(alike) for size, alike in by_size.items())
+    repeated = 0
+    for size, alike in by_size.items():
+        by_digest: dict[str, Path] = {}
+        for file in alike if size and len(alike) > 1 else ():
+            original = by_digest.setdefault(digest_files([file]), file)
+            repeated += size * (original != file)
+            if repeated > _MOST_REPEATED * total:
+                raise _copies(folder, original, file)
+
+
+def _copies(folder: Path, first: Path, second: Path) -> InputError:
+    return InputError(
+        f"the folder {folder} holds {first.relative_to(folder)} and {second.relative_to(folder)}, "
+        f"which seem to be the same data. Name the data with a pattern; {folder}/** takes all"
+    )
+
+
+def _refuse_strays(folder: Path, files: list[Path]) -> None:
+    """Such as the script that fetched the texts, beside them."""
+    if not any(compression.suffix(file) == ".txt" for file in files):
+        return
+    for file in files:
+        if file.suffix.lower() in _SCRIPTS_AND_LOGS:
+            raise InputError(
+                f"the folder {folder} holds {file.name} beside its texts. Name the data with a "
+                f"pattern; {folder}/** takes all"
+            )

@@ -5,7 +5,16 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import columns, hub, hub_data, layouts, shards, text, tokenizer_files
+from shardbench.data import (
+    columns,
+    corrections,
+    hub,
+    hub_data,
+    layouts,
+    shards,
+    text,
+    tokenizer_files,
+)
 from shardbench.data.corpus import Corpus, Layout, digest_text
 from shardbench.data.layouts import Options
 from shardbench.data.sampling import Task, require_a_sample
@@ -107,7 +116,7 @@ class Sources:
         )
         if not any(piece.strip() for piece in corpus.read()):
             raise InputError(f"{setting}: {corpus.name} is empty")
-        return corpus
+        return corpus.model_copy(update={"corrections": corrections.find(corpus)})
 
     def locate(self, name: str) -> Path | None:
         """The file or folder of this name: as it is written, or else with ~ and $VARS expanded."""

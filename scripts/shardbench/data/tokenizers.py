@@ -18,7 +18,7 @@ from shardbench.data.chat_template import Rendered
 T = TypeVar("T")
 Tokens = NDArray[np.uint32]
 PROMPT = np.uint32(1 << 31)
-"""Under `answers_only`, the bit that marks a token on which no loss is taken."""
+"""The bit that marks a token on which no loss is taken."""
 _WORD = re.compile(r"\n|\S+")
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 _PIECE = 1 << 16
@@ -66,8 +66,8 @@ class Encoder:
             return [_encode_words(text, self._word_ids) for text in texts]
         return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
 
-    def with_answers(self, chats: list[Rendered]) -> list[Tokens]:
-        """The tokens of each chat. Those that are part of no answer have the bit `PROMPT` set."""
+    def masked(self, chats: list[Rendered]) -> list[Tokens]:
+        """The tokens of each chat. Those that are not trained on have the bit `PROMPT` set."""
         if not self._hf_tokenizer:
             return [self._by_parts(chat) for chat in chats]
         # A subword may span an answer's edge, so the text is encoded whole.
@@ -79,14 +79,14 @@ class Encoder:
             # A tokenizer may trim a space's offsets to nothing, at the space's end.
             starts = np.minimum(starts, ends - 1)
             tokens = np.array(encoding.ids, np.uint32) | PROMPT
-            for start, end in chat.answers:
+            for start, end in chat.trained:
                 tokens[(ends > start) & (starts < end)] &= ~PROMPT
             marked.append(tokens)
         return marked
 
     def _by_parts(self, chat: Rendered) -> Tokens:
         parts, done = [], 0
-        for start, end in chat.answers:
+        for start, end in chat.trained:
             prompt, answer = self.each([chat.text[done:start], chat.text[start:end]])
             parts += [prompt | PROMPT, answer]
             done = end

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from shardbench.data.corpus import Corpus
+from shardbench.data.corpus import WEIGHTS, Corpus
 from shardbench.data.layouts import Options
 from shardbench.data.sources import Sources
 from shardbench.experiment import appearance, describer, document, naming, sections
@@ -247,5 +247,10 @@ def _corpus(
         raise InputError(f"`answers_only` is for the task lm, not {settings.task}")
     options = Options(settings.data_column, settings.data_as_text, settings.answers_only)
     corpus = sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on, options)
+    has_encoder = settings.model.hf and settings.model.hf.has_encoder
+    if WEIGHTS in corpus.corrections and (settings.task != "lm" or has_encoder):
+        raise InputError(
+            f"{corpus.name} gives messages a `weight`, which needs a causal model and the task lm"
+        )
     sources.check_length(corpus, settings.seq_len)
     return corpus
