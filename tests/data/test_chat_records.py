@@ -57,7 +57,7 @@ def trained_on(path, **options):
         {"chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
         {"prompt": ASK, "completion": GOOD, "label": True},
         in_parts(lambda text: [{"type": "text", "value": text}]),
-        in_parts(lambda text: [{"type": "text", "content": text[:3]}, {"text": text[3:]}]),
+        in_parts(lambda text: [{"type": "Text", "content": text[:3]}, {"text": text[3:]}]),
         in_parts(lambda text: {"type": "text", "text": text}),
         in_parts(lambda text: [text]),
         {
@@ -78,6 +78,7 @@ def test_the_chosen_answer_and_every_form_of_text_are_read(here, record):
         ({"messages": [USER, WRONG], "chosen": GOOD}, "beside another in `chosen`"),
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "neither 0 nor 1"),
         ({"messages": [USER, WRONG | {"weight": 0}]}, "every answer has the weight 0"),
+        ({"messages": [USER, CALL | {"tool_calls": [{"id": "a"}]}]}, "without a function's name"),
         (in_parts(lambda text: [{"type": "image", "value": text}]), "an image"),
     ],
 )
@@ -91,6 +92,7 @@ def test_what_cannot_be_trained_on_as_meant_is_left_out(here, record, cause):
     "call",
     [
         CALL,
+        CALL | {"tool_calls": [{"id": "a", "arguments": {"land": "Köln"}, "name": "look_up"}]},
         {"role": "assistant", "content": None, "function_call": FUNCTION},
         CALL | {"tool_calls": json.dumps(CALL["tool_calls"])},
     ],

@@ -127,23 +127,30 @@ def _plain(chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
     for message in chat.messages:
         text += f"{message['role']}:"
         start = len(text)  # before the space, which most tokenizers join to the next word
-        calls = [_as_json(chats.function_of(call)) for call in message.get("tool_calls") or ()]
+        calls = map(_written_call, message.get("tool_calls") or ())
         text += " " + "\n".join(filter(None, [message["content"], *calls])) + "\n"
         spans.append((start, len(text)))
     return text, [spans[number] for number in wanted]
 
 
+def _written_call(call: dict[str, Any]) -> str:
+    function = chats.function_of(call)
+    arguments = function.get("arguments") or function.get("parameters") or function.get("args")
+    written = _as_json(arguments or {})
+    if isinstance(arguments, str):  # as OpenAI stores them. A null in there is meant
+        with suppress(ValueError, RecursionError):
+            written = json.dumps(json.loads(arguments), ensure_ascii=False)
+    return f'{{"name": {_as_json(function["name"])}, "arguments": {written}}}'
+
+
 def _as_json(value: Any) -> str:
-    """The same for every format: Parquet adds null fields, and OpenAI's arguments are a text."""
+    """Without null fields, since Parquet gives each object every key that any has."""
 
     def normalised(own: Any) -> Any:
         if isinstance(own, list):
             return list(map(normalised, own))
         if not isinstance(own, dict):
             return own
-        if isinstance(own.get("arguments"), str):
-            with suppress(ValueError, RecursionError):
-                own = own | {"arguments": json.loads(own["arguments"])}
         return {key: normalised(field) for key, field in own.items() if field is not None}
 
     return json.dumps(normalised(value), ensure_ascii=False, default=str)

@@ -20,7 +20,7 @@ _ROLES = {
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 ANSWERING_ROLES = ("assistant", "function_call")  # the second is ShareGPT's for a tool call
 _CONTENT_KEYS = ("content", "value", "parts")
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _OBJECT = re.compile(r"""\s*\{\s*["']""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
@@ -160,7 +160,7 @@ def _messages(value: object) -> list[Message]:
         if not isinstance(item, dict):
             raise UnusableError("a message that is no object")
         message = _fields(item)
-        role, calls = role_of(message), _tool_calls(message)
+        role, calls = role_of(message), tool_calls_of(message)
         has_content = any(key in message for key in (*_CONTENT_KEYS, "tool_calls"))
         if role is None or not (has_content or calls):
             raise UnusableError("a message without a role or without content")
@@ -203,7 +203,7 @@ def content_of(message: Message) -> str:
     return _text(content)
 
 
-def _tool_calls(message: Message) -> list[dict[str, Any]]:
+def tool_calls_of(message: Message) -> list[Any]:
     """`function_call` is OpenAI's earlier form."""
     calls = _parsed(message.get("tool_calls"))
     if _is_empty(calls) and message.get("function_call"):
@@ -211,8 +211,10 @@ def _tool_calls(message: Message) -> list[dict[str, Any]]:
     if _is_empty(calls):
         return []
     calls = calls if isinstance(calls, list) else [calls]
-    if not all(isinstance(call, dict) and isinstance(function_of(call), dict) for call in calls):
-        raise UnusableError("a tool call that is no object")
+    for call in calls:
+        function = function_of(call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not function.get("name"):
+            raise UnusableError("a tool call without a function's name")
     return calls
 
 
@@ -248,7 +250,8 @@ def _text(value: object) -> str:
 def _text_of_part(part: object) -> str:
     if isinstance(part, dict):
         # An image's part may have a `value` too, which is its address.
-        keys = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
+        is_text = str(part.get("type") or "text").strip().lower() in _TEXT_PARTS
+        keys = ("text", "value", "content") if is_text else ("text",)
         for key in keys:
             if part.get(key) is not None:
                 return _text(part[key])

@@ -45,12 +45,20 @@ def _in_messages(row: Row, answers_only: bool) -> Iterator[str]:
         is_left_out_anyway = weight == 0 and answers_only and role not in chats.ANSWERING_ROLES
         if weight != 1 and not is_left_out_anyway:
             yield WEIGHTS
-        if message.get("function_call") or isinstance(message.get("tool_calls"), str | dict):
+        if _has_other_tool_calls(message):
             yield _TOOLS
         if role == "function_call" and (answers_only or "assistant" not in roles):
             yield _TOOLS
         if _has_other_text_parts(message):
             yield _PARTS
+
+
+def _has_other_tool_calls(message: chats.Message) -> bool:
+    """Whether they are anything but the list of calls that templates take."""
+    try:
+        return chats.tool_calls_of(message) != (message.get("tool_calls") or [])
+    except chats.UnusableError:
+        return True
 
 
 def _has_other_text_parts(message: chats.Message) -> bool:
