@@ -165,17 +165,15 @@ def test_a_writer_that_is_stuck_or_gone_does_not_hang_training():
     released = threading.Event()
     saver = Checkpointer(Toy(), MEMORY, timeout=0.2)
     with mock.patch("os.pwritev", side_effect=lambda *_: released.wait() and 0):
-        saver.save(ROOT, "stuck", {})
         with pytest.raises(CheckpointError, match="no progress"):
-            saver.before_update()
+            saver.save(ROOT, "stuck", {})
         released.set()
         saver.last.ended.wait()
     with pytest.raises(CheckpointError, match="failed"):
         saver.wait()
     saver.close()  # which ends its thread
-    saver.save(ROOT, "gone", {})
-    with pytest.raises(CheckpointError, match="writer has died"):
-        saver.wait()
+    with pytest.raises(CheckpointError, match="is closed"):
+        saver.save(ROOT, "gone", {})
     assert tags() == []
 
 
@@ -281,9 +279,9 @@ def test_another_model_or_a_later_format_is_refused_without_falling_back():
     ):
         with pytest.raises(CheckpointError, match=message):
             Checkpointer(Toy(sizes=sizes)).load(ROOT)
-    with mock.patch.object(manifest, "FORMAT_VERSION", 3):
+    with mock.patch.object(manifest, "_VERSION_WITHOUT_TORCH_SAVE", 4):
         toy.save(2)
-    with pytest.raises(CheckpointError, match=r"format version 3, .* Upgrade"):
+    with pytest.raises(CheckpointError, match=r"format version 4, .* Upgrade"):
         toy.load()
 
 

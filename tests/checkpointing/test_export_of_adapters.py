@@ -72,13 +72,9 @@ def test_every_way_to_train_embeddings_gives_the_same_logits(options, family, to
 @pytest.mark.parametrize(
     ("stage", "trained"), [(2, None), (3, None), (3, ["embed_tokens", "lm_head"])]
 )
-def test_under_deepspeed_they_are_exported_or_named(stage, trained, capsys):
+def test_under_deepspeed_they_are_exported_too(stage, trained, capsys):
     own_trainer.model("llama").save_pretrained("base")
     (expected,) = ranks.call(own_trainer.train_with_new_tokens, stage, 260, trained)
-    tensors = exported("out")
-    if stage == 2 or trained:
-        assert "note:" not in capsys.readouterr().err
-        check_logits(260, expected)
-    else:  # transformers leaves frozen weights out under ZeRO-3
-        assert all("lora_" in key for key in tensors)
-        assert "lacks 2 frozen tensor(s)" in capsys.readouterr().err
+    exported("out")  # though under ZeRO-3 transformers asks for no frozen weights
+    assert "note:" not in capsys.readouterr().err
+    check_logits(260, expected)

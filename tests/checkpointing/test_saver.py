@@ -181,13 +181,6 @@ def test_a_failed_save_reaches_the_caller_and_leaves_the_last_one(monkeypatch):
     assert saver.load("saves") == {"step": 1}
 
 
-def test_an_optimizer_without_a_value_for_each_weight_is_refused():
-    model, optimizer = small(torch.optim.Adafactor)
-    step(model, optimizer)
-    with pytest.raises(CheckpointError, match="one value for each weight"):
-        Saver(model, optimizer)
-
-
 @pytest.mark.ranks
 def test_tensor_parallelism_is_refused():
     for message in ranks.call(own_saver.refusal_of_tensor_parallelism, ranks=2):

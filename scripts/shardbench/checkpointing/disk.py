@@ -6,7 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from shardbench.system.errors import RunError
+from shardbench.system.errors import CheckpointError, RunError
 from shardbench.system.files import fsync
 
 _THREADS = 8
@@ -19,6 +19,19 @@ def _files(folder: Path) -> list[Path]:
 
 def size(folder: Path) -> int:
     return sum(path.stat().st_size for path in _files(folder))
+
+
+def free_bytes(folder: Path) -> int | None:
+    """None where the file system does not tell, as some that stand for an object store."""
+    usage = shutil.disk_usage(folder)
+    return usage.free if usage.total else None
+
+
+def require_room(needed: int, free: int | None) -> None:
+    if free is not None and needed > free:
+        raise CheckpointError(
+            f"No space left on device: it needs {needed:,} bytes, and {free:,} are free"
+        )
 
 
 def make_durable(folder: Path) -> None:

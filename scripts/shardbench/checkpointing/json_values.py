@@ -6,15 +6,35 @@ A type that JSON lacks becomes an object with one tagged key, such as `{"$tuple"
 import base64
 import json
 from collections import Counter
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
+from shardbench.checkpointing.state import is_plain
 from shardbench.system.errors import CheckpointError
 
 _CONTAINERS = {"$tuple": tuple, "$set": set, "$dict": dict, "$counter": Counter}
 _NUMERIC_KINDS = "biufc"  # NumPy's codes for bool, int, unsigned, float and complex
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """What torch.save wrote of a value. Here it stays bytes."""
+
+    content: bytes
+
+
+def why_not(value: object) -> str | None:
+    """Why `dumps` would refuse the value."""
+    try:
+        _encode(value, is_trial=True)
+    except CheckpointError as error:
+        return str(error)
+    return None
 
 
 def dumps(value: object) -> bytes:
@@ -29,7 +49,8 @@ def _base64(raw: bytes) -> str:
     return base64.b64encode(raw).decode()
 
 
-def _encode(value: object) -> object:
+def _encode(value: object, is_trial: bool = False) -> object:
+    encode = partial(_encode, is_trial=is_trial)
     # NumPy comes first, since its float64 is also a Python float.
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMERIC_KINDS:
         is_scalar = isinstance(value, np.generic)
@@ -37,21 +58,25 @@ def _encode(value: object) -> object:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [_encode(item) for item in value]
+        return list(map(encode, value))
     if isinstance(value, Counter):  # MultiStepLR keeps one
-        return {"$counter": _encode(dict(value))}
+        return {"$counter": encode(dict(value))}
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: _encode(item) for key, item in value.items()}
+            return {key: encode(item) for key, item in value.items()}
         # As pairs, since JSON's keys are text, and one with a $ would be read as a tag.
-        return {"$dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+        return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, tuple):
-        return {"$tuple": [_encode(item) for item in value]}
+        return {"$tuple": list(map(encode, value))}
     if isinstance(value, set):
-        return {"$set": [_encode(item) for item in value]}
+        return {"$set": list(map(encode, value))}
     if isinstance(value, bytes):
         return {"$bytes": _base64(value)}
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Pickled):
+        return {"$pickled": _base64(value.content)}
+    if isinstance(value, torch.Tensor) and is_plain(value) and not isinstance(value, DTensor):
+        if is_trial:  # nobody reads the result, and the tensor may be large
+            return None
         flat = value.detach().cpu().reshape(-1).contiguous()
         raw = flat.view(torch.uint8).numpy().tobytes()  # as bytes, since NumPy has no bfloat16
         return {"$tensor": [str(value.dtype).removeprefix("torch."), value.shape, _base64(raw)]}
@@ -68,6 +93,8 @@ def _decode(fields: dict[str, Any]) -> object:
     content = fields[tag]
     if tag == "$bytes":
         return base64.b64decode(content)
+    if tag == "$pickled":
+        return Pickled(base64.b64decode(content))
     if tag == "$array":
         dtype, shape, text, is_scalar = content
         array = np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()

@@ -106,7 +106,7 @@ class Peers:
         result: T = results[0]
         return result
 
-    def report_failure(self, error: CheckpointError) -> None:
+    def report_failure(self, error: Exception) -> None:
         """Takes the place of this rank's next `run_on_all` or `run_on_first`, and fails it."""
         is_damage = False
         self.gather([None, [is_damage, str(error)]])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardbench.checkpointing import extra_state, json_values, pretrained, restoring, state
+from shardbench.checkpointing import extra_state, optimizers, pretrained, restoring, state
 from shardbench.checkpointing.state import Names, Unit
 from shardbench.system.errors import CheckpointError
 from shardbench.tuning.optimizer import MasterOptimizer, local
@@ -41,6 +41,13 @@ class _Shards:
         self._optimizer.state[whole] = loaded
 
 
+class _Stateless:
+    """Stands for an optimizer whose state is saved in another way."""
+
+    def __init__(self) -> None:
+        self.state: dict[Tensor, Any] = {}
+
+
 class PlainSource:
     transient = False
 
@@ -50,20 +57,33 @@ class PlainSource:
             self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        # Accelerate and Lightning wrap the optimizer.
+        self.stock_optimizer: Any = None
+        """The one whose `state_dict` has all the state."""
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            if self.stock_optimizer is None and not _only_passes_on(optimizer):
+                self.stock_optimizer = optimizer
             optimizer = optimizer.optimizer
+        self.stock_optimizer = self.stock_optimizer or optimizer
         self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
-        state.reshard(self._model)
-        self._parameters = list(model.parameters())
-        if reason := self._why_unsupported():
-            raise CheckpointError(f"this writer cannot save {reason}")
-        self._names = Names(model, state.unwrapped_name)
-        self._pretrained = pretrained.describe(model, self._names.all())
+        self.omits_optimizer_state = False
+        self._parameters: list[nn.Parameter] = []
+        self.refresh()
         devices = {parameter.device for parameter in self._parameters}
         self.device = next((d for d in devices if d.type == "cuda"), torch.device("cpu"))
-        for unit in self.units():  # what cannot be saved is refused now, and not at a save
-            json_values.dumps(state.describe(unit))
+
+    def refresh(self, for_a_load: bool = False) -> None:
+        """Call it before each save and load, since a merge or a new adapter changes the model."""
+        state.reshard(self._model)
+        self._is_for_a_load = for_a_load
+        before, self._parameters = self._parameters, list(self._model.parameters())
+        if reason := self._why_unsupported():
+            raise CheckpointError(f"this writer cannot save {reason}")
+        names = Names(self._model, state.unwrapped_name)
+        if not before or names.all() != self._names.all() or _differ(before, self._parameters):
+            self._pretrained = pretrained.describe(self._model, names.all())
+        self._names: Names = names
+        for parameter in self._masters():  # what cannot be saved is refused now, not in a thread
+            names.spans(parameter, 0, 0, 0)
 
     def _why_unsupported(self) -> str | None:
         if not self._parameters:
@@ -76,14 +96,45 @@ class PlainSource:
             return "a model that one process spreads over several GPUs"
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             return f"a {type(self.optimizer).__name__} as the optimizer"
-        usual = (torch.optim.Optimizer.state_dict, MasterOptimizer.state_dict)
-        if type(self.optimizer).state_dict not in usual:
-            return f"{type(self.optimizer).__name__}, which keeps its state in a way of its own"
+        if hasattr(self.optimizer, "consolidate_state_dict"):
+            return f"{type(self.optimizer).__name__}, whose state is spread over the ranks"
         return None
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the ranks' state dicts differ."""
+        has_shards = any(isinstance(parameter, DTensor) for parameter in self._parameters)
+        return has_shards or isinstance(self.optimizer, MasterOptimizer)
+
+    @property
+    def _inner(self) -> Any:
+        """The optimizer that runs the algorithm."""
+        is_tuned = isinstance(self.optimizer, MasterOptimizer)
+        return self.optimizer.inner if is_tuned else self.optimizer
+
+    def why_not_the_optimizer(self) -> str | None:
+        """Why its state cannot be saved in pieces, as it is now."""
+        if self.stock_optimizer is not self.optimizer:
+            return f"{type(self.stock_optimizer).__name__} keeps its state in a way of its own"
+        if not all(state.is_plain(p) for p in self._masters() if p.requires_grad):
+            return "the optimizer trains tensors that are not plain"
+        return optimizers.why_not_in_pieces(self._inner)
+
+    def odd_tensors(self, with_frozen: bool) -> dict[str, Tensor]:
+        """The parameters and buffers that are not plain, and so in no unit."""
+        tensors = state.persistent_buffers(self._model)
+        for name, parameter in self._model.named_parameters():
+            if with_frozen or parameter.requires_grad:
+                tensors[name] = parameter
+        odd = {name: tensor for name, tensor in tensors.items() if not state.is_plain(tensor)}
+        return {state.unwrapped_name(name): tensor for name, tensor in odd.items()}
 
     def shapes(self) -> list[Any]:
         """All ranks must have the same."""
-        return [[span.name, span.shape] for unit in self.units() for span in unit.spans]
+        for parameter in self._parameters:
+            self._place(parameter)  # it refuses layouts that we cannot save
+        spans = [self._names.spans(parameter, 0, 0, 0) for parameter in self._parameters]
+        return [[span.name, span.shape] for own in spans for span in own]
 
     def _masters(self) -> dict[Tensor, Tensor]:
         """Each trained parameter, and the tensor that the optimizer updates for it."""
@@ -92,26 +143,35 @@ class PlainSource:
         groups = self.optimizer.param_groups
         return {parameter: parameter for group in groups for parameter in group["params"]}
 
-    def _group_of(self) -> dict[str, int]:
+    def group_of(self) -> dict[str, int]:
         parameters = {master: parameter for parameter, master in self._masters().items()}
         groups = [group["params"] for group in self.optimizer.param_groups]
         return self._names.group_of(map(parameters.__getitem__, masters) for masters in groups)
 
-    def units(self) -> Iterator[Unit]:
+    def trained_elsewhere(self) -> list[str]:
+        """The names of the parameters that need gradients and are not in the optimizer."""
         masters = self._masters()
-        inner = self.optimizer
-        if isinstance(inner, MasterOptimizer):
-            inner = inner.inner
-        for parameter in dict.fromkeys([*self._parameters, *masters]):
+        others = [p for p in self._parameters if p.requires_grad and p not in masters]
+        return list(self._names.group_of([others]))
+
+    def units(self) -> Iterator[Unit]:
+        masters, inner = self._masters(), self._inner
+        for parameter in filter(state.is_plain, self._parameters):
             master = masters.get(parameter, parameter)
-            is_trained = parameter in masters and (parameter.requires_grad or master in inner.state)
-            optimizer = inner if is_trained else None
-            if isinstance(master, DTensor):
-                master = local(master.detach())
-                optimizer = _Shards(inner, parameter, master) if is_trained else None
+            may_have_state = self._is_for_a_load or parameter.requires_grad or master in inner.state
+            shard = local(master.detach()) if isinstance(master, DTensor) else master
+            optimizer: Any = inner
+            if parameter not in masters or not may_have_state:
+                optimizer = None
+            elif self.omits_optimizer_state:
+                optimizer = _Stateless()
+            elif shard is not master:
+                optimizer = _Shards(inner, master, shard)
             start, copy = self._place(parameter)
-            spans = self._names.spans(parameter, start, master.numel(), 0)
-            yield Unit(master, spans, optimizer, copy)
+            spans = self._names.spans(parameter, start, shard.numel(), 0)
+            is_own_master = master.dtype == parameter.dtype
+            is_exposed = is_own_master or optimizers.writes_outside_its_step(inner)
+            yield Unit(shard, spans, optimizer, copy, is_exposed)
 
     def _place(self, parameter: Tensor) -> tuple[int, tuple[int, int]]:
         """Where this rank's part starts, and its index among the ranks with the same part."""
@@ -134,7 +194,6 @@ class PlainSource:
         return start, (index, copies)
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
-        state.reshard(self._model)
         units = list(self.units())
         yield units
         for unit in units:
@@ -144,8 +203,8 @@ class PlainSource:
             self.optimizer.write_weights()
 
     def buffers(self) -> dict[str, Tensor]:
-        buffers = state.persistent_buffers(self._model)
-        return {state.unwrapped_name(name): buffer for name, buffer in buffers.items()}
+        buffers = state.persistent_buffers(self._model).items()
+        return {state.unwrapped_name(name): own for name, own in buffers if state.is_plain(own)}
 
     def size(self) -> int:
         vectors = 2 if isinstance(self.optimizer, torch.optim.SGD) else 3
@@ -156,8 +215,9 @@ class PlainSource:
 
     def header(self) -> dict[str, Any]:
         header = {
+            "optimizer": optimizers.algorithm(self._inner),
             "groups": state.group_settings(self.optimizer),
-            "group_of": self._group_of(),
+            "group_of": self.group_of(),
             "lr_scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "buffers": list(self.buffers()),
             "extra_state": extra_state.capture(self._model),
@@ -168,9 +228,20 @@ class PlainSource:
         return header
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        restoring.restore_groups(self.optimizer, header)
         extra_state.restore(self._model, header.get("extra_state", {}))
         if isinstance(self.optimizer, MasterOptimizer):
             self.optimizer.loss_scale.restore(header.get("scaling"))
         if self._scheduler and header.get("lr_scheduler"):
             self._scheduler.load_state_dict(header["lr_scheduler"])
+        restoring.restore_groups(self.optimizer, header)  # last, since the others may refuse
+
+
+def _only_passes_on(wrapper: Any) -> bool:
+    """Accelerate and Lightning wrap the optimizer, and add no state."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(wrapper).__mro__}
+    is_a_trainers = any(name == "accelerate" or "lightning" in name for name in libraries)
+    return is_a_trainers or not optimizers.has_its_own_state_dict(wrapper)
+
+
+def _differ(some: list[nn.Parameter], others: list[nn.Parameter]) -> bool:
+    return [(id(own), own.shape) for own in some] != [(id(own), own.shape) for own in others]

@@ -1,5 +1,6 @@
 """What a checkpoint must hold of a transformers or PEFT model, so that its export loads as one."""
 
+import contextlib
 import json
 import warnings
 from collections.abc import Iterable, Mapping
@@ -53,6 +54,28 @@ def warn_of_other_scaling(saved: Mapping[str, Any], source: Source) -> None:
                 f"{now[name]}. So it will not compute what the saved one did",
                 stacklevel=2,
             )
+
+
+def is_adapter(header: Mapping[str, Any]) -> bool:
+    return bool({"keys", "note"} & set(header.get("pretrained") or ()))
+
+
+def adapter_names(header: Mapping[str, Any]) -> set[str]:
+    """Of the tensors that an adapter's export needs. Resized embeddings are, even if frozen."""
+    return set((header.get("pretrained") or {}).get("keys", ()))
+
+
+def embedding_names(root: nn.Module) -> list[str]:
+    """Of the parameters that `resize_token_embeddings` changes."""
+    resizable: set[nn.Parameter] = set()
+    model: Any
+    for model in pretrained_models(root)[:1]:
+        with contextlib.suppress(NotImplementedError):  # it takes no tokens
+            for layer in filter(
+                None, (model.get_input_embeddings(), model.get_output_embeddings())
+            ):
+                resizable.update(layer.parameters())
+    return [unwrapped_name(name) for name, own in root.named_parameters() if own in resizable]
 
 
 def _adapter_settings(header: Mapping[str, Any]) -> dict[str, Any]:

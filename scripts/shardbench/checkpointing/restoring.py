@@ -14,8 +14,6 @@ Catalogue = Mapping[str, Mapping[str, Any]]
 
 # These settings of a group choose an implementation, which stays as the optimizer was made.
 _IMPLEMENTATION = ("capturable", "foreach", "fused")
-# These tell algorithms apart. Class names do not: torch's AdamW and DeepSpeed's share their state.
-_ALGORITHM = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
 
 Read = Callable[[list[Piece]], None]
 """Writes the saved values into the pieces."""
@@ -35,16 +33,14 @@ def fill(
     read: Read,
     weights_only: bool = False,
     strict: bool = True,
-) -> set[str]:
-    """Loads every unit and buffer, and returns the names of the tensors that this rank knows.
+) -> None:
+    """Loads every unit and buffer. Without `strict`, those that the checkpoint lacks stay.
 
     After an error it still goes through the units, since the other ranks wait for it there.
     """
-    names: set[str] = set()
     failure = None
     for batch in _batches(source):
-        names.update(_names_in(batch))
-        units = batch if strict else _saved_parts(batch, catalogue)
+        units = batch if strict else saved_parts(batch, catalogue)
         if failure is None:
             try:
                 _fill(units, catalogue, read, weights_only)
@@ -52,7 +48,6 @@ def fill(
                 failure = error
     if failure:
         raise failure
-    return names
 
 
 def _batches(source: Source) -> Iterator[list[Unit]]:
@@ -60,7 +55,7 @@ def _batches(source: Source) -> Iterator[list[Unit]]:
     yield [whole(name, buffer) for name, buffer in source.buffers().items()]
 
 
-def _saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:
+def saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:
     """The units without the tensors that the checkpoint lacks, which stay as they are."""
     saved = []
     for unit in units:
@@ -69,18 +64,12 @@ def _saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:
     return saved
 
 
-def _names_in(units: list[Unit]) -> Iterator[str]:
-    for unit in units:
-        for span in unit.spans:
-            yield span.name
-
-
 @torch.no_grad()
 def _fill(units: list[Unit], catalogue: Catalogue, read: Read, weights_only: bool) -> None:
     pieces = []
     to_copy_back = []
     for unit in units:
-        entry = _checked_entry(unit, catalogue)
+        entry = checked_entry(unit, catalogue)
         if unit.optimizer and not weights_only:
             set_state(unit, entry["dtypes"], entry["scalars"])
         tensors = {WEIGHT: unit.master} if weights_only else tensors_of(unit)
@@ -97,7 +86,7 @@ def _fill(units: list[Unit], catalogue: Catalogue, read: Read, weights_only: boo
         tensor.copy_(flat.view(tensor.shape))
 
 
-def _checked_entry(unit: Unit, catalogue: Catalogue) -> Mapping[str, Any]:
+def checked_entry(unit: Unit, catalogue: Catalogue) -> Mapping[str, Any]:
     """The entry with the unit's dtypes and scalars, once all its tensors are known to match."""
     for name, shape, *_ in unit.spans:
         if name not in catalogue:
@@ -117,7 +106,7 @@ def set_state(unit: Unit, dtypes: Mapping[str, str], scalars: Mapping[str, Any])
         if kind == WEIGHT:
             continue
         dtype = getattr(torch, dtype_name)
-        if kind in previous:
+        if isinstance(previous.get(kind), Tensor):
             state[kind] = previous[kind]
         else:
             state[kind] = torch.zeros_like(master, dtype=dtype)
@@ -137,29 +126,6 @@ def scalar(optimizer: Any, master: Tensor, key: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.to(master.device, copy=True)
     return value
-
-
-def require_the_same_groups(header: Mapping[str, Any], source: Source) -> None:
-    """Refuses saved settings that would go to other weights, or to another algorithm."""
-    own = source.header()
-    if "group_of" not in own:  # it keeps its own settings
-        return
-    groups, saved_groups, group_of = own["groups"], header["groups"], own["group_of"]
-    if len(groups) != len(saved_groups):
-        raise CheckpointError(
-            f"its optimizer has {len(saved_groups)} group(s) of parameters, and this one "
-            f"{len(groups)}"
-        )
-    for name, index in header.get("group_of", {}).items():
-        if group_of.get(name, index) != index:
-            raise CheckpointError(
-                f"{name} is in the optimizer's group {index} there, and {group_of[name]} here"
-            )
-    for group, saved in zip(groups, saved_groups, strict=True):
-        if different := _ALGORITHM & (group.keys() ^ saved.keys()):
-            raise CheckpointError(
-                f"it is of another kind of optimizer: only one of the two has {min(different)}"
-            )
 
 
 def restore_groups(optimizer: Any, header: Mapping[str, Any]) -> None:
@@ -187,10 +153,3 @@ def overlaps(
             yield location, low - start, piece.values[low - piece.start : high - piece.start]
     if covered != len(piece.values):
         raise CheckpointError(f"it does not hold all of the {piece.kind} of {piece.name}")
-
-
-def require_the_same_names(catalogue: Catalogue, names_by_rank: Iterable[Iterable[str]]) -> None:
-    """Refuses a checkpoint with a tensor that no rank knows."""
-    unknown = set(catalogue).difference(*names_by_rank)
-    if unknown:
-        raise CheckpointError(f"it is of another model: this one has no {min(unknown)}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from shardbench.internals import private_torch
 from shardbench.system.errors import CheckpointError
@@ -42,6 +43,10 @@ class Unit(NamedTuple):
     optimizer: Any = None
     copy: tuple[int, int] = (0, 1)
     """The rank's index among those with the same values, and their count. Each saves a share."""
+    is_exposed: bool = False
+    """Whether the master may be written outside an update, as a model's own parameter may."""
+    is_buffer: bool = False
+    """A save without the frozen weights holds it all the same."""
 
 
 class Piece(NamedTuple):
@@ -61,7 +66,7 @@ class Source(Protocol):
     """Whether `units` swaps from a disk, so that training must wait while it runs."""
 
     def units(self) -> Iterator[Unit]:
-        """A unit is valid until the next is asked for. Only an update changes its values."""
+        """A unit is valid until the next is asked for. One on a GPU stays valid."""
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
         """The units to load into, as many at a time as are in memory together.
@@ -135,6 +140,14 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its bytes are its values, unlike those of a sparse or quantised tensor."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not tensor.is_quantized and not is_wrapper
+
+
 def unwrapped_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
@@ -188,7 +201,7 @@ def tensors_of(unit: Unit) -> dict[str, Tensor]:
         # `step` goes by its name, since a master of one element has the same size.
         if not isinstance(value, Tensor) or kind == "step":
             continue
-        if value.numel() == unit.master.numel():
+        if value.numel() == unit.master.numel() and (value.dim() or not unit.master.dim()):
             tensors[kind] = value
         elif value.dim():
             raise CheckpointError(

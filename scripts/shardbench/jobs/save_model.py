@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from shardbench.checkpointing import model_files
 from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.checkpointing.direct.export import export
 from shardbench.checkpointing.state import Source, Unit
@@ -13,13 +14,6 @@ from shardbench.jobs.rank import Rank
 from shardbench.models.from_file import PREFIX
 
 _WRITER_MEMORY = 1 << 28
-_TOKENIZER_FILES = (
-    "tokenizer*",
-    "chat_template.*",
-    "special_tokens_map.json",
-    "vocab.*",
-    "merges.*",
-)
 
 
 class _WeightsOnly:
@@ -59,6 +53,4 @@ def _copy_tokenizer(rank: Rank, folder: Path) -> None:
     model = rank.settings.model.hf
     if not model or rank.settings.tokenizer != f"hf:{model.source}":
         return
-    for pattern in _TOKENIZER_FILES:
-        for file in filter(Path.is_file, model.config.parent.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
+    model_files.copy(model.config.parent, model_files.TOKENIZER, folder)

@@ -1,23 +1,24 @@
 """Saves and loads any engine's state, through its `Source`."""
 
-import atexit
-import ctypes
-import queue
-import sys
-import threading
-import time
+import contextlib
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardbench.checkpointing import json_values, pretrained, randomness, restoring, threads
-from shardbench.checkpointing.direct import buffer_memory, manifest
-from shardbench.checkpointing.direct.background_save import Save
+from torch import Tensor
+
+from shardbench.checkpointing import json_values, randomness, restoring
+from shardbench.checkpointing.direct import buffer_memory, manifest, stock, store, surroundings
+from shardbench.checkpointing.direct.background_save import Contents, Save
 from shardbench.checkpointing.direct.reader import Reader
 from shardbench.checkpointing.direct.store import Store, check_tag
+from shardbench.checkpointing.direct.surroundings import say
 from shardbench.checkpointing.direct.transfers import Transfers
+from shardbench.checkpointing.direct.worker import Worker
+from shardbench.checkpointing.fitting import Fit
 from shardbench.checkpointing.peers import Peers
 from shardbench.checkpointing.state import Source
 from shardbench.checkpointing.writer import Writer
@@ -49,28 +50,34 @@ class Checkpointer:
         """A wait fails after `timeout` seconds in which nothing was written."""
         if keep is not None and keep < 1:
             raise ValueError(f"keep is {keep}. Valid: 1 or more, or None for all")
-        self._peers = Peers(timeout)
-        limit = buffer_memory.limit(memory, source.size(), self._peers)
+        self.peers = Peers(timeout)
+        limit = buffer_memory.limit(memory, source.size(), self.peers)
         self.transfers = Transfers(source.device, limit)
-        self.last: Save | None = None
-        self._source, self._store, self._timeout = source, store(keep), timeout
-        self._saves: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        self._thread = threads.start(self._serve, "checkpoint", source.device)
-        atexit.register(self._wait_at_exit)
+        self.on_close: list[Callable[[], object]] = []
+        self._source, self._store = source, store(keep)
+        self._worker = Worker(self.transfers, timeout)
+        # The worker's own, so that a hook which holds one does not keep us alive.
+        self.before_update, self.wait = self._worker.before_update, self._worker.wait
+        weakref.finalize(self, self._worker.stop).atexit = False
 
-    def _wait_at_exit(self) -> None:
-        try:
-            self.wait()
-        except CheckpointError as error:
-            print(f"shardbench: the last checkpoint is lost: {error}", file=sys.stderr, flush=True)
-            _fail_the_process()
+    @property
+    def last(self) -> Save | None:
+        return self._worker.last
 
-    def _serve(self) -> None:
-        while run := self._saves.get():  # `close` sends None
-            run()
+    def forget_last(self) -> None:
+        """For a caller that saves in another way this time."""
+        self.wait()
+        self._worker.last = None
 
     def reserve(self) -> None:
         self.transfers.reserve(self._source.size())
+
+    def _begin(self, root: Path) -> Path:
+        root = local_path(root)
+        if self._worker.is_stopped:
+            raise CheckpointError("this writer is closed")
+        self.wait()
+        return root
 
     def save(
         self,
@@ -80,120 +87,149 @@ class Checkpointer:
         is_latest: bool = True,
         with_frozen: bool = True,
     ) -> None:
-        """Waits for the save before it, starts this one and returns."""
-        root = local_path(root)
-        self.wait()
+        """Waits for the save before it, and starts one of the state as it is now."""
+        root = self._begin(root)
         check_tag(tag)
         try:
-            save = Save(self._source, self.transfers, self._peers, extra, with_frozen)
-        except CheckpointError as error:
-            self._peers.report_failure(error)  # or the other ranks' saves would wait for ours
+            contents = self._contents(extra, with_frozen)
+            save = Save(self._source, self.transfers, self.peers, contents)
+        except Exception as error:
+            self.peers.report_failure(error)  # or the other ranks' saves would wait for ours
             raise
-        self.last = save
-        self._saves.put(partial(save.run, root.absolute(), tag, is_latest, self._store))
-        if self._source.transient:
-            self.before_update()
+        self._worker.start(save, partial(save.run, root.absolute(), tag, is_latest, self._store))
 
-    def before_update(self) -> None:
-        """Returns once the last save no longer reads the engine's tensors."""
-        if self.last:
-            self._await(self.last.snapshot_taken)
-
-    def wait(self) -> None:
-        """Returns once the last save is durable, or raises why it is not, on every rank."""
-        if save := self.last:
-            self._await(save.ended)
-            failure, save.failure = save.failure, None  # it is raised only once
-            if failure:
-                raise failure
-
-    def _await(self, event: threading.Event) -> None:
-        while not event.wait(min(1, self._timeout)):
-            if not self._thread.is_alive():
-                raise CheckpointError("the background writer has died")
-            if time.monotonic() - self.transfers.last_progress > self._timeout:
-                raise CheckpointError(
-                    f"the checkpoint has made no progress for {self._timeout:g} s"
-                )
+    def _contents(self, extra: dict[str, Any], with_frozen: bool) -> Contents:
+        return Contents(extra, self._source.header() if self.peers.rank == 0 else None, with_frozen)
 
     def load(
         self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
     ) -> Loaded | None:
         """The newest checkpoint that is whole, or the one with `tag`. None if there is none.
 
-        Without `strict`, tensors that only the model or only the checkpoint has are passed over.
+        Nothing changes until all of it is known to fit and to be intact. `Fit` has the options.
         """
-        return self._first_whole(root, tag, partial(self._fill, weights_only, strict))
+        return self._first_whole(root, tag, partial(self._load, weights_only, strict))
+
+    def check(
+        self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
+    ) -> Loaded | None:
+        """What `load` would return or raise, without changing anything."""
+
+        def check(reader: Reader) -> None:
+            with self._verified(reader, weights_only, strict):
+                pass
+
+        return self._first_whole(root, tag, check)
 
     def peek(self, root: Path, tag: str | None) -> Loaded | None:
-        """What `load` would return, without reading or changing any tensor."""
+        """What `load` would return, without looking at any tensor."""
         return self._first_whole(root, tag, lambda _reader: None)
+
+    def _candidates(self, root: Path, tag: str | None) -> list[str]:
+        """The folders to try, in order."""
+        surroundings.refuse_other_places(root)
+        named = root if tag is None else root / tag
+        if surroundings.is_checkpoint(named) and not store.parse(named):  # a copy, or a link
+            return [str(named.absolute())]
+        if surroundings.is_checkpoint(root):
+            is_asked_for = manifest.body_of(root)["tag"] == tag
+            return [str(root.absolute())] if is_asked_for else []
+        found = self._store.candidates(root, tag)
+        if tag is None:
+            surroundings.report_passed_over(root, found, self._store.is_shared)
+        return [str(entry.path.absolute()) for entry in found]
 
     def _first_whole(
         self, root: Path, tag: str | None, use: Callable[[Reader], None]
     ) -> Loaded | None:
-        root = local_path(root)
-        self.wait()
-
-        def candidates() -> list[str]:
-            return [str(entry.path.absolute()) for entry in self._store.candidates(root, tag)]
-
+        root = self._begin(root)
         # Rank 0 lists them, so that all ranks try the same ones in the same order.
-        paths = self._peers.run_on_first(candidates)
+        paths = self.peers.run_on_first(partial(self._candidates, root, tag))
         damaged: list[str] = []
         for path in map(Path, paths):
             try:
-                records = self._peers.run_on_first(partial(manifest.read, path))
+                records = self.peers.run_on_first(partial(manifest.read, path))
+                self.peers.run_on_all(partial(_unpack, records))
                 use(Reader(path, records))
-                extras = [record["extra"] for record in records]
-                return Loaded(path, self._own(extras), damaged, records[0]["header"], extras)
             except DamagedCheckpointError as error:
                 damaged.append(f"{path} is damaged: {error}")
-                if self._peers.rank == 0:
-                    print(f"shardbench: {damaged[-1]}", file=sys.stderr, flush=True)
+                if self.peers.rank == 0:
+                    say(damaged[-1])
             except CheckpointError as error:
                 raise CheckpointError(f"cannot load {path}: {error}") from error
+            else:
+                if damaged and self.peers.rank == 0:
+                    say(f"going on from the older {path}")
+                extras = [record["extra"] for record in records]
+                return Loaded(path, self._own(extras), damaged, records[0]["header"], extras)
         if damaged:
             older = "" if tag else f"No older one is left in {root}. "
-            raise DamagedCheckpointError(
-                f"{'; '.join(damaged)}. {older}The model may hold a part of it"
-            )
+            raise DamagedCheckpointError(f"{'; '.join(damaged)}. {older}Nothing was loaded")
         return None
 
-    def _fill(self, weights_only: bool, strict: bool, reader: Reader) -> None:
-        peers, source, records = self._peers, self._source, reader.records
+    @contextlib.contextmanager
+    def _verified(
+        self, reader: Reader, weights_only: bool, strict: bool
+    ) -> Iterator[tuple[restoring.Read, Callable[[], None]]]:
+        """Yields how to read pieces, and how to load what torch.save wrote."""
+        peers, source, transfers = self.peers, self._source, self.transfers
+        load_stock_state = self._read_stock_state(reader, weights_only, strict)
+        fit = Fit(reader.records, weights_only, strict)
+        fit.require(source, peers)
+        with contextlib.ExitStack() as stack:
+            if reader.chunk_bytes > transfers.chunk_bytes:  # it was saved with more memory
+                transfers = Transfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
+                stack.callback(transfers.close)
+            stack.enter_context(reader.holding(transfers))
+            peers.run_on_all(partial(reader.verify, transfers, fit.wanted, source.size()))
+            yield partial(reader.read, transfers), load_stock_state
+
+    def _read_stock_state(
+        self, reader: Reader, weights_only: bool, strict: bool
+    ) -> Callable[[], None]:
+        """Checks it, and returns what loads it."""
+        parts = reader.records[0]["header"].get("stock", {})
+        if parts.get("tensors") or (parts.get("optimizer") and not weights_only):
+            raise CheckpointError("torch.save wrote a part of it, which only a Saver can load")
+        return lambda: None
+
+    def _load(self, weights_only: bool, strict: bool, reader: Reader) -> None:
+        peers, source, records = self.peers, self._source, reader.records
         header = records[0]["header"]
+        with self._verified(reader, weights_only, strict) as (read, load_stock_state):
+            self._try_small_state(None if weights_only else header, load_stock_state)
+            fill = partial(restoring.fill, source, reader.catalogue, read, weights_only, strict)
+            try:
+                peers.run_on_all(fill)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"{error}. That began after it was checked, so the model holds a part of it"
+                ) from error
         if not weights_only:
-            peers.run_on_first(partial(restoring.require_the_same_groups, header, source))
-        transfers = self.transfers
-        if reader.chunk_bytes > transfers.chunk_bytes:  # it was saved with more memory
-            transfers = Transfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
-        read = partial(reader.read, transfers)
-        fill = partial(restoring.fill, source, reader.catalogue, read, weights_only, strict)
-        try:
-            names = peers.run_on_all(fill)
-        except CheckpointError as error:
-            if strict and not reader.has_frozen and not isinstance(error, DamagedCheckpointError):
-                advice = "It was saved without frozen weights, and needs load_module_strict=False"
-                raise CheckpointError(f"{error}. {advice}") from error
-            raise
-        finally:
-            if transfers is not self.transfers:
-                transfers.close()
-        if strict:
-            restoring.require_the_same_names(reader.catalogue, names)
-        if peers.rank == 0:
-            pretrained.warn_of_other_scaling(header, source)
-        if not weights_only:
-            source.restore(header)
+            source.restore(header)  # again, since a module's extra state may follow its weights
             randomness.restore([record["random"] for record in records], peers.rank, source.device)
+
+    def _try_small_state(
+        self, header: Mapping[str, Any] | None, load_stock_state: Callable[[], None]
+    ) -> None:
+        """A scheduler, a module or an optimizer may refuse its state, and only trying tells."""
+        if header is None:
+            self.peers.run_on_all(load_stock_state)
+            return
+        before = _copy_of_containers(self._source.header())
+        try:
+            self.peers.run_on_all(partial(self._source.restore, _copy_of_containers(header)))
+            self.peers.run_on_all(load_stock_state)
+        except CheckpointError:
+            self._source.restore(before)
+            raise
 
     def _own(self, extras: list[dict[str, Any]]) -> dict[str, Any]:
         """On another number of ranks none is this rank's own, so all take rank 0's."""
-        peers = self._peers
+        peers = self.peers
         if len(extras) == peers.count:
             return extras[peers.rank]
-        if len(set(map(json_values.dumps, extras))) > 1:
+        if any(map(json_values.why_not, extras)) or len(set(map(json_values.dumps, extras))) > 1:
             warnings.warn(
                 f"each of the {len(extras)} rank(s) that saved had its own client state, and all "
                 f"{peers.count} that load get rank 0's. The saver's `client_states` has them all",
@@ -202,20 +238,28 @@ class Checkpointer:
         return extras[0]
 
     def close(self) -> None:
-        atexit.unregister(self._wait_at_exit)
-        self.wait()
-        self._saves.put(None)
-        self._thread.join()
-        self.transfers.close()
+        """Waits for the last save, and then gives up the threads, the buffers and the hooks."""
+        try:
+            self.wait()
+        finally:
+            self._worker.stop()
+            while self.on_close:
+                self.on_close.pop()()
 
 
-def _fail_the_process() -> None:
-    """Makes the exit status 1, once Python has run its other exit handlers and flushed its files.
+def _unpack(records: list[dict[str, Any]]) -> None:
+    records[0]["header"] = stock.unpack(records[0]["header"])
+    for record in records:
+        record["extra"] = stock.unpack(record["extra"])
 
-    An exit handler cannot set the status in Python, so the C library is told to call `_exit(1)`.
-    """
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+def _copy_of_containers(value: Any) -> Any:
+    """A scheduler may empty the state that it is given. Other objects stay the ones they are."""
+    if type(value) is dict:
+        return {key: _copy_of_containers(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_copy_of_containers, value))
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 class DirectWriter(Writer):

@@ -3,12 +3,15 @@
 It needs no engine and no GPU, and holds one output file in memory at a time.
 """
 
+import contextlib
 import json
+import math
+import os
 import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,31 +19,24 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardbench.checkpointing.direct import manifest, placeholder
+from shardbench.checkpointing import disk, model_files
+from shardbench.checkpointing.direct import manifest, placeholder, surroundings
 from shardbench.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.checkpointing.direct.whole import Checkpoint
-from shardbench.checkpointing.disk import make_durable
 from shardbench.checkpointing.state import WEIGHT, unwrapped_name
+from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
-from shardbench.system.files import local_path
+from shardbench.system.files import fsync, local_path
 
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
 _ADAPTER = "adapter_model.safetensors"
 _METADATA = {"format": "pt"}
-_BESIDE_A_TRAINERS_CHECKPOINT = (
-    "*config.json",
-    "chat_template.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.*",
-    "vocab.*",
-)
 
 
 def find(path: Path) -> Path:
     """A checkpoint's folder: `path`, the newest in it, or the newest in a Trainer's output_dir."""
-    if (path / manifest.MANIFEST).exists() and any(path.glob("rank-*")):
+    if surroundings.is_checkpoint(path):
         return path
     steps = {}
     for folder in path.glob("checkpoint-*"):
@@ -50,6 +46,7 @@ def find(path: Path) -> Path:
     for folder in (path, *sorted(steps, key=steps.__getitem__, reverse=True)):
         candidates = DeepSpeedStore(keep=None).candidates(folder, None)
         if candidates and not placeholder.is_replaced(folder):
+            surroundings.report_passed_over(folder, candidates, is_shared=True)
             return candidates[0].path
         if any(folder.glob("*/*_states.pt")):
             raise CheckpointError(f"the latest checkpoint in {folder} is of DeepSpeed's own writer")
@@ -62,11 +59,16 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     """The weights, in the files and with the index that transformers reads."""
     model = checkpoint.header.get("pretrained") or {"prefix": "", "files": {}}
     beside = checkpoint.path.parent
-    _copy(beside, _BESIDE_A_TRAINERS_CHECKPOINT, folder)
+    if placeholder.is_in(beside) or (beside / "trainer_state.json").exists():
+        for pattern in (model_files.TOKENIZER, model_files.CONFIGURATION):
+            model_files.copy(beside, pattern, folder)
     # Without DeepSpeed, Trainer has written the whole model, and we only what is trained.
-    if placeholder.is_in(beside) and any(beside.glob("*.safetensors")):
-        _copy(beside, ("*.safetensors", "*.safetensors.index.json"), folder)
+    if placeholder.is_in(beside) and model_files.copy(beside, model_files.WEIGHTS, folder):
         return
+    if checkpoint.header.get("stock", {}).get("tensors"):
+        raise CheckpointError(
+            "torch.save wrote some of its weights. Load it into the model, and save that"
+        )
     if "note" in model:
         print(f"note: {model['note']}", file=sys.stderr)
     for name, text in model["files"].items():
@@ -84,7 +86,7 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
         if len(shards) > 1:
             file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         own_keys = {name: unwrapped_name(name).removeprefix(model["prefix"]) for name in names}
-        save_file(_renamed(checkpoint, own_keys), folder / file_name, _METADATA)
+        _write(_renamed(checkpoint, own_keys), folder / file_name)
         weight_map |= dict.fromkeys(own_keys.values(), file_name)
     if len(shards) > 1:
         total_size = sum(map(checkpoint.weight_bytes, checkpoint.catalogue))
@@ -111,13 +113,15 @@ def _adapter(
             file=sys.stderr,
         )
     tensors |= {key: tensors[same].clone() for key, same in tied.items() if same in tensors}
-    save_file(tensors, folder / _ADAPTER, _METADATA)
+    _write(tensors, folder / _ADAPTER)
 
 
-def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
-    for pattern in patterns:
-        for file in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(file, target / file.name)
+def _write(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    """With a new file's usual permissions. safetensors would let only its owner read it."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, _METADATA)
+    file.chmod(mode)
 
 
 def _renamed(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, torch.Tensor]:
@@ -140,6 +144,8 @@ def _split_into_shards(checkpoint: Checkpoint) -> list[list[str]]:
 
 def _deepspeed(checkpoint: Checkpoint, folder: Path) -> None:
     """DeepSpeed's universal format, which ZeRO stages 1 to 3 load on any number of ranks."""
+    if manifest.uses_torch_save(checkpoint.path):
+        raise CheckpointError("torch.save wrote a part of its state, so only its weights export")
     header, tagged = checkpoint.header, folder / _TAG
     groups = [group | {"params": [number]} for number, group in enumerate(header["groups"])]
     step = 0.0
@@ -194,22 +200,49 @@ FORMATS: dict[str, Callable[[Checkpoint, Path], None]] = {
 def export(kind: str, source: Path, target: Path) -> None:
     """Writes `source` in the format `kind`. `target` appears whole or not at all."""
     source, target = local_path(source), local_path(target)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise CheckpointError(f"{target} exists already. Name a new folder")
-    partial = target.absolute().with_name(f".{uuid.uuid4().hex}.part")
     path = find(source)
     try:
-        with Checkpoint(path) as checkpoint:
-            partial.mkdir(parents=True)
-            FORMATS[kind](checkpoint, partial)
-        make_durable(partial)
-        partial.replace(target)
+        with _filling(target) as folder, Checkpoint(path) as checkpoint:
+            _require_room(checkpoint, kind, folder)
+            FORMATS[kind](checkpoint, folder)
         print(f"Exported {path}")
     except DamagedCheckpointError as error:
         advice = "To export an older one, name its folder"
         raise DamagedCheckpointError(f"{path} is damaged: {error}. {advice}") from None
+
+
+@contextlib.contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Yields a folder whose files become those of `target`, and refuses a bad one before that."""
+    place = Path(os.path.realpath(target))
+    if place.exists() and (not place.is_dir() or set(os.listdir(place)) - {".saving"}):
+        raise CheckpointError(f"{target} exists already. Name a new folder")
+    if model_folder.check(place).exists():  # it may be the working folder, or a mount point
+        with model_folder.replacing(place) as folder:
+            yield folder
+        return
+    partial = place.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        disk.make_durable(partial)
+        partial.replace(place)
+        fsync(place.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _require_room(checkpoint: Checkpoint, kind: str, folder: Path) -> None:
+    """It counts only what is sure to be written."""
+    only_weights = kind == "safetensors"
+    adapter = (checkpoint.header.get("pretrained") or {}).get("keys")
+    needed = 0
+    for name, entry in checkpoint.catalogue.items():
+        if only_weights and adapter and unwrapped_name(name) not in adapter:
+            continue
+        for part in [WEIGHT] if only_weights else entry["dtypes"]:
+            needed += math.prod(entry["shape"]) * checkpoint.dtype(name, part).itemsize
+    disk.require_room(needed, disk.free_bytes(folder))
 
 
 if __name__ == "__main__":

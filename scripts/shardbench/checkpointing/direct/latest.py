@@ -5,11 +5,11 @@ share the folder with DeepSpeed's own saves, and a load then takes what was save
 """
 
 import contextlib
-import sys
 from pathlib import Path
 
 from shardbench.checkpointing.direct import store
 from shardbench.checkpointing.direct.store import Entry, Store
+from shardbench.checkpointing.direct.surroundings import say
 from shardbench.system.errors import DamagedCheckpointError
 from shardbench.system.files import fsync, write_text
 
@@ -22,6 +22,8 @@ _SIGNPOST_TEXT = (
 
 
 class DeepSpeedStore(Store):
+    is_shared = True
+
     def candidates(self, root: Path, tag: str | None) -> list[Entry]:
         """Empty if the checkpoint to load is one of DeepSpeed's own."""
         entries = store.entries(root)
@@ -33,7 +35,7 @@ class DeepSpeedStore(Store):
             is_ours = bool(ours) and ours[0].saved_at >= max(map(_changed_at, stock_files))
             if entries:
                 taken = ours[0].path if is_ours else root / wanted
-                _say(f"{root} also holds checkpoints of DeepSpeed's writer. Loading {taken}")
+                say(f"{root} also holds checkpoints of DeepSpeed's writer. Loading {taken}")
             if not is_ours:
                 return []
         if tag is not None:
@@ -42,7 +44,7 @@ class DeepSpeedStore(Store):
         if ours:
             earlier = [entry for entry in earlier if entry.number < ours[-1].number]
         elif earlier:
-            _say(f"{root / _LATEST} names {wanted!r}, which is gone. Loading {earlier[0].path}")
+            say(f"{root / _LATEST} names {wanted!r}, which is gone. Loading {earlier[0].path}")
         return ours + earlier
 
     def commit(self, staged: Path, tag: str, is_latest: bool) -> Path:
@@ -78,6 +80,13 @@ def replaces_a_sibling(root: Path) -> bool:
         return False
     parent = root.absolute().parent
     return any(parent.glob(f"*/{_LATEST}")) or any(parent.glob("*/*.direct"))
+
+
+def flush_stock_save(root: Path, tag: str) -> None:
+    """So that `wait` means durable whichever writer saved. DeepSpeed flushes nothing."""
+    for path in (*(root / tag).glob("*"), root / tag, root / _LATEST, root):
+        with contextlib.suppress(FileNotFoundError):  # a writer of its own may still be at work
+            fsync(path)
 
 
 def for_the_stock_loader(root: Path, tag: str | None) -> str | None:
@@ -125,7 +134,3 @@ def _stock_files(root: Path, tag: str) -> list[Path]:
 
 def _changed_at(path: Path) -> int:
     return path.stat().st_mtime_ns
-
-
-def _say(text: str) -> None:
-    print(f"shardbench: {text}", file=sys.stderr, flush=True)

@@ -13,7 +13,8 @@ from shardbench.checkpointing.direct import stripes
 from shardbench.checkpointing.direct.transfers import checksum
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_VERSION_WITHOUT_TORCH_SAVE = 2  # so that earlier releases read all that they can
 MANIFEST = "manifest.json"
 
 
@@ -41,11 +42,12 @@ def _with_checksum(body: dict[str, Any]) -> bytes:
     return json.dumps(body | {"checksum": body_checksum}).encode()
 
 
-def write(folder: Path, tag: str, ranks: list[dict[str, Any]]) -> None:
+def write(folder: Path, tag: str, ranks: list[dict[str, Any]], with_torch_save: bool) -> None:
     """Writes the manifest, once every rank's data files are seen here at their full size."""
     for rank, entry in enumerate(ranks):
         _require_data(folder, rank, file_sizes(entry))
-    body = {"format_version": FORMAT_VERSION, "tag": tag, "ranks": ranks}
+    version = FORMAT_VERSION if with_torch_save else _VERSION_WITHOUT_TORCH_SAVE
+    body = {"format_version": version, "tag": tag, "ranks": ranks}
     _write_durably(folder / MANIFEST, _with_checksum(body))
 
 
@@ -70,6 +72,8 @@ def _content(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{path.name} is missing") from None
+    except PermissionError as error:
+        raise DamagedCheckpointError(f"{path.name} cannot be read: {error.strerror}") from error
 
 
 def body_of(folder: Path) -> dict[str, Any]:
@@ -81,6 +85,10 @@ def body_of(folder: Path) -> dict[str, Any]:
     if _with_checksum(body) != content:
         raise DamagedCheckpointError(f"{MANIFEST} fails its checksum")
     return body
+
+
+def uses_torch_save(folder: Path) -> bool:
+    return bool(body_of(folder)["format_version"] > _VERSION_WITHOUT_TORCH_SAVE)
 
 
 def read(folder: Path) -> list[dict[str, Any]]:

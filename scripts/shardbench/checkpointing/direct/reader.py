@@ -1,7 +1,9 @@
 """Reads pieces from a checkpoint. No byte reaches a tensor before its chunk's checksum is right."""
 
+import contextlib
 import errno
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,25 +27,68 @@ class Reader:
         self.catalogue = restoring.merge_catalogues(records)
         self.chunk_bytes: int = max(record["chunk"] for record in records)
         self.has_frozen: bool = records[0].get("has_frozen", True)
-        self._folder = folder
+        self.folder = folder
+        self._verified: dict[tuple[int, int], Buffer] = {}
+        """Chunks that need not be read again, by rank and index."""
         self._saved: dict[tuple[str, str], list[tuple[int, int, Any]]] = defaultdict(list)
         """By kind and name: each saved piece's start and length, and its rank and file offset."""
         for rank, record in enumerate(records):
             for kind, name, start, length, offset in record["pieces"]:
                 self._saved[kind, name].append((start, length, (rank, offset)))
 
+    @contextlib.contextmanager
+    def holding(self, transfers: Transfers) -> Iterator[None]:
+        """The buffers that `verify` keeps go back at its end."""
+        try:
+            yield
+        finally:
+            while self._verified:
+                transfers.give_back(self._verified.popitem()[1])
+
+    def verify(self, transfers: Transfers, pieces: list[Piece], room: int) -> None:
+        """Checks every chunk that the pieces need, and keeps about `room` bytes for `read`."""
+        needed = self._targets(pieces)
+        to_keep = min(room // transfers.chunk_bytes + 1, transfers.max_buffers)
+        if to_keep < sum(map(len, needed.values())):  # the others need buffers to pass through
+            to_keep = min(to_keep, transfers.max_buffers - THREADS)
+        for rank, chunks in sorted(needed.items()):
+            with self._opened(rank) as files, transfers.all_done():
+                for index in sorted(chunks):
+                    buffer = self._take(transfers)
+                    work = partial(self._read_chunk, files, rank, index, buffer)
+                    if len(self._verified) < to_keep:
+                        self._verified[rank, index] = buffer
+                        transfers.submit(index, None, work)
+                    else:
+                        transfers.submit(index, buffer, work)
+
     def read(self, transfers: Transfers, pieces: list[Piece]) -> None:
         """Fills the pieces. The buffers of `transfers` must hold `chunk_bytes`."""
         ready = transfers.record_event()  # the device may still be working on the tensors
+
+        def fill(buffer: Buffer, targets: list[_Target], *to_read: Any) -> None:
+            if to_read:
+                self._read_chunk(*to_read)
+            with transfers.side_stream(ready):
+                for within, target in targets:
+                    target.copy_(buffer.tensor[within : within + len(target)], non_blocking=True)
+                transfers.synchronize()  # before the buffer is used again
+
         for rank, chunks in sorted(self._targets(pieces).items()):
-            count = len(manifest.file_sizes(self.records[rank]))
-            with stripes.opened(self._folder, rank, count) as files, transfers.all_done():
+            with self._opened(rank) as files, transfers.all_done():
                 for index, targets in sorted(chunks.items()):
-                    buffer = transfers.take(max_buffers=2 * THREADS)
-                    work = partial(
-                        self._read_chunk, transfers, files, rank, index, buffer, targets, ready
-                    )
-                    transfers.submit(index, buffer, work)
+                    if buffer := self._verified.get((rank, index)):
+                        transfers.submit(index, None, partial(fill, buffer, targets))
+                    else:
+                        buffer = self._take(transfers)
+                        work = partial(fill, buffer, targets, files, rank, index, buffer)
+                        transfers.submit(index, buffer, work)
+
+    def _take(self, transfers: Transfers) -> Buffer:
+        return transfers.take(max_buffers=len(self._verified) + 2 * THREADS)
+
+    def _opened(self, rank: int) -> contextlib.AbstractContextManager[list[File]]:
+        return stripes.opened(self.folder, rank, len(manifest.file_sizes(self.records[rank])))
 
     def _targets(self, pieces: list[Piece]) -> dict[int, dict[int, list[_Target]]]:
         """Where the saved bytes go, by the rank that saved them and the index of their chunk."""
@@ -72,16 +117,7 @@ class Reader:
                 f"{piece.values.dtype} here"
             )
 
-    def _read_chunk(
-        self,
-        transfers: Transfers,
-        files: list[File],
-        rank: int,
-        index: int,
-        buffer: Buffer,
-        targets: list[_Target],
-        ready: Any,
-    ) -> None:
+    def _read_chunk(self, files: list[File], rank: int, index: int, buffer: Buffer) -> None:
         record = self.records[rank]
         chunk_bytes = record["chunk"]
         memory = buffer.memory[: min(chunk_bytes, record["bytes"] - index * chunk_bytes)]
@@ -97,7 +133,3 @@ class Reader:
             raise DamagedCheckpointError(
                 f"{file.path.name} fails its checksum from byte {offset:,}"
             )
-        with transfers.side_stream(ready):
-            for within, target in targets:
-                target.copy_(buffer.tensor[within : within + len(target)], non_blocking=True)
-            transfers.synchronize()  # before the buffer is used again

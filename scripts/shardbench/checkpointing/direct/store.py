@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import os
 import re
 import shutil
 import uuid
@@ -31,12 +32,19 @@ class Entry(NamedTuple):
 
     @property
     def saved_at(self) -> int:
-        """By the file system's clock, in nanoseconds."""
-        return max(file.stat().st_mtime_ns for file in self.path.glob("rank-*"))
+        return saved_at(self.path)
+
+
+def saved_at(folder: Path) -> int:
+    """By the file system's clock, in nanoseconds."""
+    return max(path.lstat().st_mtime_ns for path in list(folder.glob("rank-*")) or [folder])
 
 
 class Store:
     """Which checkpoints a load may use, and which a folder keeps."""
+
+    is_shared = False
+    """Whether another loader tries the folder if we find nothing in it."""
 
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
@@ -62,15 +70,31 @@ def parse(path: Path) -> Entry | None:
     return Entry(int(match["number"]), unquote(match["tag"]), match["separator"] == "-", path)
 
 
+def holds_our_files(folder: Path) -> bool:
+    names = os.listdir(folder)
+    if any(map(_RANKS_FILE.fullmatch, names)):
+        return True
+    if manifest.MANIFEST not in names:
+        return False
+    return (folder / manifest.MANIFEST).read_bytes().startswith(b'{"format_version"')
+
+
+def _is_or_was_one(folder: Path) -> bool:
+    """One that is emptied or out of reach counts, so that a load reports it."""
+    try:
+        return holds_our_files(folder) or not os.listdir(folder)
+    except NotADirectoryError:
+        return False
+    except OSError:
+        return os.path.lexists(folder)
+
+
 def entries(root: Path) -> list[Entry]:
-    """The checkpoints in `root`, the newest first. A folder with only the name of one is not."""
+    """The checkpoints in `root`, the newest first. Another's folder with such a name is none."""
     if not root.is_dir():
         return []
-    found = []
-    for entry in map(parse, root.iterdir()):
-        if entry and any(_RANKS_FILE.fullmatch(file.name) for file in entry.path.glob("rank-*")):
-            found.append(entry)
-    return sorted(found, reverse=True)
+    found = filter(None, map(parse, root.iterdir()))
+    return sorted((entry for entry in found if _is_or_was_one(entry.path)), reverse=True)
 
 
 def _name(number: int, tag: str, in_rotation: bool) -> str:
@@ -90,10 +114,7 @@ def staging(root: Path) -> Iterator[Path]:
     On entering and on leaving it deletes all unfinished folders: this save's unless it was
     committed, those that killed saves left, and those that `rotate` retired.
     """
-    new_folders = [folder for folder in (root, *root.parents) if not folder.exists()]
     root.mkdir(parents=True, exist_ok=True)
-    for folder in new_folders:
-        fsync(folder.parent)  # a new folder is durable only once its parent is flushed
     with (root / ".direct.lock").open("w") as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a forked child does not inherit it
@@ -133,21 +154,22 @@ def rotate(root: Path, keep: int | None) -> None:
     seen_tags = set()
     in_rotation = 0
     for entry in entries(root):
-        if _is_renamed(entry):
+        if entry.path.is_symlink():  # someone has put it here
             continue
+        try:
+            is_whole = True
+            if manifest.body_of(entry.path)["tag"] != entry.tag:
+                continue  # someone has copied or moved it to a name of their own
+        except CheckpointError as error:
+            if isinstance(error.__cause__, PermissionError):
+                continue
+            is_whole = False  # it goes in its turn, but takes no whole one's place
         is_retired = entry.tag in seen_tags
-        seen_tags.add(entry.tag)
         if entry.in_rotation and not is_retired:
-            in_rotation += 1
-            is_retired = keep is not None and in_rotation > keep
+            is_retired = keep is not None and in_rotation >= keep
+            in_rotation += is_whole
+        if is_whole:
+            seen_tags.add(entry.tag)
         if is_retired:
             # A rename is atomic, so a kill cannot leave half of it under a checkpoint's name.
             entry.path.rename(_unfinished(root))
-
-
-def _is_renamed(entry: Entry) -> bool:
-    """Whether someone has copied or moved it to a name of their own, and so wants to keep it."""
-    try:
-        return bool(manifest.body_of(entry.path)["tag"] != entry.tag)
-    except CheckpointError:  # a damaged one takes its turn
-        return False

@@ -64,7 +64,7 @@ class Transfers:
         self.device = device
         self.chunk_bytes = chunk_bytes or _default_chunk_bytes(limit)
         self.last_progress = time.monotonic()
-        self._max_buffers = max(1, limit // self.chunk_bytes)
+        self.max_buffers = max(1, limit // self.chunk_bytes)
         self._buffers: list[Buffer] = []
         self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
         self._lanes = [_Tasks() for _ in range(THREADS)]
@@ -72,10 +72,12 @@ class Transfers:
         self._failures: list[BaseException] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         # Started now, since no thread can start while a save finishes at exit.
-        for lane in self._lanes:
-            threads.start(partial(_serve, lane), "checkpoint-io", device)
+        self._threads = [
+            threads.start(partial(_serve, lane), "checkpoint-io", device) for lane in self._lanes
+        ]
         for _ in range(_CHECKSUM_THREADS):
-            threads.start(partial(_serve, self._side_tasks), "checkpoint-checksum", device)
+            serve = partial(_serve, self._side_tasks)
+            self._threads.append(threads.start(serve, "checkpoint-checksum", device))
 
     @property
     def allocated_bytes(self) -> int:
@@ -83,7 +85,7 @@ class Transfers:
         return len(self._buffers) * self.chunk_bytes
 
     def reserve(self, size: int) -> None:
-        while self.allocated_bytes < size and len(self._buffers) < self._max_buffers:
+        while self.allocated_bytes < size and len(self._buffers) < self.max_buffers:
             self._free.put(self._allocate())
 
     def _allocate(self) -> Buffer:
@@ -98,10 +100,14 @@ class Transfers:
         """
         if self._failures:
             raise self._failures[0]
-        allowed = min(max_buffers or self._max_buffers, self._max_buffers)
+        allowed = min(max_buffers or self.max_buffers, self.max_buffers)
         if self._free.empty() and len(self._buffers) < allowed:
             return self._allocate()
         return self._free.get()
+
+    def give_back(self, buffer: Buffer) -> None:
+        """For a buffer that did not go to `submit`."""
+        self._free.put(buffer)
 
     def submit(
         self, chunk: int, buffer: Buffer | None, work: Work, beside: Work | None = None
@@ -169,6 +175,8 @@ class Transfers:
             lane.put(None)
         for _ in range(_CHECKSUM_THREADS):
             self._side_tasks.put(None)
+        for thread in self._threads:
+            thread.join()
         for buffer in self._buffers:
             pinned.release(buffer.tensor, self.device)
         self._buffers, self._free = [], queue.LifoQueue()

@@ -1,16 +1,21 @@
 """Makes a DeepSpeed engine's `save_checkpoint` and `load_checkpoint` use the direct writer."""
 
+import gc
+import warnings
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
+from shardbench.checkpointing import json_values
 from shardbench.checkpointing.direct import latest
 from shardbench.checkpointing.direct.checkpointer import Checkpointer, Loaded
 from shardbench.checkpointing.direct.whole import Checkpoint
+from shardbench.checkpointing.peers import Peers
 from shardbench.engines.deepspeed.source import DeepSpeedSource
 from shardbench.internals import private_deepspeed
 from shardbench.system.errors import CheckpointError
+from shardbench.system.files import local_path
 
 
 class _NoFolderError(CheckpointError, ValueError):
@@ -25,11 +30,50 @@ class Attachment:
         """After a load: the `client_state` of each rank that saved."""
         self._engine, self._source = engine, DeepSpeedSource(engine)
         self._checkpointer = Checkpointer(self._source, memory, keep, store=latest.DeepSpeedStore)
-        self._checkpointer.reserve()
+        self._has_warned = False
         self._waits_for_new_folders = True
-        self._stock_load = engine.load_checkpoint
+        self._stock_save, self._stock_load = engine.save_checkpoint, engine.load_checkpoint
+        self._stock_destroy = engine.destroy
         private_deepspeed.call_before_update(engine, self._checkpointer.before_update)
         engine.save_checkpoint, engine.load_checkpoint = self._save, self._load
+        engine.destroy = self._destroy
+        self._checkpointer.on_close.append(self._detach)
+        if not self._falls_back({}):
+            self._checkpointer.reserve()
+
+    def _detach(self) -> None:
+        engine = self._engine
+        if engine.save_checkpoint == self._save:  # and not those of a later attachment
+            engine.save_checkpoint, engine.load_checkpoint = self._stock_save, self._stock_load
+
+    def _destroy(self) -> None:
+        try:
+            # The garbage collector calls it too, in any thread, and would swallow a failure.
+            if not gc.is_finalized(self._engine):
+                self.close()
+        finally:
+            self._stock_destroy()
+
+    def close(self) -> None:
+        """Waits as `wait` does, frees the threads and buffers, and gives the engine its own writer
+        back. `engine.destroy()` calls it."""
+        self._checkpointer.close()
+
+    def _falls_back(self, client_state: dict[str, Any]) -> bool:
+        """Whether any rank has something that only DeepSpeed's own writer can save."""
+
+        def why() -> str | None:
+            small_state = [self._source.header(), client_state]
+            return self._source.why_stock() or json_values.why_not(small_state)
+
+        reason = next(filter(None, self._checkpointer.peers.run_on_all(why)), None)
+        if reason and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"DeepSpeed's own writer saves this engine, and `keep` does not apply: {reason}",
+                stacklevel=3,
+            )
+        return reason is not None
 
     def wait(self) -> None:
         """Returns once the last save is durable, or raises `CheckpointError` on every rank."""
@@ -45,9 +89,15 @@ class Attachment:
     ) -> bool:
         if not save_dir:
             raise _NoFolderError(f"save_dir must name a folder, not {save_dir!r}")
-        root = Path(save_dir)
+        root = local_path(save_dir)
         name = f"global_step{self._engine.global_steps}" if tag is None else str(tag)
         self.wait()
+        if self._falls_back(client_state or {}):
+            self._checkpointer.forget_last()
+            options = (client_state or {}, save_latest, exclude_frozen_parameters)
+            self._stock_save(save_dir, tag, *options)
+            self._checkpointer.peers.run_on_all(partial(latest.flush_stock_save, root, name))
+            return True
         must_wait = self._waits_for_new_folders and latest.replaces_a_sibling(root)
         with_frozen = not exclude_frozen_parameters
         self._checkpointer.save(root, name, client_state or {}, save_latest, with_frozen)
@@ -66,7 +116,7 @@ class Attachment:
         custom_load_fn: Callable[..., Any] | None = None,
     ) -> Any:
         engine = self._engine
-        root, name = Path(load_dir), None if tag is None else str(tag)
+        root, name = local_path(load_dir), None if tag is None else str(tag)
         is_stage_3 = engine.zero_optimization_partition_weights()
         scheduler = engine.lr_scheduler
         if not load_lr_scheduler_states:  # the load restores whichever scheduler the engine has
@@ -113,6 +163,9 @@ class Attachment:
 
 def for_a_careful_caller(engine: Any, memory: int | None) -> Checkpointer:
     """Attaches for a caller that deletes no checkpoint before a newer one is durable."""
+    reasons = Peers().run_on_all(DeepSpeedSource(engine).why_stock)
+    if reason := next(filter(None, reasons), None):
+        raise CheckpointError(reason)
     attachment = Attachment(engine, keep=None, memory=memory)
     attachment._waits_for_new_folders = False  # noqa: SLF001
     return attachment._checkpointer  # noqa: SLF001

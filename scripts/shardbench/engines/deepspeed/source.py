@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardbench.checkpointing import extra_state, pretrained, restoring, state
+from shardbench.checkpointing import extra_state, optimizers, pretrained, restoring, state
 from shardbench.checkpointing.state import Names, Unit, persistent_buffers
 from shardbench.engines.deepspeed import workarounds
 from shardbench.internals import private_zero_state
@@ -70,14 +70,29 @@ class DeepSpeedSource:
             return "an optimizer that is offloaded in part, or Muon"
         return None
 
+    def why_stock(self) -> str | None:
+        """Why this rank's state cannot be saved in pieces, as it is now."""
+        module, optimizer = self._engine.module, self._engine.basic_optimizer
+        for name, tensor in (*module.named_parameters(), *self.buffers().items()):
+            if not state.is_plain(tensor):
+                return f"{name} is no plain tensor ({type(tensor).__name__})"
+        try:
+            list(self._frozen())
+        except CheckpointError as error:
+            return str(error)
+        # State that is swapped out has no shapes, and DeepSpeed swaps only that of its own Adam.
+        return None if self.transient else optimizers.why_not_in_pieces(optimizer)
+
     def units(self) -> Iterator[Unit]:
-        if self._kind == _STAGE_3:
-            for index in range(len(self._zero.fp16_groups)):
-                with private_zero_state.subgroup_readable(self._zero, index):
-                    yield self._subgroup(index)
-        else:
-            yield from self._below_stage_3()
+        is_exposed = optimizers.writes_outside_its_step(self._engine.basic_optimizer)
+        for unit in self._stage_3() if self._kind == _STAGE_3 else self._below_stage_3():
+            yield unit._replace(is_exposed=is_exposed or self._kind == _UNWRAPPED)
         yield from self._frozen()
+
+    def _stage_3(self) -> Iterator[Unit]:
+        for index in range(len(self._zero.fp16_groups)):
+            with private_zero_state.subgroup_readable(self._zero, index):
+                yield self._subgroup(index)
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
         if self._kind == _STAGE_3:
@@ -214,6 +229,7 @@ class DeepSpeedSource:
             scaling = {k: v for k, v in vars(scaler).items() if isinstance(v, _SCALAR_TYPES)}
         return self._model | {
             "counters": {name: getattr(engine, name) for name in _COUNTERS},
+            "optimizer": optimizers.algorithm(engine.basic_optimizer),
             "groups": state.group_settings(engine.basic_optimizer),
             "group_of": self._names.group_of(self._groups()),
             "loss_scaler": scaling,
@@ -223,8 +239,8 @@ class DeepSpeedSource:
         }
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        restoring.restore_groups(self._engine.basic_optimizer, header)
         self.restore_progress(header)
+        restoring.restore_groups(self._engine.basic_optimizer, header)  # the others may refuse
 
     def restore_progress(self, header: Mapping[str, Any]) -> None:
         """All of it that is not the optimizer's."""
