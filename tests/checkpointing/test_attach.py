@@ -78,3 +78,13 @@ def test_exported_weights_are_those_of_the_plain_model(monkeypatch):
     for source, target, message in (("kept", "parts", "exists"), ("parts", "new", "no checkpoint")):
         with pytest.raises(CheckpointError, match=message):
             export.export("safetensors", Path(source), Path(target))
+
+
+def test_by_default_nothing_is_deleted_and_the_threads_go_with_the_engine():
+    assert ranks.call(user.best_after_four_saves) == [(1, [])]
+
+
+@pytest.mark.parametrize(("stage", "options"), [(1, BF16_WITH_FP32_SUMS), (3, {})], ids=str)
+def test_damage_on_one_rank_leaves_every_rank_as_it_was(stage, options):
+    for tried, untouched in ranks.call(user.losses_around_a_refused_load, stage, options, ranks=2):
+        assert tried == untouched

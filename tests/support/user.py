@@ -159,3 +159,34 @@ def load_client_states():
     with warnings.catch_warnings(record=True) as caught:
         _, client = own.load_checkpoint("saves")
     return client, saver.client_states, " ".join(str(warning.message) for warning in caught)
+
+
+def best_after_four_saves():
+    own = engine(1)
+    attach(own, memory="1MiB")
+    for step, tag in enumerate(("best", None, None, None), 1):
+        train(own, step)
+        own.save_checkpoint("saves", tag)
+    with pytest.raises(CheckpointError, match="is a URL"):
+        own.save_checkpoint("s3://bucket/saves")
+    own.load_checkpoint("saves", "best")
+    own.destroy()
+    names = [thread.name for thread in threading.enumerate()]
+    return own.global_steps, [name for name in names if name.startswith("checkpoint")]
+
+
+def losses_around_a_refused_load(stage, options):
+    """Those of an engine that has tried a damaged checkpoint, and of one that has not."""
+    saving = engine(stage, **options)
+    saver = attach(saving, memory="1MiB")
+    train(saving, 2)
+    saving.save_checkpoint("saves")
+    saver.wait()
+    if saving.global_rank == 0:
+        last = max(Path("saves").glob("*/*.data"))
+        last.write_bytes(bytes(last.stat().st_size))
+    tried, untouched = engine(stage, seed=1, **options), engine(stage, seed=1, **options)
+    attach(tried, memory="1MiB")
+    with pytest.raises(CheckpointError, match="fails its checksum"):
+        tried.load_checkpoint("saves")
+    return train(tried, 3), train(untouched, 3)

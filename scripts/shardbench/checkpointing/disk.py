@@ -1,11 +1,14 @@
 """Flushing files to the disk, and dropping them from the page cache."""
 
+import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, RunError
 from shardbench.system.files import fsync
 
@@ -39,6 +42,30 @@ def make_durable(folder: Path) -> None:
     paths = [*folder.rglob("*"), folder, folder.parent]
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(fsync, paths))  # taking the results raises a thread's error
+
+
+@contextlib.contextmanager
+def filling(target: Path, partial: Path) -> Iterator[Path]:
+    """Yields a folder whose files all appear in `target` at once, and are then durable.
+
+    A new `target` is written as `partial`. One that exists is not swapped, since it may be the
+    working folder or a mount point, or hold other files.
+    """
+    place = Path(os.path.realpath(target))
+    if model_folder.check(place).exists():
+        with model_folder.replacing(place) as folder:
+            yield folder
+        return
+    shutil.rmtree(partial, ignore_errors=True)  # a kill may have left it
+    place.parent.mkdir(parents=True, exist_ok=True)
+    partial.mkdir()
+    try:
+        yield partial
+        make_durable(partial)
+        partial.replace(place)
+        fsync(place.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove(folder: Path) -> None:

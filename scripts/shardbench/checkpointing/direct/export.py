@@ -3,15 +3,13 @@
 It needs no engine and no GPU, and holds one output file in memory at a time.
 """
 
-import contextlib
 import json
 import math
 import os
 import re
-import shutil
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,9 +22,8 @@ from shardbench.checkpointing.direct import manifest, placeholder, surroundings
 from shardbench.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.checkpointing.direct.whole import Checkpoint
 from shardbench.checkpointing.state import WEIGHT, unwrapped_name
-from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
-from shardbench.system.files import fsync, local_path
+from shardbench.system.files import local_path
 
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
@@ -200,36 +197,19 @@ FORMATS: dict[str, Callable[[Checkpoint, Path], None]] = {
 def export(kind: str, source: Path, target: Path) -> None:
     """Writes `source` in the format `kind`. `target` appears whole or not at all."""
     source, target = local_path(source), local_path(target)
+    # A killed export may have left its work in a folder that was empty.
+    if target.exists() and (not target.is_dir() or set(os.listdir(target)) - {".saving"}):
+        raise CheckpointError(f"{target} exists already. Name a new folder")
+    partial = Path(os.path.realpath(target)).with_name(f".{uuid.uuid4().hex}.part")
     path = find(source)
     try:
-        with _filling(target) as folder, Checkpoint(path) as checkpoint:
+        with disk.filling(target, partial) as folder, Checkpoint(path) as checkpoint:
             _require_room(checkpoint, kind, folder)
             FORMATS[kind](checkpoint, folder)
         print(f"Exported {path}")
     except DamagedCheckpointError as error:
         advice = "To export an older one, name its folder"
         raise DamagedCheckpointError(f"{path} is damaged: {error}. {advice}") from None
-
-
-@contextlib.contextmanager
-def _filling(target: Path) -> Iterator[Path]:
-    """Yields a folder whose files become those of `target`, and refuses a bad one before that."""
-    place = Path(os.path.realpath(target))
-    if place.exists() and (not place.is_dir() or set(os.listdir(place)) - {".saving"}):
-        raise CheckpointError(f"{target} exists already. Name a new folder")
-    if model_folder.check(place).exists():  # it may be the working folder, or a mount point
-        with model_folder.replacing(place) as folder:
-            yield folder
-        return
-    partial = place.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        disk.make_durable(partial)
-        partial.replace(place)
-        fsync(place.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _require_room(checkpoint: Checkpoint, kind: str, folder: Path) -> None:

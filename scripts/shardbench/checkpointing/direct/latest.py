@@ -5,6 +5,7 @@ share the folder with DeepSpeed's own saves, and a load then takes what was save
 """
 
 import contextlib
+import re
 from pathlib import Path
 
 from shardbench.checkpointing.direct import store
@@ -14,6 +15,8 @@ from shardbench.system.errors import DamagedCheckpointError
 from shardbench.system.files import fsync, write_text
 
 _LATEST = "latest"
+_LIGHTNINGS_TAG = "checkpoint"
+_TRANSFORMERS_FOLDER = re.compile(r"checkpoint-\d+")
 _SIGNPOST = "saved-by-shardbench.txt"
 _SIGNPOST_TEXT = (
     "This checkpoint is in the .direct folder beside this one. Load it with an engine that\n"
@@ -71,11 +74,13 @@ class DeepSpeedStore(Store):
                     signpost.parent.rmdir()
 
 
-def replaces_a_sibling(root: Path) -> bool:
-    """Whether a save in `root` looks like that of a trainer with a folder for each checkpoint.
+def is_a_trainers(root: Path, tag: str) -> bool:
+    """Whether a save looks like that of a trainer with a folder for each checkpoint.
 
     Such a trainer deletes the folder before it as soon as the save returns.
     """
+    if tag == _LIGHTNINGS_TAG or _TRANSFORMERS_FOLDER.fullmatch(root.name):
+        return True
     if (root / _LATEST).exists():
         return False
     parent = root.absolute().parent

@@ -149,6 +149,12 @@ def commit(staged: Path, tag: str, in_rotation: bool) -> Path:
     return path
 
 
+def renumber(entry: Entry, after: Path) -> None:
+    """For a checkpoint that is to join those in the folder `after`, as a newer one."""
+    number = entry.number + max((other.number for other in entries(after)), default=0)
+    entry.path.rename(entry.path.with_name(_name(number, entry.tag, entry.in_rotation)))
+
+
 def rotate(root: Path, keep: int | None) -> None:
     """Retires each tag's earlier saves, and all but the last `keep`. `staging` deletes them."""
     seen_tags = set()

@@ -12,6 +12,7 @@ from shardbench.checkpointing.direct import latest
 from shardbench.checkpointing.direct.checkpointer import Checkpointer, Loaded
 from shardbench.checkpointing.direct.whole import Checkpoint
 from shardbench.checkpointing.peers import Peers
+from shardbench.engines.deepspeed import accelerate_state
 from shardbench.engines.deepspeed.source import DeepSpeedSource
 from shardbench.internals import private_deepspeed
 from shardbench.system.errors import CheckpointError
@@ -38,6 +39,7 @@ class Attachment:
         engine.save_checkpoint, engine.load_checkpoint = self._save, self._load
         engine.destroy = self._destroy
         self._checkpointer.on_close.append(self._detach)
+        accelerate_state.protect(_checkpointer_of)
         if not self._falls_back({}):
             self._checkpointer.reserve()
 
@@ -98,7 +100,7 @@ class Attachment:
             self._stock_save(save_dir, tag, *options)
             self._checkpointer.peers.run_on_all(partial(latest.flush_stock_save, root, name))
             return True
-        must_wait = self._waits_for_new_folders and latest.replaces_a_sibling(root)
+        must_wait = self._waits_for_new_folders and latest.is_a_trainers(root, name)
         with_frozen = not exclude_frozen_parameters
         self._checkpointer.save(root, name, client_state or {}, save_latest, with_frozen)
         if must_wait:
@@ -159,6 +161,11 @@ class Attachment:
             function(src=weights, dst=engine.module)
         if module_only and engine.optimizer is not engine.basic_optimizer:
             engine.optimizer.refresh_fp32_params()
+
+
+def _checkpointer_of(engine: Any) -> Checkpointer | None:
+    owner = getattr(getattr(engine, "save_checkpoint", None), "__self__", None)
+    return owner._checkpointer if isinstance(owner, Attachment) else None  # noqa: SLF001
 
 
 def for_a_careful_caller(engine: Any, memory: int | None) -> Checkpointer:
