@@ -19,9 +19,21 @@ PACKAGE = ROOT / "scripts" / "shardbench"
 DEFINED_IN = {
     "internals/private_compiler.py": ("torch", ["nn/modules/module.py"]),
     "internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py"]),
+    "internals/private_fsdp.py": (
+        "torch",
+        [
+            "nn/modules/module.py",
+            "_tensor.py",
+            "distributed/fsdp/**/*.py",
+            "distributed/tensor/*.py",
+        ],
+    ),
     "internals/private_torch.py": (
         "torch",
-        ["nn/modules/module.py", "_C/__init__.pyi", "storage.py", "distributed/**/*.py"],
+        [
+            *("nn/modules/module.py", "_C/__init__.pyi", "storage.py", "distributed/**/*.py"),
+            *("optim/optimizer.py", "autograd/*.py"),
+        ],
     ),
     "internals/private_trainer.py": ("transformers", ["trainer.py", "trainer_utils.py"]),
     "internals/private_transformers.py": ("transformers", ["*.py", "distributed/*.py"]),
@@ -29,7 +41,16 @@ DEFINED_IN = {
     "internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
-NOT_THEIRS = {"none", "cpu", "nvme", "gds", "keywords", "use_reentrant"}
+NOT_THEIRS = {
+    "none",
+    "cpu",
+    "nvme",
+    "gds",
+    "keywords",
+    "use_reentrant",
+    "default",
+    "fail_on_recompile",
+}
 
 
 @cache

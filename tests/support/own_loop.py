@@ -173,7 +173,7 @@ def start_fsdp2(case):
     model, optimizer, scheduler = build(case)
     with contextlib.ExitStack() as stack:
         if case.has("staged"):  # as if the blocks were replayed, which needs a GPU
-            stage = Stage(is_needed=torch.is_grad_enabled)
+            stage = Stage(is_needed=lambda: True)
             stack.enter_context(mock.patch.object(sharding, "Stage", return_value=stage))
         model, optimizer = tuned.fully_shard(
             model, optimizer, dtype=case.dtype, clip=CLIP, **case.options

@@ -2,8 +2,9 @@
 
 import pytest
 
-from support import own_loop
+from support import on_a_gpu, own_loop, ranks
 from support.own_loop import DROPOUT, KEEPS_NOTHING, Case
+from support.programs.comparing import SAME
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
 DEEP = {"num_hidden_layers": 17, "head_dim": 16}
@@ -21,6 +22,7 @@ CASES = [
     (2, Case("fsdp2", model=DEEP, uses="groups evaluation"), []),
     (1, Case("fsdp2", "gemma2", uses="frozen masks"), []),
     (2, Case("fsdp2", uses="checkpointing"), ["CUDA graphs"]),
+    (3, Case("fsdp2", model=DEEP, uses="groups", options={"offload": True, "compile": False}), []),
 ]
 
 
@@ -28,3 +30,37 @@ CASES = [
 def test_losses_and_saved_weights_are_those_of_plain_pytorch(count, case, not_tuned):
     results = own_loop.run([case], count, "cuda")
     assert list(own_loop.check(results, case)) == not_tuned
+
+
+@pytest.mark.parametrize(
+    ("count", "engine", "precision", "options"),
+    [
+        (1, "fsdp2", "fp32", {}),
+        (2, "fsdp2", "fp32", {}),
+        (4, "fsdp2", "fp32", {"replicas": True, "reshard_after_forward": False}),
+        (2, "zero3", "fp32", {"stage3_max_live_parameters": 6000, "stage3_max_reuse_distance": 0}),
+    ],
+    ids=str,
+)
+def test_replayed_blocks_train_as_the_stock_engine_does(count, engine, precision, options):
+    program = on_a_gpu.replayed_program, engine, precision, options
+    outcome, replays = ranks.call(*program, ranks=count, device="cuda")[0]
+    assert outcome == SAME
+    assert replays > 100
+
+
+def test_two_tuned_models_share_a_process():
+    ((expected, found),) = ranks.call(on_a_gpu.two_models, device="cuda")
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_overflow_in_fp16_skips_only_its_own_step():
+    ((expected, found),) = ranks.call(on_a_gpu.skipped_steps_in_fp16, device="cuda")
+    assert found == expected == ([3], 256)
+
+
+def test_cuda_graphs_leave_the_weights_sharded():
+    """Two blocks of the 16 are a unit. Its weights and its gradients are whole, and little else."""
+    ((share, not_tuned),) = ranks.call(on_a_gpu.memory_of_replayed_blocks, device="cuda")
+    assert not_tuned == {}
+    assert share < 0.7

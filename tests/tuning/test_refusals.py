@@ -35,20 +35,10 @@ def with_a_stranger(model):
 
 
 def with_state(model):
-    optimizer = adamw(model)
+    optimizer = adafactor(model)
     model.lm_head.weight.grad = torch.ones_like(model.lm_head.weight)
     optimizer.step()
     return optimizer
-
-
-def reentrant(model):
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    return adamw(model)
-
-
-def mixed(model):
-    model.lm_head.bfloat16()
-    return adamw(model)
 
 
 def tied_by_memory(model):
@@ -67,20 +57,21 @@ def muon(model):
 BOTH = [
     (compiled, r"model.layers.1 is compiled already"),
     (with_a_stranger, "not part of the model"),
+]
+ZERO = [
     (adafactor, "Adafactor updates each matrix as a whole"),
     (muon, "Muon updates each matrix as a whole"),
 ]
 FSDP2 = [
     (tied_by_memory, "two parameters in the same memory"),
-    (with_state, "has state already"),
-    (reentrant, "use_reentrant=False"),
-    (mixed, "mixes torch.bfloat16 and torch.float32"),
+    (with_state, "has state already, and its row_var cannot be sharded"),
 ]
 
 
 @pytest.mark.parametrize(
     ("tune", "prepare", "message"),
-    [(zero3, *case) for case in BOTH] + [(tuned.fully_shard, *case) for case in BOTH + FSDP2],
+    [(zero3, *case) for case in BOTH + ZERO]
+    + [(tuned.fully_shard, *case) for case in BOTH + FSDP2],
 )
 def test_a_refusal_names_the_cause_and_changes_nothing(model, tune, prepare, message):
     optimizer = prepare(model)

@@ -16,7 +16,7 @@ from shardbench.system.errors import CheckpointError
 from shardbench.tuning.optimizer import MasterOptimizer, local
 
 
-class _Shards:
+class Shards:
     """Stands for an optimizer of DTensors, with this rank's shards of its state."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameter: Tensor, shard: Tensor) -> None:
@@ -166,7 +166,7 @@ class PlainSource:
             elif self.omits_optimizer_state:
                 optimizer = _Stateless()
             elif shard is not master:
-                optimizer = _Shards(inner, master, shard)
+                optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)
             spans = self._names.spans(parameter, start, shard.numel(), 0)
             is_own_master = master.dtype == parameter.dtype
@@ -197,7 +197,7 @@ class PlainSource:
         units = list(self.units())
         yield units
         for unit in units:
-            if isinstance(unit.optimizer, _Shards):
+            if isinstance(unit.optimizer, Shards):
                 unit.optimizer.give_back()
         if isinstance(self.optimizer, MasterOptimizer):
             self.optimizer.write_weights()

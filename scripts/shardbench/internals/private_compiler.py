@@ -1,9 +1,11 @@
 """The private names of torch.compile that we rely on. It has no public ones for these."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch._dynamo
+import torch._functorch.config
 from torch import Tensor, nn
 
 CompilerError = torch._dynamo.exc.TorchDynamoException
@@ -17,6 +19,13 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or module._compiled_call_impl is not None
 
 
+def is_switched_off() -> bool:
+    """By `set_stance` or a variable, so that a compiled function may run as Python."""
+    config, stance = torch._dynamo.config, torch._dynamo.eval_frame._stance.stance
+    by_variable = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return bool(by_variable or stance not in ("default", "fail_on_recompile"))
+
+
 def configure_compiler() -> None:
     config = torch._dynamo.config
     # Training and evaluation, masks, lengths and kinds of block each need a variant of their own.
@@ -27,6 +36,8 @@ def configure_compiler() -> None:
     # transformers checkpoints inside a block's `forward`, and sets a variable there and back again.
     # By default that leaves the whole block uncompiled.
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # By default a backward pass overwrites the saved tensors, and refuses `retain_graph=True`.
+    torch._functorch.config.donated_buffer = False
 
 
 @contextmanager

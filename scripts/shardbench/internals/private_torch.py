@@ -41,6 +41,30 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Once the backward pass that is under way has ended, and only if it ends well."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that is under way was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensors_hooks_are_allowed() -> bool:
+    """They are not within `torch.func.grad` and its like."""
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())
+
+
 def saved_tensors_hooks_in_force() -> SavedTensorsHooks | None:
     """Such hooks do not nest, so ours must call those that they would hide."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -55,6 +79,19 @@ def pack_by_rank(tensors: Sequence[Tensor], out: Tensor) -> None:
 def has_forward_hooks(module: nn.Module) -> bool:
     """torch has no public way to list a module's hooks."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Such a hook may read or change the gradients."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def share_state_dict_hooks(inner: torch.optim.Optimizer, wrapper: torch.optim.Optimizer) -> None:
+    """Hooks that the wrapper is given then run in the inner optimizer's saves and loads."""
+    wrapper._optimizer_state_dict_pre_hooks = inner._optimizer_state_dict_pre_hooks
+    wrapper._optimizer_state_dict_post_hooks = inner._optimizer_state_dict_post_hooks
+    wrapper._optimizer_load_state_dict_pre_hooks = inner._optimizer_load_state_dict_pre_hooks
+    wrapper._optimizer_load_state_dict_post_hooks = inner._optimizer_load_state_dict_post_hooks
 
 
 def forward_hook_tables(module: nn.Module) -> tuple[object, object]:
@@ -97,14 +134,6 @@ def default_store() -> dist.Store:
 def use_expandable_segments() -> None:
     """The documented way is a variable that must be set before CUDA starts, which may be past."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-
-
-def fsdp_policies(module: nn.Module) -> tuple[Any, Any]:
-    """The offload policy and the mixed-precision policy that FSDP2 really applies to a unit."""
-    from torch.distributed.fsdp import fully_shard
-
-    group = fully_shard.state(module)._fsdp_param_group  # type: ignore[attr-defined]
-    return group.offload_policy, group.mp_policy
 
 
 def profiled_names(profiler: Any) -> set[str]:

@@ -18,9 +18,32 @@ def remove_module_hooks(zero: Any, modules: Collection[nn.Module]) -> None:
     tables: set[int] = set()
     for module in modules:
         tables.update(map(id, private_torch.forward_hook_tables(module)))
-    for handle in (*zero.parameter_offload.forward_hooks, *zero.parameter_offload.backward_hooks):
-        if id(handle.hooks_dict_ref()) in tables:
-            handle.remove()
+    offload = zero.parameter_offload
+
+    def remove() -> None:
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            if id(handle.hooks_dict_ref()) in tables:
+                handle.remove()
+
+    def register(original: Callable[..., None], module: nn.Module, **options: Any) -> None:
+        """DeepSpeed and TRL remove all hooks while they generate, and then register them anew."""
+        original(module, **options)
+        if module is offload.module:
+            remove()
+
+    remove()
+    replace(offload, "_register_deepspeed_module", register)
+
+
+def is_in_charge(zero: Any) -> bool:
+    """False once the engine has been destroyed, or a later one has taken its parameters."""
+    return all(group[0]._z3_optimizer is zero for group in zero.fp16_groups if group)
+
+
+def wait_for_gradients(zero: Any) -> None:
+    """DeepSpeed looks for an overflow on its stream for reductions, which ours do not use."""
+    if (stream := zero.reduce_and_partition_stream) is not None:
+        stream.wait_stream(torch.cuda.current_stream())
 
 
 def stop_reducing_gradients(zero: Any) -> None:
@@ -60,24 +83,51 @@ def set_reuse_distance(zero: Any, distance: int) -> None:
     setattr(coordinator, name, max(distance, getattr(coordinator, name)))
 
 
-def replace_update(zero: Any, update: Callable[[int, Tensor | float], None]) -> None:
+def replace_update(
+    zero: Any, applies: Callable[[], bool], update: Callable[[int, Tensor | float], None]
+) -> None:
     """`update` gets a sub-group's index and what to divide its gradient by, and writes its weights.
 
     DeepSpeed would copy the gradient to fp32, scale it, step the optimizer and copy the weights.
+    It still does for a step that takes any other course, or of which `applies` says no.
     """
+    prepare_gradient = zero._prepare_fp32_grad_for_sub_group
+    divisors: dict[int, Tensor | float] = {}
+    unprepared: set[int] = set()
     updated: set[int] = set()
 
-    def scale_and_step(_original: object, index: int, norm: Tensor) -> None:
-        update(index, zero._combined_grad_scale(norm))
-        zero.averaged_gradients[index] = None
-        updated.add(index)
-
-    def copy_weights(original: Callable[[int], None], index: int) -> None:
-        if index in updated:
-            updated.remove(index)
-        else:  # after a load
+    def prepare(original: Callable[[int], None], index: int) -> None:
+        if applies():
+            unprepared.add(index)
+        else:
             original(index)
 
-    replace(zero, "_prepare_fp32_grad_for_sub_group", lambda *_: None)
-    replace(zero, "unscale_and_clip_grads", scale_and_step)
+    def scale(original: Callable[[int, Tensor], None], index: int, norm: Tensor) -> None:
+        if index in unprepared:
+            divisors[index] = zero._combined_grad_scale(norm)
+        else:
+            original(index, norm)
+
+    def step(original: Callable[..., None], index: int, **options: Any) -> None:
+        if index in divisors:
+            update(index, divisors.pop(index))
+            zero.averaged_gradients[index] = None
+            updated.add(index)
+        elif index in unprepared:
+            prepare_gradient(index)
+        unprepared.discard(index)
+        # After our update it finds no gradient. But a scheduler sees that it was called.
+        original(index, **options)
+
+    def copy_weights(original: Callable[[int], None], index: int) -> None:
+        if index in unprepared:
+            raise RuntimeError("DeepSpeed has updated the weights in a way that we do not know")
+        if index in updated:
+            updated.remove(index)
+        else:
+            original(index)
+
+    replace(zero, "_prepare_fp32_grad_for_sub_group", prepare)
+    replace(zero, "unscale_and_clip_grads", scale)
+    replace(zero, "_optimizer_step", step)
     replace(zero, "_reassign_or_swap_out_partitioned_parameters", copy_weights)

@@ -114,10 +114,19 @@ def _has_gpu_on_pci() -> bool:
 
 # In bytes/s. The first pattern that occurs in a device's name counts.
 _MEMORY_BANDWIDTH = {
-    "H200|GH200": 4.8e12,
-    "H100 80GB HBM3|H100 NVL": 3.35e12,
-    "H100|A100.*80GB": 2.0e12,
-    "A100": 1.55e12,
+    "B[23]00|MI35[05]X": 8e12,
+    "MI325X": 6e12,
+    "MI300": 5.3e12,
+    "H200|H20-3e": 4.8e12,
+    "H20": 4e12,
+    "H100 NVL": 3.9e12,
+    "H[18]00 PCIe": 2.0e12,
+    "H[18]00": 3.35e12,
+    "A[18]00-SXM4-80GB": 2.04e12,
+    "A[18]00 80GB": 1.94e12,
+    "MI2[15]0": 1.64e12,
+    "A[18]00": 1.55e12,
+    r"\b(L4|T4)\b": 3e11,
 }
 _OTHER_GPU_BANDWIDTH = 9e11
 _CPU_RANK_BANDWIDTH = 2e10

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.adam import adam
 
-from shardbench.internals import private_compiler
+from shardbench.internals import private_compiler, private_torch
+from shardbench.internals.private_fsdp import shard_of
 from shardbench.tuning.compiling import Compiled
 from shardbench.tuning.notes import Notes
 
@@ -32,6 +35,8 @@ def why_not_fused(optimizer: torch.optim.Optimizer) -> str | None:
     kind = type(optimizer)
     if kind not in (torch.optim.Adam, torch.optim.AdamW) and not _is_deepspeed_adam(optimizer):
         return f"only Adam and AdamW have a fused update, and this is {kind.__name__}"
+    if private_torch.has_step_hooks(optimizer):
+        return "the optimizer has hooks, which may read the gradients"
     for group in optimizer.param_groups:
         for option in ("amsgrad", "maximize", "differentiable"):
             if group.get(option):
@@ -108,7 +113,7 @@ class FusedAdam:
         """Advances the count of steps, and returns the coefficients of `_update` for this one."""
         group, state = operands.group, self._optimizer.state[operands.master]
         if not state:
-            state.update(self._first_state(group, operands.master))
+            state.update(_first_state(self._optimizer, group, operands.master))
         state["step"] += 1
         step, lr, decay = float(state["step"]), float(group["lr"]), group["weight_decay"]
         beta1, beta2 = map(float, group["betas"])
@@ -126,15 +131,68 @@ class FusedAdam:
         root_correction = (1 - beta2**step) ** 0.5
         return [l2_penalty, decay_factor, rate1, rate2, step_size, root_correction, group["eps"]]
 
-    def _first_state(self, group: dict[str, Any], master: Tensor) -> dict[str, Any]:
-        """As the optimizer would make it. DeepSpeed's counts steps in a number."""
-        step: int | Tensor = 0
-        if not _is_deepspeed_adam(self._optimizer):
-            on_device = group["fused"] or group["capturable"]
-            device = master.device if on_device else "cpu"
-            step = torch.zeros((), dtype=torch.float32, device=device)
-        return {
-            "step": step,
-            "exp_avg": torch.zeros_like(master),
-            "exp_avg_sq": torch.zeros_like(master),
-        }
+
+def _first_state(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], master: Tensor
+) -> dict[str, Any]:
+    """As the optimizer would make it. DeepSpeed's counts steps in a number."""
+    step: int | Tensor = 0
+    if not _is_deepspeed_adam(optimizer):
+        on_device = group["fused"] or group["capturable"]
+        step = torch.zeros((), dtype=torch.float32, device=master.device if on_device else "cpu")
+    return {
+        "step": step,
+        "exp_avg": torch.zeros_like(master),
+        "exp_avg_sq": torch.zeros_like(master),
+    }
+
+
+def can_step_shards(optimizer: torch.optim.Optimizer) -> bool:
+    if why_not_fused(optimizer) or _is_deepspeed_adam(optimizer):
+        return False
+    for group in optimizer.param_groups:
+        for master in group["params"]:
+            is_shard = isinstance(master, DTensor) and master.dtype == torch.float32
+            if master.grad is not None and not is_shard:
+                return False
+    return True
+
+
+@torch.no_grad()
+def step_shards(optimizer: torch.optim.Optimizer, scale: Tensor | None) -> None:
+    """The step of torch's Adam or AdamW over fp32 DTensors, by torch's fused kernel.
+
+    That scales the gradients on its way, and gets the shards without DTensor's dispatch, which
+    takes longer than the update. The state stays in DTensors.
+    """
+    for group in optimizer.param_groups:
+        masters = [master for master in group["params"] if master.grad is not None]
+        if not masters:
+            continue
+        states = [optimizer.state[master] for master in masters]
+        for master, state in zip(masters, states, strict=True):
+            if not state:
+                state.update(_first_state(optimizer, group, master))
+        device, steps = masters[0].device, [state["step"] for state in states]
+        if steps[0].device != device:  # the kernel reads and advances copies
+            copies = torch.stack(steps).to(device, non_blocking=True).unbind()
+            private_torch.foreach_add_(steps, 1)
+            steps = list(copies)
+        adam(
+            [shard_of(master) for master in masters],
+            [shard_of(master.grad) for master in masters],
+            [shard_of(state["exp_avg"]) for state in states],
+            [shard_of(state["exp_avg_sq"]) for state in states],
+            [],
+            steps,
+            fused=True,
+            grad_scale=None if scale is None else (1 / scale).to(device, torch.float32),
+            decoupled_weight_decay=group["decoupled_weight_decay"],
+            amsgrad=False,
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            lr=float(group["lr"]),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )

@@ -1,18 +1,20 @@
 """Compiles a model's blocks. Blocks of one kind share their compiled code."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardbench.internals import private_torch
-from shardbench.tuning import causal_lm
+from shardbench.internals import private_compiler, private_torch
+from shardbench.tuning import causal_lm, patches
 from shardbench.tuning.compiling import Compiled
 from shardbench.tuning.cuda_graphs import CudaGraphs
 from shardbench.tuning.notes import Notes
+
+_ATTRIBUTE = "_shardbench_compiled"
 
 
 def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -48,22 +50,23 @@ class CompiledBlocks:
         self._compiled = Compiled(_run_block, "blocks", notes)
         self._graphs = CudaGraphs(_run_block, blocks, notes) if cuda_graphs else None
         causal_lm.train_without_cache(model, blocks)
-        for block in blocks:
-            wrapper = functools.partial(self._forward, block, block.forward)
-            block.forward = functools.update_wrapper(wrapper, block.forward)
+        model_patches = patches.of(model)
+        for index, block in enumerate(blocks):
+            model_patches.set(block, _ATTRIBUTE, self)
+            model_patches.wrap_forward(block, functools.partial(self._forward, index))
 
-    def replays_this_pass(self) -> bool:
-        return self._graphs is not None and self._graphs.replaying
+    def is_whole(self) -> bool:
+        return self._compiled.state == "whole" and (not self._graphs or self._graphs.is_whole())
 
     def _forward(
-        self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if causal_lm.holds_cache((*args, *kwargs.values())):
             if torch.is_grad_enabled():  # else it generates, or evaluates
                 self._notes.add("blocks", "they are given a key-value cache. Pass use_cache=False")
             return forward(*args, **kwargs)
         run: Callable[..., Any] = self._compiled
-        if self._graphs and self._graphs.serves_this_call():
+        if self._graphs and self._graphs.serves(index, args):
             run = self._graphs.run
         previous_linear = F.linear
         F.linear = _traceable(previous_linear)
@@ -71,3 +74,11 @@ class CompiledBlocks:
             return run(forward, *args, **kwargs)
         finally:
             F.linear = previous_linear
+
+
+def is_one_graph(block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether this call of the block will run as one compiled graph."""
+    compiled: CompiledBlocks | None = vars(block).get(_ATTRIBUTE)
+    if compiled is None or not compiled.is_whole() or private_compiler.is_switched_off():
+        return False
+    return not causal_lm.holds_cache((*args, *kwargs.values()))

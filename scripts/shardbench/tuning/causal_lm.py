@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardbench.tuning import patches
 from shardbench.tuning.loss import LeanLoss
 from shardbench.tuning.notes import Notes
 
@@ -57,8 +58,14 @@ def use_lean_loss(model: nn.Module, compiled: bool, notes: Notes) -> None:
         if kwargs.get("labels") is not None and not calls:
             notes.add("loss", f"{type(causal_lm).__name__} computes it without its loss_function")
 
+    def restore() -> None:
+        if causal_lm.loss_function is loss_function:
+            causal_lm.loss_function = ForCausalLMLoss
+
     causal_lm.loss_function = loss_function
-    model.register_forward_hook(check_that_it_is_used, with_kwargs=True)
+    model_patches = patches.of(model)
+    model_patches.on_removal(restore)
+    model_patches.add_hook(model.register_forward_hook(check_that_it_is_used, with_kwargs=True))
 
 
 def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -71,7 +78,8 @@ def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         return
     decoder = enclosing[-1]  # the innermost
     if getattr(decoder.config, "use_cache", False):
-        decoder.register_forward_pre_hook(_without_cache, with_kwargs=True)
+        hook = decoder.register_forward_pre_hook(_without_cache, with_kwargs=True)
+        patches.of(model).add_hook(hook)
 
 
 def _without_cache(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,18 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from shardbench.internals import private_compiler
 from shardbench.system.errors import TuningError
-from shardbench.tuning import notes
 
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TuningError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    model_notes = notes.find(model)
-    if model_notes and model_notes.is_sharded:
-        raise TuningError("this model is tuned already. Build it anew for another engine")
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        raise TuningError("this model is sharded already. Build it anew for another engine")
     for name, module in model.named_modules():
         if private_compiler.is_compiled(module):
             raise TuningError(

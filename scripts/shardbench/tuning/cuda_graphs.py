@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardbench.internals import private_compiler, private_torch
 from shardbench.specs.unit_sizes import MOST_REPLAYED_FLOPS
 from shardbench.tuning import structure
+from shardbench.tuning.backward_hooks import tensors_in
 from shardbench.tuning.compiling import Compiled
 from shardbench.tuning.notes import Notes
 
@@ -21,16 +22,34 @@ from shardbench.tuning.notes import Notes
 class _Pass:
     """Lives as long as the autograd graph of a replayed pass."""
 
-    is_over = False
+    def __init__(self) -> None:
+        self.is_over = False
 
     def end(self, _gradient: Tensor) -> None:
-        self.is_over = True
+        self.is_over = not private_torch.backward_keeps_graph()
+
+
+class _Pool:
+    """torch keeps one pool of graphs for the process, so all tuned models share this state."""
+
+    last_pass: ClassVar["weakref.ref[_Pass] | None"] = None
+    holds_memory: ClassVar[bool] = False
+    stopped_by: ClassVar[str | None] = None
+    """Once the pool has been freed, no model may replay."""
+
+    @classmethod
+    def has_open_pass(cls) -> bool:
+        last = cls.last_pass() if cls.last_pass else None
+        return last is not None and not last.is_over
+
+    @classmethod
+    def free(cls) -> None:
+        if cls.holds_memory and not cls.has_open_pass():
+            private_compiler.free_cuda_graphs()
+            cls.holds_memory = False
 
 
 class CudaGraphs:
-    # torch keeps one pool of graphs for the process, so once it is freed no model may replay.
-    stopped: ClassVar[bool] = False
-
     def __init__(
         self, function: Callable[..., Any], blocks: Sequence[nn.Module], notes: Notes
     ) -> None:
@@ -42,32 +61,43 @@ class CudaGraphs:
         self._block_size = structure.parameter_count(blocks[0])
         self._shape: torch.Size | None = None
         """The shape of the hidden states that are replayed. None before the first replay."""
-        self._last_pass: weakref.ref[_Pass] | None = None
-        self.replaying = self._awaits_gradient = self._holds_memory = False
-        blocks[0].register_forward_pre_hook(self._decide_for_the_pass)
+        self._next_block: int | None = None
+        """The index of the block with which the replayed pass goes on."""
+        self._awaits_gradient = False
 
-    def _decide_for_the_pass(self, _block: nn.Module, args: Sequence[object]) -> None:
-        if not private_torch.in_backward():
-            self.replaying = self._awaits_gradient = self._may_replay(args)
+    def is_whole(self) -> bool:
+        return self._compiled.state == "whole"
 
-    def serves_this_call(self) -> bool:
+    def serves(self, index: int, args: Sequence[object]) -> bool:
+        """Whether this call of the block `index` is replayed. A pass is decided at its first."""
         if private_torch.in_backward():
-            self._stop("the blocks are recomputed")
+            if self._shape is not None:
+                self._stop("the blocks are recomputed")
             return False
-        return self.replaying
+        if index == 0:
+            self._awaits_gradient = replays = self._may_replay(args)
+        else:
+            replays = index == self._next_block and torch.is_grad_enabled()
+            if self._next_block not in (None, index):
+                # Each order of the blocks would be recorded apart, in memory of its own.
+                self._stop("a pass skips or repeats blocks")
+        self._next_block = index + 1 if replays and index + 1 < len(self._blocks) else None
+        return replays
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        self._holds_memory = True
-        return private_torch.tree_map_only(Tensor, self._hand_over, self._compiled(*args, **kwargs))
-
-    def _hand_over(self, output: Tensor) -> Tensor:
-        """Copies an output, since a later replay overwrites it, and watches for the pass's end."""
-        output = output.clone()
-        if self._awaits_gradient and output.requires_grad:
-            this_pass = _Pass()
-            output.register_hook(this_pass.end)
-            self._last_pass, self._awaits_gradient = weakref.ref(this_pass), False
-        return output
+        _Pool.holds_memory = True
+        output = self._compiled(*args, **kwargs)
+        # The next replay overwrites what the graph has returned.
+        in_pool = set(map(id, tensors_in(output)))
+        copy = private_torch.tree_map_only(Tensor, Tensor.clone, output)
+        for tensor in tensors_in(copy):
+            if id(tensor) in in_pool:
+                self._stop(f"a block returns a {type(output).__name__}, which cannot be copied")
+            if self._awaits_gradient and tensor.requires_grad:
+                this_pass = _Pass()
+                tensor.register_hook(this_pass.end)
+                _Pool.last_pass, self._awaits_gradient = weakref.ref(this_pass), False
+        return copy
 
     def _may_replay(self, args: Sequence[object]) -> bool:
         hidden = args[0] if args else None
@@ -77,10 +107,9 @@ class CudaGraphs:
             return False
         if self._shape is None and self._block_flops(hidden) > MOST_REPLAYED_FLOPS:
             return False
-        if reason := self._why_not_replay(hidden):
+        if reason := _Pool.stopped_by or self._why_not_replay(hidden):
             self._stop(reason)
-        if CudaGraphs.stopped:
-            self._free_memory()
+            _Pool.free()
             return False
         self._shape = hidden.shape
         torch.compiler.cudagraph_mark_step_begin()
@@ -93,26 +122,16 @@ class CudaGraphs:
     def _why_not_replay(self, hidden: Tensor) -> str | None:
         if self._shape not in (None, hidden.shape):
             return "the batches change in shape"
-        if self._pass_is_open():
+        if _Pool.has_open_pass():
             return "a forward pass began before the backward pass of the one before"
         if any(getattr(block, "gradient_checkpointing", False) for block in self._blocks):
             return "the blocks are recomputed"
         if any(map(private_torch.has_forward_hooks, self._submodules)):
             return "hooks inside the blocks may keep activations"
-        if self._compiled.state != "whole":
+        if not self.is_whole():
             return "a block is not one graph"
         return None
 
-    def _pass_is_open(self) -> bool:
-        last = self._last_pass() if self._last_pass else None
-        return last is not None and not last.is_over
-
     def _stop(self, reason: str) -> None:
-        if self._shape is not None or not private_torch.in_backward():
-            CudaGraphs.stopped = True
-            self._notes.add("CUDA graphs", reason)
-
-    def _free_memory(self) -> None:
-        if self._holds_memory and not self._pass_is_open():
-            private_compiler.free_cuda_graphs()
-            self._holds_memory = False
+        _Pool.stopped_by = _Pool.stopped_by or reason
+        self._notes.add("CUDA graphs", reason)

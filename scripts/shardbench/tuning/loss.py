@@ -67,6 +67,8 @@ class LeanLoss:
         return losses.mean() if weights is None else (losses * weights.flatten()).mean()
 
     def per_token(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if len(logits) != len(targets):
+            raise ValueError(f"there are {len(logits)} rows of logits for {len(targets)} labels")
         losses: Tensor = _LeanFunction.apply(logits, targets, self)
         return losses
 
@@ -107,8 +109,7 @@ def _chunks(logits: Tensor) -> list[slice]:
 class _LeanFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, kernels: LeanLoss) -> Tensor:
-        logits = logits.detach()
-        normalisers = kernels.normalisers(logits)
+        normalisers = kernels.normalisers(logits.detach())
         ctx.save_for_backward(logits, normalisers, targets)
         ctx.kernels = kernels
         return normalisers - logits.gather(1, targets[:, None]).squeeze(1).float()
@@ -117,4 +118,6 @@ class _LeanFunction(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         logits, normalisers, targets = ctx.saved_tensors
         weights = gradients[0].contiguous()
-        return ctx.kernels.gradients(logits, normalisers, targets, weights), None, None
+        if torch.is_grad_enabled():  # for a second derivative, which the normalisers are part of
+            return _of_rows(logits, logits.float().logsumexp(-1), targets, weights), None, None
+        return ctx.kernels.gradients(logits.detach(), normalisers, targets, weights), None, None

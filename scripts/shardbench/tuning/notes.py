@@ -15,8 +15,6 @@ class TuningWarning(UserWarning):
 class Notes:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
-        self.is_sharded = False
-        """Whether an engine has taken the model over."""
 
     def add(self, part: str, reason: str) -> None:
         """Only a part's first reason is kept, since passes meet the same one again and again."""

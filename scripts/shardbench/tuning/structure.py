@@ -1,7 +1,7 @@
 """Finds a model's blocks from its modules alone, and groups them into units."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -68,6 +68,30 @@ def group_blocks(
     largest = max(map(parameter_count, blocks))
     size = unit_sizes.blocks_per_unit(len(blocks), largest, most_parameters)
     return [list(blocks[first : first + size]) for first in range(0, len(blocks), size)]
+
+
+def group_parameters(
+    model: nn.Module, blocks: Sequence[nn.Module], most_parameters: int = unit_sizes.MOST_PARAMETERS
+) -> Iterator[tuple[list[nn.Module], list[nn.Parameter]]]:
+    """Each unit's blocks, with the parameters that only one of them holds."""
+    held_by = holders(model, blocks)
+    for group in group_blocks(blocks, most_parameters) if blocks else []:
+        own = []
+        for block in group:
+            own += [parameter for parameter in block.parameters() if held_by[parameter] == [block]]
+        yield group, own
+
+
+def users(
+    model: nn.Module, blocks: Sequence[nn.Module], parameters: Container[nn.Parameter]
+) -> list[nn.Module]:
+    """The blocks and the modules outside them that have any of the parameters, at any depth."""
+    inside = {module for block in blocks for module in descendants(block)}
+    found = []
+    for module in model.modules():
+        if module not in inside and any(p in parameters for p in module.parameters()):
+            found.append(module)
+    return found
 
 
 def why_flattening_unties(model: nn.Module) -> str | None:

@@ -23,7 +23,6 @@ from shardbench.settings.layout import Coordinates, Layout
 from shardbench.specs import layouts
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.tuning.fsdp import sharding
 from shardbench.tuning.notes import Notes
 from shardbench.tuning.optimizer import local
 
@@ -51,7 +50,8 @@ class ComposedEngine(TorchEngine):
         counts = {parameter: count for parameter, (_, count) in self._copies.items()}
         self._updater = Updater.of(setup, counts, self.notes)
         for part in self._parts:
-            sharding.follow_passes(part.stage, self._updater.optimizer, part.units)
+            if part.units:
+                self._updater.before_update.append(part.units.before_update)
         self._sums = self._sums_of_gradients()
 
         self.network = self._parts[0].stage
@@ -124,7 +124,6 @@ class ComposedEngine(TorchEngine):
         loss = torch.zeros((), device=self._setup.device)
         if losses:
             loss = torch.stack(losses).mean() * self._layout.pipeline
-        self._updater.optimizer.scale(loss)  # in fp16 it takes no step unless it has scaled one
         update = self._updater.step(loss, lr)
         mark("optimizer")
         return update

@@ -1,6 +1,5 @@
 """Builds one stage of one rank: split by tensor parallelism, cut from the rest, then sharded."""
 
-from collections import defaultdict
 from functools import partial
 from typing import Literal
 
@@ -23,7 +22,7 @@ from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
 from shardbench.tuning import notes
 from shardbench.tuning.fsdp import sharding
-from shardbench.tuning.fsdp.flat import FlatUnit
+from shardbench.tuning.fsdp.units import Units
 
 Sharing = Literal["cut", "whole", "summed"]
 """Among the ranks of tensor parallelism: each has a part of the parameter; each has all of it, and
@@ -51,7 +50,7 @@ class Part:
 
         self.stage = Stage(network, layers)
         notes.attach(self.stage, run_notes)
-        self.units: list[FlatUnit] = []
+        self.units: Units | None = None
         self._shard(weights)
         self._whole_names = Names(self.stage, self._whole_name)
         self.names = Names(self.stage, self._saved_name)
@@ -87,14 +86,11 @@ class Part:
         if not settings.tuned:
             stock_fsdp.shard(stage, stage.own_blocks, self._setup, weights, mesh, reshards)
             return
-        groups = defaultdict(list)  # so that all weights of a flat parameter are shared alike
-        for name, parameter in stage.named_parameters():
-            groups[self._sharing[self._whole_name(name)]].append(parameter)
         self.units = sharding.shard_in_units(
             stage,
             stage.own_blocks,
-            [{"params": parameters} for parameters in groups.values()],
             weights.starting_value,
+            dtype=factory.DTYPES[settings.precision],
             mesh=mesh,
             reshard_after_forward=reshards,
             offload=settings.offload_param == "cpu",
@@ -115,7 +111,6 @@ class Part:
         return cuts.part_name(name, self._mesh.get_local_rank("tensor"), self.cuts[name].parts)
 
     def _name_of(self, parameter: torch.Tensor) -> str:
-        """A flat parameter goes by its first weight."""
         return self._whole_names.spans(parameter, 0, 0, 0)[0].name
 
     def sharing(self, parameter: nn.Parameter) -> Sharing:

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from shardbench.engines.protocol import Setup
-from shardbench.internals import private_torch
+from shardbench.internals import private_fsdp
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
@@ -39,7 +39,7 @@ def shard(
 
 
 def in_force(unit: nn.Module) -> dict[str, object]:
-    offload, mixed_precision = private_torch.fsdp_policies(unit)
+    offload, mixed_precision = private_fsdp.Settings(unit).policies
     place = "cpu" if isinstance(offload, CPUOffloadPolicy) else "none"
     dtype = mixed_precision.param_dtype or next(unit.parameters()).dtype
     return {

@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.checkpointing import pretrained
 from shardbench.checkpointing.cuts import Cut, part_name
+from shardbench.checkpointing.plain_source import Shards
 from shardbench.checkpointing.state import Names, Span, Unit, persistent_buffers
-from shardbench.tuning.optimizer import MasterOptimizer
+from shardbench.tuning.optimizer import MasterOptimizer, local
 
 
 class OptimizerSource:
@@ -28,7 +29,11 @@ class OptimizerSource:
         raise NotImplementedError
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
-        yield list(self.units())
+        units = list(self.units())
+        yield units
+        for unit in units:
+            if isinstance(unit.optimizer, Shards):
+                unit.optimizer.give_back()
         self._optimizer.write_weights()
 
     def buffers(self) -> dict[str, Tensor]:
@@ -38,7 +43,7 @@ class OptimizerSource:
         # The master, and AdamW's two moments.
         vectors = 3 if isinstance(self._optimizer.inner, torch.optim.AdamW) else 1
         held = self._optimizer.masters()
-        return sum(master.nbytes * vectors // copies for _, master, copies in held)
+        return sum(local(master).nbytes * vectors // copies for _, master, copies in held)
 
     def header(self) -> dict[str, Any]:
         group = self._optimizer.inner.param_groups[0]
@@ -60,7 +65,11 @@ class TorchSource(OptimizerSource):
         self._pretrained = pretrained.describe(model, self._names.all())
 
     def _unit(self, parameter: Tensor, master: Tensor, copies: int) -> Unit:
-        rank, ranks, optimizer = self._rank, self._ranks, self._optimizer.inner
+        rank, ranks = self._rank, self._ranks
+        optimizer: Any = self._optimizer.inner
+        if isinstance(master, DTensor):  # under tuned FSDP2 a parameter is its own master
+            master = local(master.detach())
+            optimizer = Shards(optimizer, parameter, master)
         if copies > 1:  # on all ranks, or at both ends of a pipeline
             spans = self._names.spans(parameter, 0, master.numel(), 0)
             return Unit(master, spans, optimizer, (min(rank, copies - 1), copies))

@@ -49,7 +49,8 @@ class Updater:
         return cls(optimizer, copies)
 
     def in_force(self) -> dict[str, object]:
-        trained = sum(master.numel() / copies for _, master, copies in self.optimizer.masters())
+        masters = self.optimizer.masters()
+        trained = sum(local(master).numel() / copies for _, master, copies in masters)
         frozen = sum(local(weight).numel() / copies for weight, copies in self._frozen.items())
         counts = torch.tensor([trained, frozen], dtype=torch.float64, device=self.optimizer.device)
         dist.all_reduce(counts)
@@ -81,4 +82,5 @@ class Updater:
         group["lr"] = lr
         scale = optimizer.loss_scale.value  # before the step, which may change it
         optimizer.step()
+        optimizer.zero_grad()
         return Update(loss=loss, lr=group["lr"], skipped=optimizer.skipped, loss_scale=scale)

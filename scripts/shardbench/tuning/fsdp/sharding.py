@@ -1,7 +1,7 @@
-"""torch's `fully_shard`, applied to flat units of compiled blocks."""
+"""torch's `fully_shard`, with compiled blocks and our own units in place of its hooks."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +9,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
 
-from shardbench.internals import private_transformers
+from shardbench.internals import private_fsdp
 from shardbench.system.errors import TuningError
 from shardbench.tuning import causal_lm, checks, notes, structure
 from shardbench.tuning.blocks import CompiledBlocks
-from shardbench.tuning.fsdp import flat
-from shardbench.tuning.fsdp.flat import FlatUnit
+from shardbench.tuning.fsdp import buffers
+from shardbench.tuning.fsdp.flat_state import FlatState
+from shardbench.tuning.fsdp.optimizer import ShardedOptimizer, follow_parameters, is_per_weight
+from shardbench.tuning.fsdp.ranks import Ranks
 from shardbench.tuning.fsdp.staging import Stage
-from shardbench.tuning.optimizer import MasterOptimizer
+from shardbench.tuning.fsdp.units import Units
+from shardbench.tuning.fsdp.weight import places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+GIVEN_DTYPE = "given_dtype"
+"""The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
 
 
 def fully_shard(
@@ -34,104 +40,178 @@ def fully_shard(
     compile: bool | None = None,
     cuda_graphs: bool = True,
     values: Callable[[nn.Parameter], Tensor] | None = None,
-) -> tuple[nn.Module, MasterOptimizer]:
+) -> tuple[nn.Module, ShardedOptimizer]:
     """Shards the model in place with FSDP2. Returns it, and the optimizer to use from now on.
 
-    Weights and gradients have `dtype`, by default the model's, and the optimizer keeps fp32
+    The passes run in `dtype`, by default each weight's own, and the trained parameters become fp32
     masters. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
     `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
     `values` gives each parameter's starting value, for a model on the meta device.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
-    _check(model, optimizer, values is not None)
-    dtype = _precision(model, dtype)
+    _check_model(model, values is not None)
+    _check_optimizer(model, optimizer)
+    if dtype not in (None, *_DTYPES):
+        raise TuningError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
     if clip < 0:
         raise TuningError(f"clip must be 0 or more, not {clip}")
-    mesh = mesh or _all_ranks()
-    device = torch.device(mesh.device_type)
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
+    buffer_values = buffers.starting_values(model, values)
+    ranks = Ranks(mesh or _all_ranks(), offload)
+    _check_resharding(reshard_after_forward, ranks.shards)
 
+    for (module, name), value in buffer_values.items():
+        setattr(module, name, value)
     model_notes = notes.attach(model)
-    model_notes.is_sharded = True
-    compiled = device.type == "cuda" if compile is None else compile
+    compiled = ranks.device.type == "cuda" if compile is None else compile
     causal_lm.use_lean_loss(model, compiled, model_notes)
-
-    def value_of(parameter: nn.Parameter) -> Tensor:
-        value = values(parameter) if values else parameter
-        return value.detach().to(device, dtype)
-
-    units = shard_in_units(
+    in_fp16 = any(_dtype_of_passes(p.dtype, dtype) == torch.float16 for p in model.parameters())
+    blocks = structure.find_blocks(model)
+    sharded = shard_in_units(
         model,
-        structure.find_blocks(model),
-        optimizer.param_groups,
-        value_of,
-        mesh=mesh,
+        blocks,
+        values,
+        optimizer=optimizer,
+        dtype=dtype,
+        mesh=ranks.mesh,
         reshard_after_forward=reshard_after_forward,
         offload=offload,
         compiled=compiled,
         cuda_graphs=cuda_graphs,
     )
-    # FSDP2 shards along the mesh's last dimension, and replicates along any before it.
-    shard_group = mesh.get_group(mesh.ndim - 1)
-    master_optimizer = MasterOptimizer(optimizer, device, dtype, clip, group=shard_group)
+    flat_state = FlatState(model, blocks, optimizer, ranks)
+    scaled_in = torch.float16 if in_fp16 else torch.float32
+    sharded_optimizer = ShardedOptimizer(optimizer, sharded, flat_state, ranks, scaled_in, clip)
     if compiled:
-        master_optimizer.fuse(model_notes)
-    follow_passes(model, master_optimizer, units)
-    if hasattr(model, "generate") and model not in causal_lm.pretrained_models(model):
-        fsdp.register_fsdp_forward_method(model, "generate")  # PEFT's never calls its `forward`
-    return model, master_optimizer
+        sharded_optimizer.fuse(model_notes)
+    return model, sharded_optimizer
 
 
 def shard_in_units(
     model: nn.Module,
     blocks: Sequence[nn.Module],
-    param_groups: list[dict[str, Any]],
-    value_of: Callable[[nn.Parameter], Tensor],
+    values: Callable[[nn.Parameter], Tensor] | None,
     *,
+    optimizer: torch.optim.Optimizer | None = None,
+    dtype: torch.dtype | None,
     mesh: DeviceMesh,
     reshard_after_forward: bool | int,
     offload: bool,
     compiled: bool,
     cuda_graphs: bool,
-) -> list[FlatUnit]:
-    """Replaces the parameters, in the model and in the groups. No flat one spans two groups."""
+) -> Units:
+    """Replaces the parameters by DTensors, in the model and in the optimizer."""
     on_gpu, model_notes = mesh.device_type == "cuda", notes.attach(model)
-    options: dict[str, Any] = {"mesh": mesh}
+    options: dict[str, Any] = {
+        "mesh": mesh,
+        "reshard_after_forward": reshard_after_forward,
+        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype),
+    }
     if offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=on_gpu)
+    ranks = Ranks(mesh, offload)
+    sharder = _Sharder(model, values, dtype, ranks)
+    sharing = _blocks_that_share_weights(model, blocks)
+    for block in blocks:  # one at a time, so that no device holds the whole model
+        if block not in sharing:
+            sharder.shard(block, options)
+    sharder.shard(model, options)
+    if optimizer:
+        follow_parameters(optimizer, sharder.replacements)
 
-    stage = Stage(is_needed=lambda: False)
+    replays = compiled and cuda_graphs and on_gpu and not offload
+    if replays and sharing:
+        model_notes.add("CUDA graphs", "a block shares a weight with another part of the model")
+        replays = False
     if not blocks:
         model_notes.add("blocks", "the model has no ModuleList or Sequential of layers")
     elif compiled:
-        # The graphs can hold a copy of every block's weights, which would undo an offload.
-        replays = cuda_graphs and on_gpu and not offload
-        if replays and _shares_weights(model, blocks):
-            model_notes.add("CUDA graphs", "a block shares a weight with another part of the model")
-            replays = False
-        compiled_blocks = CompiledBlocks(model, blocks, model_notes, cuda_graphs=replays)
-        stage = Stage(is_needed=compiled_blocks.replays_this_pass)
+        for block in blocks:
+            private_fsdp.compile_as_plain_modules(block)
+        CompiledBlocks(model, blocks, model_notes, cuda_graphs=replays)
+    units = Units(model, blocks, sharder.dtypes, ranks, Stage(is_needed=lambda: replays))
 
-    sharder = _Sharder(model, blocks, param_groups, value_of, stage)
-    groups = structure.group_blocks(blocks) if blocks else []
-    for group in groups:
-        if sharder.flatten(group):  # one unit at a time, so no device holds the whole model
-            fsdp.fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
-    sharder.fill_the_rest()
-    fsdp.fully_shard(model, **options)
-    sharder.update_groups()
-    return sharder.units
+    # As FSDP2's own hooks would.
+    cast_to = dtype if sharder.is_mixed else None
+    for module in (model, *blocks):
+        device = ranks.device if module is model and on_gpu else None
+        if cast_to or device:
+            hook = partial(_prepare_inputs, device, cast_to)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    return units
 
 
-def _shares_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
-    """A weight that a block shares is in no flat parameter, so it has no fixed address."""
+def _prepare_inputs(
+    device: torch.device | None, dtype: torch.dtype | None, _module: nn.Module, *inputs: Any
+) -> Any:
+    has_changed = False
+
+    def prepare(tensor: Tensor) -> Tensor:
+        nonlocal has_changed
+        result = tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+        has_changed |= result is not tensor
+        return result
+
+    copies = private_fsdp.map_tensors(prepare, inputs)
+    return copies if has_changed else None  # a block may write to a dictionary that it is given
+
+
+def _dtype_of_passes(own: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    return asked if asked and own.is_floating_point else own
+
+
+class _Sharder:
+    def __init__(
+        self,
+        model: nn.Module,
+        values: Callable[[nn.Parameter], Tensor] | None,
+        dtype: torch.dtype | None,
+        ranks: Ranks,
+    ) -> None:
+        self._places, self._values, self._dtype, self._ranks = (
+            places_of(model),
+            values,
+            dtype,
+            ranks,
+        )
+        self.replacements: dict[Tensor, nn.Parameter] = {}
+        self.dtypes: dict[nn.Parameter, torch.dtype] = {}
+        """Of each new parameter in the passes."""
+        self.is_mixed = False
+        """Whether the passes run in another dtype than the weights came in."""
+
+    def shard(self, module: nn.Module, options: dict[str, Any]) -> None:
+        """Those of the module's parameters that are not sharded yet."""
+        given = [parameter for parameter in module.parameters() if parameter in self._places]
+        dtypes = [self._fill(parameter) for parameter in given]
+        scalars = {parameter for parameter in module.parameters() if not parameter.dim()}
+        fsdp.fully_shard(module, ignored_params=scalars, **options)
+        for parameter, dtype in zip(given, dtypes, strict=True):
+            sharded = getattr(*self._places.pop(parameter)[0])
+            vars(sharded).update(vars(parameter), **{GIVEN_DTYPE: dtype})
+            self.replacements[parameter] = sharded
+            self.dtypes[sharded] = _dtype_of_passes(dtype, self._dtype)
+            self.is_mixed |= self.dtypes[sharded] != dtype
+
+    def _fill(self, parameter: nn.Parameter) -> torch.dtype:
+        """Puts its starting value in its place, and returns the dtype that the value came in."""
+        value = (self._values(parameter) if self._values else parameter).detach()
+        dtype, ranks = value.dtype, self._ranks
+        value = value.to(ranks.device).contiguous()
+        if parameter.requires_grad and value.itemsize < torch.float32.itemsize:
+            value = value.float()
+        if not value.dim():  # FSDP2 refuses scalars, so every rank keeps them
+            value = DTensor.from_local(value.clone(), ranks.mesh, [Replicate()] * ranks.mesh.ndim)
+            value = value.cpu() if ranks.offloads else value
+        filled = nn.Parameter(value, parameter.requires_grad)
+        for module, name in self._places[parameter]:
+            setattr(module, name, filled)
+        return dtype
+
+
+def _blocks_that_share_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Module]:
+    """A weight that a block shares belongs to the root, whose memory has no fixed address."""
     holders = structure.holders(model, blocks)
-    for block in blocks:
-        for parameter in block.parameters():
-            if holders[parameter] != [block]:
-                return True
-    return False
+    return {b for b in blocks if any(holders[parameter] != [b] for parameter in b.parameters())}
 
 
 def _all_ranks() -> DeviceMesh:
@@ -141,121 +221,39 @@ def _all_ranks() -> DeviceMesh:
     return init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
 
 
-def _check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) -> None:
+def _check_model(model: nn.Module, has_values: bool) -> None:
     checks.check_model(model)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
-    checks.check_parameters(model, optimizer)
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or hasattr(parameter, "ds_id"):
-            raise TuningError(f"{name} is sharded or quantised already, so it cannot be flattened")
-        if not parameter.is_floating_point():
-            raise TuningError(f"{name} is of {parameter.dtype}, so it cannot be flattened")
+            raise TuningError(f"{name} is sharded or quantised already. Use torch's fully_shard")
         if parameter.is_meta and not has_values:
             raise TuningError(f"{name} is on the meta device. Pass `values`")
     if reason := structure.why_flattening_unties(model):
         raise TuningError(reason)
-    for module in model.modules():
-        if private_transformers.recomputes_reentrantly(module):
-            raise TuningError(flat.REENTRANT)
-    if not any(parameter.requires_grad for parameter in checks.parameters_of(optimizer)):
-        raise TuningError("the optimizer has no parameter that requires a gradient")
-    if optimizer.state:
-        raise TuningError("the optimizer has state already, which flattening would lose")
-    needs_matrices = checks.needs_whole_matrices(optimizer)
-    if needs_matrices:
-        raise checks.matrix_optimizer_error(optimizer)
-    if needs_matrices is None:
+
+
+def _check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    checks.check_parameters(model, optimizer)
+    for parameter in checks.parameters_of(optimizer):
+        for name, value in optimizer.state.get(parameter, {}).items():
+            if (
+                isinstance(value, Tensor)
+                and value.dim()
+                and not is_per_weight(name, value, parameter)
+            ):
+                raise TuningError(
+                    f"the optimizer has state already, and its {name} cannot be sharded like the "
+                    "weight. Shard the model before the first step"
+                )
+
+
+def _check_resharding(reshard_after_forward: bool | int, shards: int) -> None:
+    if isinstance(reshard_after_forward, bool):
+        return
+    if reshard_after_forward < 1 or shards % reshard_after_forward:
         raise TuningError(
-            f"{type(optimizer).__name__} failed on a small trial matrix, so it is not known "
-            "whether it updates each weight by itself, as flat shards need"
+            f"reshard_after_forward must be True, False or a factor of {shards}, "
+            f"not {reshard_after_forward}"
         )
-
-
-def _precision(model: nn.Module, dtype: torch.dtype | None) -> torch.dtype:
-    if not dtype:
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        if len(dtypes) > 1:
-            names = " and ".join(sorted(map(str, dtypes)))
-            raise TuningError(f"the model mixes {names}. Pass `dtype`")
-        (dtype,) = dtypes
-    if dtype not in _DTYPES:
-        raise TuningError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
-    return dtype
-
-
-class _Sharder:
-    """Replaces the model's parameters, and remembers the optimizer's group of each."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: Sequence[nn.Module],
-        param_groups: list[dict[str, Any]],
-        value_of: Callable[[nn.Parameter], Tensor],
-        stage: Stage,
-    ) -> None:
-        self.units: list[FlatUnit] = []
-        self._param_groups, self._value_of, self._stage = param_groups, value_of, stage
-        self._parts = flat.parts_of(model)
-        self._holders = structure.holders(model, blocks)
-        self._model = model
-        self._paths = {module: path for path, module in model.named_modules()}
-        self._group_of: dict[Tensor, int] = {}
-        """The index of each trained parameter's group in the optimizer."""
-        for index, group in enumerate(param_groups):
-            self._group_of |= {p: index for p in group["params"] if p.requires_grad}
-        self._members: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
-        """By group: the module and attribute at which each of its new parameters is found."""
-
-    def flatten(self, blocks: Sequence[nn.Module]) -> bool:
-        """Makes a unit of the blocks. Returns False if they have no weights of their own."""
-        by_group = defaultdict(list)
-        for block in blocks:
-            for parameter in block.parameters():
-                if self._holders[parameter] == [block]:
-                    by_group[self._group_of.get(parameter)].append(parameter)
-        flats: list[flat.Flat] = []
-        for index, parameters in by_group.items():
-            path = f"{self._paths[blocks[0]]}.{flat.ATTRIBUTE}.{len(flats)}"
-            trained = index is not None
-            flats.append(flat.flatten(parameters, self._parts, self._value_of, trained, path))
-            if index is not None:
-                self._members[index].append((flats[-1], "flat"))
-            for parameter in parameters:
-                del self._parts[parameter]
-                parameter.data = parameter.new_empty(0)  # the user may still hold a list of them
-        if flats:
-            self.units.append(FlatUnit(blocks, flats, self._stage))
-            flat.accept_state_dicts(self._model, [self._paths[block] for block in blocks], flats)
-        return bool(flats)
-
-    def fill_the_rest(self) -> None:
-        """Gives the parameters that are in no unit their starting values, device and dtype."""
-        for parameter, part in self._parts.items():
-            index = self._group_of.get(parameter)
-            filled = nn.Parameter(self._value_of(parameter), requires_grad=index is not None)
-            for module, name in part.places:
-                setattr(module, name, filled)
-            if index is not None:
-                self._members[index].append(part.places[0])
-
-    def update_groups(self) -> None:
-        """Points the optimizer at the new parameters, once FSDP2 has put its own in place."""
-        for index, group in enumerate(self._param_groups):
-            group["params"] = [getattr(module, name) for module, name in self._members[index]]
-            group.pop("param_names", None)
-
-
-def follow_passes(model: nn.Module, optimizer: MasterOptimizer, units: list[FlatUnit]) -> None:
-    def begin(_model: nn.Module, _args: object) -> None:
-        for unit in units:
-            unit.expects_backward = torch.is_grad_enabled()
-
-    def before_step(*_: object) -> None:
-        for unit in units:
-            unit.hide_weights()
-
-    for entry in {model, *causal_lm.pretrained_models(model)}:
-        entry.register_forward_pre_hook(begin)
-    optimizer.register_step_pre_hook(before_step)

@@ -1,16 +1,17 @@
 """Has DeepSpeed's own hooks gather one block at a time, for what the units do not cover."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardbench.internals import private_torch, private_zero
-from shardbench.tuning import structure
+from shardbench.tuning import patches, structure
 from shardbench.tuning.zero.limits import Limits
 
 
@@ -27,14 +28,15 @@ def install(engine: Any, blocks: Sequence[nn.Module]) -> None:
     # DeepSpeed's leaf modules would do the same, but lose the first block's gradients if its
     # input needs none, as behind a frozen embedding.
     zero = engine.optimizer
+    private_zero.remove_module_hooks(zero, [m for b in blocks for m in structure.descendants(b)])
     for block in blocks:
-        private_zero.remove_module_hooks(zero, structure.descendants(block))
         own = set(block.parameters(recurse=False))
         for parameter in block.parameters():
             if parameter not in own:
                 deepspeed.zero.register_external_parameter(block, parameter)
-        wrapper = partial(_forward, list(block.parameters()), block.forward)
-        block.forward = update_wrapper(wrapper, block.forward)
+        gather = partial(zero.parameter_offload.pre_sub_module_backward_function, block)
+        wrapper = partial(_forward, list(block.parameters()), gather)
+        patches.of(engine.module).wrap_forward(block, wrapper)
     # With fewer hooks the prefetcher never gets far ahead, and so would keep less for the backward
     # pass. Parameters on NVMe must go at once, since each holds one of a few buffers.
     if not zero.params_in_nvme_and_cpu:
@@ -42,7 +44,12 @@ def install(engine: Any, blocks: Sequence[nn.Module]) -> None:
 
 
 def _forward(
-    parameters: Sequence[Tensor], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    parameters: Sequence[Any],
+    gather: Callable[[], None],
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Autograd would keep views of the gathered weights, and so defeat their release.
 
@@ -62,6 +69,9 @@ def _forward(
         return pack_other(tensor)
 
     def unpack(packed: Any) -> Tensor:
+        # DeepSpeed's hook on the output misses a dataclass, and a loss on a value from within.
+        if any(p.ds_status is not ZeroParamStatus.AVAILABLE for p in parameters):
+            gather()
         if not isinstance(packed, _Place):
             return unpack_other(packed)
         weights = packed.parameter.data

@@ -13,13 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
 from shardbench.internals import private_torch
-
-_ALIGNMENT = 16
-"""In bytes. A compiled block takes every weight to be aligned as the first block's was."""
-
-
-def _aligned(size: int) -> int:
-    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+from shardbench.tuning.gathered import ALIGNMENT, Gathered
 
 
 class Bundle:
@@ -28,38 +22,19 @@ class Bundle:
     def __init__(self, parameters: Sequence[Any], group: Any, device: torch.device) -> None:
         self.parameters = parameters
         self._group, self._ranks = group, comm.get_world_size(group)
-        self._sizes = [parameter.partition_numel() for parameter in parameters]
+        sizes = [parameter.partition_numel() for parameter in parameters]
         self._empty = torch.empty(0, dtype=parameters[0].dtype, device=device)
         self._pending: tuple[Any, Tensor] | None = None
         """The all-gather that is under way, and its output."""
         self._given: list[tuple[Any, Tensor]] = []
         """Each parameter that `gather` made whole, with the tensor that it was given."""
         # As in DeepSpeed, a lone rank's partition is the whole parameter.
-        is_aligned = all(p.ds_tensor.data_ptr() % _ALIGNMENT == 0 for p in parameters)
-        self._needs_copy = self._ranks > 1 or not is_aligned
-        padded = [size * self._ranks * self._empty.itemsize for size in self._sizes]
-        self.nbytes = sum(map(_aligned, padded)) if self._needs_copy else 0
-        self._memory: torch.UntypedStorage | None = None
-        self._keeps_memory = False
-        # Two views of each parameter's memory: with a row for each rank, and in its own shape.
-        self._rows: list[Tensor] = []
-        self._wholes: list[Tensor] = []
-
-    def place_in(self, memory: Tensor, keep: bool) -> None:
-        """`memory` has `nbytes`. Unless it is kept, its storage is freed at each release.
-
-        Autograd's views of the weights share that storage, so they shrink and grow with it.
-        """
-        self._memory = memory.untyped_storage()
-        self._keeps_memory = keep
-        start = 0
-        for parameter, size in zip(self.parameters, self._sizes, strict=True):
-            nbytes = size * self._ranks * self._empty.itemsize
-            padded = memory[start : start + nbytes].view(self._empty.dtype)
-            self._rows.append(padded.view(self._ranks, size))
-            self._wholes.append(padded[: parameter.ds_numel].view(parameter.ds_shape))
-            start += _aligned(nbytes)
-        self._free_memory()
+        is_aligned = all(p.ds_tensor.data_ptr() % ALIGNMENT == 0 for p in parameters)
+        self.memory: Gathered | None = None
+        if self._ranks > 1 or not is_aligned:
+            shapes = [parameter.ds_shape for parameter in parameters]
+            self.memory = Gathered(shapes, sizes, self._empty.dtype, self._ranks)
+        self._is_filled = False
 
     def _missing(self) -> list[int]:
         """The indices of the parameters that are not whole."""
@@ -72,8 +47,10 @@ class Bundle:
     @torch.no_grad()
     def start(self) -> None:
         """Starts the collective, unless it is under way or not needed."""
-        if self._pending or self._ranks == 1 or not self._missing():
-            return
+        if not self._pending and self._ranks > 1 and self._missing():
+            self._start()
+
+    def _start(self) -> None:
         own = torch.cat([parameter.ds_tensor for parameter in self.parameters])
         by_rank = own.new_empty(self._ranks, len(own))
         work = comm.allgather_fn(by_rank.view(-1), own, group=self._group, async_op=True)
@@ -82,31 +59,30 @@ class Bundle:
     def gather(self) -> None:
         """Makes every parameter whole."""
         missing = self._missing()
-        if not missing:
-            return
-        if self._needs_copy:
-            self._fill_memory(missing)
+        # Autograd has views of our memory, even if DeepSpeed has since gathered all into its own.
+        is_awaited = private_torch.in_backward() and not self._is_filled
+        if self.memory and (missing or is_awaited):
+            self._fill(self.memory)
         for index in missing:
             parameter = self.parameters[index]
-            if self._needs_copy:
-                whole = self._wholes[index]
+            if self.memory:
+                whole = self.memory.wholes[index]
             else:
                 whole = parameter.ds_tensor.view(parameter.ds_shape)
             parameter.data, parameter.ds_status = whole, ZeroParamStatus.AVAILABLE
             self._given.append((parameter, whole))
 
     @torch.no_grad()
-    def _fill_memory(self, missing: list[int]) -> None:
-        assert self._memory is not None
-        if not self._memory.nbytes():
-            self._memory.resize_(self.nbytes)
+    def _fill(self, memory: Gathered) -> None:
+        memory.allocate()
+        self._is_filled = True
         if self._ranks == 1:
-            partitions = [self.parameters[index].ds_tensor[None] for index in missing]
-            private_torch.foreach_copy_([self._rows[index] for index in missing], partitions)
+            partitions = [parameter.ds_tensor[None] for parameter in self.parameters]
+            private_torch.foreach_copy_(memory.rows, partitions)
             return
-        self.start()
-        by_rank = self._wait()
-        torch.split_with_sizes_copy(by_rank, self._sizes, dim=1, out=self._rows)
+        if not self._pending:
+            self._start()
+        memory.copy_from(self._wait())
 
     def _wait(self) -> Tensor:
         assert self._pending is not None
@@ -125,9 +101,6 @@ class Bundle:
         for parameter, whole in self._given:
             if parameter.data_ptr() == whole.data_ptr():
                 parameter.data, parameter.ds_status = self._empty, ZeroParamStatus.NOT_AVAILABLE
-        self._given = []
-        self._free_memory()
-
-    def _free_memory(self) -> None:
-        if self._memory is not None and not self._keeps_memory:
-            self._memory.resize_(0)
+        self._given, self._is_filled = [], False
+        if self.memory:
+            self.memory.free()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -9,7 +10,8 @@ import torch
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch import nn
 
-from shardbench.tuning import causal_lm, checks, notes, structure
+from shardbench.internals import private_deepspeed
+from shardbench.tuning import causal_lm, checks, notes, patches, structure
 from shardbench.tuning.blocks import CompiledBlocks
 from shardbench.tuning.zero import blockwise, coverage, update
 from shardbench.tuning.zero.units import Units
@@ -48,6 +50,7 @@ def initialize(
     if config is not None:
         config = _with_our_defaults(load_ds_config(config))
         _check_optimizer(model, optimizer, config)
+    patches.remove_from(model)  # those of an earlier engine, which this one replaces
     results: tuple[Any, Any, Any, Any] = deepspeed.initialize(
         args=args,
         model=model,
@@ -100,11 +103,23 @@ def _check_optimizer(model: nn.Module, optimizer: object, config: dict[str, Any]
         raise checks.matrix_optimizer_error(optimizer)
 
 
+def _destroy(model_patches: patches.Patches, destroy: Callable[[], None]) -> None:
+    model_patches.remove()
+    destroy()
+
+
 def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     model, zero = engine.module, engine.optimizer
     model_notes = notes.attach(model)
-    model_notes.is_sharded = True
+    model_patches = patches.of(model)
+    if engine.zero_optimization_partition_weights():  # a parameter can have only one such engine
+        model_patches.on_removal(engine.destroy)
+    private_deepspeed.replace(engine, "destroy", partial(_destroy, model_patches))
     deepspeed.utils.nvtx.enable_nvtx = False  # a profiler's range around every small function
+    if feature := coverage.unknown_feature(engine):
+        for part in ("blocks", "loss", "update"):
+            model_notes.add(part, f"the tuning does not know DeepSpeed's {feature}")
+        return
     causal_lm.use_lean_loss(model, compiled, model_notes)
     blocks = structure.find_blocks(model)
     if cause := coverage.why_blocks_stay_stock(engine):

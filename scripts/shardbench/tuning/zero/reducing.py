@@ -17,7 +17,6 @@ class Reducer:
         self._group = zero.dp_process_group
         self._ranks, self._rank = comm.get_world_size(self._group), comm.get_rank(self._group)
         self._pending: list[tuple[Any, Sequence[Any], Tensor]] = []
-        self._partitions = private_zero.gradient_partitions(zero)
 
     @torch.no_grad()
     def reduce(self, parameters: Sequence[Any]) -> None:
@@ -46,7 +45,7 @@ class Reducer:
             # Another stream copies it to the host. If it is the output of a CUDA graph, the next
             # replay overwrites it without waiting for that. Several ranks pack a copy anyway.
             gradient = gradient.clone()
-        flat: Tensor = gradient.reshape(-1)
+        flat: Tensor = gradient.to_dense().reshape(-1)
         return flat
 
     def _start(self, parameters: Sequence[Any], gradients: list[Tensor]) -> None:
@@ -72,13 +71,15 @@ class Reducer:
         if self._zero.offload_optimizer:
             private_zero.offload_gradients(self._zero, parameters, pieces)
             return
+        # Neither is kept, since DeepSpeed replaces them: at a step, and at `reload_states`.
         written = private_zero.written_this_step(self._zero)
+        partitions = private_zero.gradient_partitions(self._zero)
         # A step's first gradient overwrites the last step's, and further ones are added to it.
         copy_to, copy_from, add_to, add_from = [], [], [], []
         for parameter, piece in zip(parameters, pieces, strict=True):
             if self._rank * len(piece) >= parameter.ds_numel:  # this rank holds only padding
                 continue
-            partition = self._partitions[parameter.ds_id]
+            partition = partitions[parameter.ds_id]
             if parameter.ds_id in written:
                 add_to.append(partition)
                 add_from.append(piece)

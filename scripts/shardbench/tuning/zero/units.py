@@ -1,45 +1,39 @@
 """ZeRO-3's gathers, releases and reductions, for a few blocks at a time.
 
-DeepSpeed does these for each module and each parameter, which at small micro-batches takes Python
-longer than the GPU takes to compute. Its partitions, optimizer and checkpoints stay as they are.
+DeepSpeed's partitions, optimizer and checkpoints stay as they are. Only its hooks are replaced.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import Tensor, nn
 
-from shardbench.internals import private_deepspeed, private_torch, private_zero
-from shardbench.tuning import structure
+from shardbench.internals import private_deepspeed, private_zero
+from shardbench.tuning import patches, scheduler, structure
 from shardbench.tuning.compiling import never_compiled
 from shardbench.tuning.zero.gathering import Bundle
 from shardbench.tuning.zero.limits import Limits
 from shardbench.tuning.zero.reducing import Reducer
 
 
-class Unit:
-    """Parameters that some modules need whole whenever they run."""
-
+class ZeroUnit(scheduler.Unit):
     def __init__(
-        self, modules: Sequence[nn.Module], parameters: Sequence[Any], engine: Any
+        self, modules: Sequence[nn.Module], parameters: Sequence[Any], engine: Any, reducer: Reducer
     ) -> None:
-        zero = engine.optimizer
-        self.modules = modules
+        super().__init__(modules)
+        zero, self._reducer = engine.optimizer, reducer
         self.size = sum(map(structure.full_size, parameters))
         optimized = private_zero.gradient_partitions(zero)
-        self.trained = [parameter for parameter in parameters if parameter.ds_id in optimized]
+        self._trained = [parameter for parameter in parameters if parameter.ds_id in optimized]
         self.is_kept = True
         """Whether it stays whole from the forward pass until the backward pass."""
-        self.before: Unit | None = None
-        self.after: Unit | None = None
         by_kind = defaultdict(list)
         for parameter in parameters:
             by_kind[parameter.ds_persist, parameter.dtype].append(parameter)
-        self.bundles: list[Bundle] = []
+        self._bundles: list[Bundle] = []
         self.persistent: list[Bundle] = []
         """The small parameters, which DeepSpeed too gathers only once in a step."""
         for (persists, _), members in by_kind.items():
@@ -47,165 +41,123 @@ class Unit:
             if persists:
                 self.persistent.append(bundle)
             else:
-                self.bundles.append(bundle)
+                self._bundles.append(bundle)
+            if bundle.memory and persists:
+                memory = torch.empty(bundle.memory.nbytes, dtype=torch.uint8, device=engine.device)
+                bundle.memory.place_in(memory, keep=True)
+            elif bundle.memory:
+                self.memory.append(bundle.memory)
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that it takes while it is whole, without the persistent parameters."""
-        return sum(bundle.nbytes for bundle in self.bundles)
+    def stays_whole(self, after_backward: bool) -> bool:
+        return self.is_kept and not after_backward
 
     def prefetch(self) -> None:
-        for bundle in self.bundles:
+        for bundle in self._bundles:
             bundle.start()
 
+    def forget_prefetch(self) -> None:
+        for bundle in self._bundles:
+            bundle.forget_prefetch()
+
     def gather(self) -> None:
-        for bundle in (*self.persistent, *self.bundles):
+        for bundle in (*self.persistent, *self._bundles):
             bundle.gather()
 
+    def pause(self) -> None:
+        """Under ZeRO-3 a whole parameter is the same object as a sharded one."""
+
     def release(self) -> None:
-        for bundle in self.bundles:
+        for bundle in self._bundles:
             bundle.release()
 
     def has_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter in self.trained)
+        return any(parameter.grad is not None for parameter in self._trained)
+
+    def reduce(self) -> None:
+        self._reducer.reduce(self._trained)
 
 
-class _BeforeBackward(torch.autograd.Function):
-    """Calls a function when the backward pass reaches a module's output.
-
-    Autograd takes later nodes first, so by then it has finished every module that ran later.
-    """
-
+class _OwnNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[[], None], output: Tensor) -> Tensor:
-        ctx.function = function
+    def forward(_ctx: Any, output: Tensor) -> Tensor:
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
-        ctx.function()
-        return None, gradients[0]
+    def backward(_ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
-class Units:
-    """One unit of blocks is in use at a time, while the next is on its way.
+@never_compiled
+def _separate_outputs(_model: nn.Module, _args: object, output: object) -> object:
+    """For `loss.backward()`, the engine divides the gradient of each of the model's outputs by the
+    number of micro-batches. So none may lie behind another, as the logits do behind the loss."""
+    return apply_to_tensors_only(_OwnNode.apply, output) if torch.is_grad_enabled() else None
 
-    What lies outside the blocks, or is shared between them, stays whole from its first use until
-    the backward pass ends.
-    """
 
+class Units(scheduler.Scheduler[ZeroUnit]):
     def __init__(self, engine: Any, blocks: Sequence[nn.Module], fixed_addresses: bool) -> None:
-        zero, limits = engine.optimizer, Limits.of(engine)
-        self._limits, self._reducer = limits, Reducer(zero, limits.overlaps)
-        self._stack, self._others = _find_units(engine, blocks, limits)
-        self._all_units = self._stack + self._others
-        self._persistent: list[Bundle] = []
-        for unit in self._all_units:
-            self._persistent += unit.persistent
-        self._current: Unit | None = None
-        self._has_run_backward = False
-        """Whether the backward pass has been in the current unit."""
-        self._expects_backward = True
-        _assign_memory(self._stack, self._others, engine.device, fixed_addresses)
+        model, limits = engine.module, Limits.of(engine)
+        self._zero = zero = engine.optimizer
+        self._reducer = Reducer(zero, limits.overlaps)
+        stack, others = _find_units(engine, blocks, limits, self._reducer)
+        scheduler.place(stack, engine.device, fixed_addresses)
+        scheduler.place(others, engine.device, fixed_addresses=False)
+        self._persistent = [bundle for unit in stack + others for bundle in unit.persistent]
+        self._has_reduced_the_head = False
 
-        private_zero.remove_module_hooks(zero, list(engine.module.modules()))
+        private_zero.remove_module_hooks(zero, list(model.modules()))
         private_zero.stop_reducing_gradients(zero)
         zero.persistent_parameters = []  # or DeepSpeed would gather them too
-        engine.module.register_forward_pre_hook(self._begin_forward, prepend=True)
-        for unit in self._stack:
-            self._hook(unit, partial(self._enter, unit))
-        for unit in self._others:
-            self._hook(unit, unit.gather)
-        engine.module.register_forward_hook(self._end_forward)
-        private_deepspeed.call_after_backward(engine, self._end_backward)
+        super().__init__(model, stack, others, limits.prefetches)
+        self._patches = patches.of(model)
+        self._patches.add_hook(model.register_forward_hook(_separate_outputs))
+        self._patches.on_removal(self._release_everything)
+        private_deepspeed.call_after_backward(engine, self.end_backward)
         private_deepspeed.replace(zero, "step", self._step)
+        # DeepSpeed's way to release all: for a step, a save or a load, and to offload its states.
+        offload = zero.parameter_offload
+        private_deepspeed.replace(offload, "partition_all_parameters", self._partition_all)
 
-    def _hook(self, unit: Unit, enter: Callable[[], None]) -> None:
-        """Has `enter` called before each of the unit's modules runs, forward or backward."""
+    def before_call(self, module: nn.Module, units: Sequence[ZeroUnit]) -> None:
+        if module is self._model and not private_zero.is_in_charge(self._zero):
+            self._patches.remove()  # `deepspeed.initialize` has given the model a new engine
+        if not self._patches.are_removed:
+            super().before_call(module, units)
 
-        def watch(output: Tensor) -> Tensor:
-            if output.requires_grad:
-                output = _BeforeBackward.apply(enter, output)
-            return output
+    def _reach(self, unit: ZeroUnit) -> None:
+        if self._in_backward and not self._has_reduced_the_head and unit in self._in_stack:
+            self._has_reduced_the_head = True
+            for other in self._others:
+                if other.has_gradients():
+                    self._reduce(other)
+        super()._reach(unit)
 
-        @never_compiled
-        def before(_module: nn.Module, _args: object) -> None:
-            enter()
+    def _begin_backward(self) -> None:
+        self._has_reduced_the_head = False
+        super()._begin_backward()
 
-        @never_compiled
-        def after(_module: nn.Module, _args: object, output: Any) -> Any:
-            if isinstance(output, Tensor):
-                return watch(output)
-            return private_torch.tree_map_only(Tensor, watch, output)
+    def _end_forward(self) -> None:
+        super()._end_forward()
+        if not self._expects_backward:
+            for unit in self._others:
+                self._release(unit)
 
-        for module in unit.modules:
-            module.register_forward_pre_hook(before, prepend=True)
-            module.register_forward_hook(after, prepend=True)
-
-    def _enter(self, unit: Unit) -> None:
-        backward = private_torch.in_backward()
-        if unit is self._current and backward == self._has_run_backward:
-            unit.gather()  # in case something else has released a parameter
-            return
-        if unit is not self._current:
-            self._leave()
-        if backward and not self._has_run_backward:
-            self._reduce_others()  # the head is done
-        self._current, self._has_run_backward = unit, backward
-        unit.gather()
-        following = unit.before if backward else unit.after
-        if following and self._limits.prefetches:
-            following.prefetch()
-
-    def _leave(self) -> None:
-        unit, self._current = self._current, None
-        if unit is None:
-            return
-        if self._has_run_backward:
-            self._reducer.reduce(unit.trained)
-        if self._has_run_backward or not (unit.is_kept and self._expects_backward):
-            unit.release()
-
-    def _reduce_others(self) -> None:
-        for unit in self._others:
-            if unit.has_gradients():
-                self._reducer.reduce(unit.trained)
-
-    @never_compiled
-    def _begin_forward(self, _model: nn.Module, _args: object) -> None:
-        self._expects_backward = torch.is_grad_enabled()
-        self._forget_prefetches()
-
-    @never_compiled
-    def _end_forward(self, _model: nn.Module, _args: object, _output: object) -> None:
-        if not torch.is_grad_enabled():
-            self._release_all()
-
-    def _end_backward(self) -> None:
-        self._leave()
-        self._has_run_backward = False
-        for unit in self._all_units:
-            if unit.has_gradients():
-                self._reducer.reduce(unit.trained)
+    def _wait_for_reductions(self) -> None:
         self._reducer.wait()
-        self._release_all()
+        private_zero.wait_for_gradients(self._zero)
 
-    def _forget_prefetches(self) -> None:
-        for unit in self._stack:
-            for bundle in unit.bundles:
-                bundle.forget_prefetch()
-
-    def _release_all(self) -> None:
-        self._current = None
-        self._forget_prefetches()
-        for unit in self._all_units:
-            unit.release()
-
-    def _step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """The update changes the partitions, so no gathered copy may outlive it."""
-        self._release_all()
+    def _release_everything(self) -> None:
+        self.release_all()
         for bundle in self._persistent:
             bundle.release()
+
+    def _partition_all(self, partition_all: Callable[[], None]) -> None:
+        self._release_everything()
+        partition_all()
+
+    def _step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._patches.are_removed:
+            raise RuntimeError("this engine has been destroyed, or its model has a later engine")
         step(*args, **kwargs)
         for bundle in self._persistent:
             bundle.start()
@@ -214,47 +166,24 @@ class Units:
 
 
 def _find_units(
-    engine: Any, blocks: Sequence[nn.Module], limits: Limits
-) -> tuple[list[Unit], list[Unit]]:
+    engine: Any, blocks: Sequence[nn.Module], limits: Limits, reducer: Reducer
+) -> tuple[list[ZeroUnit], list[ZeroUnit]]:
     """The units of blocks in their order, and the others."""
-    by_holders = defaultdict(list)
-    for parameter, holders in structure.holders(engine.module, blocks).items():
-        by_holders[tuple(holders)].append(parameter)
+    holders = structure.holders(engine.module, blocks)
     stack = []
-    for group in structure.group_blocks(blocks, limits.unit_parameters):
-        parameters = []
-        for block in group:
-            parameters += by_holders.pop((block,), [])  # those that only this block holds
-        stack.append(Unit(group, parameters, engine))
-    others = [Unit(holders, parameters, engine) for holders, parameters in by_holders.items()]
-    for earlier, later in pairwise(stack):
-        earlier.after, later.before = later, earlier
+    for group, parameters in structure.group_parameters(
+        engine.module, blocks, limits.unit_parameters
+    ):
+        stack.append(ZeroUnit(group, parameters, engine, reducer))
+        for parameter in parameters:
+            del holders[parameter]
+    by_holders = defaultdict(list)
+    for parameter, modules in holders.items():
+        by_holders[tuple(modules)].append(parameter)
+    others = [ZeroUnit(modules, held, engine, reducer) for modules, held in by_holders.items()]
     # A unit is kept if few enough parameters run after it. The largest other stands for the head.
     parameters_after = max((unit.size for unit in others), default=0)
     for unit in reversed(stack):
         unit.is_kept = parameters_after < limits.kept_parameters
         parameters_after += unit.size
     return stack, others
-
-
-def _assign_memory(
-    stack: list[Unit], others: list[Unit], device: torch.device, fixed_addresses: bool
-) -> None:
-    """CUDA graphs need fixed addresses. The units that are not kept then share one buffer."""
-
-    def allocate(nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
-
-    taking_turns = [unit for unit in stack if fixed_addresses and not unit.is_kept]
-    shared = allocate(max((unit.nbytes for unit in taking_turns), default=0))
-    for unit in (*stack, *others):
-        start = 0
-        for bundle in unit.bundles:
-            if bundle.nbytes and unit in taking_turns:
-                bundle.place_in(shared[start : start + bundle.nbytes], keep=True)
-                start += bundle.nbytes
-            elif bundle.nbytes:
-                bundle.place_in(allocate(bundle.nbytes), keep=fixed_addresses and unit in stack)
-        for bundle in unit.persistent:
-            if bundle.nbytes:
-                bundle.place_in(allocate(bundle.nbytes), keep=True)

@@ -36,8 +36,11 @@ def fuse(zero: Any, notes: Notes) -> None:
     def update(index: int, divisor: Tensor | float) -> None:
         master = zero.fp32_partitioned_groups_flat[index]
         # A sub-group's gradient partitions lie end to end, so a view from the first spans them all.
-        first_parameter = zero.fp16_groups[index][0]
-        first_partition = private_zero.gradient_partitions(zero)[first_parameter.ds_id]
+        parameters, partitions = zero.fp16_groups[index], private_zero.gradient_partitions(zero)
+        first_partition = partitions[parameters[0].ds_id]
+        for parameter in parameters:
+            if not parameter.requires_grad:  # frozen since, which DeepSpeed counts as zero
+                partitions[parameter.ds_id].zero_()
         operands = adam.Operands(
             group=zero.optimizer.param_groups[zero.sub_group_to_group_id[index]],
             master=master,
@@ -46,6 +49,10 @@ def fuse(zero: Any, notes: Notes) -> None:
         )
         fused.step([operands], 1 / torch.as_tensor(divisor, dtype=torch.float64))
 
-    # DeepSpeed still calls the optimizer's own step, which finds no gradient. So its hooks run,
-    # and a scheduler sees that it was called.
-    private_zero.replace_update(zero, update)
+    def applies() -> bool:
+        """The program may add a hook, or change a group's options, at any time."""
+        if reason := adam.why_not_fused(zero.optimizer):
+            notes.add("update", reason)
+        return not reason
+
+    private_zero.replace_update(zero, applies, update)

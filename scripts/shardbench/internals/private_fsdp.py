@@ -1,0 +1,114 @@
+"""The private names of FSDP2 and DTensor that we rely on.
+
+FSDP2 has no public way to replace its hooks, or to read back what its setters were given.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _apply_to_tensors
+
+# FSDP2 casts a module's arguments with it. Unlike torch's pytrees, it goes into dataclasses.
+map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any] = _apply_to_tensors
+
+
+def _state(module: nn.Module) -> Any:
+    return fully_shard.state(module)  # type: ignore[attr-defined]
+
+
+class Settings:
+    """What is in force for a module, after `fully_shard` and the setters of `FSDPModule`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._group = _state(module)._fsdp_param_group
+
+    def get(self, name: str, without_parameters: Any) -> Any:
+        return without_parameters if self._group is None else getattr(self._group, name)
+
+    @property
+    def policies(self) -> tuple[Any, Any]:
+        """Of the offload, and of the mixed precision."""
+        return self._group.offload_policy, self._group.mp_policy
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.get("post_forward_mesh_info", None) is not None
+
+    @property
+    def reshards_after_backward(self) -> bool:
+        return bool(self.get("reshard_after_backward", True))
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self.get("reduce_grads", True))
+
+    @property
+    def all_reduces(self) -> bool:
+        return bool(self.get("all_reduce_grads", True))
+
+    @property
+    def divisor(self) -> float | None:
+        divisor: float | None = self.get("gradient_divide_factor", None)
+        return divisor
+
+    @property
+    def all_reduce_hook(self) -> Callable[[Tensor], None] | None:
+        hook: Callable[[Tensor], None] | None = self.get("_all_reduce_hook", None)
+        return hook
+
+
+def replace_hooks(
+    module: nn.Module,
+    before_method: Callable[[], None],
+    after_method: Callable[[], None],
+    end_backward: Callable[[], None],
+) -> None:
+    """Removes the hooks that gather a module's parameters and reduce their gradients.
+
+    `register_fsdp_forward_method` and torch's pipeline stages call them by name, and get these.
+    """
+    state = _state(module)
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+
+    def pre_forward(_module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        before_method()
+        return args, kwargs
+
+    def post_forward(_module: nn.Module, _args: Any, output: Any) -> Any:
+        after_method()
+        return output
+
+    state._pre_forward, state._post_forward = pre_forward, post_forward
+    state._root_post_backward_final_callback = end_backward
+
+
+def compile_as_plain_modules(block: nn.Module) -> None:
+    """The compiler takes it that FSDP2's modules never change, and leaves out their guards."""
+    for module in block.modules():
+        vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def shard_of(tensor: Tensor) -> Tensor:
+    """As `to_local`, which takes ten times as long since autograd follows it."""
+    shard: Tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    return shard
+
+
+def sharded_like(parameter: Tensor, shard: Tensor) -> Tensor:
+    """As `DTensor.from_local`, which takes ten times as long. The dtypes must be the same."""
+    return DTensor(shard, parameter._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """`setattr` takes thirty times as long as a write to this."""
+    return module._parameters
+
+
+def post_accumulate_grad_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    """Autograd calls them only for a gradient that it has accumulated itself."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return list(hooks.values()) if hooks else []

@@ -1,0 +1,132 @@
+"""Draws a program from a seed. It is plain data, the same on every rank."""
+
+import random
+from dataclasses import dataclass, field
+
+from support.programs.models import FAMILIES, OWN
+
+
+@dataclass
+class Pass:
+    """One micro-batch of a step."""
+
+    kind: str
+    skipped: tuple
+    has_pixels: bool
+    block: int
+    """Whose inner value the loss reads, if it reads one."""
+    through_engine: bool
+    """`engine.backward(loss)` or `loss.backward()`, under ZeRO-3. Under FSDP2, whether to sync."""
+
+
+@dataclass
+class Program:
+    engine: str
+    seed: int
+    model: str
+    layers: int
+    is_tied: bool
+    adapters: str | None
+    recomputes: str | None
+    precision: str
+    optimizer: str
+    clip: float
+    accumulation: int
+    as_on_a_gpu: bool
+    """With the fused update, and with units that take turns at fixed addresses."""
+    options: dict
+    """Of the engine."""
+    operations: list = field(default_factory=list)
+    """Each the name of a player's method, and its arguments."""
+
+    def has_pass(self, *kinds):
+        steps = [operation[1] for operation in self.operations if operation[0] == "step"]
+        return any(micro.kind in kinds for passes in steps for micro in passes)
+
+
+_PASSES = [
+    *["plain"] * 4,
+    "reference_pass_between",
+    "two_forward_passes",
+    "two_backward_passes",
+    "interleaved",
+    "discarded_forward_pass",
+    "loss_on_logits",
+    "inner_value_too",
+    "inner_value_only",
+]
+_ZERO3 = [
+    {},
+    {"stage3_max_live_parameters": 6_000, "stage3_max_reuse_distance": 0},
+    {"stage3_max_live_parameters": 9_000, "stage3_max_reuse_distance": 9_000},
+    {"stage3_max_live_parameters": 6_000, "stage3_max_reuse_distance": 0, "overlap_comm": False},
+    {"stage3_param_persistence_threshold": 0, "sub_group_size": 3_000},
+    {"offload_optimizer": {"device": "cpu"}},
+    {"offload_param": {"device": "cpu"}, "stage3_max_reuse_distance": 0},
+]
+_FSDP2 = [{}, {}, {}, {"reshard_after_forward": False}, {"offload": True}, {"replicas": True}]
+_OPTIMIZERS = {
+    "zero3": ["sgd", "adamw"],
+    "fsdp2": ["sgd", "sgd", "adamw", "adamw", "adam", "adagrad", "rmsprop", "lars"],
+}
+
+
+def draw(engine, seed):
+    dice = random.Random(f"{engine} {seed}")
+    program = Program(
+        engine=engine,
+        seed=seed,
+        model=dice.choice([*OWN * 3, *FAMILIES, "llama"]),
+        layers=dice.choice([16, 17, 17, 25]),
+        is_tied=dice.random() < 0.4,
+        adapters=dice.choice([None, None, None, "alone", "with saved modules"]),
+        recomputes=dice.choice([None, None, None, "as usual", "reentrant"]),
+        precision=dice.choice(["fp32", "bf16"]),
+        optimizer=dice.choice(_OPTIMIZERS[engine]),
+        clip=dice.choice([0.0, 0.3]),
+        accumulation=dice.choice([1, 1, 2, 3]),
+        as_on_a_gpu=dice.random() < 0.6,
+        options=dice.choice(_ZERO3 if engine == "zero3" else _FSDP2),
+    )
+    if program.model == "dataclasses" and program.recomputes == "reentrant":
+        program.recomputes = "as usual"  # torch's reentrant checkpoint sees no gradient in them
+    for _ in range(dice.randint(2, 3)):
+        program.operations += [_between_steps(dice, program) for _ in range(dice.randint(0, 2))]
+        passes = [_pass(dice, program) for _ in range(program.accumulation)]
+        program.operations.append(("step", passes, dice.choice(["optimizer", "model", "zeros"])))
+    program.operations.append(("evaluate", "no_grad"))
+    if program.adapters and dice.random() < 0.5:
+        program.operations.append(("merge_and_unload",))
+    if program.model in FAMILIES and dice.random() < 0.3:
+        program.operations.append(("save_pretrained",))
+    return program
+
+
+def _pass(dice, program):
+    kind, block = dice.choice(_PASSES), dice.randrange(program.layers)
+    if kind.startswith("inner") and program.model in FAMILIES and program.recomputes == "reentrant":
+        kind = "plain"  # such a value has no gradient
+    if program.engine == "zero3" and kind in ("inner_value_only", "two_backward_passes"):
+        kind = "plain"  # stock ZeRO-3 fails at these
+    others = [index for index in range(program.layers) if index != block]
+    skipped = tuple(dice.sample(others, dice.choice([0, 0, 1, 6])))
+    return Pass(kind, skipped, dice.random() < 0.3, block, dice.random() < 0.5)
+
+
+def _between_steps(dice, program):
+    operations = [
+        ("evaluate", dice.choice(["no_grad", "inference_mode", "enable_grad"])),
+        ("freeze", dice.random(), dice.choice(["parameter", "module", "block"])),
+        ("unfreeze",),
+        ("edit", dice.random(), dice.choice(["attribute", "data", "named_parameters"])),
+        ("edit", 0.0, dice.choice(["attribute", "data", "named_parameters"])),
+        ("save_and_go_on", dice.choice(["state_dict", "checkpoint"])),
+        ("second_engine", dice.random() < 0.5),
+    ]
+    if program.model in FAMILIES:
+        operations += [("generate", dice.random() < 0.5)] * 2
+    if program.adapters:
+        operations += [("merge_and_unmerge",), ("evaluate_without_adapters",)]
+    if program.engine == "zero3" and not any(key.startswith("offload") for key in program.options):
+        operations.append(("offload_states",))
+    return dice.choice(operations)
