@@ -37,7 +37,7 @@ rule verdict:
     output:
         touch(driver.report_file(".answered")),
     log:
-        driver.report_file("verdict.log"),
+        driver.verdict_log,
     localrule: True
     conda:
         "../../envs/shardbench.yaml"

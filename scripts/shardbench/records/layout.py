@@ -47,6 +47,11 @@ def report_folder(results: Path, name: str) -> Path:
     return results / "reports" / name
 
 
+def verdict_log(results: Path, name: str) -> Path:
+    """It has the failures' whole messages, so it lies outside the report, which is public."""
+    return results / "logs" / f"{name}.log"
+
+
 def some_ids(run_ids: Sequence[str]) -> str:
     """The first few, for a message."""
     shown = ", ".join(run_ids[:_MOST_IDS_SHOWN])

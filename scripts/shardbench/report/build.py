@@ -17,6 +17,8 @@ from shardbench.system import secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files, user_cache, write_text
 
+_OLD_VERDICT = "verdict.log"  # where earlier releases kept the failures' whole messages
+
 Change = Callable[[tables.Tables], tables.Tables]
 """May replace the figures and the appearance that the tables name."""
 
@@ -26,6 +28,7 @@ def from_runs(report: Path) -> None:
     # A stamp tells Snakemake that the report is up to date, which the old one no longer is.
     for stamp in report.glob(f"{STAMP_PREFIX}*"):
         stamp.unlink()
+    (report / _OLD_VERDICT).unlink(missing_ok=True)
     with _draft_folder(report) as draft:
         tables.collect(report, draft)
         _draw(report, tables.read(draft), draft)
@@ -53,8 +56,8 @@ def _move_out_what_is_private(report: Path) -> None:
     private = user_cache("private") / digest_files([path])
     private.mkdir(0o700, parents=True, exist_ok=True)
     shutil.copy(path, private)
-    with contextlib.suppress(FileNotFoundError):  # it has the runs' labels and reasons
-        shutil.move(report / "verdict.log", private / "verdict.log")
+    with contextlib.suppress(FileNotFoundError):
+        shutil.move(report / _OLD_VERDICT, private / _OLD_VERDICT)
     parquet.write(path, runs.replace_schema_metadata(cleaned))
     note = f"{path} held training text or secrets, and now does not. The old one is in {private}"
     print(f"note: {note}", file=sys.stderr)

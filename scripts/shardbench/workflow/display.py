@@ -20,7 +20,7 @@ from snakemake.logging import logger
 from snakemake_interface_logger_plugins.common import LogEvent
 
 from shardbench.experiment.plan import Plan
-from shardbench.records.layout import RESULTS, report_folder
+from shardbench.records.layout import RESULTS, verdict_log
 from shardbench.records.progress import MOST_LOOKS_A_SECOND
 from shardbench.system.variables import LIVE_VIEW
 from shardbench.workflow.sweep import Sweep
@@ -101,7 +101,7 @@ class Display(logging.Filter):
     def _pass_on(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if message.startswith(_NOTHING_TO_DO):
-            verdict = report_folder(RESULTS, self._plan.name) / "verdict.log"
+            verdict = verdict_log(RESULTS, self._plan.name)
             self._say(f"{_NOTHING_TO_DO}.\n{_text_of(verdict)}".rstrip())
         elif message.startswith(_INTERRUPTED):
             self.is_interrupted = True

@@ -23,6 +23,7 @@ from shardbench.records.layout import (
     RunFolder,
     report_folder,
     tokens_file,
+    verdict_log,
 )
 from shardbench.records.schemas import SCHEMAS
 from shardbench.runs.run import Run
@@ -127,6 +128,10 @@ class Driver:
 
     def report_file(self, name: str) -> str:
         return str(self._folder / name)
+
+    @property
+    def verdict_log(self) -> str:
+        return str(verdict_log(RESULTS, self.plan.name))
 
     @staticmethod
     def missing(*paths: str) -> list[str]:

@@ -62,8 +62,9 @@ def main(task: str, path: str, log: str, *further: str) -> int:
         code, message = 1, in_words(error)
     except Exception:
         code, message = 1, traceback.format_exc()
-    # These logs lie in the report's folder, and a tracker's error may name its key.
-    logged = message if task == "tokenize" else secrets.hide(message, secrets.inherited())
+    logged = message
+    if task in ("report", "track"):  # their logs lie in the report, and an error may name a key
+        logged = secrets.hide(message, secrets.inherited())
     with contextlib.suppress(OSError):  # on a full disk, the message must still be seen
         Path(log).write_text(f"{logged}\n", encoding="utf-8")
     if LIVE_VIEW not in os.environ:  # the live view prints the log itself

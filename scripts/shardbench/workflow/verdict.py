@@ -7,7 +7,8 @@ from typing import Any
 from shardbench.analysis import headlines, tables
 from shardbench.analysis.cells import Cell, cells, label_by_run
 from shardbench.records import attempts, staleness
-from shardbench.records.layout import RunFolder, some_ids
+from shardbench.records.layout import RunFolder, some_ids, why_no_tokens
+from shardbench.records.summary import NOT_TOKENISED
 from shardbench.system import text_table
 from shardbench.system.errors import ANSWERS
 
@@ -36,7 +37,8 @@ def _failures(
     by_cause: dict[str, list[dict[str, Any]]] = {}
     for run in runs:
         if run["status"] != "ok":
-            by_cause.setdefault(f"{run['status']}: {run['reason']}", []).append(run)
+            reason = _whole_reason(run, RunFolder.of(results, run["run_id"]))
+            by_cause.setdefault(f"{run['status']}: {reason}", []).append(run)
     labels = label_by_run({study: own for study, own in studies.items() if len(own) > 1})
 
     lines, to_retry = [], set()
@@ -55,6 +57,15 @@ def _failures(
         statuses = ",".join(sorted(to_retry))
         lines.append(f"To measure these again, use `shardbench run` with --retry {statuses}")
     return lines
+
+
+def _whole_reason(run: dict[str, Any], folder: RunFolder) -> object:
+    """The report leaves out what may be private, and the run's own folder has it."""
+    if record := attempts.record_of(folder):
+        return record["reason"]
+    if run["reason"].startswith(NOT_TOKENISED):
+        return f"{NOT_TOKENISED}: {why_no_tokens(folder.results, folder.read_run())}"
+    return run["reason"]
 
 
 def _unusable_rows(runs: list[dict[str, Any]]) -> dict[str, int]:
