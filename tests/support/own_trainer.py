@@ -40,7 +40,8 @@ def resized(tokens, seed=0):
 def with_lora(built, **options):
     import peft
 
-    adapter = peft.LoraConfig(r=4, lora_dropout=0.1, **{"target_modules": "all-linear"} | options)
+    usual = {"r": 4, "lora_dropout": 0.1, "target_modules": "all-linear"}
+    adapter = peft.LoraConfig(**usual | options)
     return peft.get_peft_model(built, adapter)
 
 
@@ -148,7 +149,7 @@ class Stop(transformers.TrainerCallback):
     def __init__(self, step):
         self.step = step
 
-    def on_save(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= state.global_step == self.step
 
 

@@ -2,7 +2,11 @@
 
 import gc
 import importlib
+from unittest import mock
 
+# PEFT imports bitsandbytes, which on some CPUs would ask the hub for a kernel.
+with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+    importlib.import_module("bitsandbytes")
 for name in (
     "shardbench.jobs.__main__",
     "shardbench.engines.deepspeed.engine",

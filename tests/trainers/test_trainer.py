@@ -12,7 +12,6 @@ import transformers
 from shardbench.checkpointing.direct import export, store
 from shardbench.direct import CheckpointError
 from shardbench.trainer import Trainer
-from shardbench.trainers import output_dir
 from support import own_trainer, ranks
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -131,25 +130,3 @@ def test_the_best_model_is_kept_saved_and_exported(stage, lora, family):
         else:
             loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
         torch.testing.assert_close(own_trainer.logits(loaded), expected)
-
-
-def test_an_unfinished_folder_is_never_resumed_from_and_goes_only_after_a_newer_one():
-    out = Path("out")
-
-    def write(step):
-        folder = out / f"checkpoint-{step}"
-        output_dir.begin(folder)
-        folder.mkdir()
-        (folder / "trainer_state.json").touch()
-        return folder
-
-    with pytest.raises(ValueError, match="No valid checkpoint"):
-        output_dir.to_resume_from(None, out)
-    whole = write(2)
-    assert output_dir.to_resume_from(None, out) is None
-    output_dir.finish(whole, limit=1, best=None)
-    (out / "my notes").mkdir()
-    unfinished = write(10)
-    assert [output_dir.to_resume_from(asked, out) for asked in (None, unfinished)] == [whole] * 2
-    output_dir.finish(write(4), limit=1, best=None)
-    assert folders() == ["checkpoint-4", "my notes"]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def attention_implementation(config: Any) -> str:
@@ -26,3 +26,19 @@ def recomputes_reentrantly(module: Any) -> bool:
 def copy_tensor_plan(model: Any, wrapper: Any) -> None:
     """The two attributes in which DeepSpeed looks for a family's plan."""
     wrapper.config, wrapper._tp_plan = model.config, model.tp_plan
+
+
+def as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict under the names that `save_pretrained` gives, which differ for some families."""
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if not isinstance(model, PreTrainedModel):
+        return state
+    kept = {name: tensor for name, tensor in state.items() if name not in never_saved(model)}
+    return dict(revert_weight_conversion(model, kept))
+
+
+def never_saved(model: nn.Module) -> set[str]:
+    """The keys that `save_pretrained` leaves out. They have no public name."""
+    return set(getattr(model, "_keys_to_ignore_on_save", None) or ())

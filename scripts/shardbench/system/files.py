@@ -1,5 +1,6 @@
 """Atomic writes and digests."""
 
+import ctypes
 import json
 import os
 import re
@@ -40,6 +41,13 @@ def fsync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swaps two names in one step. False where that cannot be done, as on NFS and Lustre."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, swap = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(one), here, bytes(other), swap) == 0
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from shardbench.system.files import fsync
+from shardbench.system.files import fsync, local_path
 
 _WORK = ".saving"
 _WEIGHTS = re.compile(r"(?P<stem>.*?)(-\d{5}-of-\d{5})?\.safetensors(\.index(\..+)?\.json)?")
@@ -25,7 +25,7 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 def check(folder: str | PathLike[str]) -> Path:
     """Refuses what cannot be a model's folder. transformers would log that, and save nothing."""
-    path = Path(folder)
+    path = local_path(folder)
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file, and a model needs a folder")

@@ -1,24 +1,26 @@
 """The Trainer that `shardbench.trainer` exports."""
 
-import threading
+import os
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
+from transformers import TrainerCallback
+from transformers.integrations import WandbCallback
 
 from shardbench.checkpointing.direct import buffer_memory, placeholder, saver
-from shardbench.checkpointing.direct.background_save import Save
 from shardbench.checkpointing.direct.checkpointer import Checkpointer
-from shardbench.checkpointing.peers import Peers
 from shardbench.internals.private_trainer import HookedTrainer, Stock
+from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError, TuningError
 from shardbench.trainers import output_dir as folders
+from shardbench.trainers import saved_model
+from shardbench.trainers.checkpoint_folders import CheckpointFolders
 from shardbench.tuning.notes import TuningWarning
 
 
@@ -30,15 +32,15 @@ class Trainer(HookedTrainer):
 
     _writer: Checkpointer | None = None
     _has_tried_saver = False
-    _finishing: Future[None] | None = None
-    _last_folder: Path | None = None
+    _said_why_stock: str | None = None
+    _resumed_from: Path | None = None
+    _is_in_checkpoint = False
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        resume = None
-        if resume_from_checkpoint:
-            asked = None if resume_from_checkpoint is True else Path(resume_from_checkpoint)
-            resume = folders.to_resume_from(asked, Path(self.args.output_dir))
-        self._last_folder = resume.resolve() if resume else None
+        if self.args.save_strategy != "no":
+            model_folder.check(self.args.output_dir)
+        resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
+        self._resumed_from = resume
         with self._our_engine() if self.is_deepspeed_enabled else nullcontext():
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
@@ -52,21 +54,52 @@ class Trainer(HookedTrainer):
                     raise damage from error
                 raise
             finally:
-                self._wait_here()  # after an error the other ranks may not come
                 self._leave_the_optimizer()
+
+    def before_loading(self) -> None:
+        folder = self._resumed_from
+        if folder is None:
+            return
+
+        def check() -> None:
+            if not folder.is_dir():
+                raise CheckpointError(f"{folder} is no folder of a checkpoint")
+            needed = [folders.STATE, *(["scheduler.pt"] if placeholder.is_in(folder) else [])]
+            for name in needed:
+                if not (folder / name).exists():
+                    raise DamagedCheckpointError(f"{folder} has no {name}")
+            if not self.has_own_model_files():
+                saved_model.require_the_same(self.model, folder)
+
+        self._folders.peers.run_on_all(check)
+        if not self.is_deepspeed_enabled and placeholder.is_in(folder):  # an engine checks itself
+            if not folders.has_optimizer_state(folder):
+                raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
+            saver.check_model(self.model, folder)
+        if self.args.should_save and (
+            lacking := folders.lacking(folder, self.is_deepspeed_enabled)
+        ):
+            folders.say(f"{folder} has no {' and no '.join(lacking)}, so that starts afresh")
+
+    def before_epoch(self) -> None:
+        """So that what keeps the direct writer from saving is said before training."""
+        saves = self.args.save_strategy != "no" and not self.args.save_only_model
+        if saves and not self._has_tried_saver:
+            self._writer_for_this_save()
 
     def wait_for_checkpoint(self) -> None:
         """Returns once the last checkpoint is durable and the old ones are gone, or raises
         `CheckpointError`. Call it on every rank."""
-        if self._finishing:
-            self._peers.run_on_all(self._wait_here)
+        self.after_attempt()
 
-    def _wait_here(self) -> None:
-        finishing, self._finishing = self._finishing, None
-        if self._writer:
-            self._writer.wait()
-        if finishing:
-            finishing.result()
+    def after_attempt(self) -> None:
+        save = self._writer.last if self._writer else None
+        try:
+            if self._writer:
+                self._writer.wait()
+        finally:
+            if save is None or save.ended.is_set():  # or else it hangs, which was just raised
+                self._folders.wait()
 
     @contextmanager
     def _our_engine(self) -> Iterator[None]:
@@ -96,7 +129,7 @@ class Trainer(HookedTrainer):
             warnings.warn(f"training is not tuned: {error}", TuningWarning, stacklevel=1)
             results = deepspeed.initialize(*arguments, **keywords)
         self._close_writer()
-        with self._or_the_stock_writer():
+        with self._fall_back_to_stock_writer():
             self._writer = for_a_careful_caller(results[0], self._memory())
         return results
 
@@ -106,11 +139,16 @@ class Trainer(HookedTrainer):
         return buffer_memory.in_bytes(self.checkpoint_memory)
 
     @contextmanager
-    def _or_the_stock_writer(self) -> Iterator[None]:
+    def _fall_back_to_stock_writer(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
-            warnings.warn(f"checkpoints are written by Trainer itself: {error}", stacklevel=1)
+            self._say_why_stock(str(error))
+
+    def _say_why_stock(self, reason: str) -> None:
+        if reason != self._said_why_stock:
+            warnings.warn(f"checkpoints are written by Trainer itself: {reason}", stacklevel=1)
+        self._said_why_stock = reason
 
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None
@@ -124,20 +162,28 @@ class Trainer(HookedTrainer):
             self._close_writer()
 
     def _torch_writer(self) -> Checkpointer | None:
-        """For a plain or DDP model. It is made once the optimizer has state to look at."""
+        """For a plain or DDP model."""
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             return None
         if not self._has_tried_saver:
             self._has_tried_saver = True
-            with self._or_the_stock_writer():
+            with self._fall_back_to_stock_writer():
                 memory = self._memory()
                 self._writer = saver.checkpointer_for(
                     self.model, self.optimizer, None, None, memory
                 )
         return self._writer
 
+    def _writer_for_this_save(self) -> Checkpointer | None:
+        """An optimizer may show only after a step what it keeps."""
+        writer: Any = self._torch_writer()
+        if writer and (reason := writer.why_stock()):
+            self._say_why_stock(reason)
+            return None
+        return cast(Checkpointer | None, writer)
+
     def around_saving_the_optimizer(self, stock: Stock, folder: Path) -> None:
-        writer = self._torch_writer()
+        writer = self._writer_for_this_save()
         if writer is None:
             stock()
         else:  # Trainer has saved the frozen weights, or under PEFT knows that they are not needed
@@ -145,11 +191,10 @@ class Trainer(HookedTrainer):
             if self.args.should_save:
                 torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
                 placeholder.write(folder)
-        if self.args.push_to_hub and self._writer:  # Trainer is about to upload the folder
-            self._writer.wait()
 
     def around_loading_the_optimizer(self, stock: Stock, folder: Path) -> None:
         if self.is_deepspeed_enabled or not placeholder.is_in(folder):
+            self._load_renamed_weights(folder)
             stock()
             return
         writer = self._torch_writer()
@@ -160,56 +205,54 @@ class Trainer(HookedTrainer):
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
     def after_loading_the_best(self, folder: Path) -> None:
-        """Trainer passes over the weights that transformers renames when saving, as of experts."""
         writer = self._torch_writer() if placeholder.is_in(folder) else None
-        if writer:
+        if writer:  # which has the renamed weights too
             writer.load(folder, weights_only=True, strict=False)
-
-    def around_checkpoint(self, stock: Stock, folder: Path) -> None:
-        self.wait_for_checkpoint()
-
-        def begin() -> None:
-            # A second save of one step changes nothing, and the folder may be the only one.
-            if self.args.should_save and folder.resolve() != self._last_folder:
-                folders.begin(folder)
-
-        self._peers.run_on_all(begin)
-        self._last_folder = folder.resolve()
-        stock()
-        self._peers.gather(None)  # each rank has written its random state
-        save = self._writer.last if self._writer else None
-        self._finishing = Future()
-        finish = partial(
-            self._finish, self._finishing, save, folder, self.state.best_model_checkpoint
-        )
-        threading.Thread(target=finish, name="checkpoint-rotation", daemon=True).start()
-
-    def _finish(
-        self, done: Future[None], save: Save | None, folder: Path, best: str | None
-    ) -> None:
-        """Runs beside training."""
-        if save:
-            save.ended.wait()
-        has_failed = save is not None and save.path is None  # the writer's `wait` raises why
-        try:
-            if self.args.should_save and not has_failed:
-                folders.finish(folder, self.args.save_total_limit, best)
-        except Exception as error:
-            done.set_exception(CheckpointError(f"cannot finish {folder}: {error}"))
         else:
-            done.set_result(None)
+            self._load_renamed_weights(folder)
+
+    def _load_renamed_weights(self, folder: Path) -> None:
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or self.has_own_model_files()):
+            saved_model.load_renamed_weights(self.model, folder)
+
+    def around_checkpoint(self, stock: Callable[[Path], None], folder: Path) -> None:
+        self.wait_for_checkpoint()
+        place = self._folders.begin(folder, self.args)
+        earlier_save = self._writer.last if self._writer else None
+        with mock.patch.object(self, "_is_in_checkpoint", True):
+            stock(place)
+        if place != folder and self.state.best_model_checkpoint == str(place):
+            self.state.best_model_checkpoint = str(folder)
+            if self.args.should_save:
+                self.state.save_to_json(place / folders.STATE)
+        save = self._writer.last if self._writer else None
+        best = self.state.best_model_checkpoint
+        self._folders.finish(folder, place, None if save is earlier_save else save, self.args, best)
+        if place != folder or any(map(_may_read_the_folder, self.callback_handler.callbacks)):
+            self.wait_for_checkpoint()
 
     @cached_property
-    def _peers(self) -> Peers:
-        return Peers()
+    def _folders(self) -> CheckpointFolders:
+        return CheckpointFolders()
+
+    def around_saving_the_model(self, stock: Callable[[str], None], folder: str) -> None:
+        # Under transformers' own parallelism all ranks save together, and only the first writes.
+        is_collective = getattr(self, "is_distributed_loading_by_transformers", False)
+        writes = self.is_world_process_zero() if is_collective else self.args.should_save
+        if self._is_in_checkpoint or not writes:
+            stock(folder)
+            return
+        with model_folder.replacing(folder) as staged:
+            stock(str(staged))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Under ZeRO-3 Trainer saves the engine in place of the weights, unless the configuration
         lets it gather them. That would be a second save within a checkpoint, and no model after."""
+        model_folder.check(output_dir or self.args.output_dir)
         engine = self.deepspeed if self.is_deepspeed_enabled else None
         if engine is None:
             change: Any = nullcontext()
-        elif _internal_call and not self.args.save_only_model:
+        elif self._is_in_checkpoint and not self.args.save_only_model:
             change = mock.patch.object(engine, "save_checkpoint", _save_nothing)
         else:
             change = mock.patch.object(
@@ -217,6 +260,14 @@ class Trainer(HookedTrainer):
             )
         with change:
             super().save_model(output_dir, _internal_call)
+
+
+def _may_read_the_folder(callback: Any) -> bool:
+    """One that copies or uploads it in `on_save` must find it whole."""
+    on_save = getattr(callback.on_save, "__func__", None)
+    if on_save is WandbCallback.on_save:
+        return os.environ.get("WANDB_LOG_MODEL", "").lower() == "checkpoint"
+    return on_save is not TrainerCallback.on_save
 
 
 def _name_the_one_before(error: Exception, resume: Path | None) -> None:
