@@ -63,14 +63,13 @@ class SwapsWeights(transformers.TrainerCallback):
 
 
 class TunedWithTheStockWriter(trainer.Trainer):
-    """Tuned ZeRO-3 rounds otherwise than the stock one, which would hide a writer's small error."""
+    """The tuning rounds otherwise than stock DeepSpeed, which would hide a writer's small error."""
 
     def _memory(self):
         raise CheckpointError("it is the reference")
 
 
-def _trainer(kind, program, folder):
-    accelerate.state.AcceleratorState._reset_state()
+def _model(program):
     unset_hf_deepspeed_config()  # or the model would be made under the last engine's zero.Init
     transformers.set_seed(0)
     # bitsandbytes and torchao quantise only the state of tensors with 4,096 values or more.
@@ -79,6 +78,12 @@ def _trainer(kind, program, folder):
     built = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if program.lora:
         built = own_trainer.with_lora(built, target_modules=["up_proj"], r=32)
+    return built
+
+
+def _trainer(kind, program, folder):
+    accelerate.state.AcceleratorState._reset_state()
+    built = _model(program)
     options = {"optim": program.optim, "max_steps": program.steps, "logging_strategy": "no"}
     options |= {"save_steps": program.save_steps, "save_total_limit": 2, "weight_decay": 0.1}
     options |= {"gradient_accumulation_steps": program.accumulation, "learning_rate": 0.003}
@@ -139,10 +144,12 @@ def compare(program):
     writer = "direct" if is_direct else "stock"
     if _are_equal(weights, expected):
         return "as stock", writer
-    reference = TunedWithTheStockWriter if program.stage == 3 else transformers.Trainer
-    if program.stage == 3 and _are_equal(weights, _play(reference, program)[0]):
-        return "as the stock writer", writer
+    reference = transformers.Trainer if program.stage is None else TunedWithTheStockWriter
+    distance = (weights - expected).norm() / (expected - _weights(_model(program))).norm()
+    if program.stage is not None and _are_equal(weights, _play(reference, program)[0]):
+        if distance < (0.25 if program.bf16 else 0.02):
+            return "as the stock writer", writer
     # The stock Trainer's resume loses something with some optimizers, and ours need not.
-    if _are_equal(weights, _play(reference, replace(program, stops=()))[0]):
+    elif _are_equal(weights, _play(reference, replace(program, stops=()))[0]):
         return "as without a resume", writer
-    return "DIFFERENT", f"{writer}, by {(weights - expected).abs().max():.3g}"
+    return "DIFFERENT", f"{writer}, by {distance:.3g} of the update"

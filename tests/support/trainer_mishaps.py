@@ -79,6 +79,17 @@ def resume_into_other_models(kind, stage):
         assert build(first(), folder, stage, max_steps=3).train(True).global_step == 3
 
 
+def resume_onto_another_base():
+    for optim in ("adamw_torch", "adafactor"):
+        build(lora("q_proj"), optim, optim=optim).train()
+        other = own_trainer.with_lora(model(seed=1), target_modules=["q_proj"])
+        before = weights(other)
+        with pytest.raises(CheckpointError, match="another base"):
+            build(other, optim, optim=optim, max_steps=4).train(resume_from_checkpoint=True)
+        torch.testing.assert_close(weights(other), before, rtol=0, atol=0)
+        assert build(lora("q_proj"), optim, optim=optim, max_steps=3).train(True).global_step == 3
+
+
 def resume_experts_without_the_direct_writer():
     """Their weights have other names in the model's files, which the stock Trainer passes over."""
     options = {"optim": "adafactor", "max_steps": 3, "save_total_limit": None}

@@ -17,6 +17,10 @@ def test_a_resume_into_another_model_is_refused_before_anything_changes(kind, st
     ranks.call(trainer_mishaps.resume_into_other_models, kind, stage)
 
 
+def test_an_adapter_is_refused_on_another_base_under_either_writer():
+    ranks.call(trainer_mishaps.resume_onto_another_base)
+
+
 def test_experts_are_resumed_where_trainer_writes_the_checkpoint():
     ranks.call(trainer_mishaps.resume_experts_without_the_direct_writer)
 
@@ -53,4 +57,5 @@ def test_training_again_leaves_no_writer_behind(stage):
     ids=lambda value: getattr(value, "optim", None),
 )
 def test_a_resumed_run_ends_with_the_stock_trainers_weights(program, writer):
-    assert ranks.call(optimizer_programs.compare, program) == [("as stock", writer)]
+    verdict = "as stock" if program.stage is None else "as the stock writer"
+    assert ranks.call(optimizer_programs.compare, program) == [(verdict, writer)]

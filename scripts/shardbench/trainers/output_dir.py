@@ -31,7 +31,7 @@ _READERS: dict[str, Callable[[Path], object]] = {
 _TRAINERS_OWN = re.compile(
     r"(adapter_)?(model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json)"
     r"|pytorch_model.*|optimizer(\.pt|\.bin|_\d+)|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
-    r"|trainer_state\.json|global_step\d+|latest|.*\.direct|\.unfinished-direct-.*"
+    r"|(trainer_state|base_model_samples)\.json|global_step\d+|latest|.*\.direct|\.unfinished-direct-.*"
 )
 
 

@@ -14,6 +14,8 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from shardbench.checkpointing import frozen, json_values, pretrained
+from shardbench.checkpointing.state import Unit, unwrapped_name, whole
 from shardbench.internals import private_transformers
 from shardbench.system.errors import CheckpointError
 
@@ -27,6 +29,7 @@ _MODEL = (
 )
 _ADAPTER = ("peft_type", "r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
 _ADAPTER_CONFIG = "adapter_config.json"
+_BASE = "base_model_samples.json"
 _INJECTED = "base_model.model."
 
 
@@ -47,8 +50,9 @@ def _differences(model: Any, folder: Path) -> Iterator[str]:
         return  # its state dict would gather every weight
     state = _on_meta(model)
     saved = _file_shapes(folder, "model")
-    if hasattr(type(model), "save_pretrained") and getattr(model, "peft_config", None):
+    if _is_adapted(model):
         yield from _other_adapters(model, state, folder, has_whole_model=bool(saved))
+        yield from _other_base(model, folder)
     elif (folder / _ADAPTER_CONFIG).exists() and not saved:
         yield "it holds an adapter, and this model has none"
     elif saved and not getattr(model, "hf_quantizer", None):
@@ -60,6 +64,38 @@ def _differences(model: Any, folder: Path) -> Iterator[str]:
         renamed = as_saved.keys() - state.keys()
         if len(renamed - saved.keys()) > _shared_names(model) and renamed & saved.keys():
             yield f"it has no {min(renamed - saved.keys())}"
+
+
+def _is_adapted(model: nn.Module) -> bool:
+    return hasattr(type(model), "save_pretrained") and bool(getattr(model, "peft_config", None))
+
+
+def describe_the_base(model: nn.Module, folder: Path) -> None:
+    """An adapter's files say nothing of the weights under it. The direct writer does this too."""
+    model = getattr(model, "_orig_mod", model)
+    if _is_adapted(model):
+        samples: dict[str, Any] = {}
+        for unit in _base(model):
+            samples |= frozen.sample(unit)
+        (folder / _BASE).write_bytes(json_values.dumps(samples))
+
+
+def _other_base(model: nn.Module, folder: Path) -> Iterator[str]:
+    if (folder / _BASE).exists():
+        samples = json_values.loads((folder / _BASE).read_bytes())
+        for unit in _base(model):
+            for name in frozen.differing(unit, samples):
+                yield f"its adapter was trained on another base, with other values in {name}"
+
+
+def _base(model: Any) -> Iterator[Unit]:
+    """The frozen weights that are whole on this rank, and that an adapter's files never hold."""
+    embeddings = pretrained.embedding_names(model)
+    for name, weight in model.named_parameters():
+        is_whole = type(weight.data) is Tensor and weight.numel() > 0 and not weight.is_meta
+        is_an_adapters = model.peft_config.keys() & name.split(".")
+        if is_whole and not (weight.requires_grad or is_an_adapters or name in embeddings):
+            yield whole(unwrapped_name(name), weight)
 
 
 def _other_adapters(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,6 +15,7 @@ from transformers.integrations import WandbCallback
 
 from shardbench.checkpointing.direct import buffer_memory, placeholder, saver
 from shardbench.checkpointing.direct.checkpointer import Checkpointer
+from shardbench.checkpointing.direct.torch_checkpointer import TorchCheckpointer
 from shardbench.internals.private_trainer import HookedTrainer, Stock
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError, TuningError
@@ -161,7 +162,7 @@ class Trainer(HookedTrainer):
             self._has_tried_saver = False
             self._close_writer()
 
-    def _torch_writer(self) -> Checkpointer | None:
+    def _torch_writer(self) -> TorchCheckpointer | None:
         """For a plain or DDP model."""
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             return None
@@ -169,18 +170,16 @@ class Trainer(HookedTrainer):
             self._has_tried_saver = True
             with self._fall_back_to_stock_writer():
                 memory = self._memory()
-                self._writer = saver.checkpointer_for(
-                    self.model, self.optimizer, None, None, memory
-                )
-        return self._writer
+                self._writer = TorchCheckpointer(self.model, self.optimizer, None, None, memory)
+        return self._writer if isinstance(self._writer, TorchCheckpointer) else None
 
     def _writer_for_this_save(self) -> Checkpointer | None:
         """An optimizer may show only after a step what it keeps."""
-        writer: Any = self._torch_writer()
+        writer = self._torch_writer()
         if writer and (reason := writer.why_stock()):
             self._say_why_stock(reason)
             return None
-        return cast(Checkpointer | None, writer)
+        return writer
 
     def around_saving_the_optimizer(self, stock: Stock, folder: Path) -> None:
         writer = self._writer_for_this_save()
@@ -226,8 +225,11 @@ class Trainer(HookedTrainer):
             if self.args.should_save:
                 self.state.save_to_json(place / folders.STATE)
         save = self._writer.last if self._writer else None
-        best = self.state.best_model_checkpoint
-        self._folders.finish(folder, place, None if save is earlier_save else save, self.args, best)
+        if save is earlier_save:
+            save = None
+        if save is None and self.args.should_save and not self.is_fsdp_enabled:
+            saved_model.describe_the_base(self.model, place)
+        self._folders.finish(folder, place, save, self.args, self.state.best_model_checkpoint)
         if place != folder or any(map(_may_read_the_folder, self.callback_handler.callbacks)):
             self.wait_for_checkpoint()
 

@@ -23,8 +23,3 @@ def is_in(folder: Path) -> bool:
 def is_replaced(folder: Path) -> bool:
     """Whether another Trainer has saved here, so that what is left of ours is older."""
     return (folder / _NAME).exists() and not is_in(folder)
-
-
-def remove(folder: Path) -> None:
-    if is_in(folder):
-        (folder / _NAME).unlink()
