@@ -1,10 +1,10 @@
 """Plays seeded programs of training, saving and resuming with every optimizer of Trainer's.
 
-Our Trainer must end with the stock Trainer's weights, bit for bit. Under DeepSpeed, where the tuning
-rounds otherwise, they must be near those, and bit for bit what the stock writer gives when tuned.
+Our Trainer must end with the stock Trainer's weights, bit for bit. Under DeepSpeed, where the
+tuning rounds otherwise, they must be near those, and equal what the stock writer gives when tuned.
 
-Optimizers whose packages are missing show as "stock fails". Beside the extra `dev`, these install on
-a CPU: apollo-torch, galore-torch, grokadamw, lomo-optim and torch-optimi.
+Optimizers whose packages are missing show as "stock fails". Beside the extra `dev`, these install
+on a CPU: apollo-torch, galore-torch, grokadamw, lomo-optim and torch-optimi.
 """
 
 import argparse

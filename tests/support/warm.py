@@ -2,11 +2,12 @@
 
 import gc
 import importlib
-from unittest import mock
+import sys
 
-# PEFT imports bitsandbytes, which on some CPUs would ask the hub for a kernel.
-with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-    importlib.import_module("bitsandbytes")
+# PEFT imports bitsandbytes, which on some CPUs would ask the hub for a kernel through `kernels`.
+sys.modules["kernels"] = None
+importlib.import_module("bitsandbytes")
+del sys.modules["kernels"]
 for name in (
     "shardbench.jobs.__main__",
     "shardbench.engines.deepspeed.engine",

@@ -36,7 +36,7 @@ class CheckpointFolders:
                 return None, []
             named = None if asked is True else local_path(asked)
             folder, reasons = output_dir.to_resume_from(named, root)
-            return folder and str(folder), reasons
+            return str(folder) if folder else None, reasons
 
         self.peers.run_on_all(recover)
         try:

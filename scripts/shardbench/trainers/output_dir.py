@@ -83,7 +83,7 @@ def to_resume_from(asked: Path | None, output_dir: Path) -> tuple[Path | None, l
         candidates = _newest_first(output_dir)
     else:
         candidates = [asked, *_newest_first(asked.parent, step_of(asked))]
-    reasons = []
+    reasons: list[str] = []
     for folder in candidates:
         if is_whole(folder):
             return folder, reasons
