@@ -185,3 +185,13 @@ def test_the_root_complex_comes_from_sysfs(tmp_path, monkeypatch):
     a, b, c, unknown = (mapping.complex_at(f"0000:{bus}:00.0") for bus in ("3b", "3d", "86", "99"))
     assert a == b != c
     assert unknown is None
+
+
+def test_a_deep_model_takes_no_more_predictions_than_a_usual_one():
+    def predictions(depth):
+        block = Layer(2.0, 4.0, 150, 0, 900, 25.0, 4, 650, 200)
+        with mock.patch.object(search, "step_seconds", wraps=step_seconds) as counted:
+            assert search.best_plan(Problem([block] * depth, 1, 2, 12_000, 30.0, True))
+        return counted.call_count
+
+    assert predictions(200) <= predictions(40)

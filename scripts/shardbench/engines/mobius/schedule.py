@@ -1,8 +1,9 @@
 """A plan's visits to the devices, and what each needs of its device's memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,6 +35,16 @@ class Layer(NamedTuple):
         return self.weights - self.frozen
 
 
+class _Span(NamedTuple):
+    """Sums and maxima over consecutive layers."""
+
+    total: Layer
+    most_activations: int
+    most_temporaries: int
+    most_gradients: int
+    untied_gradients: int
+
+
 @dataclass(frozen=True)
 class Problem:
     """The model and the machine that a plan is made for."""
@@ -51,6 +62,26 @@ class Problem:
     """Whether the device may take a share of the updates of layers that live on the host."""
     splits_updates: bool = False
     """Whether the host may make a layer's weights first, and store its moments later."""
+    sums_in_fp32: bool = False
+    """Whether a visit holds its 16-bit gradients' sum beside them, at twice their size."""
+
+    @cached_property
+    def span(self) -> Callable[[int, int], _Span]:
+        """Of the layers from a start to a stop. A search meets the same stages again and again."""
+        layers = self.layers
+
+        @cache
+        def span(start: int, stop: int) -> _Span:
+            own = layers[start:stop] or [Layer(0, 0, 0, 0, 0, 0, 0, 0, 0)]
+            return _Span(
+                Layer._make(map(sum, zip(*own, strict=True))),
+                max(layer.activations for layer in own),
+                max(layer.temporaries for layer in own),
+                max(layer.gradients for layer in own),
+                sum(max(0, layer.gradients - layer.shared) for layer in own),
+            )
+
+        return span
 
 
 @dataclass(frozen=True)
@@ -102,41 +133,37 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
     forward, backward = [], []
     for index, stage in enumerate(stages):
         device = index % devices
-        own = layers[stage.start : stage.stop]
+        span = problem.span(stage.start, stage.stop)
+        total, temporaries = span.total, span.most_temporaries
+        weights, gradients, activations = total.weights, total.gradients, total.activations
         is_last = stage.stop == len(layers)
         is_stashed_whole = plan.keeps(stage, len(layers)) and not is_last
-        weights = sum(layer.weights for layer in own)
-        activations = sum(layer.activations for layer in own)
-        temporaries = max(layer.temporaries for layer in own)
 
         # What its resident layers take for good.
-        resident = own[: max(0, plan.resident - stage.start)]
-        resident_weights = sum(layer.weights - layer.shared for layer in resident)
-        cast = sum(layer.cast for layer in resident)
-        permanent[device] += resident_weights - cast + sum(layer.state for layer in resident)
-        gradients = sum(layer.gradients for layer in own)
-        waiting = 0
-        if problem.waits_for_norm:
-            waiting = sum(max(0, layer.gradients - layer.shared) for layer in resident)
+        resident = problem.span(stage.start, max(stage.start, min(plan.resident, stage.stop)))
+        resident_weights = resident.total.weights - resident.total.shared
+        cast = resident.total.cast
+        permanent[device] += resident_weights - cast + resident.total.state
+        waiting = resident.untied_gradients if problem.waits_for_norm else 0
         left_behind.append((waiting, gradients - waiting))
 
         # What it holds from its forward visit to its backward visit.
         if is_stashed_whole:
-            stashed[device] += micro_batches * (activations + own[-1].output)
+            stashed[device] += micro_batches * (activations + layers[stage.stop - 1].output)
         elif index > 0 and not is_last and not plan.offloads_inputs:
             stashed[device] += micro_batches * layers[stage.start - 1].output
 
         upload = weights - resident_weights
         in_both_visits = stashed[device] + upload + cast + temporaries
-        forward_seconds = sum(layer.forward for layer in own)
+        forward_seconds = total.forward
         if not is_last:
-            need = in_both_visits + max(layer.activations for layer in own)
+            need = in_both_visits + span.most_activations
             forward.append((index, False, forward_seconds, upload, need))
 
-        need = in_both_visits + gradients
+        need = in_both_visits + gradients * (3 if problem.sums_in_fp32 else 1)
         # Once a micro-batch is done, each layer's gradients are copied into one vector.
-        need += max(0, max(layer.gradients for layer in own) - activations - temporaries)
-        backward_seconds = sum(layer.backward for layer in own)
+        need += max(0, span.most_gradients - activations - temporaries)
+        backward_seconds = total.backward
         if not is_stashed_whole:  # the forward pass runs in this visit
             backward_seconds += forward_seconds
             need += activations
@@ -144,20 +171,17 @@ def visits(problem: Problem, plan: Plan) -> list[Visit]:
 
     # Only now is it known what all resident layers of a device take.
     in_order = []
+    # The gradients that each device still holds of its higher stages.
+    for_norm, being_downloaded = [0] * devices, [0] * devices
     for index, is_backward, seconds, upload, need in (*forward, *reversed(backward)):
-        free_bytes = problem.memory - permanent[index % devices] - need
+        device = index % devices
+        free_bytes = problem.memory - permanent[device] - need
         if is_backward:
-            free_bytes -= _from_earlier_visits(left_behind[index + devices :: devices])
+            free_bytes -= for_norm[device] + being_downloaded[device]
+            waiting, being_downloaded[device] = left_behind[index]
+            for_norm[device] += waiting
         in_order.append(Visit(index, is_backward, seconds, upload, free_bytes))
     return in_order
-
-
-def _from_earlier_visits(left_behind: list[tuple[int, int]]) -> int:
-    """The gradients that a device still holds of its higher stages, given from the nearest up."""
-    if not left_behind:
-        return 0
-    being_downloaded = left_behind[0][1]
-    return being_downloaded + sum(waiting for waiting, _ in left_behind)
 
 
 def limit_prefetch(own: Sequence[Visit]) -> list[Visit]:
@@ -178,6 +202,6 @@ def limit_prefetch(own: Sequence[Visit]) -> list[Visit]:
             # stopping the device to close gaps.
             allowed = min(next_can_hold, max(own[index].free_bytes / 2, next_upload))
             if limited[index].free_bytes > allowed:
-                limited[index] = limited[index]._replace(free_bytes=allowed)
+                limited[index] = Visit(*limited[index][:-1], allowed)
             next_can_hold = limited[index].free_bytes + limited[index].upload
     return limited

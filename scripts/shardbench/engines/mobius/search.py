@@ -1,6 +1,11 @@
-"""Chooses the stages, and what to spend spare device memory on."""
+"""Chooses the stages, and what to spend spare device memory on.
+
+A prediction takes time in proportion to the layers. So that planning does too, a deep model gets
+no more predictions than one of about `_MOST_CHOICES` layers.
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -12,6 +17,7 @@ from shardbench.engines.mobius.step_time import step_seconds
 
 Cuts = tuple[int, ...]
 _MOST_LAYERS_FOR_ALL_CUTS = 10
+_MOST_CHOICES = 40
 
 
 def best_plan(problem: Problem, uniform: bool = False, may_keep: bool = True) -> Plan | None:
@@ -43,7 +49,9 @@ def best_cuts(problem: Problem, plan: Plan, uniform: bool = False) -> Plan:
     Short models are searched in full, and others by descent.
     """
     layers, fewest_cuts = len(problem.layers), problem.devices - 1
-    even = [_even_cuts(layers, stages) for stages in range(problem.devices, layers + 1)]
+    counts = set(_sample(range(problem.devices, layers + 1)))
+    counts |= {max(problem.devices, math.ceil(layers / length)) for length in range(1, 9)}
+    even = [_even_cuts(layers, stages) for stages in sorted(counts)]
 
     @cache
     def seconds(cuts: Cuts) -> float:
@@ -61,6 +69,15 @@ def best_cuts(problem: Problem, plan: Plan, uniform: bool = False) -> Plan:
         starts = [plan.cuts, *sorted(even, key=seconds)[:2]]
         candidates = [_descend(cuts, layers, seconds) for cuts in starts]
     return _fastest(problem, (replace(plan, cuts=cuts) for cuts in candidates))
+
+
+def _sample(choices: range) -> list[int]:
+    """All of them if they are few, and otherwise some that lie ever closer towards both ends."""
+    if len(choices) <= _MOST_CHOICES:
+        return list(choices)
+    steps = _MOST_CHOICES // 4
+    distances = {round((len(choices) / 2) ** (step / steps)) - 1 for step in range(steps + 1)}
+    return sorted({choices[n] for distance in distances for n in (distance, -1 - distance)})
 
 
 def _even_cuts(layers: int, stages: int) -> Cuts:
@@ -98,30 +115,41 @@ def _uses_of_spare_memory(
 ) -> Iterator[Plan]:
     """For each number of resident layers, plans with all kept activations that fit, and none."""
     layers = len(problem.layers)
+
+    def most(plan: Plan, name: str) -> int:
+        """The largest value of that field with which the plan fits, or 0."""
+
+        def is_too_many(count: int) -> bool:
+            order = visits(problem, replace(plan, **{name: count}))  # type: ignore[arg-type]
+            return any(visit.free_bytes < 0 for visit in order)
+
+        if not is_too_many(layers):
+            return layers
+        return bisect_left(range(1, layers), True, key=is_too_many)
+
     for cuts in choices:
-        kept = layers if may_keep else 0
-        for resident in range(layers + 1):
-            plan = replace(base, cuts=cuts, resident=resident, kept=kept)
-            while plan.kept and step_seconds(problem, plan) == math.inf:
-                plan = replace(plan, kept=plan.kept - 1)
-            kept = plan.kept  # the next round has more resident layers, so it starts from here
-            yield plan
-            yield replace(plan, kept=0)  # kept activations also take memory from the prefetch
+        lean = replace(base, cuts=cuts, resident=0, kept=0)
+        for resident in _sample(range(most(lean, "resident") + 1)):
+            plan = replace(lean, resident=resident)
+            if may_keep:
+                yield replace(plan, kept=most(plan, "kept"))
+            yield plan  # kept activations also take memory from the prefetch
 
 
 def _descend(cuts: Cuts, layers: int, cost: Callable[[Cuts], Any]) -> Cuts:
     """Moves to the best neighbour for as long as that lowers the cost."""
-    while True:
+    for _ in range(max(2, _MOST_CHOICES**2 // layers)):
         best = min(_neighbours(cuts, layers), key=cost, default=cuts)
         if cost(best) >= cost(cuts):
-            return cuts
+            break
         cuts = best
+    return cuts
 
 
 def _neighbours(cuts: Cuts, layers: int) -> Iterator[Cuts]:
     """The cuts with one added, removed, or moved by one layer."""
     present = set(cuts)
-    for place in range(1, layers):
+    for place in _sample(range(1, layers)):
         yield tuple(sorted(present ^ {place}))
         if place + 1 < layers and (place in present) != (place + 1 in present):
             yield tuple(sorted(present ^ {place, place + 1}))
