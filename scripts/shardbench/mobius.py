@@ -1,6 +1,9 @@
 """The Mobius engine, for your own training loop. See docs/mobius.md."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,14 +14,16 @@ from torch import Tensor, nn
 
 from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.checkpointing.direct.manifest import MANIFEST
-from shardbench.engines.mobius import arguments, planning, whole_model
-from shardbench.engines.mobius.chain import Chain, Layers
+from shardbench.engines.mobius import access, arguments, planning, whole_model
+from shardbench.engines.mobius.chain import Chain, Layers, move_buffers
 from shardbench.engines.mobius.compact import OPTIMIZERS
 from shardbench.engines.mobius.source import MobiusSource
-from shardbench.engines.mobius.splitting import split
+from shardbench.engines.mobius.splitting import SplitModel, split
 from shardbench.engines.mobius.trainer import Trainer
 from shardbench.settings.values import Size, convert
+from shardbench.system import model_folder
 from shardbench.system.errors import RunError
+from shardbench.system.files import local_path
 from shardbench.tuning.causal_lm import pretrained_models
 
 __all__ = ["Mobius"]
@@ -35,6 +40,7 @@ class Mobius:
 
     `example` is one step's micro-batches. `dtype` is that of the passes, and the master weights are
     fp32. Under torch.distributed every rank makes every call, with the same model and batches.
+    With `keep`, a folder keeps only so many of the checkpoints that `save` writes.
     """
 
     def __init__(
@@ -50,7 +56,9 @@ class Mobius:
         weight_decay: float = 0.01,
         param_groups: Iterable[Mapping[str, Any]] | None = None,
         optimizer_state: str = "full",
+        keep: int | None = None,
     ) -> None:
+        arguments.check_keep(keep)
         arguments.check_state(optimizer_state, dtype)
         arguments.check_numbers(clip=clip, eps=eps, weight_decay=weight_decay)
         arguments.check_betas(betas)
@@ -63,6 +71,7 @@ class Mobius:
             raise TypeError(
                 f"{kind} is not a transformers or PEFT model. Give a list of its layers"
             )
+        access.wait_for_other_engines(model)
         arguments.check_weights(model)
         self._dtype, self._device = dtype, torch.device("cpu")
         if torch.cuda.is_available():
@@ -75,12 +84,15 @@ class Mobius:
 
         planning.avoid_fragmentation(self._device)
         batches = self._on_device(example)
-        self._first_example = batches[0]
+        wide = access.wide_weights(model, dtype)
         optimizer = OPTIMIZERS[optimizer_state]("adamw", betas, eps, weight_decay)
-        try:
+        with _as_builtin_errors(), whole_model.without_checkpointing(model):
             planning.require_room(model, optimizer, dtype, self._device, memory_limit)
+            chain: Chain = (
+                Layers(model, model) if not self._is_whole else self._split(model, batches)
+            )
             self._trainer = Trainer(
-                self._chain(model),
+                chain,
                 batches,
                 values=lambda parameter: parameter,
                 optimizer=optimizer,
@@ -90,18 +102,27 @@ class Mobius:
                 memory_limit=memory_limit,
                 overrides=overrides,
             )
-        except RunError as error:
-            if error.status == "out_of_memory":
-                raise MemoryError(str(error)) from None
-            raise ValueError(str(error)) from None
+        self._model, self._keep, self._is_closed = model, keep, False
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._access = access.Access(self._trainer, dtype, wide)
         self._checkpointer: Checkpointer | None = None
+        self._saves_base = not hasattr(model, "peft_config")
 
-    def _chain(self, model: Any) -> Chain:
-        if not self._is_whole:
-            return Layers(model, model)
-        whole_model.require_labels(self._first_example)
+    def _split(self, model: nn.Module, examples: list[Any]) -> SplitModel:
+        whole_model.require_labels(examples[0])
         whole_model.adapt(model, self._dtype)
-        return split(model, self._first_example, self._dtype, self._device)
+        whole = split(model, examples, self._dtype, self._device)
+        self._objective = whole_model.Objective(whole, examples[0])
+        return whole
+
+    @contextmanager
+    def _in_charge(self) -> Iterator[None]:
+        """Inside it the model is the engine's, with all that its owner has written to it."""
+        if self._is_closed:
+            raise ValueError("this engine is closed. Use the model itself, or make a new engine")
+        arguments.check_same_parameters(self._model, self._parameters)
+        with _as_builtin_errors(), self._access.withheld():
+            yield
 
     def _on_device(self, batches: Any) -> list[Any]:
         if not batches:
@@ -116,56 +137,85 @@ class Mobius:
 
     def _checked(self, batches: Batches, for_training: bool) -> list[Any]:
         moved = self._on_device(batches)
-        for call in moved if self._is_whole else ():
-            whole_model.require_known_arguments(call, self._first_example, self._trainer)
-            if for_training:
-                whole_model.require_labels(call)
-        if self._is_whole:
-            whole_model.require_same_on_all(batches, self._trainer.peers)
+        for call in moved if self._is_whole and for_training else ():
+            whole_model.require_labels(call)
+        arguments.check_same_on_all(batches, self._trainer.peers)
         return moved
 
     def step(self, batches: Batches, lr: float) -> Tensor:
-        """One update. Returns the mean of the micro-batches' losses."""
+        """One update. Returns the mean loss of all labelled tokens, or of a list's batches."""
         arguments.check_numbers(lr=lr)
-        arguments.check_frozen_as_planned(self._trainer.chain.model, self._trainer.groups)
         if not any(group.trained for group in self._trainer.groups):
             raise ValueError(
                 "no parameter requires a gradient. To train a saved adapter on, load it with "
                 "is_trainable=True"
             )
-        checked = self._checked(batches, for_training=True)
-        return self._trainer.step(checked, lr, mark=lambda _: None).loss
+        with self._in_charge(), whole_model.without_checkpointing(self._model):
+            arguments.check_frozen_as_planned(self._model, self._trainer.groups)
+            checked, weights = self._checked(batches, for_training=True), None
+            if self._is_whole:
+                checked, weights = self._objective.of_step(checked)
+            return self._trainer.step(checked, lr, lambda _: None, weights).loss
 
     def evaluate(self, batches: Batches) -> list[Tensor]:
         """For each micro-batch, in `eval` mode: the model's loss, or without labels its logits.
 
         For a list of layers, what the last one returns.
         """
-        return self._trainer.evaluate(self._checked(batches, for_training=False))
+        self._trainer.require_whole_step()
+        with self._in_charge():
+            return self._trainer.evaluate(self._checked(batches, for_training=False))
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Saves the trained model as it would save itself: under PEFT, only the adapter."""
         if not self._is_whole:
             raise TypeError("only a transformers or PEFT model has save_pretrained. Use `save`")
-        whole_model.save_pretrained(self._trainer, Path(folder), self._dtype)
+        trainer = self._trainer
+        trainer.require_whole_step()
+        path = model_folder.check(local_path(folder))
+        if self._is_closed:  # the model has its weights on every rank
+            arguments.check_same_parameters(self._model, self._parameters)
+            trainer.peers.run_on_first(lambda: whole_model.save_pretrained(self._model, {}, path))
+            return
+        with self._in_charge():
+            weights = self._access.weights_to_save()
+            trainer.share_buffers()
+            trainer.peers.run_on_first(
+                lambda: whole_model.save_pretrained(self._model, weights, path)
+            )
 
     def _saver(self) -> Checkpointer:
         if self._checkpointer is None:
-            is_adapter = hasattr(self._trainer.chain.model, "peft_config")
-            source = MobiusSource(self._trainer, with_frozen=not is_adapter)
-            self._checkpointer = Checkpointer(source, keep=3)
+            self._source = MobiusSource(self._trainer)
+            self._checkpointer = Checkpointer(self._source, keep=self._keep)
             self._trainer.gradients.before_update.append(self._checkpointer.before_update)
         return self._checkpointer
 
     def save(self, folder: str | PathLike[str], step: int, **extra: Any) -> None:
-        """Saves in the background, with the direct writer. The folder keeps the last three."""
-        self._saver().save(Path(folder), f"step-{step}", {"step": step, **extra})
+        """Saves in the background, with the direct writer."""
+        self._trainer.require_whole_step()
+        with self._in_charge():
+            tag, extra = f"step-{step}", {"step": step, **extra}
+            self._saver().save(local_path(folder), tag, extra, with_frozen=self._saves_base)
 
     def load(self, folder: str | PathLike[str]) -> dict[str, Any] | None:
         """Returns `step` and the rest that the newest save was given, or None if there is none."""
-        if Path(folder, MANIFEST).exists():  # None would start the training from scratch
+        path, trainer = local_path(folder), self._trainer
+        if path.suffix == ".direct" and (path / MANIFEST).exists():
             raise ValueError(f"{folder} is one checkpoint. Give the folder that `save` was given")
-        loaded = self._saver().load(Path(folder))
+        if trainer.peers.count > 1:  # after an error they may not be in step
+            trainer.require_whole_step()
+        with self._in_charge():
+            saver = self._saver()
+            self._source.has_changed = False
+            try:
+                loaded = saver.load(path, strict=self._saves_base)
+            except BaseException as error:
+                if self._source.has_changed:
+                    trainer.failure = f"a load raised {error!r} after it had begun"
+                raise
+        if loaded:
+            trainer.failure = None
         return loaded.extra if loaded else None
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
@@ -173,9 +223,37 @@ class Mobius:
         self._trainer.write_timeline(Path(path))
 
     def close(self) -> None:
-        """Waits for the last update and save. The rank's layers then hold their weights."""
-        if self._checkpointer:
-            self._checkpointer.close()
-        self._trainer.close()
-        if self._is_whole:  # so that all of it is on one device
-            self._trainer.chain.model.cpu()
+        """Waits for the last update and save. The model then holds its weights, on the host."""
+        if self._is_closed:
+            return
+        self._is_closed, trainer = True, self._trainer
+        try:
+            # While an error passes through one rank, the others may be anywhere.
+            if trainer.peers.count > 1 and (trainer.failure or sys.exc_info()[1]):
+                trainer.failure = trainer.failure or "the engine was closed during an error"
+            else:
+                for wait in trainer.gradients.before_update:
+                    wait()
+                trainer.share_buffers()
+                if self._access.close():
+                    move_buffers(self._model, torch.device("cpu"))
+                if trainer.failure:
+                    warnings.warn(
+                        f"the weights may be partly changed: {trainer.failure}", stacklevel=2
+                    )
+        finally:
+            try:
+                if self._checkpointer:
+                    self._checkpointer.close()
+            finally:
+                trainer.close()
+
+
+@contextmanager
+def _as_builtin_errors() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        if error.status == "out_of_memory":
+            raise MemoryError(str(error)) from None
+        raise ValueError(str(error)) from None

@@ -12,6 +12,8 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from shardbench.checkpointing import restoring
+from shardbench.checkpointing.direct import manifest
 from shardbench.checkpointing.direct.export import export
 from shardbench.engines.mobius import planning
 from shardbench.mobius import Mobius
@@ -21,11 +23,6 @@ from support import fine_tuning as tuning
 from support.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("here", "without_gpu")
-
-
-@pytest.fixture
-def without_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -125,7 +122,9 @@ def test_frozen_weights_take_16_bits_and_stay_out_of_saves():
         held |= {state["residual"] for state in moments.values()}
     assert sum(t.nbytes for t in held) == pytest.approx(2 * total + 4 * trained, rel=0.02)
     assert sum(map(len, moments)) == trained
-    assert b"base_layer" not in b"".join(p.read_bytes() for p in Path("saves").rglob("*.json"))
+    (checkpoint,) = Path("saves").glob("*.direct")
+    saved = restoring.merge_catalogues(manifest.read(checkpoint))
+    assert saved.keys() == {name for name, p in model.named_parameters() if p.requires_grad}
 
 
 def test_closing_leaves_no_thread_that_could_free_a_tensor_while_python_exits():
@@ -207,7 +206,7 @@ def test_frozen_first_layers_and_a_vision_tower_stay_as_they_are():
         engine.save("saves", 1)
         with pytest.raises(ValueError, match="the first example has no pixel_values"):
             engine.step([tuning.batches(0)[0] | {"pixel_values": torch.ones(1, 3, 8, 8)}], 1e-3)
-    (sum(theirs(**batch).loss for batch in with_types(tuning.batches(0))) / 2).backward()
+    tuning.trainers_loss(theirs, with_types(tuning.batches(0))).backward()
     torch.optim.AdamW(theirs.parameters(), 1e-3, eps=1e-4).step()
     export("safetensors", Path("saves"), Path("exported"))
     exported = tuning.loaded(None, False, "exported")

@@ -42,8 +42,10 @@ def test_losses_are_those_of_plain_pytorch_and_no_speed_is_recorded(settings, co
     assert result.row["step_seconds"] is result.row["tokens_per_second"] is None
 
 
-def test_mobius_recomputed_and_compiled_does_not_deadlock():
-    result = measure(ranks_per_node=3, recompute=True, compile=True, **MOBIUS)
+@pytest.mark.parametrize("settings", [{"compile": True}, {"accumulation": 7}], ids=str)
+def test_mobius_recomputed_does_not_deadlock(settings):
+    """With more micro-batches than ranks, each has sends to make while its neighbour has too."""
+    result = measure(ranks_per_node=3, recompute=True, **MOBIUS | settings)
     assert result.losses == pytest.approx(plain.losses(result.folder.read_run(), "cuda"), abs=1e-5)
 
 

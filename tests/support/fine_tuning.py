@@ -53,11 +53,17 @@ def groups(model):
     ]
 
 
+def trainers_loss(model, step):
+    """The mean over all labelled tokens of the step's micro-batches."""
+    count = sum((batch["labels"][:, 1:] != -100).sum() for batch in step)
+    return sum(model(**batch, num_items_in_batch=count).loss for batch in step)
+
+
 def plain(model):
     with_lr = [group | {"lr": LR * group.get("lr_scale", 1)} for group in groups(model)]
     optimizer, losses = torch.optim.AdamW(with_lr, eps=EPS), []
     for step in range(STEPS):
-        loss = sum(model(**batch).loss for batch in batches(step)) / 2
+        loss = trainers_loss(model, batches(step))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()

@@ -6,4 +6,5 @@ Before training, `profile` measures the layers, `schedule` predicts a plan's mem
 `search` finds the best plan, `mapping` orders the ranks, and `planning` ties these together.
 
 In a step, `passes` runs the stages and `gradients` starts their updates, which `background` runs.
+Between steps, `access` lets the model's owner use its parameters.
 """

@@ -20,11 +20,33 @@ class MicroBatch(NamedTuple):
         return (self.hidden_shape or self.inputs.shape).numel()
 
 
+class Buffer(NamedTuple):
+    """A buffer by its place, since a forward pass may put another tensor there."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.name)
+        return tensor
+
+
+def buffers_of(root: nn.Module) -> list[Buffer]:
+    found = []
+    for module in root.modules():
+        found += [Buffer(module, name) for name, _ in module.named_buffers(recurse=False)]
+    return found
+
+
 class Chain(Protocol):
     model: nn.Module
     """It has all the weights, and gives them their names."""
     layers: list[nn.Module]
     """In training the last returns the loss."""
+
+    def buffers(self, layer: int) -> list[Buffer]:
+        """Those that the layer's forward pass may update."""
 
     def prepare(self, batch: Any) -> MicroBatch:
         """Needs no weights, so every rank can call it. The batch is on the device."""
@@ -35,6 +57,9 @@ class Layers:
 
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         self.model, self.layers = model, list(layers)
+
+    def buffers(self, layer: int) -> list[Buffer]:
+        return buffers_of(self.layers[layer])
 
     def prepare(self, batch: tuple[Tensor, Tensor]) -> MicroBatch:
         inputs, targets = batch
@@ -64,6 +89,5 @@ def owned_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def move_buffers(root: nn.Module, device: torch.device) -> None:
     """Buffers stay on the device. `root.to` would move the parameters too."""
-    for module in root.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
+    for buffer in buffers_of(root):
+        setattr(*buffer, buffer.tensor.to(device))

@@ -68,6 +68,18 @@ class CompactOptimizer(Optimizer):
         for part in rest.chunks(_FUSED_CHUNK if is_one_kernel else _CHUNK):
             update(part)
 
+    def _store(self, values: Tensor, weights: Tensor, residuals: Tensor) -> None:
+        for start in range(0, len(values), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            rounded, rest = values[part], torch.zeros((), dtype=residuals.dtype)
+            if values.dtype != weights.dtype:
+                rounded, rest = codes.encode_master(values[part].float(), codes.NEAREST)
+            weights[part].copy_(rounded)
+            residuals[part].copy_(rest)
+
+    def _joined(self, weights: Tensor, residuals: Tensor) -> Tensor:
+        return codes.decode_master(weights.cpu(), residuals.cpu())
+
     def _decoded(self, master: Tensor) -> list[Tensor]:
         full = [torch.empty(len(master)) for _ in range(3)]
         for part, own in self._chunks(master):

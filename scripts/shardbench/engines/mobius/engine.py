@@ -133,6 +133,7 @@ class MobiusEngine:
                 yield f"weights of {slab.name}", slab.weights
             yield f"fp32 weights of {slab.name}", slab.master
             if slab.group.trained:
+                yield f"steps of {slab.name}", slab.steps.copy()
                 for key, value in trainer.optimizer.state[slab.master].items():
                     yield f"{key} of {slab.name}", value
 

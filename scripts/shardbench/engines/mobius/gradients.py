@@ -47,7 +47,8 @@ class Gradients:
 
     def begin_step(self, lr: float) -> None:
         self._lr = lr
-        self._updates_started = False
+        self.updates_started = False
+        """Whether this step has changed any weight, or is about to."""
         # Each event is the end of a gradient's download, or None for a resident slab.
         self._downloading: list[tuple[Tensor, Event]] = []  # keeps the device's copies alive
         self._deferred: dict[Slab, tuple[Tensor, Event]] = {}
@@ -120,29 +121,38 @@ class Gradients:
         # ever in its creation, for a split of NCCL's communicator that its members never join.
         holders = self._layout.ranks_of(slab.group)
         self._peers.all_reduce(total, holders)
+        uses = torch.tensor(slab.has_gradient, dtype=torch.int32)
+        self._peers.all_reduce(uses, holders)
+        slab.has_gradient = uses.bool().tolist()
         if self._layout.problem.waits_for_norm:
             # Every holder adds this, and the all-reduce must count it once.
             self._squared_norm += squared_norms([total]).item() / len(holders)
         return total
 
     def _update(self, slab: Slab, gradient: Tensor, downloaded: Event, factor: float) -> None:
-        if not self._updates_started:
-            self._updates_started = True
+        if not self.updates_started:
             for function in self.before_update:
                 function()
+            self.updates_started = True
         # A cast slab has no weights between visits, so the new ones are written over the gradient.
         weights = gradient if slab.is_cast else slab.weights
-        operands, number = self._optimizer.next_step(slab.master, gradient, weights)
+        whole = self._optimizer.operands(slab.master, gradient, weights)
         own = slab.group.overrides
-        step = Step(number, self._lr * own.lr_scale, factor, own.weight_decay)
-        if slab.resident:
-            self._optimizer.apply(operands, step)
-            return
-        task = slab.group.layers[0], slab.name, downloaded, operands, step
-        if self._layout.leaves_moments(slab.group):
-            slab.pending_update, slab.pending_moments = self._background.submit_in_halves(*task)
-        else:
-            slab.pending_update = self._background.submit(*task)
+        updates, moments = [], []
+        # There is one run, unless a step has left some of the parameters unused.
+        for start, stop, number in slab.count_step():
+            operands = whole.part(start, stop)
+            step = Step(number, self._lr * own.lr_scale, factor, own.weight_decay)
+            task = slab.group.layers[0], slab.name, downloaded, operands, step
+            if slab.resident:
+                self._optimizer.apply(operands, step)
+            elif self._layout.leaves_moments(slab.group):
+                first_half, second_half = self._background.submit_in_halves(*task)
+                updates.append(first_half)
+                moments.append(second_half)
+            else:
+                updates.append(self._background.submit(*task))
+        slab.pending_updates, slab.pending_moments = updates, moments
 
 
 def _by_layer(slabs: Iterable[Slab]) -> list[Slab]:

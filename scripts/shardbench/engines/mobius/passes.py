@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardbench.engines.mobius import replay, schedule
-from shardbench.engines.mobius.chain import MicroBatch
+from shardbench.engines.mobius.chain import Buffer, Chain, MicroBatch
 from shardbench.engines.mobius.exchange import Exchange
 from shardbench.engines.mobius.link import Link
 from shardbench.engines.mobius.lookahead import VisitWeights, plan_prefetches
 from shardbench.engines.mobius.planning import Layout
-from shardbench.engines.mobius.slabs import Slab
+from shardbench.engines.mobius.slabs import Slab, sums_in_fp32
 from shardbench.engines.protocol import Mark
 from shardbench.models import saved
 
@@ -41,18 +41,22 @@ class _ToRecompute(NamedTuple):
 
 class Passes:
     def __init__(
-        self, layers: Sequence[nn.Module], layout: Layout, slabs: list[Slab], link: Link, rank: int
+        self, chain: Chain, layout: Layout, slabs: list[Slab], link: Link, rank: int
     ) -> None:
-        self._layers, self._layout, self._link = layers, layout, link
+        self._layers, self._layout, self._link, self._rank = chain.layers, layout, link, rank
         self._stages = layout.stages
         self._last_stage = len(self._stages) - 1
         self._copies_inputs = any(layer.changes_input for layer in layout.problem.layers)
-        self._exchange = Exchange(layout, rank, link.device)
 
         all_visits = schedule.visits(layout.problem, layout.plan)
         visits = [visit for visit in all_visits if layout.rank_of(visit.stage) == rank]
         visits = schedule.limit_prefetch(visits)
+        self._stages_in_training = [visit.stage for visit in all_visits]
         by_stage: dict[int, list[Slab]] = {visit.stage: [] for visit in visits}
+        self._buffers: dict[int, list[Buffer]] = {stage: [] for stage in by_stage}
+        for stage, buffers in self._buffers.items():
+            for number in self._stages[stage]:
+                buffers.extend(chain.buffers(number))
         for slab in slabs:
             for stage in by_stage.keys() & layout.stages_of(slab.group):
                 by_stage[stage].append(slab)
@@ -64,56 +68,85 @@ class Passes:
         self._evaluation = plan_prefetches(forward, by_stage, into_next_step=False)
 
     def train(
-        self, batches: Sequence[MicroBatch], loss_scale: float, stage_done: StageDone, mark: Mark
+        self,
+        batches: Sequence[MicroBatch],
+        loss_weights: Sequence[float],
+        stage_done: StageDone,
+        mark: Mark,
     ) -> list[Tensor]:
-        """Runs both passes. Returns the losses, on the rank that has the last layer."""
-        stash: dict[int, list[_Kept | _ToRecompute]] = {}  # by stage, for each micro-batch
-        losses: list[Tensor] = []
-        for visit, slabs, _ in self._stream_weights(self._training):
-            stage = visit.stage
-            if not visit.backward:
-                stash[stage] = [self._forward(stage, batch) for batch in batches]
-                mark("forward")
-                continue
+        """Runs both passes. Returns the losses, on the rank that has the last layer.
 
-            trained = [slab for slab in slabs if slab.group.trained]
+        After an error the buffers are as they were.
+        """
+        self._begin(self._stages_in_training, batches)
+        stash: dict[int, list[_Kept | _ToRecompute]] = {}  # by stage, for each micro-batch
+        buffers: dict[int, replay.BufferState] = {}  # by stage, from before its forward pass
+        losses: list[Tensor] = []
+
+        def backward(stage: int, trained: list[Slab]) -> dict[Slab, Tensor]:
             gradients: dict[Slab, Tensor] = {}
-            for slab in trained:  # in case a step before this one raised an error
-                slab.clear_gradients()
-            for batch in batches:
+            for batch, weight in zip(batches, loss_weights, strict=True):
                 # Get the stage's autograd graph, and the gradient of its output.
+                output_grad: Tensor | None
                 if stage == self._last_stage:
                     inputs, output = self._run_with_graph(stage, self._input(stage, batch), batch)
                     losses.append(output.detach())
                     mark("forward")
-                    output_grad = torch.full_like(output, loss_scale / len(batches))
+                    output_grad = torch.full_like(output, weight)
                 else:
                     inputs, output = self._restore_graph(stage, stash[stage].pop(0), batch)
-                    last_layer = self._stages[stage].stop - 1
-                    output_grad = self._exchange.receive(stage + 1, last_layer, batch.hidden_shape)
+                    output_grad = self._exchange.receive()
 
-                if output.requires_grad:  # a frozen first stage has no graph
+                # A frozen first stage has no graph, and a later layer may detach its input.
+                if output.requires_grad and output_grad is not None:
                     output.backward(output_grad)
                 if stage > 0:
-                    input_grad = torch.zeros_like(inputs) if inputs.grad is None else inputs.grad
-                    self._exchange.send(input_grad, stage - 1)
+                    self._exchange.send(inputs.grad)
                 del inputs, output, output_grad  # before the flat gradients take their memory
 
                 # The first micro-batch makes the flat gradients, and the others add to them.
-                if not gradients:
-                    accumulate = len(batches) > 1
-                    gradients = {slab: slab.flatten_gradients(accumulate) for slab in trained}
+                for slab in trained:
+                    is_wide = sums_in_fp32(slab.weights.dtype, len(batches))
+                    collect = slab.add_gradients if is_wide else slab.flatten_gradients
+                    gradients[slab] = collect(gradients.get(slab))
                 mark("backward")
-
             for slab in trained:
-                slab.clear_gradients()
-            stage_done(stage, gradients)
-            del gradients
+                gradients[slab] = gradients[slab].to(slab.weights.dtype)
+            return gradients
+
+        try:
+            for visit, slabs, _ in self._stream_weights(self._training):
+                stage = visit.stage
+                if stage not in buffers:
+                    buffers[stage] = replay.buffer_state(self._buffers[stage])
+                if not visit.backward:
+                    stash[stage] = [self._forward(stage, batch) for batch in batches]
+                    mark("forward")
+                    continue
+
+                trained = [slab for slab in slabs if slab.group.trained]
+                for slab in trained:  # the model's owner may have run a pass of their own
+                    slab.clear_gradients()
+                # A recomputation meets the buffers that the forward pass met, and leaves no trace.
+                is_recomputed = not self._layout.plan.keeps(self._stages[stage], len(self._layers))
+                with replay.keeping(self._buffers[stage] if is_recomputed else []):
+                    if is_recomputed:
+                        replay.restore_buffers(buffers[stage])
+                    gradients = backward(stage, trained)
+                for slab in trained:
+                    slab.clear_gradients()
+                stage_done(stage, gradients)
+                del gradients
+        except BaseException:
+            for state in reversed(buffers.values()):
+                replay.restore_buffers(state)
+            raise
         return losses
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         """Returns the last layer's outputs, on the rank that has it."""
+        self._begin(range(len(self._stages)), batches)
         results = []
         for visit, _, _ in self._stream_weights(self._evaluation):
             for batch in batches:
@@ -121,12 +154,14 @@ class Passes:
                 if visit.stage == self._last_stage:
                     results.append(output)
                 else:
-                    self._exchange.send(output, visit.stage + 1)
+                    self._exchange.send(output)
         return results
+
+    def _begin(self, stages: Sequence[int], batches: Sequence[MicroBatch]) -> None:
+        self._exchange = Exchange(self._layout, self._rank, self._link.device, stages, batches)
 
     def _stream_weights(self, visits: list[VisitWeights]) -> Iterator[VisitWeights]:
         """Yields each visit with its weights on the device, and later ones' on their way."""
-        self._exchange.begin()
         link = self._link
         clock = link.now()
         for current in visits:
@@ -146,22 +181,21 @@ class Passes:
 
             name += " backward" if current.visit.backward else " forward"
             clock = link.end_span("compute", name, clock)
-            self._exchange.end_visit()
             for slab in current.needed:
                 if slab not in current.prefetch:
                     slab.release()
-        self._exchange.end_visit()  # waits for what the last visit has sent
+        self._exchange.finish()
 
     def _forward(self, stage: int, batch: MicroBatch) -> _Kept | _ToRecompute:
         """Sends the stage's output on, and returns what its backward pass will need."""
         plan, hidden = self._layout.plan, self._input(stage, batch)
         if plan.keeps(self._stages[stage], len(self._layers)):
             inputs, output = self._run_with_graph(stage, hidden, batch)
-            self._exchange.send(output.detach(), stage + 1)
+            self._exchange.send(output.detach())
             return _Kept(inputs, output)
         random_state = replay.random_state(self._link.device)
         with torch.no_grad():
-            self._exchange.send(self._run(stage, hidden, batch), stage + 1)
+            self._exchange.send(self._run(stage, hidden, batch))
         if plan.offloads_inputs and stage > 0:
             self._link.record.bytes["download"] += hidden.nbytes
             return _ToRecompute(hidden.to("cpu", non_blocking=True), random_state)
@@ -182,7 +216,9 @@ class Passes:
     def _input(self, stage: int, batch: MicroBatch) -> Tensor:
         if stage == 0:
             return batch.inputs
-        return self._exchange.receive(stage - 1, self._stages[stage].start - 1, batch.hidden_shape)
+        hidden = self._exchange.receive()
+        assert hidden is not None
+        return hidden
 
     def _run(self, stage: int, hidden: Tensor, batch: MicroBatch) -> Tensor:
         if self._copies_inputs:  # the input is a leaf, and is needed again to recompute

@@ -17,7 +17,7 @@ from shardbench.checkpointing.peers import Peers
 from shardbench.engines.mobius import background, mapping, schedule, search, step_time
 from shardbench.engines.mobius.profile import Profile
 from shardbench.engines.mobius.schedule import Layer, Plan, Problem
-from shardbench.engines.mobius.slabs import Group
+from shardbench.engines.mobius.slabs import Group, sums_in_fp32
 from shardbench.engines.mobius.updates import Optimizer
 from shardbench.internals import private_torch
 from shardbench.specs.engines.mobius import USABLE_SHARE, WORKSPACE_BYTES
@@ -166,6 +166,7 @@ def make(
         device_updates=bool(staging),
         # A CPU rank's host runs the passes too, so it has no idle time to fill.
         splits_updates=options.splits_updates and device.type == "cuda",
+        sums_in_fp32=sums_in_fp32(dtype, options.micro_batches),
     )
     plan = search.best_plan(problem, options.uniform, options.may_keep)
     if plan is None:
@@ -174,7 +175,8 @@ def make(
         raise RunError(
             "out_of_memory",
             f"even one layer at a time takes {_shortage(memory + missing, memory)}. "
-            "Try a smaller micro-batch",
+            "Try a smaller micro-batch"
+            + (", or 8 at most in a step" if problem.sums_in_fp32 else ""),
         )
 
     order = list(range(peers.count))

@@ -33,6 +33,11 @@ class Profile(NamedTuple):
     """The shape and type of each layer's output."""
     bandwidth: float
 
+    def covering(self, other: "Profile") -> "Profile":
+        """With the larger of the two profiles' figures for each layer."""
+        pairs = zip(self.layers, other.layers, strict=True)
+        return self._replace(layers=[Layer._make(map(max, own, theirs)) for own, theirs in pairs])
+
 
 class Profiler:
     def __init__(self, values: Values, dtype: torch.dtype, device: torch.device) -> None:

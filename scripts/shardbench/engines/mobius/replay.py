@@ -1,12 +1,17 @@
 """Repeats a pass as it was, or makes one that leaves no trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from shardbench.engines.mobius.chain import Buffer
+from shardbench.internals import private_torch
+
 RandomState = list[tuple[torch.Generator, Tensor]]
+BufferState = list[tuple[Buffer, Tensor, Tensor]]
+"""Each buffer's tensor, and a copy of its values."""
 
 
 def random_state(device: torch.device) -> RandomState:
@@ -27,6 +32,31 @@ def drawing_from(state: RandomState) -> Iterator[None]:
     finally:
         for generator, value in present:
             generator.set_state(value)
+
+
+def buffer_state(buffers: Iterable[Buffer]) -> BufferState:
+    """Copies all, since a norm's kernel updates its statistics without any sign of it."""
+    return [(buffer, buffer.tensor, buffer.tensor.detach().clone()) for buffer in buffers]
+
+
+def restore_buffers(state: BufferState) -> None:
+    for buffer, tensor, values in state:
+        # Through `data`, or autograd would refuse the graphs that have saved the buffer.
+        tensor.data.copy_(values)
+        # One that is replaced and never saved is a cache, such as that of rotary positions, and
+        # must stay in step with the length that its module has noted.
+        if private_torch.is_persistent(*buffer):
+            setattr(*buffer, tensor)
+
+
+@contextmanager
+def keeping(buffers: Iterable[Buffer]) -> Iterator[None]:
+    """Afterwards the buffers are as they were."""
+    state = buffer_state(buffers)
+    try:
+        yield
+    finally:
+        restore_buffers(state)
 
 
 @contextmanager

@@ -6,8 +6,9 @@ shares with other layers, and those of each of the optimizer's groups form slabs
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,12 @@ from shardbench.records.traces import WAIT_FOR_HOST_UPDATE
 Values = Callable[[nn.Parameter], Tensor]
 """Gives the starting value of a parameter, which may be on the meta device."""
 ALIGNMENT = 64  # elements; the fastest kernels need aligned operands
+_MOST_SUMMANDS_IN_16_BITS = 8
+
+
+def sums_in_fp32(dtype: torch.dtype, micro_batches: int) -> bool:
+    """Each addition in 16 bits rounds, so many micro-batches' gradients get a wider vector."""
+    return dtype.itemsize < 4 and micro_batches > _MOST_SUMMANDS_IN_16_BITS
 
 
 class Group(NamedTuple):
@@ -109,7 +116,10 @@ class Slab:
         if group.trained:
             optimizer.prepare(self.master, self.zeros_like)
             for parameter, offset in zip(group.parameters, self.offsets, strict=True):
-                optimizer.set_master(self.master, offset, values(parameter))
+                value = values(parameter)
+                optimizer.set_master(
+                    self.master, offset, value.to(dtype) if optimizer.is_compact else value
+                )
         else:
             for parameter, target in zip(group.parameters, self._idle_views, strict=True):
                 target.copy_(values(parameter).detach())
@@ -121,13 +131,18 @@ class Slab:
 
         self.host_gradients: dict[int, Tensor] = {}
         """Where the gradient is downloaded to, by stage. Tied weights may have several."""
-        self.pending_update: Future[list[Event]] | None = None
-        """The latest update, from `Background.submit`."""
-        self.pending_moments: Future[list[Event]] | None = None
+        self.has_gradient = [False] * len(group.parameters)
+        """For each parameter, whether a pass of this step has used it."""
+        self.steps = [0] * len(group.parameters)
+        """The updates that each parameter has had."""
+        self.pending_updates: list[Future[list[Event]]] = []
+        """The parts of the latest update, from `Background.submit`."""
+        self.pending_moments: list[Future[list[Event]]] = []
         """The rest of that update, if it left the moments for later."""
         self._allocated: Event = None  # from then on, an upload may write to the device's weights
         self._uploaded: Event = None
         self._bound = False
+        self._outside_flat: Sequence[int] = ()  # the parameters that the visit has not used yet
         self._padding = self._device_weights.new_zeros(ALIGNMENT)
         self.release()
 
@@ -154,16 +169,18 @@ class Slab:
         self.wait_for_moments()
 
     def wait_for_moments(self) -> None:
-        if self.pending_moments:
-            self.pending_moments.result()
+        for moments in self.pending_moments:
+            moments.result()
 
     def _wait_for_host_update(self) -> list[Event]:
         """Waits for the host's share of the update. Returns the events that end the device's."""
-        update = self.pending_update
-        if update and not update.done():
+        if not self._is_updated():
             with torch.profiler.record_function(WAIT_FOR_HOST_UPDATE):
-                return update.result()
-        return update.result() if update else []
+                futures.wait(self.pending_updates)
+        return [event for update in self.pending_updates for event in update.result()]
+
+    def _is_updated(self) -> bool:
+        return all(update.done() for update in self.pending_updates)
 
     @property
     def streamed_bytes(self) -> int:
@@ -179,7 +196,7 @@ class Slab:
         if not self._allocated:
             self._device_weights.untyped_storage().resize_(self.weights.nbytes)
             self._allocated = self._link.now()
-        if upload and (wait or self.pending_update is None or self.pending_update.done()):
+        if upload and (wait or self._is_updated()):
             after = [self._allocated, *self._wait_for_host_update()]
             self._uploaded = self._link.copy(
                 "upload", self.name, self._device_weights, self.weights, after
@@ -207,7 +224,8 @@ class Slab:
             return
         if self._uploaded:  # a prefetch may still be writing to this memory
             self._link.stream_waits(self._uploaded)
-        self._point_at(self._idle_views)
+        if self._bound:
+            self._point_at(self._idle_views)
         # The same storage shrinks and grows again, so the views that autograd has saved stay right.
         self._device_weights.untyped_storage().resize_(0)
         self._allocated, self._uploaded, self._bound = None, None, False
@@ -216,39 +234,73 @@ class Slab:
         for parameter, view in zip(self.group.parameters, views, strict=True):
             parameter.data = view
 
-    def flatten_gradients(self, accumulate: bool) -> Tensor:
-        """Moves the gradients into one vector. With `accumulate`, later passes add into it."""
-        pieces = []
-        for parameter in self.group.parameters:
-            grad = parameter.grad
-            if grad is None:  # the pass did not use it
-                pieces.append(torch.zeros_like(parameter).ravel())
-            else:
+    def flatten_gradients(self, flat: Tensor | None) -> Tensor:
+        """Moves the gradients into one vector, into which later passes add.
+
+        `flat` is that vector, after the first pass. A parameter that no pass has used has no
+        `grad`, as in plain PyTorch.
+        """
+        parameters = self.group.parameters
+        if flat is None:
+            self._outside_flat = range(len(parameters))
+            pieces = []
+            for parameter in parameters:
+                grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 pieces.append(grad.to_dense().ravel())
-            if padding := _padding_after(parameter):
-                pieces.append(self._padding[:padding])
-        flat = torch.cat(pieces)
-        self.clear_gradients()
-        if accumulate:
-            for parameter, view in zip(self.group.parameters, self.group.views(flat), strict=True):
-                parameter.grad = view
+                if padding := _padding_after(parameter):
+                    pieces.append(self._padding[:padding])
+            flat, is_filled = torch.cat(pieces), True
+        else:
+            is_filled = False
+        unused = []
+        for index in self._outside_flat:
+            parameter, offset = parameters[index], self.offsets[index]
+            if parameter.grad is None:
+                unused.append(index)
+                continue
+            view = flat[offset : offset + parameter.numel()].view(parameter.shape)
+            parameter.grad = view if is_filled else view.copy_(parameter.grad.to_dense())
+            self.has_gradient[index] = True
+        self._outside_flat = unused
         return flat
+
+    def add_gradients(self, total: Tensor | None) -> Tensor:
+        """Like `flatten_gradients`, but the vector is in fp32, so no pass can add into it."""
+        if total is None:
+            total = torch.zeros(len(self.master), device=self._link.device)
+        pairs = zip(self.group.parameters, self.group.views(total), strict=True)
+        for index, (parameter, view) in enumerate(pairs):
+            if parameter.grad is not None:
+                view.add_(parameter.grad.to_dense())
+                parameter.grad, self.has_gradient[index] = None, True
+        return total
+
+    def count_step(self) -> list[tuple[int, int, int]]:
+        """Counts an update for each parameter that has a gradient, as torch's optimizers do.
+
+        Returns where each run of those with the same count starts and stops, and that count.
+        """
+        numbers = []
+        for index, has_gradient in enumerate(self.has_gradient):
+            self.steps[index] += has_gradient
+            numbers.append(self.steps[index] if has_gradient else None)
+        bounds, runs, first = [*self.offsets, len(self.master)], [], 0
+        for number, members in groupby(numbers):
+            end = first + len(list(members))
+            if number is not None:
+                runs.append((bounds[first], bounds[end], number))
+            first = end
+        return runs
 
     def clear_gradients(self) -> None:
         for parameter in self.group.parameters:
             parameter.grad = None
 
-    def on_host(self) -> Tensor:
-        """The weights, once their update is done. Those of a resident slab are copied."""
-        self.wait_for_update()
-        if self.is_cast:
-            return self.master.to(self.weights.dtype).cpu()
-        return self.weights.cpu()
+    def view(self, index: int) -> Tensor:
+        """What that parameter is a view of between visits."""
+        return self._idle_views[index]
 
     def close(self) -> None:
-        """Leaves the parameters with their trained weights, and unpins the host's memory."""
-        if self.is_cast:  # to the host, since the device may be too small for all of them
-            self._idle_views = self.group.views(self.on_host())
-            self._point_at(self._idle_views)
+        """Unpins the host's memory."""
         while self._pinned:
             pinned.release(self._pinned.pop(), self._link.device)

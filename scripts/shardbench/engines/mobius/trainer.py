@@ -17,6 +17,7 @@ they stay on the device with their optimizer state. The last layers may keep the
 """
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -30,7 +31,7 @@ from shardbench.checkpointing import state
 from shardbench.checkpointing.peers import Peers
 from shardbench.engines.mobius import planning, replay, slabs, step_time
 from shardbench.engines.mobius.background import Background
-from shardbench.engines.mobius.chain import Chain, MicroBatch, move_buffers
+from shardbench.engines.mobius.chain import Buffer, Chain, MicroBatch, buffers_of, move_buffers
 from shardbench.engines.mobius.gradients import Gradients
 from shardbench.engines.mobius.link import Link
 from shardbench.engines.mobius.passes import Passes
@@ -75,6 +76,10 @@ class Trainer:
         # They stay on the device through the planning, which so leaves room for their masks.
         micro_batches = [chain.prepare(batch) for batch in example]
         largest = max(micro_batches, key=lambda batch: batch.size)
+        # One with images, say, may have fewer tokens and yet need more before the blocks.
+        fullest = max(
+            [largest, *micro_batches], key=lambda batch: sum(map(math.prod, _shapes(batch)))
+        )
         self._example_shapes = _shapes(largest)
         if len(layers) < self.peers.count:
             raise RunError(
@@ -88,8 +93,16 @@ class Trainer:
             if rates is None:
                 return None
             # Only rank 0 profiles the layers, so it must not use up training's random numbers.
-            with replay.drawing_from(replay.random_state(device)):
-                return profiler.profile(layers, groups, largest, optimizer, rates, variant)
+            with (
+                replay.drawing_from(replay.random_state(device)),
+                replay.keeping(buffers_of(chain.model)),
+                torch.enable_grad(),
+            ):
+                profile = profiler.profile(layers, groups, largest, optimizer, rates, variant)
+                if fullest is not largest:
+                    other = profiler.profile(layers, groups, fullest, optimizer, rates, variant)
+                    profile = profile.covering(other)
+            return profile
 
         options = planning.Options(
             micro_batches=len(example),
@@ -104,42 +117,77 @@ class Trainer:
         self.layout = layout = planning.make(groups, dtype, device, self.peers, options, measure)
 
         own_stages = set()
-        self.own_layers: list[nn.Module] = []
+        self.own_buffers: list[Buffer] = []
+        """Those that this rank's layers may update."""
         for stage, numbers in enumerate(layout.stages):
             if layout.rank_of(stage) == self.peers.rank:
                 own_stages.add(stage)
-                self.own_layers += [layers[number] for number in numbers]
+                for number in numbers:
+                    move_buffers(layers[number], device)
+                    self.own_buffers += chain.buffers(number)
         self.slabs = self._allocate(own_stages, values, value_taken, dtype)
-        for layer in self.own_layers:
-            move_buffers(layer, device)
+        if self.peers.count > 1:  # NCCL needs all ranks in a communicator's first call
+            dist.all_reduce(torch.zeros((), device=device))
 
-        self._passes = Passes(layers, layout, self.slabs, self.link, self.peers.rank)
+        self.failure: str | None = None
+        """Why the weights are no longer those of any step, after an error in one."""
+        self._passes = Passes(chain, layout, self.slabs, self.link, self.peers.rank)
         self._background = Background(self.link, optimizer, dtype, layout.share, layout.staging)
         self.gradients = Gradients(
             layout, self.peers, optimizer, self.link, self._background, self.scale, clip
         )
 
-    def step(self, batches: Sequence[Any], lr: float, mark: Mark) -> Update:
-        """One optimizer step. The host's updates may still be running when it returns."""
+    def step(
+        self, batches: Sequence[Any], lr: float, mark: Mark, weights: Sequence[float] | None = None
+    ) -> Update:
+        """One optimizer step. The host's updates may still be running when it returns.
+
+        The loss is the sum of the micro-batches' losses times their `weights`, or else their mean.
+        """
+        self.require_whole_step()
         batches = self._prepare(batches)
         loss_scale = self.scale.value
+        if weights is None:
+            scaled = [loss_scale / len(batches)] * len(batches)
+        else:
+            scaled = [loss_scale * weight for weight in weights]
         self.link.begin_record(remember=True)
         self.gradients.begin_step(lr)
+        for slab in self.slabs:
+            slab.has_gradient = [False] * len(slab.has_gradient)
 
-        # Autograd's own thread would have to be woken, and waited for, in every visit.
-        with torch.autograd.set_multithreading_enabled(False):
-            losses = self._passes.train(batches, loss_scale, self.gradients.stage_done, mark)
-        applied = self.gradients.end_step()
+        try:
+            # Autograd's own thread would have to be woken, and waited for, in every visit.
+            with torch.autograd.set_multithreading_enabled(False), torch.enable_grad():
+                losses = self._passes.train(batches, scaled, self.gradients.stage_done, mark)
+            applied = self.gradients.end_step()
+        except BaseException as error:
+            # Another rank may have gone on, and updated its own layers.
+            if self.gradients.updates_started or self.peers.count > 1:
+                self.failure = f"a step raised {error!r} after its updates could begin"
+            for slab in self.slabs:
+                slab.clear_gradients()
+            if self.peers.count == 1:  # otherwise the device may be waiting for another rank
+                self.synchronize()
+            raise
 
-        # Only the rank with the last layer has losses. The sum gives their mean to all.
-        if losses:
+        # Only the rank with the last layer has losses. The sum gives the step's to all.
+        loss = torch.zeros((), device=self.link.device)
+        if losses and weights is None:
             loss = torch.stack(losses).float().mean()
-        else:
-            loss = torch.zeros((), device=self.link.device)
+        elif losses and weights:
+            for own, weight in zip(losses, weights, strict=True):
+                if weight:  # otherwise it may be a mean over no tokens
+                    loss += weight * own.float().mean()
         if self.peers.count > 1:
             dist.all_reduce(loss)
         mark("optimizer")
         return Update(loss=loss, lr=lr, skipped=not applied, loss_scale=loss_scale)
+
+    def require_whole_step(self) -> None:
+        if self.failure:
+            remedy = "Load a checkpoint" if self.peers.count == 1 else "Start all ranks again"
+            raise RuntimeError(f"the weights may be partly changed: {self.failure}. {remedy}")
 
     def evaluate(self, batches: Sequence[Any]) -> list[Tensor]:
         """Returns the last layer's output for each micro-batch, on every rank."""
@@ -154,9 +202,28 @@ class Trainer:
     def tensors_outside_layers(self) -> dict[str, Tensor]:
         """The model's weights that no layer uses, such as a vision tower's, and its own buffers."""
         model, layers = self.chain.model, nn.ModuleList(self.chain.layers)
-        inside = {*layers.parameters(), *layers.buffers()}
+        inside: set[Tensor] = set(layers.parameters())
+        for number in range(len(layers)):
+            inside.update(buffer.tensor for buffer in self.chain.buffers(number))
         tensors = dict(model.named_parameters()) | state.persistent_buffers(model)
         return {name: tensor for name, tensor in tensors.items() if tensor not in inside}
+
+    def own_persistent_buffers(self) -> dict[str, Tensor]:
+        """Only the rank that runs a layer updates its buffers."""
+        own = {buffer.tensor for buffer in self.own_buffers}
+        buffers = state.persistent_buffers(self.chain.model)
+        return {name: buffer for name, buffer in buffers.items() if buffer in own}
+
+    @torch.no_grad()
+    def share_buffers(self) -> None:
+        """Every rank calls this, and gets the values of the others' buffers."""
+        if self.peers.count == 1:
+            return
+        buffers = state.persistent_buffers(self.chain.model)
+        own = {name: buffer.cpu() for name, buffer in self.own_persistent_buffers().items()}
+        for of_rank in self.peers.gather(own):
+            for name, value in of_rank.items():
+                buffers[name].copy_(value)
 
     def synchronize(self) -> None:
         """Waits for all updates, and drops the prefetched weights, which a load would outdate."""

@@ -114,7 +114,6 @@ class Optimizer:
         for name, dtype in self.kinds(master.dtype).items():
             if name not in state:
                 state[name] = zeros_like(master, dtype=dtype)
-        state["step"] = int(state.get("step", 0))
         return state
 
     def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> Operands:
@@ -129,10 +128,22 @@ class Optimizer:
     def set_master(self, master: Tensor, start: int, values: Tensor) -> None:
         """Writes `values` into a prepared master, from `start` on."""
         place = slice(start, start + values.numel())
-        if master.dtype == torch.bfloat16 and not self.is_compact:
-            residual.store(values.reshape(-1), master[place], self.state[master]["residual"][place])
+        if master.dtype == torch.bfloat16:
+            self._store(values.reshape(-1), master[place], self.state[master]["residual"][place])
         else:
             master[place].copy_(values.reshape(-1))
+
+    def _store(self, values: Tensor, weights: Tensor, residuals: Tensor) -> None:
+        residual.store(values, weights, residuals)
+
+    def get_master(self, master: Tensor, start: int, stop: int) -> Tensor:
+        """A copy of that part of a master, in fp32 and on the host."""
+        if master.dtype == torch.float32:
+            return master[start:stop].to("cpu", copy=True)
+        return self._joined(master[start:stop], self.state[master]["residual"][start:stop])
+
+    def _joined(self, weights: Tensor, residuals: Tensor) -> Tensor:
+        return residual.on_host(weights, residuals)
 
     @contextmanager
     def expanded(self, unit: Unit, take_back: bool) -> Iterator[Unit]:
@@ -140,14 +151,11 @@ class Optimizer:
         if unit.master.dtype == torch.float32 and not self.is_compact:
             yield unit
             return
-        state = self.state[unit.master]
         master, *moments = full = self._decoded(unit.master)
         usual = Optimizer(self.name, self.betas, self.eps, self.weight_decay)
         usual.state[master] = dict(zip(self.moment_names, moments, strict=True))
-        usual.state[master]["step"] = state["step"]
         yield unit._replace(master=master, optimizer=usual)
         if take_back:
-            state["step"] = int(usual.state[master]["step"])
             self._take_back(unit.master, full)
 
     def _decoded(self, master: Tensor) -> list[Tensor]:
@@ -159,12 +167,10 @@ class Optimizer:
     def _take_back(self, master: Tensor, full: list[Tensor]) -> None:
         self.set_master(master, 0, full[0])  # the moments are the state's own
 
-    def next_step(self, master: Tensor, gradient: Tensor, weights: Tensor) -> tuple[Operands, int]:
-        """Counts a step. Returns its number, and the operands, which `apply` may take in parts."""
-        state = self.prepare(master, torch.zeros_like)
-        state["step"] += 1
-        moments = [state[name] for name in self.kinds(master.dtype)]
-        return Operands(gradient, weights, [master, *moments]), state["step"]
+    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> Operands:
+        """Those of a prepared master. `apply` may take them in parts."""
+        moments = [self.state[master][name] for name in self.kinds(master.dtype)]
+        return Operands(gradient, weights, [master, *moments])
 
     def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
         """Our C++ AdamW for the host. None for SGD and fp16, or if it cannot be built."""

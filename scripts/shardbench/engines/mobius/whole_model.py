@@ -1,8 +1,9 @@
-"""A person's transformers or PEFT model under Mobius: its batches and its save."""
+"""A person's transformers or PEFT model under Mobius: its batches, its loss and its save."""
 
+import inspect
 import warnings
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
-from shardbench.checkpointing import state
-from shardbench.checkpointing.peers import Peers
-from shardbench.engines.mobius.splitting import Call, SplitError
-from shardbench.engines.mobius.trainer import Trainer
+from shardbench.engines.mobius.splitting import Call, SplitError, SplitModel
+from shardbench.system import model_folder
 from shardbench.tuning import causal_lm, notes
 
 _IGNORED = -100
-_TEXT_KEYS = {"input_ids", "attention_mask", "position_ids", "labels"}
+_COUNT = "num_items_in_batch"
 
 
 def adapt(model: nn.Module, dtype: torch.dtype) -> None:
-    """Turns off what Mobius does by itself, and lets the loss do without fp32 logits."""
+    """Lets the loss do without fp32 logits."""
     for inner in causal_lm.pretrained_models(model):
         if getattr(inner.config.get_text_config(), "output_router_logits", False):
             cause = "its routers' auxiliary loss needs all blocks at once"
             advice = "Set model.config.output_router_logits = False"
             raise SplitError(type(inner).__name__, f"{cause}. {advice}")
-    for module in model.modules():  # the method that does this has changed its name
-        if getattr(module, "gradient_checkpointing", False):
-            module.gradient_checkpointing = False  # type: ignore[assignment]
     own_dtype = causal_lm.pretrained_models(model)[0].dtype
     if own_dtype.itemsize < dtype.itemsize:
         warnings.warn(
@@ -41,11 +37,74 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
         causal_lm.use_lean_loss(model, compiled=False, notes=notes.attach(model))
 
 
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Mobius recomputes by itself. transformers' method for this has changed its name."""
+    modules: list[Any] = [m for m in model.modules() if vars(m).get("gradient_checkpointing")]
+    for module in modules:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.gradient_checkpointing = True
+
+
+class Objective:
+    """A step's loss as transformers' Trainer has it: the mean over all its labelled tokens.
+
+    As there, the model is told their number, and a model that does not take it gets the mean of its
+    micro-batches' losses.
+    """
+
+    def __init__(self, split: SplitModel, example: Call) -> None:
+        from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+        model: Any = split.model
+        inner = causal_lm.pretrained_models(model)[0]
+        loss = LOSS_MAPPING.get(inner.loss_type, ForCausalLMLoss if inner.can_generate() else None)
+        self._shifts = loss is ForCausalLMLoss and not inner.config.is_encoder_decoder
+        if hasattr(model, "get_base_model"):  # PEFT's wrappers take any argument
+            model = model.get_base_model()
+        parameters = inspect.signature(model.forward).parameters.values()
+        takes_any = any(own.kind == own.VAR_KEYWORD for own in parameters)
+        is_offered = getattr(model, "accepts_loss_kwargs", takes_any) or _COUNT in example.kwargs
+        self._is_by_token = is_offered and _divides_by_count(split, example)
+
+    def of_step(self, calls: Sequence[Call]) -> tuple[list[Call], list[float]]:
+        """The calls to make, and the weight of each one's loss."""
+        counts = [self._count(call.kwargs) for call in calls]
+        if self._is_by_token:
+            total = torch.stack(counts).sum().clamp(min=1)
+            return [Call((), call.kwargs | {_COUNT: total}) for call in calls], [1.0] * len(calls)
+        plain = [Call((), {k: v for k, v in c.kwargs.items() if k != _COUNT}) for c in calls]
+        return plain, [bool(count) / len(calls) for count in counts]
+
+    def _count(self, arguments: Mapping[str, Any]) -> Tensor:
+        labels: Tensor | None = arguments.get("shift_labels")
+        if labels is None:
+            labels = arguments["labels"][..., 1:] if self._shifts else arguments["labels"]
+        return (labels != _IGNORED).sum()
+
+
+def _divides_by_count(split: SplitModel, example: Call) -> bool:
+    """Many models take any argument, and ignore this one. Their losses must not be summed."""
+    arguments = dict(example.kwargs)
+    for name in ("labels", "shift_labels"):
+        if arguments.get(name) is not None:  # all may be masked
+            arguments[name] = arguments[name].where(arguments[name] != _IGNORED, 0)
+    losses = []
+    for count in (1, 2):
+        arguments[_COUNT] = torch.tensor(count, device=arguments["labels"].device)
+        losses.append(split.shell.without_blocks(Call((), arguments), {}))
+    return not torch.equal(*losses)
+
+
 def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
     """`batch` is what a collator gives: the model's arguments by name."""
     if not isinstance(batch, Mapping):
         batch = _from_pair(batch)
-    arguments = {"use_cache": False}
+    arguments = {}
     for name, value in batch.items():
         if isinstance(value, Tensor):
             value = value.to(device, dtype if value.is_floating_point() else None)  # noqa: PLW2901
@@ -54,7 +113,7 @@ def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
         raise ValueError(
             "an auxiliary loss needs all blocks at once: leave out output_router_logits"
         )
-    return Call((), arguments)
+    return Call((), arguments | {"use_cache": False})
 
 
 def _from_pair(batch: Any) -> dict[str, Tensor]:
@@ -74,84 +133,16 @@ def require_labels(call: Call) -> None:
         raise ValueError("a micro-batch has no labels, so the model gives no loss")
 
 
-def require_same_on_all(batches: Sequence[Any], peers: Peers) -> None:
-    """Ranks form a pipeline, so otherwise one rank's tokens would meet another's labels."""
-    if peers.count == 1:
-        return
-    digests = []
-    for batch in batches:
-        labels = batch.get("labels") if isinstance(batch, Mapping) else batch[1]
-        digests.append(labels is not None and zlib.crc32(labels.cpu().numpy().tobytes()))
-    if any(theirs != digests for theirs in peers.gather(digests)):
-        raise ValueError(
-            "the ranks got different batches. Each runs its own layers on all samples, so give "
-            "all the same ones, without a DistributedSampler"
-        )
-
-
-def require_known_arguments(call: Call, example: Call, trainer: Trainer) -> None:
-    """Another argument, such as an image, could call on weights that are in no layer."""
-    new = call.kwargs.keys() - example.kwargs.keys() - _TEXT_KEYS
-    if not new:
-        return
-    for name, tensor in trainer.tensors_outside_layers().items():
-        if isinstance(tensor, nn.Parameter):
-            raise ValueError(
-                f"the first example has no {min(new)}, and so did not use weights such as {name}. "
-                "Give it the arguments that later batches have"
-            )
-
-
-def save_pretrained(trainer: Trainer, folder: Path, dtype: torch.dtype) -> None:
-    """Every rank calls this. Rank 0 collects the weights, and its model saves itself."""
-    trainer.synchronize()
-    weights = _trained_weights(trainer, dtype)
-    _collect_buffers(trainer)
-
-    def save() -> None:
-        model: Any = trainer.chain.model
-        if folder.exists() and not folder.is_dir():  # transformers would only log that
-            raise NotADirectoryError(f"{folder} is a file, and save_pretrained needs a folder")
-        in_training = {parameter: parameter.data for parameter in weights}
-        try:
-            for parameter, value in weights.items():
-                # With a storage of its own, or transformers would take the slab's views for tied
-                # weights, and copy them all.
-                parameter.data = from_dlpack(value)
-            model.save_pretrained(folder)
-        finally:
-            for parameter, value in in_training.items():
-                parameter.data = value
-
-    trainer.peers.run_on_first(save)
-
-
-def _trained_weights(trainer: Trainer, dtype: torch.dtype) -> dict[nn.Parameter, Tensor]:
-    """On rank 0. The frozen ones are still those that its copy of the model has."""
-    peers = trainer.peers
-    weights: dict[nn.Parameter, Tensor] = {}
-    own = {id(slab.group): slab for slab in trainer.slabs}
-    for group in trainer.groups:
-        holder = trainer.layout.ranks_of(group)[0]
-        if not group.trained or peers.rank not in (0, holder):
-            continue
-        if peers.rank == holder:
-            flat = own[id(group)].on_host()
-        else:
-            flat = torch.empty(group.offsets[-1], dtype=dtype)
-        if holder != 0:
-            peers.send_to_first(flat, holder)
-        if peers.rank == 0:
-            weights.update(zip(group.parameters, group.views(flat), strict=True))
-    return weights
-
-
-@torch.no_grad()
-def _collect_buffers(trainer: Trainer) -> None:
-    """Only the rank that runs a layer updates its buffers."""
-    own = set(nn.ModuleList(trainer.own_layers).buffers())
-    buffers = state.persistent_buffers(trainer.chain.model)
-    changed = {name: buffer.cpu() for name, buffer in buffers.items() if buffer in own}
-    for of_rank in trainer.peers.gather(changed):
-        for name, value in of_rank.items():
-            buffers[name].copy_(value)
+def save_pretrained(model: Any, weights: Mapping[Tensor, Tensor], folder: Path) -> None:
+    """The model saves itself, with these values in its parameters."""
+    in_training = {parameter: parameter.data for parameter in model.parameters()}
+    try:
+        for parameter, value in in_training.items():
+            # With a storage of its own, or transformers would take the slab's views for tied
+            # weights, and copy them all.
+            parameter.data = from_dlpack(weights.get(parameter, value))
+        with model_folder.replacing(folder) as staged:
+            model.save_pretrained(staged)
+    finally:
+        for parameter, value in in_training.items():
+            parameter.data = value

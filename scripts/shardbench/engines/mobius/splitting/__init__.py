@@ -4,7 +4,7 @@ The layers are the model's blocks, and its own forward pass before and after the
 these parts, and `trial` finds out whether together they compute what the model does.
 """
 
-from shardbench.engines.mobius.splitting.layers import Call, SplitError
+from shardbench.engines.mobius.splitting.layers import Call, SplitError, SplitModel
 from shardbench.engines.mobius.splitting.trial import split
 
-__all__ = ["Call", "SplitError", "split"]
+__all__ = ["Call", "SplitError", "SplitModel", "split"]

@@ -3,21 +3,30 @@
 The code around the blocks is never rewritten. To run it, we call the whole model with a stub in
 place of each block. Such a pass also shows what else the model gives its blocks: masks, windows,
 rotary positions. Those do not depend on weights, so zeros can stand in for the weights.
+
+A weight that no example has reached is in no layer. Its stand-in notices if a later pass uses it.
 """
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardbench.engines.mobius import replay
-from shardbench.engines.mobius.chain import MicroBatch
+from shardbench.engines.mobius import replay, watched
+from shardbench.engines.mobius.chain import Buffer, MicroBatch, buffers_of
+from shardbench.internals.private_torch import tree_map_only
 from shardbench.system.errors import RunError
+from shardbench.tuning import causal_lm
+
+_TEXT_KEYS = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels"}
+_TEXT_KEYS |= {"num_items_in_batch"}
+NOT_CHAINED = "its input is not the output of the block before it"
+HAS_CACHE = "it is given a key-value cache. Leave use_cache off"
 
 
 class SplitError(RunError):
@@ -35,6 +44,15 @@ class Call(NamedTuple):
     def values(self) -> list[Any]:
         return [*self.args, *self.kwargs.values()]
 
+    @property
+    def kind(self) -> frozenset[str]:
+        """The arguments that may call on further parts of a model, such as its vision tower."""
+        given = set()
+        for name, value in self.kwargs.items():
+            if value is not None and not (isinstance(value, Tensor) and not value.numel()):
+                given.add(name)
+        return frozenset(given - _TEXT_KEYS)
+
     def with_first(self, value: Tensor | None) -> "Call":
         if self.args:
             return Call((value, *self.args[1:]), self.kwargs)
@@ -47,6 +65,27 @@ Stub = Callable[[int, Call], Any]
 
 class _AfterTheBlocksError(Exception):
     """Ends a pass of which the rest is not needed."""
+
+
+class _OnDemand(Tensor):
+    """A blank that gives way to the result of `fetch` when an operation needs its values."""
+
+    fetch: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if watched.name_of(function) in watched.DESCRIPTION:
+            return super().__torch_function__(function, types, args, kwargs)
+        args, kwargs = tree_map_only(cls, lambda blank: blank.fetch(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def on_demand(blank: Tensor, fetch: Callable[[], Tensor]) -> Tensor:
+    stand_in = blank.as_subclass(_OnDemand)
+    stand_in.fetch = fetch
+    return stand_in
 
 
 @contextlib.contextmanager
@@ -78,6 +117,12 @@ class Shell:
     """How many values follow the hidden states in each block's tuple. None if it has no tuple."""
     blanks: dict[str, Tensor]
     """For each weight outside the blocks, zeros that take no memory."""
+    buffers: list[Buffer]
+    """Those outside the blocks."""
+    unreached: dict[str, nn.Parameter] = field(default_factory=dict)
+    """The weights outside the blocks that no example has used."""
+    kinds: list[frozenset[str]] = field(default_factory=list)
+    """Of the examples."""
 
     @property
     def name(self) -> str:
@@ -95,11 +140,36 @@ class Shell:
             return stub(number, block_call)
 
         with _stubbed(self.blocks, in_order):
-            tensors = self.blanks | dict(weights)
+            tensors = dict(self.blanks)
+            for name in self.unreached:
+                tensors[name] = on_demand(tensors[name], partial(self._fetch, name, call))
+            tensors |= weights
             output = torch.func.functional_call(self.model, tensors, *call, tie_weights=False)
         if next_number < len(self.blocks):
             raise SplitError(self.names[next_number], "the forward pass skips it")
         return output
+
+    def _fetch(self, name: str, call: Call) -> Tensor:
+        """A frozen weight can serve from where it is, as a head's original does while its adapter
+        is disabled. But no trial has shown that the split holds for other arguments."""
+        parameter, blank = self.unreached[name], self.blanks[name]
+        new = min((call.kind - kind for kind in self.kinds), key=len)
+        if new or parameter.requires_grad:
+            cause = f"no example has used weights such as {name}"
+            if new:
+                lacked = " or ".join(sorted(new))
+                cause = f"the first example has no {lacked}, nor has any other, and so {cause}"
+            advice = "Make a new engine, whose example has a micro-batch like this one"
+            raise RunError("unsupported", f"{cause}. {advice}")
+        return parameter.detach().to(blank.device, blank.dtype)
+
+    def without_blocks(self, call: Call, weights: Mapping[str, Tensor]) -> Tensor:
+        """The model's result if no block changed the hidden states. It leaves no trace."""
+        device = next(iter(self.blanks.values()), torch.empty(0)).device
+        with torch.no_grad(), replay.drawing_from(replay.random_state(device)):
+            with replay.keeping(self.buffers):
+                output = self.run(call, weights, lambda n, own: self.as_output(n, own.values[0]))
+            return result_of(output)
 
     def as_output(self, number: int, hidden: Tensor) -> Any:
         extra = self.extra_outputs[number]
@@ -107,9 +177,14 @@ class Shell:
 
     def block_calls(self, call: Call, weights: Mapping[str, Tensor]) -> list[Call]:
         """What each block would be called with, if none changed the hidden states."""
-        calls = []
+        calls: list[Call] = []
 
         def record(number: int, block_call: Call) -> Any:
+            # The trial has seen neither this micro-batch nor a hook that came later.
+            if calls and block_call.values[0] is not calls[0].values[0]:
+                raise SplitError(self.names[number], NOT_CHAINED)
+            if causal_lm.holds_cache(block_call.values):
+                raise SplitError(self.names[number], HAS_CACHE)
             calls.append(block_call)
             if len(calls) == len(self.blocks):
                 raise _AfterTheBlocksError
@@ -123,9 +198,12 @@ class Shell:
 class _End(nn.Module):
     """Its only parameters are those that its part of the model's code uses."""
 
-    def __init__(self, shell: Shell, weights: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self, shell: Shell, weights: Mapping[str, nn.Parameter], updated: Sequence[Buffer]
+    ) -> None:
+        """`updated` are the buffers that its part changes."""
         super().__init__()
-        self._shell, self._names = shell, list(weights)
+        self._shell, self._names, self.updated = shell, list(weights), list(updated)
         self.weights = nn.ParameterList(weights.values())
 
     def named_weights(self) -> dict[str, Tensor]:
@@ -148,8 +226,14 @@ class Exit(_End):
 
     def forward(self, hidden: Tensor, call: Call) -> Tensor:
         shell = self._shell
-        output = shell.run(call, self.named_weights(), lambda n, _: shell.as_output(n, hidden))
-        return result_of(output)
+        buffers = replay.buffer_state(shell.buffers)
+
+        def stub(number: int, _call: Call) -> Any:
+            if number == 0:  # the code before the blocks has just run again, on blanks
+                replay.restore_buffers(buffers)
+            return shell.as_output(number, hidden)
+
+        return result_of(shell.run(call, self.named_weights(), stub))
 
 
 def result_of(output: Any) -> Tensor:
@@ -181,13 +265,18 @@ class SplitModel:
     """A `Chain` whose batches are calls of the model."""
 
     def __init__(self, shell: Shell, entry: Entry, end: Exit, device: torch.device) -> None:
-        self.model, self._shell, self._device = shell.model, shell, device
+        self.model, self.shell, self._device = shell.model, shell, device
         self.layers: list[nn.Module] = [entry, *map(Block, shell.blocks), end]
+
+    def buffers(self, layer: int) -> list[Buffer]:
+        own = self.layers[layer]
+        return own.updated if isinstance(own, _End) else buffers_of(own)
 
     @torch.no_grad()
     def prepare(self, batch: Call) -> MicroBatch:
-        with replay.drawing_from(replay.random_state(self._device)):
-            calls = self._shell.block_calls(batch, {})
+        random_state = replay.random_state(self._device)
+        with replay.drawing_from(random_state), replay.keeping(self.shell.buffers):
+            calls = self.shell.block_calls(batch, {})
         for_blocks = [(call.with_first(None),) for call in calls]
         nothing = torch.empty(0, device=self._device)
         return MicroBatch(nothing, [(batch,), *for_blocks, (batch,)], calls[0].values[0].shape)

@@ -6,31 +6,38 @@ Autograd shows what depends on what, and then each layer must give the values th
 had at that point.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardbench.engines.mobius import chain, replay
 from shardbench.engines.mobius.splitting.layers import (
+    HAS_CACHE,
+    NOT_CHAINED,
     Call,
     Entry,
     Exit,
     Shell,
     SplitError,
     SplitModel,
+    on_demand,
     result_of,
 )
 from shardbench.internals.private_torch import tree_leaves, writes_to
 from shardbench.tuning import causal_lm, structure
 
 
-def split(model: nn.Module, example: Call, dtype: torch.dtype, device: torch.device) -> SplitModel:
+def split(
+    model: nn.Module, examples: Call | Sequence[Call], dtype: torch.dtype, device: torch.device
+) -> SplitModel:
     """Raises `SplitError` unless only hidden states pass from block to block.
 
-    The model's weights are not read, so they may be on the meta device.
+    The layers get the weights that any example uses. These are not read, so they may be on the
+    meta device.
     """
     blocks = structure.find_blocks(model)
     if not blocks:
@@ -43,21 +50,59 @@ def split(model: nn.Module, example: Call, dtype: torch.dtype, device: torch.dev
     for name, parameter in parameters.items():
         if not name.startswith(in_blocks):
             blanks[name] = torch.zeros((), dtype=dtype, device=device).expand(parameter.shape)
-    shell = Shell(model, blocks, names, [], blanks)
-
     chain.move_buffers(model, device)
+    inside = set(chain.buffers_of(nn.ModuleList(blocks)))
+    buffers = [buffer for buffer in chain.buffers_of(model) if buffer not in inside]
+    shell = Shell(model, blocks, names, [], blanks, buffers)
+
+    def joined(shell: Shell, uses: _Uses) -> SplitModel:
+        before = {name: parameters[name] for name in blanks if name in uses.before}
+        after = {name: parameters[name] for name in blanks if name in uses.after}
+        entry = Entry(shell, before, [own for own in buffers if own in uses.before])
+        end = Exit(shell, after, [own for own in buffers if own in uses.after])
+        return SplitModel(shell, entry, end, device)
+
+    uses, kinds, unreached = _Uses(set(), set()), [], set(blanks)
     with (
         replay.in_mode(model, training=True),
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
     ):
-        trial = _Trial(shell, example, dtype, device)
-        shell = replace(shell, extra_outputs=trial.extra_outputs)
-        entry = Entry(shell, {name: parameters[name] for name in trial.used_before})
-        end = Exit(shell, {name: parameters[name] for name in trial.used_after})
-        whole = SplitModel(shell, entry, end, device)
-        trial.compare(whole)
-    return whole
+        for example in [examples] if isinstance(examples, Call) else examples:
+            if example.kind in kinds and not _touched(shell, example, unreached):
+                continue
+            trial = _Trial(shell, example, dtype, device)
+            shell = replace(shell, extra_outputs=trial.extra_outputs)
+            trial.compare(joined(shell, trial.uses))
+            uses = _Uses(uses.before | trial.uses.before, uses.after | trial.uses.after)
+            del trial  # with its weights on the device
+            kinds.append(example.kind)
+            unreached -= uses.before | uses.after
+            # The result does not depend on these, as on the pooler of a masked language model.
+            unreached -= _touched(shell, example, unreached)
+    shell = replace(shell, unreached={name: parameters[name] for name in unreached}, kinds=kinds)
+    return joined(shell, uses)
+
+
+class _Uses(NamedTuple):
+    """The names of the weights that the code around the blocks uses, and the buffers it changes."""
+
+    before: set[str | chain.Buffer]
+    after: set[str | chain.Buffer]
+
+
+def _touched(shell: Shell, example: Call, names: set[str]) -> set[str]:
+    """Those of the weights outside the blocks that the model's code computes with."""
+    touched = set()
+
+    def note(name: str) -> Tensor:
+        touched.add(name)
+        return shell.blanks[name]
+
+    if names:
+        weights = {name: on_demand(shell.blanks[name], partial(note, name)) for name in names}
+        shell.without_blocks(example, weights)
+    return touched
 
 
 class _Trial:
@@ -74,22 +119,29 @@ class _Trial:
         self._output: Tensor | None = None  # of the block that ran last
         self._block_outputs: dict[Tensor, str] = {}  # autograd's leaves, and where each is from
         self.extra_outputs: list[int | None] = []
-        self.used_before: list[str] = []
+        self.uses = _Uses(set(), set())
+        self._buffers = replay.buffer_state(shell.buffers)
 
         weights = self._stand_ins(shell.model)
         self._weights = {leaf.requires_grad_(): name for name, leaf in weights.items()}
         buffers: dict[str, Tensor] = {}  # copies, so that a norm's statistics stay as they are
         for block, name in zip(shell.blocks, shell.names, strict=True):
             buffers |= {path: buffer.clone() for path, buffer in block.named_buffers(name)}
-        with replay.drawing_from(self._random_state):
+        with replay.drawing_from(self._random_state), replay.keeping(shell.buffers):
             result = result_of(shell.run(example, weights | buffers, self._run_block))
+            self.uses.after.update(self._changed_buffers())
 
         last = f"the output of {shell.names[-1]}"
         for leaf in _leaves([result]):
             if self._block_outputs.get(leaf, last) != last:
                 raise SplitError(shell.name, f"its result also uses {self._block_outputs[leaf]}")
-        self.used_after = self._weights_outside_blocks(result)
+        self.uses.after.update(self._weights_outside_blocks(result))
         self._result = result.detach()
+
+    def _changed_buffers(self) -> list[chain.Buffer]:
+        """Of those outside the blocks, since the last call."""
+        state, self._buffers = self._buffers, replay.buffer_state(self._shell.buffers)
+        return [buffer for buffer, _, values in state if not torch.equal(buffer.tensor, values)]
 
     def _stand_ins(self, module: nn.Module) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -120,11 +172,11 @@ class _Trial:
         if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
             raise SplitError(name, "its first argument is not the hidden states")
         if number == 0:
-            self.used_before = self._weights_outside_blocks(hidden)
+            self.uses.before.update(self._weights_outside_blocks(hidden), self._changed_buffers())
         elif hidden is not self._output or writes_to(hidden):
-            raise SplitError(name, "its input is not the output of the block before it")
+            raise SplitError(name, NOT_CHAINED)
         if causal_lm.holds_cache(others):
-            raise SplitError(name, "it is given a key-value cache. Leave use_cache off")
+            raise SplitError(name, HAS_CACHE)
         tensors = [value for value in tree_leaves(others) if isinstance(value, Tensor)]
         for leaf in (*tensors, *_leaves(tensors)):
             if source := self._weights.get(leaf) or self._block_outputs.get(leaf):
@@ -167,7 +219,7 @@ class _Trial:
             buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
             arguments = (values[number].to(self._device, copy=True), *batch.arguments[number])
             try:
-                with replay.drawing_from(self._random_state):
+                with replay.drawing_from(self._random_state), replay.keeping(shell.buffers):
                     output = torch.func.functional_call(
                         layer, self._stand_ins(layer) | buffers, arguments, tie_weights=False
                     )
