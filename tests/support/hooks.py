@@ -166,6 +166,24 @@ def use_dropout(_phase):
     _wrap(Head, "forward", lambda f, head, hidden, y: f(head, torch.dropout(hidden, 0.1, True), y))
 
 
+def record_dropout(_phase):
+    """Saves the mask of every call, whatever the values that it acts on."""
+    masks = []
+
+    def dropout(original, values, p=0.5, training=True, inplace=False):
+        scale = original(torch.ones_like(values), p, training)
+        masks.append((scale > 0).cpu())
+        torch.save(masks, f"masks-{os.environ['RANK']}.pt")
+        return values * scale
+
+    _wrap(torch.nn.functional, "dropout", dropout)
+
+
+def record_dropout_on_one_gpu(phase):
+    share_the_gpu(phase)
+    record_dropout(phase)
+
+
 def use_cpu_adam(_phase):
     """As a run on a GPU does."""
     from shardbench.engines.deepspeed import config, operators

@@ -44,6 +44,8 @@ class Run(BaseModel):
         }
         if self.eval_corpus:
             identity["eval_data"] = self.eval_corpus.identity
+        if self.settings.has_split_dropout:  # earlier releases drew one mask for all ranks' heads
+            identity["dropout"] = "split"
         return digest_value(identity)
 
     @property

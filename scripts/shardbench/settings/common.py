@@ -564,6 +564,11 @@ class Settings(BaseModel):
         return Layout(self.ranks, self.tensor_parallel, self.pipeline_parallel, self.replicas)
 
     @property
+    def has_split_dropout(self) -> bool:
+        """Whether dropout may act on heads that ranks divide. Our own models' never does."""
+        return bool(self.dropout and self.model.hf) and self.tensor_parallel > 1
+
+    @property
     def micro_batches(self) -> int:
         """The micro-batches of one step, on all ranks together."""
         return self.accumulation * self.layout.data

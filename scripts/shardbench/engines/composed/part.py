@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardbench.checkpointing import cuts, pretrained
 from shardbench.checkpointing.state import Names, tied_names
+from shardbench.engines import split_dropout
 from shardbench.engines.composed import split_layers, split_vocabulary
 from shardbench.engines.composed.split_layers import TensorGroup
 from shardbench.engines.composed.stage import Stage
@@ -69,6 +70,9 @@ class Part:
             raise RunError("unsupported", f"tensor parallelism {error}") from None
         compiled = factory.compiles(settings, self._setup.device)
         found = split_layers.split(plan, ranks)
+        if settings.has_split_dropout:
+            layers = split_layers.splits_outputs, split_layers.sums_outputs
+            split_dropout.install(network, *layers, ranks.index, self._setup.device)
         found |= split_vocabulary.split(network, ranks, settings.task != "qqp", compiled, run_notes)
         for parameter, cut in found.items():
             weights.cuts[parameter] = partial(cut.take, index=ranks.index)

@@ -54,6 +54,14 @@ class RowLinear(nn.Linear):
         return outputs if self.bias is None else outputs + self.bias
 
 
+def splits_outputs(layer: nn.Module) -> bool:
+    return isinstance(layer, ColumnLinear) and not layer.gathers_output
+
+
+def sums_outputs(layer: nn.Module) -> bool:
+    return isinstance(layer, RowLinear)
+
+
 def split(plan: TensorPlan, ranks: TensorGroup) -> dict[nn.Parameter, Cut]:
     """Changes what the layers compute. Returns how their parameters must be cut for that."""
     cuts: dict[nn.Parameter, Cut] = {}

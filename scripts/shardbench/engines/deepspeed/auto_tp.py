@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.module_inject import layers
 from deepspeed.utils import groups
+from torch import nn
 
+from shardbench.engines import split_dropout
 from shardbench.internals import private_transformers
 from shardbench.models.network import Network
 from shardbench.tuning.structure import full_size
@@ -14,6 +17,20 @@ from shardbench.tuning.structure import full_size
 def show_plan(network: Network) -> None:
     """DeepSpeed reads the family's plan from the outermost module, which is ours."""
     private_transformers.copy_tensor_plan(network.body, network)
+
+
+def split_the_dropout(engine: Any) -> None:
+    """AutoTP leaves every rank with the same random numbers, also for its own heads."""
+
+    def splits(layer: nn.Module) -> bool:
+        is_by_columns = isinstance(layer, layers.LinearLayer | layers.SubParamLinearLayer)
+        return is_by_columns and not getattr(layer, "gather_output", False)
+
+    def sums(layer: nn.Module) -> bool:
+        return isinstance(layer, layers.LinearAllreduce | layers.SubParamLinearAllreduce)
+
+    index = groups.get_tensor_model_parallel_rank()
+    split_dropout.install(engine.module, splits, sums, index, engine.device)
 
 
 def parameter_count(engine: Any) -> int:

@@ -80,6 +80,8 @@ class DeepSpeedEngine:
             optimizer=optimizer,
             config=config.nest(keys),
         )
+        if settings.has_split_dropout:
+            auto_tp.split_the_dropout(self.inner)
         config.check_users_keys(settings, readback.configuration(self.inner))
 
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
