@@ -62,6 +62,7 @@ def unreadable(folders):
 
 
 def test_nothing_is_deleted_by_default(saver):
+    (ROOT / "rank-0.json").write_text("a log")
     assert [saver.load(ROOT, step)["step"] for step in (100, 400)] == [100, 400]
 
 

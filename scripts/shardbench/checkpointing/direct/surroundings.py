@@ -28,9 +28,10 @@ def say(text: str) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Under whatever name, as a copy or a link has."""
+    """Under whatever name, as a copy or a link has. A `rank-0.json` alone may be anyone's."""
     try:
-        return store.holds_our_files(folder)
+        has_more = (folder / manifest.MANIFEST).exists() or any(folder.glob("rank-*.data"))
+        return has_more and store.holds_our_files(folder)
     except OSError:
         return False
 
