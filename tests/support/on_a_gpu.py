@@ -14,37 +14,44 @@ from support.programs import comparing, models
 from support.programs.drawing import Pass, Program
 
 
-def replayed_program(engine, precision, options):
-    """Its outcome, and whether graphs were replayed. All but its last step may be."""
+def _step(*kinds, skipped=()):
+    passes = [Pass(kind, skipped, False, 7, index > 0) for index, kind in enumerate(kinds)]
+    return "step", passes, "optimizer"
 
-    def step(*kinds, skipped=()):
-        passes = [Pass(kind, skipped, False, 7, index > 0) for index, kind in enumerate(kinds)]
-        return "step", passes, "optimizer"
 
-    usual = step("plain", "plain")
-    operations = [usual, usual, step("reference_pass_between", "loss_on_logits")]
-    operations += [("evaluate", "no_grad"), ("edit", 0.5, "data"), ("edit", 0.0, "data"), usual]
-    operations += [("save_and_go_on", "state_dict"), step("inner_value_too", "plain")]
-    if engine == "fsdp2":
-        operations += [step("two_backward_passes", "inner_value_only")] * 2
-    operations += [("freeze", 0.5, "block"), usual, ("unfreeze",), usual]
-    operations += [step("plain", "two_forward_passes", skipped=(3,)), usual]
-    settings = {"layers": 17, "is_tied": True, "adapters": None, "recomputes": None, "clip": 0.3}
-    program = Program(
-        engine,
-        seed=0,
-        model="tuples",
-        precision=precision,
-        optimizer="adamw",
-        accumulation=2,
-        as_on_a_gpu=True,
-        options=options,
-        operations=operations,
-        **settings,
-    )
+_USUAL = _step("plain", "plain")
+HABITS = {
+    "none": [],
+    "a reference pass": [_step("reference_pass_between", "loss_on_logits")],
+    "edits": [("evaluate", "no_grad"), ("edit", 0.5, "data"), ("edit", 0.0, "data")],
+    "a load": [("save_and_go_on", "state_dict")],
+    "inner values": [_step("inner_value_too", "plain")] * 3,
+    "freezing": [("freeze", 0.5, "block"), _USUAL, _USUAL, ("unfreeze",)],
+    # Stock ZeRO-3 fails at these two.
+    "only an inner value": [_step("plain", "inner_value_only")] * 3,
+    "two backward passes": [_step("plain", "two_backward_passes")] * 2,
+    "skipped blocks": [
+        _step("plain", "plain", skipped=(0, 3)),
+        _step("plain", "plain", skipped=(3,)),
+    ],
+    "two forward passes": [_step("plain", "two_forward_passes")],
+}
+"""The last three end the replays for the process, so only one of them can meet replayed blocks."""
+
+
+def replayed_programs(engine, options, habits):
+    """For each habit, which begins once the graphs are recorded: the outcome, and the replays."""
     replays, replay = [], torch.cuda.CUDAGraph.replay
-    torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(graph), replay(graph))
-    return comparing.play_all([program])[0], len(replays)
+    torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(None), replay(graph))
+    settings = {"layers": 17, "is_tied": True, "adapters": None, "recomputes": None, "clip": 0.3}
+    settings |= {"precision": "fp32", "optimizer": "adamw", "accumulation": 2, "options": options}
+    found = {}
+    for habit in habits:
+        operations = [_USUAL, _USUAL, *HABITS[habit], _USUAL]
+        program = Program(engine, 0, "tuples", as_on_a_gpu=True, operations=operations, **settings)
+        found[habit] = comparing.play_all([program])[0], len(replays)
+        replays.clear()
+    return found
 
 
 def two_models():

@@ -171,4 +171,6 @@ def _call(function, arguments, environment, index, directory, out):
     else:
         torch.distributed.init_process_group("gloo")
     (out / str(index)).write_bytes(pickle.dumps(function(*arguments)))
+    if environment["DS_ACCELERATOR"] == "cuda":  # NCCL may still be sending for this rank
+        torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
     os._exit(0)

@@ -32,21 +32,28 @@ def test_losses_and_saved_weights_are_those_of_plain_pytorch(count, case, not_tu
     assert list(own_loop.check(results, case)) == not_tuned
 
 
+REPLAYED = list(on_a_gpu.HABITS)[:6]
+KEEPS_LITTLE = {"stage3_max_live_parameters": 6000, "stage3_max_reuse_distance": 0}
+WITH_REPLICAS = {"replicas": True, "reshard_after_forward": False}
+
+
 @pytest.mark.parametrize(
-    ("count", "engine", "precision", "options"),
+    ("count", "engine", "options", "habits"),
     [
-        (1, "fsdp2", "fp32", {}),
-        (2, "fsdp2", "fp32", {}),
-        (4, "fsdp2", "fp32", {"replicas": True, "reshard_after_forward": False}),
-        (2, "zero3", "fp32", {"stage3_max_live_parameters": 6000, "stage3_max_reuse_distance": 0}),
+        (1, "fsdp2", {}, [*REPLAYED, "only an inner value", "two backward passes"]),
+        (2, "fsdp2", {}, [*REPLAYED, "skipped blocks"]),
+        (4, "fsdp2", WITH_REPLICAS, ["edits", "two forward passes"]),
+        (2, "zero3", KEEPS_LITTLE, [*REPLAYED, "two forward passes"]),
     ],
-    ids=str,
+    ids=["fsdp2-1", "fsdp2-2", "fsdp2-4", "zero3-2"],
 )
-def test_replayed_blocks_train_as_the_stock_engine_does(count, engine, precision, options):
-    program = on_a_gpu.replayed_program, engine, precision, options
-    outcome, replays = ranks.call(*program, ranks=count, device="cuda")[0]
-    assert outcome == SAME
-    assert replays > 100
+def test_replayed_blocks_train_as_the_stock_engine_does(count, engine, options, habits):
+    programs = on_a_gpu.replayed_programs, engine, options, habits
+    found = ranks.call(*programs, ranks=count, device="cuda")[0]
+    for habit, (outcome, replays) in found.items():
+        print(f"{habit}, after {replays} replays: {outcome.partition('Program(')[0]}")
+    assert {outcome for outcome, _ in found.values()} == {SAME}
+    assert min(replays for _, replays in found.values()) > 30
 
 
 def test_two_tuned_models_share_a_process():
@@ -62,5 +69,5 @@ def test_an_overflow_in_fp16_skips_only_its_own_step():
 def test_cuda_graphs_leave_the_weights_sharded():
     """Two blocks of the 16 are a unit. Its weights and its gradients are whole, and little else."""
     ((share, not_tuned),) = ranks.call(on_a_gpu.memory_of_replayed_blocks, device="cuda")
-    assert not_tuned == {}
-    assert share < 0.7
+    assert list(not_tuned) == ["update"]  # it is SGD
+    assert share < 0.7, share

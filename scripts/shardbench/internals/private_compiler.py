@@ -62,6 +62,14 @@ def compilations() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def run_cuda_graphs_as_kernels() -> None:
+    """For the rest of this step, as before the graphs were recorded. Their memory stays valid."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if manager := get_manager(torch.cuda.current_device(), create_if_none_exists=False):
+        manager.warmed_up_functions.clear()
+
+
 def free_cuda_graphs() -> None:
     """`torch.compiler.reset` would free their memory too, but drop all compiled code."""
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees

@@ -40,10 +40,19 @@ def is_in_charge(zero: Any) -> bool:
     return all(group[0]._z3_optimizer is zero for group in zero.fp16_groups if group)
 
 
-def wait_for_gradients(zero: Any) -> None:
-    """DeepSpeed looks for an overflow on its stream for reductions, which ours do not use."""
-    if (stream := zero.reduce_and_partition_stream) is not None:
-        stream.wait_stream(torch.cuda.current_stream())
+def wait_for_our_gradients(zero: Any) -> None:
+    """DeepSpeed zeroes the missing gradients, and then looks for an overflow, on its stream for
+    reductions. Ours are written on the compute stream.
+
+    An earlier wait would stall the host, which synchronises with that stream in every pass.
+    """
+
+    def fill(original: Callable[[], None]) -> None:
+        if (stream := zero.reduce_and_partition_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+        original()
+
+    replace(zero, "_fill_missing_grad_partitions", fill)
 
 
 def stop_reducing_gradients(zero: Any) -> None:

@@ -37,7 +37,7 @@ def before_gradient_of(output: object, first_node: int, hook: Callable[[Any], No
 
     An earlier node belongs to an input that the module has only handed on.
     """
-    for tensor in tensors_in(output):
+    for tensor in (output,) if isinstance(output, Tensor) else tensors_in(output):
         # A write to a view takes the view's own node out of the graph.
         viewed = private_torch.viewed_tensor(tensor)
         node = (tensor if viewed is None else viewed).grad_fn
@@ -45,9 +45,7 @@ def before_gradient_of(output: object, first_node: int, hook: Callable[[Any], No
             node.register_prehook(hook)
             # Behind a copy of the output lies the one node of a compiled block, which the
             # backward pass may also reach through a value that the block has put aside.
-            inputs = node.next_functions
-            is_a_copy = len(inputs) == 1 and not hasattr(inputs[0][0], "variable")
-            node = inputs[0][0] if is_a_copy else None
+            node = node.next_functions[0][0] if type(node).__name__ == "CloneBackward0" else None
 
 
 def around_saved_tensors(function: Callable[[], None]) -> AbstractContextManager[None]:

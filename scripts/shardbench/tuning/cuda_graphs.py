@@ -25,7 +25,7 @@ class _Pass:
     def __init__(self) -> None:
         self.is_over = False
 
-    def end(self, _gradient: Tensor) -> None:
+    def end(self, _gradients: object) -> None:
         self.is_over = not private_torch.backward_keeps_graph()
 
 
@@ -87,17 +87,36 @@ class CudaGraphs:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         _Pool.holds_memory = True
         output = self._compiled(*args, **kwargs)
-        # The next replay overwrites what the graph has returned.
-        in_pool = set(map(id, tensors_in(output)))
-        copy = private_torch.tree_map_only(Tensor, Tensor.clone, output)
-        for tensor in tensors_in(copy):
-            if id(tensor) in in_pool:
-                self._stop(f"a block returns a {type(output).__name__}, which cannot be copied")
-            if self._awaits_gradient and tensor.requires_grad:
-                this_pass = _Pass()
-                tensor.register_hook(this_pass.end)
-                _Pool.last_pass, self._awaits_gradient = weakref.ref(this_pass), False
+        if isinstance(output, Tensor):
+            return self._hand_over(output)
+        in_pool = list(tensors_in(output))
+        copy = private_torch.tree_map_only(Tensor, self._hand_over, output)
+        if not set(map(id, in_pool)).isdisjoint(map(id, tensors_in(copy))):
+            self._stop(f"a block returns a {type(output).__name__}, which cannot be copied")
+            for tensor in in_pool:
+                self._watch(tensor)
         return copy
+
+    def _hand_over(self, output: Tensor) -> Tensor:
+        """A copy, since a later replay overwrites the output."""
+        self._watch(output)
+        return output.clone()
+
+    def _watch(self, output: Tensor) -> None:
+        node = output.grad_fn
+        if node is None:
+            return
+        node.register_prehook(self._before_backward)
+        if self._awaits_gradient:  # the pass's first node is the last of its backward pass
+            this_pass = _Pass()
+            node.register_prehook(this_pass.end)
+            _Pool.last_pass, self._awaits_gradient = weakref.ref(this_pass), False
+
+    def _before_backward(self, _gradients: object) -> None:
+        """A replayed backward pass writes over the activations that it has read."""
+        if private_torch.backward_keeps_graph():
+            private_compiler.run_cuda_graphs_as_kernels()
+            self._stop("a backward pass retains its graph")
 
     def _may_replay(self, args: Sequence[object]) -> bool:
         hidden = args[0] if args else None

@@ -136,6 +136,8 @@ class Scheduler(ABC, Generic[_Unit]):
         first_node = 0
 
         def reach() -> None:
+            if self._outermost is None and not self._in_backward and private_torch.in_backward():
+                self._begin_backward()
             for unit in units:
                 self._reach(unit)
 
@@ -152,7 +154,8 @@ class Scheduler(ABC, Generic[_Unit]):
 
         @never_compiled
         def after(_module: nn.Module, _args: object, output: object) -> None:
-            if units and torch.is_grad_enabled():
+            # The model may have used the others' weights itself, as for a tied head.
+            if (units or module is self._outermost) and torch.is_grad_enabled():
                 backward_hooks.before_gradient_of(output, first_node, before_node)
             self.after_call(module)
 
@@ -199,8 +202,6 @@ class Scheduler(ABC, Generic[_Unit]):
         if self._outermost is not None or not private_torch.in_backward():
             self._use(unit)  # the model takes a derivative within its forward pass
             return
-        if not self._in_backward:
-            self._begin_backward()
         self._use(unit)
         self._reached.add(unit)
 

@@ -37,11 +37,14 @@ def first_difference(program, expected, found):
     if [label for label, *_ in expected] != [label for label, *_ in found]:
         return "they see other things"
     tolerance = _TOLERANCES[program.precision]
-    for (label, wanted, rounding), (_, got, _) in zip(expected, found, strict=True):
+    losses = 0
+    for (what, wanted, rounding), (_, got, _) in zip(expected, found, strict=True):
+        losses += what == "a loss"
+        label = f"after {losses} forward passes, {what}"
         if wanted.shape != got.shape:
             return f"{label} has the shape {tuple(got.shape)}, not {tuple(wanted.shape)}"
         allowed = tolerance * (wanted.norm() + 1e-3) + rounding
-        if label == "a loss":
+        if what == "a loss":
             allowed /= 10
         if not (wanted - got).norm() <= allowed:
             return f"{label} is {(wanted - got).norm():.3g} away, at a norm of {wanted.norm():.3g}"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import Tensor, nn
 
@@ -103,10 +104,12 @@ class Units(scheduler.Scheduler[ZeroUnit]):
         scheduler.place(stack, engine.device, fixed_addresses)
         scheduler.place(others, engine.device, fixed_addresses=False)
         self._persistent = [bundle for unit in stack + others for bundle in unit.persistent]
+        self._parameters = list(model.parameters())
         self._has_reduced_the_head = False
 
         private_zero.remove_module_hooks(zero, list(model.modules()))
         private_zero.stop_reducing_gradients(zero)
+        private_zero.wait_for_our_gradients(zero)
         zero.persistent_parameters = []  # or DeepSpeed would gather them too
         super().__init__(model, stack, others, limits.prefetches)
         self._patches = patches.of(model)
@@ -144,7 +147,6 @@ class Units(scheduler.Scheduler[ZeroUnit]):
 
     def _wait_for_reductions(self) -> None:
         self._reducer.wait()
-        private_zero.wait_for_gradients(self._zero)
 
     def _release_everything(self) -> None:
         self.release_all()
@@ -153,7 +155,9 @@ class Units(scheduler.Scheduler[ZeroUnit]):
 
     def _partition_all(self, partition_all: Callable[[], None]) -> None:
         self._release_everything()
-        partition_all()
+        # It takes milliseconds, and is needed only for what DeepSpeed has gathered itself.
+        if any(p.ds_status is not ZeroParamStatus.NOT_AVAILABLE for p in self._parameters):
+            partition_all()
 
     def _step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._patches.are_removed:
