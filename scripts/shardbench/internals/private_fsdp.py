@@ -100,7 +100,7 @@ def shard_of(tensor: Tensor) -> Tensor:
 
 def sharded_like(parameter: Tensor, shard: Tensor) -> Tensor:
     """As `DTensor.from_local`, which takes ten times as long. The dtypes must be the same."""
-    return DTensor(shard, parameter._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
+    return DTensor(shard, parameter._spec, requires_grad=False)  # type: ignore[attr-defined]
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

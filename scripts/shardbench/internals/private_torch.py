@@ -62,7 +62,7 @@ def node_number(node: Any) -> int:
 
 def saved_tensors_hooks_are_allowed() -> bool:
     """They are not within `torch.func.grad` and its like."""
-    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
 
 
 def saved_tensors_hooks_in_force() -> SavedTensorsHooks | None:

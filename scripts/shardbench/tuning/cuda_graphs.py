@@ -22,11 +22,15 @@ from shardbench.tuning.notes import Notes
 class _Pass:
     """Lives as long as the autograd graph of a replayed pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: Tensor) -> None:
         self.is_over = False
+        # torch takes an activation that only autograd holds for dead. If a later block needs a new
+        # recording, as after freezing, and all seem dead, it starts afresh and writes over them.
+        self._proof_of_life: Tensor | None = output.detach()
 
     def end(self, _gradients: object) -> None:
-        self.is_over = not private_torch.backward_keeps_graph()
+        if not private_torch.backward_keeps_graph():
+            self.is_over, self._proof_of_life = True, None
 
 
 class _Pool:
@@ -108,7 +112,7 @@ class CudaGraphs:
             return
         node.register_prehook(self._before_backward)
         if self._awaits_gradient:  # the pass's first node is the last of its backward pass
-            this_pass = _Pass()
+            this_pass = _Pass(output)
             node.register_prehook(this_pass.end)
             _Pool.last_pass, self._awaits_gradient = weakref.ref(this_pass), False
 

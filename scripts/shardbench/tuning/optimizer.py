@@ -99,9 +99,13 @@ class MasterOptimizer(torch.optim.Optimizer):
         for parameter in self._parameter_of.values():
             parameter.grad = None
 
-    @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         """As in torch, a weight without a gradient stays as it is, and so does its state."""
+        self._step()
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        """For a subclass, since torch runs the hooks around each class's `step`."""
         factor = self._gradient_factor()
         if not self.skipped:
             self._update(factor)

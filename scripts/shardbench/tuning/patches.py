@@ -16,6 +16,12 @@ class Patches:
         self._undo = ExitStack()
         self.are_removed = False
 
+    def __deepcopy__(self, _memo: object) -> "Patches":
+        """A copy of the model runs untuned, and cannot take the original's patches away."""
+        copy = Patches()
+        copy.remove()
+        return copy
+
     def add_hook(self, handle: RemovableHandle) -> None:
         self._undo.callback(handle.remove)
 
@@ -53,7 +59,7 @@ class Patches:
 
 
 def of(model: nn.Module) -> Patches:
-    if _ATTRIBUTE not in vars(model):
+    if _ATTRIBUTE not in vars(model) or vars(model)[_ATTRIBUTE].are_removed:
         patches = Patches()
         patches.set(model, _ATTRIBUTE, patches)
     found: Patches = vars(model)[_ATTRIBUTE]

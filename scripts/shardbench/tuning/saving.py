@@ -1,10 +1,11 @@
 """Saves a sharded model of transformers or PEFT as its own `save_pretrained` would."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError
+from shardbench.tuning.fsdp.weight import GIVEN_DTYPE
 
 
 def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: Any) -> None:
@@ -28,10 +30,18 @@ def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: An
         options.setdefault("repo_id", Path(folder).name)
 
     def save() -> None:
-        with model_folder.replacing(folder) as staged:
+        with model_folder.replacing(folder) as staged, _reporting_the_given_dtype(module):
             module.save_pretrained(staged, state_dict=weights, **options)
 
     _on_rank_0(save)
+
+
+def _reporting_the_given_dtype(model: nn.Module) -> AbstractContextManager[object]:
+    """transformers writes the model's `dtype` into its configuration, and loads in that."""
+    first = next((p for p in model.parameters() if p.is_floating_point()), None)
+    if not hasattr(first, GIVEN_DTYPE) or not hasattr(type(model), "dtype"):
+        return nullcontext()
+    return mock.patch.object(type(model), "dtype", getattr(first, GIVEN_DTYPE))
 
 
 def _on_rank_0(work: Callable[[], object]) -> None:
@@ -61,7 +71,8 @@ def _whole_weights(model: nn.Module) -> dict[str, Tensor]:
     for tensor in dict.fromkeys(state.values()):  # a tied weight stays one tensor
         with gathered(tensor) as whole:
             if dist.get_rank() == 0:
-                copies[tensor] = whole.detach().to("cpu", copy=True)
+                dtype = getattr(tensor, GIVEN_DTYPE, whole.dtype)
+                copies[tensor] = whole.detach().to("cpu", dtype, copy=True)
     return {name: copies[tensor] for name, tensor in state.items() if tensor in copies}
 
 

@@ -77,7 +77,7 @@ def draw(engine, seed):
         engine=engine,
         seed=seed,
         model=dice.choice([*OWN * 3, *FAMILIES, "llama"]),
-        layers=dice.choice([16, 17, 17, 25]),
+        layers=dice.choice([16, 16, 17, 17, 17, 25]),
         is_tied=dice.random() < 0.4,
         adapters=dice.choice([None, None, None, "alone", "with saved modules"]),
         recomputes=dice.choice([None, None, None, "as usual", "reentrant"]),

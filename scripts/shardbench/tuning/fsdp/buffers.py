@@ -20,7 +20,7 @@ def starting_values(
     No checkpoint has a buffer that is not persistent, such as rotary frequencies, so the model's
     own code computes those where it can. The others come from `values`, as the parameters do.
     """
-    family_of = {}
+    family_of: dict[nn.Module, nn.Module] = {}
     for pretrained in causal_lm.pretrained_models(model):  # the innermost comes last
         family_of |= dict.fromkeys(pretrained.modules(), pretrained)
     found = {}

@@ -54,7 +54,8 @@ class FlatState:
         ):
             indices = [index_of.setdefault(p, len(index_of)) for p in group["params"]]
             groups.append(settings | {"params": indices})
-        weights, state = {}, {}
+        weights: dict[int, Tensor] = {}
+        state: dict[int, dict[str, Any]] = {}
         for number, (is_flat, members) in enumerate(self._entries):
             master, indices = saved["masters"][number], [index_of[p] for p in members]
             weights |= dict(zip(indices, self._split(master, is_flat, members), strict=True))

@@ -73,11 +73,11 @@ class ShardedOptimizer(MasterOptimizer):
         self._spent = {}
         super().zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is None:
             self._require_scaled_gradients()
-            super().step()
+            self._step()
         elif self.loss_scale.dynamic:
             raise RuntimeError("in fp16 the optimizer takes no closure, as torch's GradScaler")
         else:

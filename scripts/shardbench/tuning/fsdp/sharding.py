@@ -21,11 +21,9 @@ from shardbench.tuning.fsdp.optimizer import ShardedOptimizer, follow_parameters
 from shardbench.tuning.fsdp.ranks import Ranks
 from shardbench.tuning.fsdp.staging import Stage
 from shardbench.tuning.fsdp.units import Units
-from shardbench.tuning.fsdp.weight import places_of
+from shardbench.tuning.fsdp.weight import GIVEN_DTYPE, places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-GIVEN_DTYPE = "given_dtype"
-"""The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
 
 
 def fully_shard(

@@ -8,6 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.internals import private_fsdp
 
+GIVEN_DTYPE = "given_dtype"
+"""The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
+
 Place = tuple[nn.Module, str]
 """A module, and the name under which it holds a parameter."""
 
@@ -44,6 +47,7 @@ class Weight:
     def place_in(self, memory: Tensor) -> None:
         # Through `data` it has its own count of writes, so that autograd sees no gather as one.
         self.whole = nn.Parameter(memory.data, self.sharded.requires_grad)
+        self._memory = memory
 
     def shard(self) -> Tensor:
         """This rank's values. `load_state_dict(assign=True)` may have replaced the parameter."""
@@ -62,6 +66,8 @@ class Weight:
     def show(self) -> None:
         if self.whole.requires_grad != self.sharded.requires_grad:
             self._follow_freezing()
+        if self.whole.data_ptr() != self._memory.data_ptr():  # a pass has assigned to its `data`
+            self.whole.data = self._memory
         self.put(self.whole)
 
     def put(self, parameter: Tensor) -> None:

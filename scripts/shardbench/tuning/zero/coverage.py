@@ -37,7 +37,8 @@ def unknown_feature(engine: Any) -> str | None:
     """The key of a feature that is switched on, and that the tuning has not been read against."""
     for key, value in engine.config.items():
         is_on = value.get("enabled", bool(value)) if isinstance(value, dict) else value
-        if is_on and key not in _KNOWN_KEYS:
+        is_a_comment = not key[:1].isalpha()
+        if is_on and key not in _KNOWN_KEYS and not is_a_comment:
             return str(key)
     zero_config = private_deepspeed.parsed_config(engine).zero_config
     for name, field in type(zero_config).model_fields.items():
