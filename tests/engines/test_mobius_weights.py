@@ -41,6 +41,24 @@ def test_a_read_waits_for_the_update_and_a_description_does_not(monkeypatch):
     assert {type(p) for own in (read, model) for p in own.parameters()} == {torch.nn.Parameter}
 
 
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_state_dict_follows_the_model_for_as_long_as_it_is_kept(has_adapter):
+    model = models.build("llama", dtype=torch.bfloat16)
+    model = models.with_lora(model) if has_adapter else model
+    name = [name for name, p in model.named_parameters() if p.requires_grad][-1]
+    with closing(models.streaming(model, STEP, dtype=torch.bfloat16)) as engine:
+        kept = model.state_dict()
+        before = kept[name].clone()
+        engine.step(STEP, 0.1)
+        assert not kept[name].equal(before)
+        kept[name].zero_()
+        engine.step(STEP, 0)
+        assert not model.get_parameter(name).any()
+        del kept
+        engine.step(STEP, 0.1)
+        assert not engine._access._in_use
+
+
 @pytest.mark.parametrize("spare", [1, 100], ids=["streamed", "resident"])
 @pytest.mark.parametrize(
     ("dtype", "state"),

@@ -207,6 +207,11 @@ class Plain:
         self.model.train()
         return results
 
+    def updated(self):
+        """The names of the parameters that have had a gradient."""
+        state = self._optimizer.state
+        return {name for name, p in self.model.named_parameters() if self._masters.get(p) in state}
+
     def state(self):
         self._take_edits()
         masters = list(self._masters.values())

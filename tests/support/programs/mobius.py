@@ -95,7 +95,7 @@ class _Pair:
     def __init__(self, setup, draw, folder):
         self.setup, self.draw, self.folder = setup, draw, folder
         self.is_exact = setup.dtype == torch.float32
-        self.engines, self.saves = [], 0
+        self.engines, self.saves, self.kept, self.updated = [], 0, None, set()
 
     def start(self):
         self.theirs, self.ours = self.build(), self.build()
@@ -133,7 +133,7 @@ class _Pair:
 
     def batches(self):
         draw, found = self.draw, []
-        for _ in range(draw.randint(1, 3)):
+        for _ in range(draw.choices([1, 2, 3, 9], [10, 10, 10, 1])[0]):
             length = draw.randint(6, models.LONGEST)
             labelled = draw.choice([0, 1, 2, length, length])
             has_image = draw.random() < 0.4
@@ -160,9 +160,13 @@ class _Pair:
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
                 raise MismatchError(f"{name} is {ours.dtype} {ours.shape}, not {theirs.dtype}")
             moved = (theirs.float() - self.first.get(name, torch.zeros(())).float()).norm()
-            allowed = 2e-3 * moved + 1e-6 * (1 + theirs.float().norm()) * bool(moved)
-            if not self.is_exact and theirs.is_floating_point():
-                allowed = 0.25 * moved + (1e-3 + 2**-8 * theirs.float().norm()) * bool(moved)
+            size = theirs.float().norm()
+            allowed = 2e-3 * moved + 1e-6 * (1 + size)
+            if not self.is_exact:
+                allowed = 0.25 * moved + 1e-3 + 2**-8 * size
+            # In 16 bits a master may have moved though its weight has not.
+            if not (moved or name in self.updated) or not theirs.is_floating_point():
+                allowed = 0
             difference = (ours.float() - theirs.float()).norm()
             if not difference <= allowed:
                 raise MismatchError(f"{name} is off by {difference:.3g}, and has moved {moved:.3g}")
@@ -181,6 +185,7 @@ class _Pair:
     def step(self):
         batches, lr = self.batches(), self.draw.choice([3e-3, 1e-2])
         self.compare("the loss", self.plain.step(batches, lr), self.mobius.step(batches, lr))
+        self.updated |= self.plain.updated()
 
     def evaluate(self):
         batches = self.batches()
@@ -205,7 +210,14 @@ class _Pair:
         self.compare("the generation", *logits)
 
     def state_dict(self):
-        self.compare_weights(self.theirs.state_dict(), self.ours.state_dict())
+        """Some are kept, and must follow their models until the engine changes."""
+        if self.kept and self.kept[0] is self.mobius:
+            self.compare_weights(*self.kept[1:])
+        states = [model.state_dict() for model in self.both]
+        self.compare_weights(*states)
+        names = dict(self.theirs.named_parameters())  # a buffer may be replaced
+        kept = [{name: state[name] for name in names} for state in states]
+        self.kept = [self.mobius, *kept] if self.draw.random() < 0.5 else None
 
     @torch.no_grad()
     def edit(self):
@@ -224,7 +236,7 @@ class _Pair:
                 elif how == 1:
                     parameter.data[::2] = 0
                 elif how == 2:
-                    parameter.data = parameter.data.flip(0)
+                    parameter.data, self.kept = parameter.data.flip(0), None
                 else:
                     torch.nn.init.constant_(parameter[0], 0.25)
 

@@ -3,15 +3,18 @@
 When `step` returns, updates are still running and later weights may already be on their way to the
 device. To wait for them in every step would cost most of the overlap. So between calls each
 parameter has a class that notices its first use, and only then waits. The next call takes over
-whatever has been written to it.
+whatever has been written to it. A tensor that shares its memory, as a state dict's does, cannot
+notice its use. So for as long as such a tensor lives, every call ends with the wait.
 """
 
+import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from shardbench.engines.mobius import watched
 from shardbench.engines.mobius.slabs import Slab
@@ -92,12 +95,17 @@ class Access:
         self._all = [*(self._places.keys() | self._trained)]
         self._in_use: dict[Tensor, Tensor | None] = {}
         """With a copy of its values, if they lack bits of its master."""
+        self._lent: weakref.WeakValueDictionary[Tensor, torch.UntypedStorage]
+        self._lent = weakref.WeakValueDictionary()
+        """The storage that a parameter had while in use, if anything still holds it."""
         self._class = type("Parameter", (_Guarded,), {"access": self})
         self._guard()
 
     def _guard(self) -> None:
         for parameter in self._all:
             parameter.__class__ = self._class
+        for parameter in [] if self._trainer.failure else list(self._lent):
+            self.before_use(parameter, "data")
 
     @contextmanager
     def withheld(self) -> Iterator[None]:
@@ -127,15 +135,25 @@ class Access:
         parameter.__class__ = nn.Parameter
         slab, index = self._places[parameter]
         view, copy = slab.view(index), None
-        if parameter in self._shown_wide:
-            parameter.data = self._wide_value(parameter).to(view.device)
-        elif slab.group.trained and view.dtype != torch.float32:
+        is_wide = parameter in self._shown_wide
+        self._lend(parameter, self._wide_value(parameter).to(view.device) if is_wide else view)
+        if slab.group.trained and view.dtype != torch.float32 and not is_wide:
             spare = next(iter(slab.host_gradients.values()), None)  # idle between steps
             if spare is None:
                 copy = view.to("cpu", copy=True)
             else:
                 copy = slab.group.views(spare)[index].copy_(view)
         self._in_use[parameter] = copy
+
+    def _lend(self, parameter: Tensor, values: Tensor) -> None:
+        storage = self._lent.get(parameter)
+        if storage is None:
+            parameter.data = from_dlpack(values)  # the same memory, in a storage of its own
+            self._lent[parameter] = parameter.untyped_storage()
+            return
+        parameter.data = values.new_empty(0).set_(storage, 0, values.shape, values.stride())
+        if parameter.data_ptr() != values.data_ptr():
+            parameter.data.copy_(values)
 
     def _master(self, parameter: Tensor) -> Tensor:
         slab, index = self._places[parameter]
@@ -149,7 +167,7 @@ class Access:
             return self._master(parameter).to(wide.dtype)
         # A load may have changed the slab since, and has no more bits than that.
         slab, index = self._places[parameter]
-        own, in_slab = wide.frozen_values.cpu(), slab.view(index).cpu()
+        own, in_slab = wide.frozen_values.cpu().contiguous(), slab.view(index).cpu()
         return own.where(own.to(in_slab.dtype) == in_slab, in_slab)
 
     @torch.no_grad()
@@ -180,7 +198,7 @@ class Access:
         if slab.view(index).dtype == torch.float16 or not slab.group.trained:
             slab.view(index).copy_(values)  # otherwise the weights are the master, or a part of it
         if parameter in self._wide and not slab.group.trained:
-            self._wide[parameter] = self._wide[parameter]._replace(frozen_values=values)
+            self._wide[parameter] = self._wide[parameter]._replace(frozen_values=values.clone())
 
     def weights_to_save(self) -> dict[Tensor, Tensor]:
         """Every rank calls this inside `withheld`, and rank 0 gets them."""
