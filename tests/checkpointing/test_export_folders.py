@@ -54,6 +54,16 @@ def test_a_link_or_the_working_folder_can_be_the_target(target, monkeypatch):
     assert set(os.listdir(target)) == OWN
 
 
+def test_the_same_export_may_be_asked_for_again_and_no_other_replaces_it(saved):
+    for _ in range(2):
+        export.export("safetensors", RUN, Path("public"))
+    assert set(os.listdir("public")) == OWN
+    Path("public/config.json").write_text("edited")
+    with pytest.raises(CheckpointError, match="exists already"):
+        export.export("safetensors", RUN, Path("public"))
+    assert Path("public/config.json").read_text() == "edited"
+
+
 def test_a_bad_target_is_refused_before_any_tensor_is_read():
     Path("file").touch()
     before = os.listdir()

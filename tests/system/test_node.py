@@ -114,3 +114,22 @@ def test_whether_a_process_was_given_the_nodes_gpu(here, monkeypatch, variables,
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setattr(os, "environ", {"PATH": str(here)} | variables)
     assert gpus.is_given_a_gpu() == is_given
+
+
+@pytest.mark.parametrize(
+    ("name", "terabytes"),
+    [
+        ("NVIDIA B200", 8),
+        ("NVIDIA GB200", 8),
+        ("AMD Instinct MI300X", 5.3),
+        ("NVIDIA GH200 480GB", 4.8),
+        ("NVIDIA H100 NVL", 3.9),
+        ("NVIDIA H100 80GB HBM3", 3.35),
+        ("NVIDIA H800", 3.35),
+        ("NVIDIA H20", 4),
+        ("NVIDIA A800-SXM4-80GB", 2.04),
+        ("NVIDIA L4", 0.3),
+    ],
+)
+def test_a_gpus_memory_bandwidth_is_its_datasheets(name, terabytes):
+    assert gpus.memory_bandwidth(name) == pytest.approx(terabytes * 1e12)

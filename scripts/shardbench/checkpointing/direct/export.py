@@ -8,6 +8,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable
 from importlib import metadata
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from shardbench.checkpointing import disk, model_files
@@ -28,7 +30,8 @@ from shardbench.system.files import local_path
 _LARGEST_FILE = 5 * 10**9
 _TAG = "exported"
 _ADAPTER = "adapter_model.safetensors"
-_METADATA = {"format": "pt"}
+_SOURCE = "shardbench_checkpoint"
+"""The key under which a file of weights has the checksum of its checkpoint's manifest."""
 
 
 def find(path: Path) -> Path:
@@ -83,7 +86,7 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
         if len(shards) > 1:
             file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         own_keys = {name: unwrapped_name(name).removeprefix(model["prefix"]) for name in names}
-        _write(_renamed(checkpoint, own_keys), folder / file_name)
+        _write(checkpoint, _renamed(checkpoint, own_keys), folder / file_name)
         weight_map |= dict.fromkeys(own_keys.values(), file_name)
     if len(shards) > 1:
         total_size = sum(map(checkpoint.weight_bytes, checkpoint.catalogue))
@@ -110,15 +113,19 @@ def _adapter(
             file=sys.stderr,
         )
     tensors |= {key: tensors[same].clone() for key, same in tied.items() if same in tensors}
-    _write(tensors, folder / _ADAPTER)
+    _write(checkpoint, tensors, folder / _ADAPTER)
 
 
-def _write(tensors: dict[str, torch.Tensor], file: Path) -> None:
+def _write(checkpoint: Checkpoint, tensors: dict[str, torch.Tensor], file: Path) -> None:
     """With a new file's usual permissions. safetensors would let only its owner read it."""
     file.touch()
     mode = file.stat().st_mode
-    save_file(tensors, file, _METADATA)
+    save_file(tensors, file, {"format": "pt", _SOURCE: _identity(checkpoint.path)})
     file.chmod(mode)
+
+
+def _identity(checkpoint: Path) -> str:
+    return str(json.loads((checkpoint / manifest.MANIFEST).read_bytes())["checksum"])
 
 
 def _renamed(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, torch.Tensor]:
@@ -197,6 +204,9 @@ FORMATS: dict[str, Callable[[Checkpoint, Path], None]] = {
 def export(kind: str, source: Path, target: Path) -> None:
     """Writes `source` in the format `kind`. `target` appears whole or not at all."""
     source, target = local_path(source), local_path(target)
+    if kind == "safetensors" and _holds_its_export(target, source):
+        print(f"{target} holds this export already")
+        return
     # A killed export may have left its work in a folder that was empty.
     if target.exists() and (not target.is_dir() or set(os.listdir(target)) - {".saving"}):
         raise CheckpointError(f"{target} exists already. Name a new folder")
@@ -210,6 +220,28 @@ def export(kind: str, source: Path, target: Path) -> None:
     except DamagedCheckpointError as error:
         advice = "To export an older one, name its folder"
         raise DamagedCheckpointError(f"{path} is damaged: {error}. {advice}") from None
+
+
+def _holds_its_export(target: Path, source: Path) -> bool:
+    """So that a script may run again. The weights are compared only if they claim to be these."""
+    try:
+        file = next(target.glob("*.safetensors"))
+        with safe_open(file, "pt") as weights:
+            if (weights.metadata() or {}).get(_SOURCE) != _identity(find(source)):
+                return False
+    except (StopIteration, SafetensorError):
+        return False
+    with tempfile.TemporaryDirectory(prefix=".", dir=target) as folder:
+        with Checkpoint(find(source)) as checkpoint:
+            _safetensors(checkpoint, Path(folder))
+        return all(_is_same(file, target / file.name) for file in Path(folder).iterdir())
+
+
+def _is_same(new: Path, old: Path) -> bool:
+    if not old.exists() or new.suffix != ".safetensors":
+        return old.exists() and new.read_bytes() == old.read_bytes()
+    ours, theirs = load_file(new), load_file(old)  # their headers' keys come in any order
+    return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
 
 
 def _require_room(checkpoint: Checkpoint, kind: str, folder: Path) -> None:

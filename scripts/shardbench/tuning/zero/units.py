@@ -114,6 +114,7 @@ class Units(scheduler.Scheduler[ZeroUnit]):
         super().__init__(model, stack, others, limits.prefetches)
         self._patches = patches.of(model)
         self._patches.add_hook(model.register_forward_hook(_separate_outputs))
+        self._patches.wrap_forward(model, self._leave_if_replaced)
         self._patches.on_removal(self._release_everything)
         private_deepspeed.call_after_backward(engine, self.end_backward)
         private_deepspeed.replace(zero, "step", self._step)
@@ -122,10 +123,15 @@ class Units(scheduler.Scheduler[ZeroUnit]):
         private_deepspeed.replace(offload, "partition_all_parameters", self._partition_all)
 
     def before_call(self, module: nn.Module, units: Sequence[ZeroUnit]) -> None:
-        if module is self._model and not private_zero.is_in_charge(self._zero):
-            self._patches.remove()  # `deepspeed.initialize` has given the model a new engine
-        if not self._patches.are_removed:
+        if module is not self._model or private_zero.is_in_charge(self._zero):
             super().before_call(module, units)
+
+    def _leave_if_replaced(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`deepspeed.initialize` may have given the model a new engine. No hook can see to this,
+        since torch fails if one hook removes another."""
+        if not private_zero.is_in_charge(self._zero):
+            self._patches.remove()
+        return forward(*args, **kwargs)
 
     def _reach(self, unit: ZeroUnit) -> None:
         if self._in_backward and not self._has_reduced_the_head and unit in self._in_stack:
