@@ -125,9 +125,9 @@ def _gathered_bytes(settings: Settings, machine: Machine) -> float:
     # What is outside the blocks stays gathered from the forward pass to the backward pass.
     held = max(0, costs.parameters(shape, settings.task) - in_blocks)
     units = _UNITS_IN_MEMORY if layout.shards > 1 or settings.offload_param != "none" else 0
+    if memory.replays_blocks(settings, machine):  # the units' place is then never freed
+        units = max(units, 1)
     held += units * _unit_blocks(settings) * costs.block_parameters(shape)
-    if memory.replays_blocks(settings, machine):  # each graph keeps a copy of its block's weights
-        held += in_blocks
     return held * size / layout.tensor
 
 
