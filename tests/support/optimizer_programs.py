@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import torch
@@ -97,7 +98,11 @@ def _trainer(kind, program, folder):
     if program.eval_steps:
         options |= {"eval_strategy": "steps", "eval_steps": program.eval_steps}
         options["load_best_model_at_end"] = program.keeps_the_best
-    made = own_trainer.build(program.stage, kind=kind, built=built, output_dir=folder, **options)
+    # The arguments allow bf16 only on a GPU or with `use_cpu`, which would leave DeepSpeed out.
+    with mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True):
+        made = own_trainer.build(
+            program.stage, kind=kind, built=built, output_dir=folder, **options
+        )
     if program.swaps_weights:
         made.add_callback(SwapsWeights())
     return made
