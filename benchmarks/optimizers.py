@@ -20,7 +20,7 @@ from transformers.training_args import OptimizerNames
 from support import needs, optimizer_programs, ranks
 
 # bf16, LoRA, and the ZeRO stage or None for no DeepSpeed.
-SETUPS = list(itertools.product((False, True), (False, True), (None, 2, 3)))
+SETUPS = list(itertools.product((False, True), (False, True), (None, 0, 2, 3)))
 
 
 def main():

@@ -53,6 +53,7 @@ def test_training_again_leaves_no_writer_behind(stage):
         (Program("adamw_torch", bf16=True, lora=True, swaps_weights=True), "direct"),
         (Program("adamw_8bit", bf16=True), "stock"),
         (Program("paged_adamw_8bit", stage=2), "stock"),
+        (Program("adagrad", stage=2), "direct"),  # which ZeRO replaces by another
     ],
     ids=lambda value: getattr(value, "optim", None),
 )

@@ -70,9 +70,13 @@ class DeepSpeedSource:
             return "an optimizer that is offloaded in part, or Muon"
         return None
 
+    def _stepping(self) -> Any:
+        """The one with the state. ZeRO makes an Adagrad anew, and the engine keeps the old."""
+        return self._zero if self._kind == _UNWRAPPED else self._zero.optimizer
+
     def why_stock(self) -> str | None:
         """Why this rank's state cannot be saved in pieces, as it is now."""
-        module, optimizer = self._engine.module, self._engine.basic_optimizer
+        module, optimizer = self._engine.module, self._stepping()
         for name, tensor in (*module.named_parameters(), *self.buffers().items()):
             if not state.is_plain(tensor):
                 return f"{name} is no plain tensor ({type(tensor).__name__})"
@@ -154,7 +158,7 @@ class DeepSpeedSource:
         return getattr(self._zero, masters_name), getattr(self._zero, groups_name)
 
     def _below_stage_3(self) -> Iterator[Unit]:
-        optimizer = self._engine.basic_optimizer
+        optimizer = self._stepping()
         if self._kind not in _PARTITIONED:
             for master, parameters in self._replicas():
                 yield self._replica(master, parameters, optimizer)
