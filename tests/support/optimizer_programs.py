@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.training_args import ParallelMode
 
 from shardbench import trainer
 from shardbench.direct import CheckpointError
@@ -140,7 +141,12 @@ def compare(program):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+    if "layerwise" in program.optim and dist.get_world_size() == 1:  # they refuse even one DDP rank
+        transformers.TrainingArguments.parallel_mode = ParallelMode.NOT_PARALLEL
     expected, _ = _play(transformers.Trainer, program)
+    if isinstance(expected, Exception) and program.stops:  # it may still train and save
+        verdict, detail = compare(replace(program, stops=(), keeps_the_best=False))
+        return verdict, f"without a resume: {detail}"
     if isinstance(expected, Exception):
         return "stock fails", f"{type(expected).__name__}: {str(expected)[:100]}"
     weights, is_direct = _play(trainer.Trainer, program)
