@@ -56,14 +56,14 @@ def test_an_unfinished_folder_is_never_resumed_from_and_goes_only_after_a_newer_
     assert names() == ["checkpoint-2", "checkpoint-4", "my notes"]
 
 
-@pytest.mark.parametrize("limit", [None, 1])
-def test_a_complete_checkpoint_with_a_stale_mark_is_kept(limit):
+def test_a_complete_checkpoint_with_a_stale_mark_is_kept():
     complete = restored_under_its_mark(4)
     assert output_dir.to_resume_from(None, OUT)[0] == complete
-    older = save(2, limit)
+    older = fill(OUT / "checkpoint-2")
     folder, (reason,) = output_dir.to_resume_from(None, OUT)
     assert (folder, ".checkpoint-4.unfinished" in reason) == (older, True)
-    assert (complete / "trainer_state.json").exists()
+    save(3)
+    assert names() == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
 
 
 def test_a_newer_folder_without_its_state_is_named_and_never_means_a_new_start():

@@ -219,7 +219,9 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     output_dir = newest.parent
     is_limited = limit is not None and limit > 0
     for folder in _with_ending(output_dir, "unfinished"):
-        if not _has_a_stale_mark(folder) and (is_limited or not _looks_complete(folder)):
+        if _has_a_stale_mark(folder):
+            _mark(folder).unlink()
+        elif is_limited or not _looks_complete(folder):
             _retire(folder)
             _mark(folder).unlink()
     if limit is not None and is_limited:
