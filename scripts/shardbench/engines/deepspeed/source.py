@@ -80,17 +80,19 @@ class DeepSpeedSource:
         for name, tensor in (*module.named_parameters(), *self.buffers().items()):
             if not state.is_plain(tensor):
                 return f"{name} is no plain tensor ({type(tensor).__name__})"
+        if self._kind != _UNWRAPPED and optimizers.writes_outside_its_step(optimizer):
+            # The model's weights then differ from the masters, and a load makes them from those.
+            return f"{type(optimizer).__name__} changes its weights between steps"
         try:
-            list(self._frozen())
+            list(self._frozen() if self._kind == _STAGE_3 else self.units())
         except CheckpointError as error:
             return str(error)
         # State that is swapped out has no shapes, and DeepSpeed swaps only that of its own Adam.
         return None if self.transient else optimizers.why_not_in_pieces(optimizer)
 
     def units(self) -> Iterator[Unit]:
-        is_exposed = optimizers.writes_outside_its_step(self._engine.basic_optimizer)
         for unit in self._stage_3() if self._kind == _STAGE_3 else self._below_stage_3():
-            yield unit._replace(is_exposed=is_exposed or self._kind == _UNWRAPPED)
+            yield unit._replace(is_exposed=self._kind == _UNWRAPPED)
         yield from self._frozen()
 
     def _stage_3(self) -> Iterator[Unit]:
