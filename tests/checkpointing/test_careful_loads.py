@@ -16,7 +16,8 @@ from torch import nn
 from shardbench.checkpointing import optimizers
 from shardbench.checkpointing.direct import store
 from shardbench.checkpointing.direct.export import export
-from shardbench.checkpointing.direct.saver import check_model, checkpointer_for
+from shardbench.checkpointing.direct.saver import check_model
+from shardbench.checkpointing.direct.torch_checkpointer import TorchCheckpointer
 from shardbench.direct import CheckpointError, Saver
 from shardbench.system.errors import InputError
 from support import own_trainer
@@ -221,7 +222,7 @@ def adapter(seed=0, dtype=torch.float32, targets=("q_proj", "v_proj")):
         own_trainer.model(seed=seed).to(dtype), target_modules=list(targets)
     )
     optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
-    return model, checkpointer_for(model, optimizer, None, None, 1 << 20)
+    return model, TorchCheckpointer(model, optimizer, None, None, 1 << 20)
 
 
 def test_an_adapter_loads_only_on_its_own_base_and_layers():

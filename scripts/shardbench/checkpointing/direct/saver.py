@@ -19,8 +19,6 @@ from shardbench.checkpointing.plain_source import PlainSource
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import local_path
 
-checkpointer_for = TorchCheckpointer
-
 
 def check_model(model: nn.Module, folder: Path) -> None:
     """Refuses a folder whose newest checkpoint is of another model, adapter or base.

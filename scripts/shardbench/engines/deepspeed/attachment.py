@@ -11,7 +11,6 @@ from shardbench.checkpointing import json_values
 from shardbench.checkpointing.direct import latest
 from shardbench.checkpointing.direct.checkpointer import Checkpointer, Loaded
 from shardbench.checkpointing.direct.whole import Checkpoint
-from shardbench.checkpointing.peers import Peers
 from shardbench.engines.deepspeed import accelerate_state
 from shardbench.engines.deepspeed.source import DeepSpeedSource
 from shardbench.internals import private_deepspeed
@@ -170,9 +169,6 @@ def _checkpointer_of(engine: Any) -> Checkpointer | None:
 
 def for_a_careful_caller(engine: Any, memory: int | None) -> Checkpointer:
     """Attaches for a caller that deletes no checkpoint before a newer one is durable."""
-    reasons = Peers().run_on_all(DeepSpeedSource(engine).why_stock)
-    if reason := next(filter(None, reasons), None):
-        raise CheckpointError(reason)
     attachment = Attachment(engine, keep=None, memory=memory)
     attachment._waits_for_new_folders = False  # noqa: SLF001
     return attachment._checkpointer  # noqa: SLF001
