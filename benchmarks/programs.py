@@ -12,7 +12,7 @@ from collections import Counter
 from support import ranks
 from support.programs import comparing, mobius
 
-PER_PROCESS = 50  # stock engines keep every model alive
+PER_PROCESS = 100  # stock engines keep every model alive
 
 
 def play(engine, seeds, count):

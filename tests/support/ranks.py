@@ -145,7 +145,9 @@ def call(function, *arguments, ranks=1, exits=None, seconds=600, device="cpu"):
         )
         shared["DS_ACCELERATOR"] = device
         processes = [
-            context.Process(target=_call, args=(function, arguments, shared, n, os.getcwd(), out))
+            context.Process(
+                target=_call, args=(function, arguments, shared, n, os.getcwd(), out, seconds)
+            )
             for n in range(ranks)
         ]
         for process in processes:
@@ -158,10 +160,10 @@ def call(function, *arguments, ranks=1, exits=None, seconds=600, device="cpu"):
         return [pickle.loads(path.read_bytes()) for path in sorted(out.iterdir())]
 
 
-def _call(function, arguments, environment, index, directory, out):
+def _call(function, arguments, environment, index, directory, out, seconds):
     import torch
 
-    faulthandler.dump_traceback_later(500)  # shows where a rank hangs
+    faulthandler.dump_traceback_later(seconds - 10)  # shows where a rank hangs
     _become_a_rank(environment, index, directory)
     if environment["DS_ACCELERATOR"] == "cuda":
         from support import hooks

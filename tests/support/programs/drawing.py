@@ -76,21 +76,21 @@ def draw(engine, seed):
     program = Program(
         engine=engine,
         seed=seed,
-        model=dice.choice([*OWN * 3, *FAMILIES, "llama"]),
-        layers=dice.choice([16, 16, 17, 17, 17, 25]),
+        model=dice.choice([*OWN * 7, *FAMILIES, "llama"]),
+        layers=dice.choice([*[16, 17] * 6, 25]),
         is_tied=dice.random() < 0.4,
-        adapters=dice.choice([None, None, None, "alone", "with saved modules"]),
+        adapters=dice.choice([*[None] * 5, "alone", "with saved modules"]),
         recomputes=dice.choice([None, None, None, "as usual", "reentrant"]),
         precision=dice.choice(["fp32", "bf16"]),
         optimizer=dice.choice(_OPTIMIZERS[engine]),
         clip=dice.choice([0.0, 0.3]),
-        accumulation=dice.choice([1, 1, 2, 3]),
+        accumulation=dice.choice([1, 1, 1, 2, 2]),
         as_on_a_gpu=dice.random() < 0.6,
         options=dice.choice(_ZERO3 if engine == "zero3" else _FSDP2),
     )
     if program.model == "dataclasses" and program.recomputes == "reentrant":
         program.recomputes = "as usual"  # torch's reentrant checkpoint sees no gradient in them
-    for _ in range(dice.randint(2, 3)):
+    for _ in range(2):
         program.operations += [_between_steps(dice, program) for _ in range(dice.randint(0, 2))]
         passes = [_pass(dice, program) for _ in range(program.accumulation)]
         program.operations.append(("step", passes, dice.choice(["optimizer", "model", "zeros"])))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -36,6 +37,12 @@ def _mesh(has_replicas):
 class Fsdp2Player(Player):
     other = None
     """A second model of the process, which learns from the same losses."""
+
+    def __init__(self, program, is_tuned):
+        if not is_tuned and program.recomputes and program.has_pass("two_forward_passes"):
+            # With reentrant checkpoints, stock FSDP2 loses the gradient of one of the two passes.
+            program = replace(program, recomputes="as usual")
+        super().__init__(program, is_tuned)
 
     def start(self):
         options = dict(self.program.options)
@@ -157,9 +164,7 @@ class Fsdp2Player(Player):
 
     def second_engine(self, _destroys):
         if self.other is None:
-            program = copy.copy(self.program)
-            program.seed, program.model, program.layers = program.seed + 1, "tensors", 16
-            program.recomputes = None
+            program = replace(self.program, model="tensors", layers=16, recomputes=None)
             self.other = Fsdp2Player(program, self.is_tuned)
             self.other.seen = self.seen
             self.other.start()

@@ -30,7 +30,8 @@ class Zero3Player(Player):
         # The stock engine gets what it needs to get through, which does not change its results.
         if not self.is_tuned:  # else its planning takes half of the time
             zero["stage3_max_reuse_distance"] = 0
-        if not self.is_tuned and program.recomputes == "reentrant":
+        reduces_itself = not self.is_tuned or "offload_param" in zero
+        if reduces_itself and program.recomputes == "reentrant":
             zero["reduce_bucket_size"] = 1
         config = {
             "train_micro_batch_size_per_gpu": 2,
