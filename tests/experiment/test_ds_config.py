@@ -60,6 +60,13 @@ def test_adamws_settings_are_taken_from_the_file_under_every_engine(here, engine
     assert based(config, engine=engine, weight_decay=0.2)[0].weight_decay == 0.2
 
 
+@pytest.mark.parametrize(
+    ("params", "decay"), [({}, 0), ({"torch_adam": True}, 0.01), ({"weight_decay": "auto"}, 0.01)]
+)
+def test_a_file_that_names_no_weight_decay_gets_that_of_its_optimizer(here, params, decay):
+    assert based({"optimizer": {"type": "AdamW", "params": params}})[0].weight_decay == decay
+
+
 def test_what_becomes_of_adamws_settings_is_said_where_they_are_not_applied(here):
     _, notes = based({"optimizer": {"type": "SGD", "params": {"weight_decay": 0.1}}})
     assert notes == ["ds.json: measured without optimizer.params.weight_decay"]

@@ -105,6 +105,9 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
 
     if "optimizer" in entries and entries["optimizer"].value == "sgd":
         left_out += [entries.pop(name).key for name in _ADAMW_ONLY if name in entries]
+    elif "optimizer" in entries and "optimizer.params.torch_adam" not in left_out:
+        if "optimizer.params.weight_decay" not in automatic:
+            entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
     warnings += _drop_what_the_stage_ignores(path, entries)
     warnings += _leave_to_the_experiment(automatic, entries)
     if left_out:
