@@ -103,11 +103,13 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
             raise InputError(f"{path}: {earlier.key} and {key} contradict each other")
         entries[name] = Entry(key, setting_value)
 
+    is_torchs_decay = (
+        "optimizer.params.torch_adam" in left_out or "optimizer.params.weight_decay" in automatic
+    )
     if "optimizer" in entries and entries["optimizer"].value == "sgd":
         left_out += [entries.pop(name).key for name in _ADAMW_ONLY if name in entries]
-    elif "optimizer" in entries and "optimizer.params.torch_adam" not in left_out:
-        if "optimizer.params.weight_decay" not in automatic:
-            entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
+    elif "optimizer" in entries and not is_torchs_decay:
+        entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
     warnings += _drop_what_the_stage_ignores(path, entries)
     warnings += _leave_to_the_experiment(automatic, entries)
     if left_out:
