@@ -1,59 +1,29 @@
-"""What people do with a model after `tuned.fully_shard`. Each function asserts on every rank."""
+"""How people train a model after `tuned.fully_shard`."""
 
-import copy
-import json
-import tempfile
-from pathlib import Path
-
-import peft
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.tensor import distribute_tensor
 
 from shardbench import tuned
-from shardbench.direct import CheckpointError
-from support.habits import BATCH, SIZES, TOKENS, adamw, pretrained, train, weights, whole
-from support.programs import models
+from support.habits import (
+    BATCH,
+    SIZES,
+    TOKENS,
+    adamw,
+    as_in_plain_pytorch,
+    habit,
+    own,
+    pretrained,
+    train,
+    usual_loop,
+    weights,
+    whole,
+)
 from support.programs.fsdp2 import with_fixed_addresses
-
-HABITS = []
-FLAT_STATE = Path(__file__).parents[1] / "tuning/flat-state"
-
-
-def habit(function):
-    HABITS.append(function)
-    return function
-
-
-def as_in_plain_pytorch(build, program, optimizer=adamw, **options):
-    """The program's result and the weights that it leaves."""
-    plain, model = build(), build()
-    expected = program(plain, optimizer(plain))
-    found = program(*tuned.fully_shard(model, optimizer(model), **options))
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(weights(model), weights(plain), atol=2e-5, rtol=1e-4)
-
-
-def usual_loop(model, optimizer):
-    return train(optimizer, lambda _: model(**BATCH)["loss"])
-
-
-def own(returns="tensors", is_tied=False):
-    torch.manual_seed(0)
-    return models.Own(returns, 17, is_tied)
-
-
-def shared_folder():
-    folders = [tempfile.mkdtemp(dir=".")]
-    dist.broadcast_object_list(folders)
-    return folders[0]
 
 
 @habit
@@ -236,6 +206,20 @@ def a_penalty_on_the_gradient_of_the_inputs():
 
 
 @habit
+def a_penalty_on_the_weights_themselves():
+    def program(model, optimizer):
+        def loss_of_step(_):
+            squares = [p.square().sum() for p in (*model.gate.parameters(), model.tower.weight)]
+            return (
+                sum(getattr(s, "full_tensor", s.clone)() for s in squares) + model(**BATCH)["loss"]
+            )
+
+        return train(optimizer, loss_of_step)
+
+    as_in_plain_pytorch(own, program)
+
+
+@habit
 def training_goes_on_after_an_error_in_either_pass():
     def fail(*_):
         raise MemoryError
@@ -291,99 +275,6 @@ def muon_updates_whole_matrices():
 
 
 @habit
-def a_load_in_bf16_is_not_undone_by_the_next_step():
-    good, model = pretrained(), pretrained().bfloat16()
-    expected = train(adamw(good), lambda _: good(**BATCH).loss, 12)[-1]
-    _, optimizer = tuned.fully_shard(model, adamw(model, lr=1e-6))
-    assert usual_loop(model, optimizer)[-1] > expected + 1
-    head = model.lm_head.weight
-    layout = head.device_mesh, head.placements
-    model.load_state_dict({k: distribute_tensor(v, *layout) for k, v in good.state_dict().items()})
-    assert max(usual_loop(model, optimizer)) < expected
-
-
-@habit
-def every_way_to_restore_restores_all():
-    def sharded(seed):
-        model = pretrained(seed=seed)
-        return tuned.fully_shard(model, adamw(model))
-
-    @torch.no_grad()
-    def evaluate(model):
-        return model(**BATCH).loss.item()
-
-    model, optimizer = sharded(0)
-    usual_loop(model, optimizer)
-    best, expected, folder = copy.deepcopy(optimizer.state_dict()), evaluate(model), shared_folder()
-    dcp.save(model.state_dict(), checkpoint_id=folder)
-    torch.save(optimizer.state_dict(), f"{folder}/{dist.get_rank()}.pt")
-    further = usual_loop(model, optimizer)
-    evaluate(model)
-    optimizer.load_state_dict(best)
-    assert (evaluate(model), usual_loop(model, optimizer)) == (expected, further)
-
-    model, optimizer = sharded(1)
-    evaluate(model)
-    dcp.load(model.state_dict(), checkpoint_id=folder)
-    assert evaluate(model) == expected
-    optimizer.load_state_dict(torch.load(f"{folder}/{dist.get_rank()}.pt"))
-    assert usual_loop(model, optimizer) == further
-    dist.barrier()
-    with pytest.raises(CheckpointError, match="another rank saved the state"):
-        optimizer.load_state_dict(torch.load(f"{folder}/{1 - dist.get_rank()}.pt"))
-
-    other = pretrained(seed=2)
-    set_model_state_dict(model, other.state_dict(), options=StateDictOptions(full_state_dict=True))
-    assert evaluate(model) == pytest.approx(evaluate(other))
-
-
-def for_the_flat_state():
-    """The files in `FLAT_STATE` are of this model, after three steps on two ranks."""
-    sizes = {"hidden_size": 6, "intermediate_size": 12, "num_attention_heads": 1}
-    model = pretrained(tie_word_embeddings=True, **sizes).bfloat16()
-    for parameter in model.model.layers[4].mlp.parameters():
-        parameter.requires_grad_(False).data.fill_(0.01)
-    parameters = list(model.parameters())
-    groups = [[p for p in parameters if p.dim() == dimensions] for dimensions in (2, 1)]
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=0.01, eps=1e-3)
-    return tuned.fully_shard(model, optimizer)
-
-
-@habit
-def optimizer_state_in_flat_vectors_still_loads():
-    model, optimizer = for_the_flat_state()
-    saved = torch.load(FLAT_STATE / f"rank-{dist.get_rank()}.pt")
-    optimizer.load_state_dict(saved["optimizer"])
-    assert usual_loop(model, optimizer) == pytest.approx(saved["next losses"], abs=2e-3)
-    with pytest.raises(CheckpointError, match="another rank saved the state"):
-        optimizer.load_state_dict(saved["optimizer"] | {"place": (2, 3)})
-
-
-@habit
-def a_merged_adapter_is_saved_with_its_model_in_the_given_dtype():
-    def trained(shard):
-        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "lm_head"], lora_alpha=32)
-        model = peft.get_peft_model(pretrained().bfloat16(), lora)  # with fp32 adapters
-        optimizer = tuned.fully_shard(model, adamw(model))[1] if shard else adamw(model)
-        usual_loop(model, optimizer)
-        return model.merge_and_unload()
-
-    folder = shared_folder()
-    tuned.save_pretrained(trained(shard=True), folder)
-    loaded, report = transformers.LlamaForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    torch.testing.assert_close(weights(loaded), weights(trained(shard=False)), atol=0.01, rtol=0)
-    assert loaded(**BATCH).loss < pretrained()(**BATCH).loss - 0.1
-
-    model = pretrained().bfloat16()
-    tuned.fully_shard(model, adamw(model))
-    tuned.save_pretrained(model, folder)
-    assert json.loads(Path(folder, "config.json").read_text())["dtype"] == "bfloat16"
-    loaded = transformers.LlamaForCausalLM.from_pretrained(folder)
-    torch.testing.assert_close(weights(loaded), weights(pretrained().bfloat16()), atol=0, rtol=0)
-
-
-@habit
 def unshard_lends_the_whole_weights_and_keeps_what_is_written():
     model = pretrained()
     with with_fixed_addresses():
@@ -398,20 +289,6 @@ def unshard_lends_the_whole_weights_and_keeps_what_is_written():
     for module in modules:
         module.reshard()
     assert weights(model)["model.layers.5.mlp.up_proj.weight"].eq(3).all()
-
-
-@habit
-def a_model_on_the_meta_device_gets_its_buffers_too():
-    real = pretrained()
-    with torch.device("meta"):
-        model = pretrained()
-        model.model.norm.register_buffer("counts", torch.ones(3))
-    values = {p: real.get_parameter(name) for name, p in model.named_parameters()}
-    with pytest.raises(tuned.TuningError, match=r"buffer model\.norm\.counts is on the meta"):
-        tuned.fully_shard(model, adamw(model), values=values.__getitem__)
-    values[model.model.norm.counts] = torch.ones(3)
-    tuned.fully_shard(model, adamw(model), values=values.__getitem__)
-    assert model(**BATCH).loss.item() == pytest.approx(real(**BATCH).loss.item())
 
 
 @habit

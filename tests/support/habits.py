@@ -5,7 +5,9 @@ import torch
 import transformers
 from torch.distributed.tensor import DTensor
 
+from shardbench import tuned
 from support import own_loop, ranks
+from support.programs import models
 
 TOKENS = torch.randint(3, 30, (2, 8), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": TOKENS, "labels": TOKENS}
@@ -45,9 +47,37 @@ def weights(model):
     return {name: whole(value) for name, value in model.state_dict().items()}
 
 
-def _call(habit):
+def as_in_plain_pytorch(build, program, optimizer=adamw, **options):
+    """The program's result and the weights that it leaves."""
+    plain, model = build(), build()
+    expected = program(plain, optimizer(plain))
+    found = program(*tuned.fully_shard(model, optimizer(model), **options))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(weights(model), weights(plain), atol=2e-5, rtol=1e-4)
+
+
+def usual_loop(model, optimizer):
+    return train(optimizer, lambda _: model(**BATCH)["loss"])
+
+
+def own(returns="tensors", is_tied=False):
+    torch.manual_seed(0)
+    return models.Own(returns, 17, is_tied)
+
+
+def habit(function):
+    """Marks a function that asserts on every rank."""
+    function.is_a_habit = True
+    return function
+
+
+def of(module):
+    return [value for value in vars(module).values() if getattr(value, "is_a_habit", False)]
+
+
+def _call(function):
     with torch.compiler.set_stance("force_eager"):  # the paths of compiled code, without the wait
-        habit()
+        function()
 
 
 def outcomes(habits, count):

@@ -1,4 +1,4 @@
-"""What people do with an engine of `tuned.initialize`. Each function asserts on every rank."""
+"""What people do with an engine of `tuned.initialize`."""
 
 import copy
 from unittest import mock
@@ -10,17 +10,10 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.stage3 import unwrap_model_for_generation
 
 from shardbench import tuned
-from support.fsdp_habits import own
-from support.habits import BATCH, TOKENS, adamw, pretrained, train
+from support.habits import BATCH, TOKENS, adamw, habit, own, pretrained, train
 from support.programs.zero3 import with_fixed_addresses
 
-HABITS = []
 KEEPS_NOTHING = {"stage3_max_live_parameters": 6_000, "stage3_max_reuse_distance": 0}
-
-
-def habit(function):
-    HABITS.append(function)
-    return function
 
 
 def start(model, zero=None, initialize=tuned.initialize, **top):

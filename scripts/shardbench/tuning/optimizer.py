@@ -64,12 +64,20 @@ class MasterOptimizer(torch.optim.Optimizer):
 
     # A load replaces both in the inner optimizer.
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return self.inner.param_groups
 
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.inner.param_groups = groups
+
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self.inner.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.inner.state = state
 
     def fuse(self, notes: Notes) -> None:
         """Compiles the update of 16-bit weights. In fp32, torch's own kernel does as well."""

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from shardbench.specs import unit_sizes
 
+NO_BLOCKS = "the model has no ModuleList or Sequential of layers, other than single matrices"
+
 
 def full_size(parameter: Tensor) -> int:
     """Its number of elements, also while ZeRO-3 has it in pieces."""

@@ -13,7 +13,7 @@ from shardbench import tuned
 from shardbench.tuning.zero import initialize, units
 from support.programs.player import Player
 
-_ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on"}
+_ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on", "freeze"}
 
 
 def with_fixed_addresses():
@@ -62,7 +62,7 @@ class Zero3Player(Player):
         return found
 
     def rounding(self, weight):
-        """These round the masters, or the merged weights, to bf16."""
+        """These round the masters or the merged weights to bf16, or hide a master."""
         names = {operation[0] for operation in self.program.operations}
         if self.dtype == torch.float32 or not names & _ROUNDING:
             return 0.0

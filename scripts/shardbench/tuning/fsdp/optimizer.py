@@ -12,7 +12,7 @@ from shardbench.internals import private_fsdp, private_torch
 from shardbench.system.errors import CheckpointError
 from shardbench.tuning import adam
 from shardbench.tuning.fsdp.flat_state import FlatState
-from shardbench.tuning.fsdp.ranks import Ranks, shard_like
+from shardbench.tuning.fsdp.ranks import Ranks, shard_gradient, shard_like
 from shardbench.tuning.fsdp.units import Units
 from shardbench.tuning.optimizer import MasterOptimizer
 
@@ -32,8 +32,10 @@ class ShardedOptimizer(MasterOptimizer):
         self._spent: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         """For each parameter: the gradient of the last step, and its count of writes."""
         self._awaits_scale = self._was_scaled = False
+        self._own_writes = self._count_writes()
+        """As this optimizer left the count."""
         units.before_gradients = self._before_gradients
-        self.register_step_pre_hook(lambda *_: units.before_update())
+        self.register_step_pre_hook(lambda *_: self._finish_gradients())
         inner.register_state_dict_pre_hook(lambda *_: units.end_loans())
         private_torch.share_state_dict_hooks(inner, self)
 
@@ -69,6 +71,17 @@ class ShardedOptimizer(MasterOptimizer):
             if private_torch.writes_to(gradient) == writes:  # else the program has zeroed it
                 parameter.grad = None
 
+    def _finish_gradients(self) -> None:
+        self._units.before_update()
+        for parameter, _, _ in self.masters():
+            shard_gradient(parameter)
+
+    def _count_writes(self) -> int:
+        """To the weights, by anyone."""
+        writes_to, parameters = private_torch.writes_to, [p for p, _, _ in self.masters()]
+        shards = [private_fsdp.shard_of(p) for p in parameters if isinstance(p, DTensor)]
+        return sum(map(writes_to, (*parameters, *shards)))
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._spent = {}
         super().zero_grad(set_to_none)
@@ -85,6 +98,7 @@ class ShardedOptimizer(MasterOptimizer):
         for parameter, _, _ in self.masters():
             if (gradient := parameter.grad) is not None:
                 self._spent[parameter] = weakref.ref(gradient), private_torch.writes_to(gradient)
+        self._own_writes = self._count_writes()
         return loss
 
     def _update(self, factor: Tensor | None) -> None:
@@ -102,7 +116,7 @@ class ShardedOptimizer(MasterOptimizer):
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """The inner optimizer may call a closure any number of times."""
         loss = closure()
-        self._units.before_update()
+        self._finish_gradients()
         with torch.no_grad():
             self._scale_gradients(self._gradient_factor())
         return loss
@@ -118,8 +132,12 @@ class ShardedOptimizer(MasterOptimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the trained weights too, if they are there. It first checks everything."""
+        """Restores the trained weights too, unless the program has loaded or edited weights since
+        the last step. It first checks everything."""
+        self._units.end_loans()
+        restores_weights = self._own_writes == self._count_writes()
         if "masters" in state_dict:
+            restores_weights = True  # the model's own state dict of that time lacks their digits
             state_dict = self._flat_state.convert(state_dict)
         sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != [len(group["params"]) for group in state_dict["param_groups"]]:
@@ -138,8 +156,10 @@ class ShardedOptimizer(MasterOptimizer):
         ours = ("weights", "loss_scale")
         inner_part = {key: value for key, value in state_dict.items() if key not in ours}
         self.inner.load_state_dict(inner_part | {"state": state})
-        for parameter, saved in weights.items():
-            parameter.copy_(saved)
+        if restores_weights:
+            for parameter, saved in weights.items():
+                parameter.copy_(saved)
+            self._own_writes = self._count_writes()
         self.loss_scale.restore(state_dict.get("loss_scale"))
 
 

@@ -1,5 +1,7 @@
 """This rank's place in the mesh."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,3 +30,10 @@ def shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
     mesh, placements = parameter.device_mesh, parameter.placements
     sharded = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
     return sharded.to(parameter.device, copy=True)  # a view would keep the whole in memory
+
+
+def shard_gradient(parameter: Any) -> None:
+    """A term of the loss on the DTensor itself, as a penalty is, may leave other placements."""
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
+        parameter.grad = gradient.redistribute(placements=parameter.placements).contiguous()

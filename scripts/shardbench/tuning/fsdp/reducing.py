@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.internals import private_fsdp, private_torch
-from shardbench.tuning.fsdp.ranks import Ranks
+from shardbench.tuning.fsdp.ranks import Ranks, shard_gradient
 from shardbench.tuning.fsdp.streams import SideStream
 from shardbench.tuning.fsdp.weight import Weight
 
@@ -126,6 +126,7 @@ class Reducer:
                 first_targets.append(target)
                 first.append(gradient)
             else:
+                shard_gradient(parameter)
                 further_targets.append(private_fsdp.shard_of(parameter.grad))
                 further.append(gradient)
         if self._ranks.offloads:

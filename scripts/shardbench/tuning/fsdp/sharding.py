@@ -121,7 +121,7 @@ def shard_in_units(
         model_notes.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
     if not blocks:
-        model_notes.add("blocks", "the model has no ModuleList or Sequential of layers")
+        model_notes.add("blocks", structure.NO_BLOCKS)
     elif compiled:
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)

@@ -126,7 +126,7 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         model_notes.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
         return
     if not blocks:
-        model_notes.add("blocks", "the model has no ModuleList or Sequential of layers")
+        model_notes.add("blocks", structure.NO_BLOCKS)
         return
     if not engine.zero_optimization_partition_weights():  # below stage 3 nothing is gathered
         if compiled:
