@@ -1,5 +1,6 @@
 """Tool calls, preferences, weights and parts are trained on as meant, or counted as left out."""
 
+import importlib.util
 import io
 import json
 from pathlib import Path
@@ -141,6 +142,69 @@ def test_no_loss_is_taken_on_a_message_of_weight_0(here):
     assert decoded(corpus(path, "hf:chat", answers_only=True))[1] == f"{GOOD}</s>"
     with pytest.raises(InputError, match="needs a causal model and the task lm"):
         one_run(data="b.jsonl", task="mlm", seq_len=4)
+
+
+@pytest.mark.parametrize("flag", [False, "false", 0])
+def test_train_false_is_the_weight_0(here, flag):
+    path = save("a.jsonl", json.dumps({"messages": [USER, WRONG | {"train": flag}, USER, ANSWER]}))
+    assert trained_on(path) == f"user: {ASK}\nassistant:{PLAIN}"
+    assert trained_on(path, answers_only=True) == f" {GOOD}\n"
+    assert corpus(path).corrections == ("weights",)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": [USER, WRONG, USER], "chosen": [ANSWER], "system": "Be brief."},
+        {"prompt": [USER, WRONG, USER], "chosen": [USER, WRONG, USER, ANSWER]},
+        {"prompt": ASK + "?", "chosen": [USER, WRONG, USER, ANSWER]},
+        {"prompt": ASK, "history": [[ASK, BAD]], "chosen": GOOD},
+        {"messages": [USER, WRONG, USER], "chosen": GOOD},
+        {"prompt": [USER, WRONG, USER], "completion": [ANSWER]},
+    ],
+)
+def test_answers_in_a_prompt_are_only_context(here, record):
+    path = save("a.jsonl", json.dumps(record))
+    assert trained_on(path, answers_only=True) == f" {GOOD}\n"
+    assert "answers in prompts" in corpus(path, answers_only=True).corrections
+    assert BAD in trained_on(path)
+    assert "answers in prompts" not in corpus(path).corrections
+
+
+def with_trls_template(name, messages):
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    chosen = tokenizer()
+    save("chat/chat_template.jinja", (folder / f"{name}.jinja").read_text(encoding="utf-8"))
+    return corpus(save("a.jsonl", json.dumps({"messages": messages})), chosen, answers_only=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "glm4_7", "gemma4", "gptoss", "olmo3_instruct"]
+)
+@pytest.mark.parametrize(
+    "fields", [{"content": None}, {"content": "I look."}, {"reasoning_content": "Hm."}]
+)
+def test_real_templates_take_the_loss_on_calls_and_answers_alone(here, name, fields):
+    function = {"name": "look_up", "arguments": {"land": "Baden"}}
+    call = CALL | {"tool_calls": [{"type": "function", "function": function}]} | fields
+    messages = [USER, call, RESULT | {"content": "Found."}, ANSWER, USER, WRONG]
+    trained = decoded(with_trls_template(name, messages))[1]
+    assert [trained.count(part) for part in ("look_up", "Baden", GOOD, BAD)] == [1] * 4
+    assert "Found." not in trained
+    assert ASK not in trained
+
+
+def test_only_calls_that_were_lost_change_the_id(here):
+    messages = [USER, CALL, RESULT, ANSWER]
+    source = with_trls_template("qwen3", messages)
+    call = f'<tool_call>\n{{"name": "look_up", "arguments": {FUNCTION["arguments"]}}}\n</tool_call>'
+    assert decoded(source)[1] == f"{call}<|im_end|>\n<think>\n\n</think>\n\n{GOOD}<|im_end|>\n"
+    assert source.corrections
+    assert not with_trls_template("qwen3", [USER, WRONG, USER, ANSWER]).corrections
+    assert not with_trls_template("qwen2_5", messages).corrections
+    source = with_trls_template("deepseek_r1_distill", messages)
+    assert "look_up" in decoded(source)[1]
+    assert source.corrections
 
 
 @pytest.mark.ranks

@@ -5,13 +5,14 @@ import json
 import re
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from shardbench.data import chats
-from shardbench.data.chats import Chat, Message, UnusableError, is_answer
+from shardbench.data.chats import Chat, Message, UnusableError, is_answer, is_bare_call
 from shardbench.system.errors import InputError
 
 FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
@@ -20,6 +21,8 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = datetime(2025, 1, 1)
 
 _MARK = "shardbenchmark{}x"  # letters and digits, which no template escapes
+_OTHER = "\N{OBJECT REPLACEMENT CHARACTER}"
+_HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 _MOST_FORMS = 10_000
 
 Span = tuple[int, int]
@@ -40,8 +43,10 @@ class ChatTemplate(BaseModel, frozen=True):
         whole = self._text(chat.messages, chat)
         spans = []
         for number in wanted:
-            find = self._answer if is_answer(chat.messages[number]) else self._content
-            spans.append(find(chat, number, whole))
+            if is_answer(chat.messages[number]):
+                spans += self._answer(chat, number, whole)
+            else:
+                spans.append(self._content(chat, number, whole))
         return whole, spans
 
     def dropped(self, chat: Chat) -> str | None:
@@ -65,33 +70,109 @@ class ChatTemplate(BaseModel, frozen=True):
 
     def _content(self, chat: Chat, number: int, whole: str) -> Span:
         """A message's content is what changes when it is replaced."""
-        messages = list(chat.messages)
-        messages[number] = messages[number] | {"content": "\N{OBJECT REPLACEMENT CHARACTER}"}
-        other = self._text(messages, chat)
+        other = self._text(_changed(chat.messages, number, content=_OTHER), chat)
         start = _common_start(whole, other)
         return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
 
-    def _answer(self, chat: Chat, number: int, whole: str) -> Span:
+    def _answer(self, chat: Chat, number: int, whole: str) -> list[Span]:
         """An answer is what the template adds to the prompt at which a model would begin it."""
         if number == 0:
             raise UnusableError("an answer without a question")
-        prompt = self._text(chat.messages[:number], chat, add_generation_prompt=True)
-        so_far = self._text(chat.messages[: number + 1], chat)
+        prompt, so_far = self._before_and_after(chat, number)
         if so_far.startswith(prompt) and whole.startswith(so_far):
-            return len(prompt), len(so_far)
+            return [(len(prompt), len(so_far))]
 
         # The template treats the last turn differently, as those of reasoning models do.
-        agreed = _common_start(prompt, whole)
-        content = chat.messages[number]["content"].rpartition("</think>")[2].strip()
+        agreed = self._end_of_prompt(chat, number, prompt, whole)
+        content = _without_reasoning(chat.messages[number])
         start = whole.find(content, max(0, agreed - len(content) + 1)) if content else -1
+        end = start + len(content)
+        if start >= 0:
+            end += _common_start(so_far.rpartition(content)[2], whole[end:])
+        if chat.messages[number].get("tool_calls"):
+            calls = _start_of_tag(whole, agreed), self._end_of_calls(chat, number, so_far, whole)
+            if start < 0 or not self._writes_content(chat, number, whole):
+                return [calls]
+            if start > calls[1]:  # Gemma puts the tools' results between the two
+                return [calls, (start, end)]
         if start < 0:
             raise UnusableError("the chat template changes an answer, so that it cannot be found")
-        end = start + len(content)
-        closing = so_far.rpartition(content)[2]
-        return min(start, agreed), end + _common_start(closing, whole[end:])
+        return [(min(start, agreed), end)]
+
+    def _writes_content(self, chat: Chat, number: int, whole: str) -> bool:
+        """gpt-oss takes the text beside a call for reasoning, which it drops from earlier turns."""
+        return self._text(_changed(chat.messages, number, content=_OTHER), chat) != whole
+
+    def _before_and_after(self, chat: Chat, number: int) -> tuple[str, str]:
+        prompt = self._text(chat.messages[:number], chat, add_generation_prompt=True)
+        return prompt, self._text(chat.messages[: number + 1], chat)
+
+    def _end_of_prompt(self, chat: Chat, number: int, prompt: str, whole: str) -> int:
+        """The two are compared from the end of the message before, since `whole` may have lost
+        the reasoning of earlier turns."""
+        if whole.startswith(prompt):
+            return len(prompt)
+        mark = _MARK.format("")
+        marked = _changed(chat.messages, number - 1, content=mark)
+        asking = self._text(marked[:number], chat, add_generation_prompt=True)
+        _, found, rest = self._text(marked, chat).rpartition(mark)
+        agreed = _common_start(prompt, whole)
+        if not found or not whole.endswith(rest):
+            return agreed
+        return max(agreed, len(whole) - len(rest) + _common_start(asking.rpartition(mark)[2], rest))
+
+    def _end_of_calls(self, chat: Chat, number: int, so_far: str, whole: str) -> int:
+        """The two are compared from the first call's name, which is what changes if replaced."""
+        calls = copy.deepcopy(chat.messages[number]["tool_calls"])
+        chats.function_of(calls[0])["name"] = _OTHER
+        renamed = _changed(chat.messages, number, tool_calls=calls)
+        start = _common_start(whole, self._text(renamed, chat))
+        written = so_far[_common_start(so_far, self._text(renamed[: number + 1], chat)) :]
+        if not written:
+            raise UnusableError("the chat template drops tool calls")
+        return start + _common_start(written, whole[start:])
+
+    def hides_an_answer(self, chat: Chat) -> bool:
+        """Whether one cannot be found by its text, after what its prompt shares with the whole."""
+        whole = self._text(chat.messages, chat)
+        for number, message in enumerate(chat.messages):
+            if number == 0 or not is_answer(message) or not chats.weight_of(message):
+                continue
+            prompt, so_far = self._before_and_after(chat, number)
+            if so_far.startswith(prompt) and whole.startswith(so_far):
+                continue
+            agreed = _common_start(prompt, whole)
+            if self._end_of_prompt(chat, number, prompt, whole) != agreed:
+                return True
+            if message.get("tool_calls"):
+                content = _without_reasoning(message)
+                spans = self._answer(chat, number, whole)
+                if not content or len(spans) > 1 or not self._writes_content(chat, number, whole):
+                    return True
+        return False
+
+    @cached_property
+    def needs_null_content(self) -> bool:
+        """Whether it writes a call only if the content is null and not empty, as DeepSeek's do."""
+        mark = _MARK.format("")
+        call = {"type": "function", "function": {"name": mark, "arguments": "{}"}}
+        written = []
+        for content in ("", None):
+            answer = {"role": "assistant", "content": content, "tool_calls": [call]}
+            with suppress(UnusableError):
+                text = self._rendered([{"role": "user", "content": "?"}, answer], None, False)
+                written.append(mark in text)
+        return written == [False, True]
 
     def _text(
         self, messages: list[Message], chat: Chat, add_generation_prompt: bool = False
+    ) -> str:
+        if any(map(is_bare_call, messages)) and self.needs_null_content:
+            messages = [m | {"content": None} if is_bare_call(m) else m for m in messages]
+        return self._rendered(messages, chat.tools, add_generation_prompt)
+
+    def _rendered(
+        self, messages: list[Message], tools: list[Any] | None, add_generation_prompt: bool
     ) -> str:
         import jinja2
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -100,7 +181,7 @@ class ChatTemplate(BaseModel, frozen=True):
         try:
             (text,), _ = render_jinja_template(
                 [messages],
-                tools=chat.tools,
+                tools=tools,
                 chat_template=self.source,
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -110,6 +191,20 @@ class ChatTemplate(BaseModel, frozen=True):
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UnusableError(f"the chat template refuses it: {str(error)[:100]!r}") from None
         return str(text)
+
+
+def _changed(messages: list[Message], number: int, **fields: object) -> list[Message]:
+    return [*messages[:number], messages[number] | fields, *messages[number + 1 :]]
+
+
+def _without_reasoning(answer: Message) -> str:
+    return str(answer["content"]).rpartition("</think>")[2].strip()
+
+
+def _start_of_tag(text: str, position: int) -> int:
+    """A prompt's <think> and an answer's <tool_call> begin alike."""
+    half = _HALF_A_TAG.search(text, 0, position)
+    return half.start() if half else position
 
 
 def _common_start(first: str, second: str) -> int:
@@ -168,9 +263,12 @@ class Renderer:
         wanted = []  # under `answers_only` the messages that are trained on, or else the others
         for number, message in enumerate(chat.messages):
             has_weight = chats.weight_of(message) == 1
-            is_trained = has_weight and (is_answer(message) or not self._answers_only)
+            is_asked_for = is_answer(message) and number >= chat.asked
+            is_trained = has_weight and (is_asked_for or not self._answers_only)
             if is_trained == self._answers_only:
                 wanted.append(number)
+        if self._answers_only and not wanted:
+            raise UnusableError("no answer to train on after the prompt")
         if self.template is None:
             text, spans = _plain(chat, wanted)
         elif dropped := self.dropped(chat):
@@ -183,16 +281,23 @@ class Renderer:
     def dropped(self, chat: Chat) -> str | None:
         """Templates go by a chat's form and not by its words, so each form is tried once."""
         assert self.template is not None
-        turns = []
-        for message in chat.messages:
-            calls = message.get("tool_calls") or ()
-            turns.append((message["role"], bool(message["content"].strip()), len(calls)))
-        form = (bool(chat.tools), *turns)
+        form = form_of(chat)
         if form not in self._dropped_by_form:
             if len(self._dropped_by_form) > _MOST_FORMS:
                 self._dropped_by_form.clear()
             self._dropped_by_form[form] = self.template.dropped(chat)
         return self._dropped_by_form[form]
+
+
+def form_of(chat: Chat) -> tuple[object, ...]:
+    """All that a template goes by."""
+    turns = []
+    for message in chat.messages:
+        text = (bool(message["content"].strip()), bool(_without_reasoning(message)))
+        fields = frozenset(key for key, field in message.items() if field)
+        calls = len(message.get("tool_calls") or ())
+        turns.append((message["role"], text, "</think>" in message["content"], fields, calls))
+    return (bool(chat.tools), *turns)
 
 
 def _all_but(spans: list[Span], length: int) -> list[Span]:

@@ -28,6 +28,8 @@ _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
+    asked: int = 0
+    """How many of the messages are the record's prompt. Its answers are only context."""
 
 
 class UnusableError(Exception):
@@ -46,6 +48,7 @@ def is_chat(row: Row) -> bool:
 
 def of_row(row: Row) -> Chat:
     system = tools = chosen = label = None
+    asked = 0
     if row.kind == "text":
         messages = _messages(row.values[0])
     elif row.kind == "messages":
@@ -56,13 +59,20 @@ def of_row(row: Row) -> Chat:
         messages = _asked(prompt, context, history)
     else:
         prompt, completion, system, context, history, chosen, label = row.values
-        messages = _asked(prompt, context, history) + _turns("assistant", completion)
+        messages = _asked(prompt, context, history)
+        if not _earlier_turns(history):  # LLaMA-Factory trains on those
+            asked = len(messages)
+        messages += _turns("assistant", completion)
     if chosen is False or str(label).strip().lower() == "false":
         raise UnusableError("an answer that is labelled as a bad one")
     if not _is_empty(chosen) and chosen is not True:
-        messages = _with_chosen(messages, chosen)
+        whole = _with_chosen(messages, chosen)
+        if whole != messages:
+            asked = _length_of_prompt(messages, whole)
+        messages = whole
     if _text(system).strip() and messages[0]["role"] != "system":
         messages.insert(0, _turn("system", system))
+        asked += 1
 
     if any(weight_of(message) not in (0, 1) for message in messages):
         raise UnusableError("a message's weight is neither 0 nor 1")
@@ -72,7 +82,7 @@ def of_row(row: Row) -> Chat:
     if not any(map(weight_of, answers)):
         raise UnusableError("every answer has the weight 0")
     tools = _parsed(tools)
-    return Chat(messages, tools if isinstance(tools, list) and tools else None)
+    return Chat(messages, tools if isinstance(tools, list) and tools else None, asked)
 
 
 def is_answer(message: Message) -> bool:
@@ -80,8 +90,14 @@ def is_answer(message: Message) -> bool:
     return message["role"] in ANSWERING_ROLES and bool(says_something)
 
 
+def is_bare_call(message: Message) -> bool:
+    return bool(message.get("tool_calls")) and not message["content"].strip()
+
+
 def weight_of(message: Message) -> float | None:
     """0 for a message that is only context. None if the weight is no number."""
+    if str(message.get("train")).strip().lower() in ("false", "0", "0.0"):  # Axolotl's form
+        return 0
     weight = message.get("weight")
     return 1 if _is_empty(weight) else labels.number(weight)
 
@@ -106,6 +122,13 @@ def _with_chosen(messages: list[Message], chosen: object) -> list[Message]:
     if is_answer(messages[-1]):
         raise UnusableError("an answer beside another in `chosen`; name one with `data_column`")
     return messages + turns if is_answer(turns[0]) else turns
+
+
+def _length_of_prompt(prompt: list[Message], whole: list[Message]) -> int:
+    """If `chosen` has a prompt of its own, that ends with the user's last message."""
+    if whole[: len(prompt)] == prompt:
+        return len(prompt)
+    return max((n + 1 for n, message in enumerate(whole) if message["role"] == "user"), default=0)
 
 
 def require_every_role(chat: Chat, rendered: str) -> None:

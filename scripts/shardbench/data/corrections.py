@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from shardbench.data import chats
-from shardbench.data.chat_template import Renderer
+from shardbench.data.chat_template import ChatTemplate, Renderer, form_of
 from shardbench.data.columns import Row
 from shardbench.data.corpus import WEIGHTS, Corpus
 from shardbench.data.reading import Reading
@@ -17,6 +17,8 @@ from shardbench.system.files import cached_json
 
 # Stored run ids depend on these names.
 _PREFERENCES, _PARTS, _TOOLS, _DROPPED = "preferences", "text parts", "tool calls", "dropped"
+_PROMPTS, _HIDDEN = "answers in prompts", "hidden answers"
+_SCAN = 2  # raise it when the scan finds more, so that its cached results are not used
 
 
 def find(corpus: Corpus) -> tuple[str, ...]:
@@ -26,12 +28,17 @@ def find(corpus: Corpus) -> tuple[str, ...]:
     def scan() -> list[str]:
         renderer = Renderer(corpus.chat_template, corpus.answers_only)
         found: set[str] = set()
+        forms: set[int] = set()
         for row in corpus.contents(Reading()).all_rows():
-            found.update(_in_messages(row, corpus.answers_only), _in_chat(row, renderer))
+            chat = _usable(row)
+            found.update(_in_messages(row, corpus.answers_only), _in_chat(row, chat, renderer))
+            if chat and corpus.answers_only:
+                found.update(_in_answers(chat, corpus.chat_template, forms))
         return sorted(found)
 
     try:
-        return tuple(cached_json("corrections", [corpus.identity, corpus.answers_only], scan))
+        key = [corpus.identity, corpus.answers_only, _SCAN]
+        return tuple(cached_json("corrections", key, scan))
     except InputError:  # tokenising reports it, and the other runs go on
         return ("unreadable",)
 
@@ -76,8 +83,18 @@ def _has_other_text_parts(message: chats.Message) -> bool:
     return True
 
 
-def _in_chat(row: Row, renderer: Renderer) -> Iterator[str]:
-    chat = _usable(row)
+def _in_answers(chat: chats.Chat, template: ChatTemplate | None, tried: set[int]) -> Iterator[str]:
+    """Under `answers_only`. The template is tried once on each form of chat."""
+    if any(chats.is_answer(m) and chats.weight_of(m) for m in chat.messages[: chat.asked]):
+        yield _PROMPTS
+    if template and (form := hash(form_of(chat))) not in tried:
+        with suppress(chats.UnusableError):
+            if template.hides_an_answer(chat):
+                yield _HIDDEN
+            tried.add(form)
+
+
+def _in_chat(row: Row, chat: chats.Chat | None, renderer: Renderer) -> Iterator[str]:
     if row.kind in ("messages", "prompt", "alpaca") and row.values[-2:] != [None, None]:
         without_preference = row._replace(values=[*row.values[:-2], None, None])
         if chat != _usable(without_preference):
@@ -88,6 +105,8 @@ def _in_chat(row: Row, renderer: Renderer) -> Iterator[str]:
         if chat.tools or any(message.get("tool_calls") for message in chat.messages):
             yield _TOOLS
         return
+    if any(map(chats.is_bare_call, chat.messages)) and renderer.template.needs_null_content:
+        yield _TOOLS
     with suppress(chats.UnusableError):
         if renderer.dropped(chat):
             yield _DROPPED
