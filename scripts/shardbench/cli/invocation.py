@@ -119,7 +119,7 @@ def _parse(options: list[str]) -> argparse.Namespace:
 def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) -> list[str]:
     """Readies the results for Snakemake, and returns further options for it."""
     from shardbench.records import attempts
-    from shardbench.workflow import upkeep
+    from shardbench.workflow import origin, upkeep
 
     statuses = set() if retry is None else attempts.read_statuses(retry)
     directory = parsed.directory or Path()
@@ -131,6 +131,7 @@ def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) ->
         experiment = experiment.absolute()
     with contextlib.chdir(directory):
         planned = load(experiment)  # Snakemake would answer a syntax error without its line
+        origin.check(planned, experiment)
         _check_writable(Path(".snakemake"))
         if not parsed.dryrun:
             _check_writable(report_folder(RESULTS, planned.name))

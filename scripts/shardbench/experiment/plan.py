@@ -107,6 +107,10 @@ def load(path: Path) -> Plan:
     )
 
 
+def name_of(path: Path) -> str:
+    return _experiment_name(document.read(path).mapping(SECTIONS).get("name"), path)
+
+
 def load_figures(
     path: Path, studies: list[str]
 ) -> tuple[dict[str, DeclaredFigure] | None, Appearance]:

@@ -52,6 +52,11 @@ def verdict_log(results: Path, name: str) -> Path:
     return results / "logs" / f"{name}.log"
 
 
+def origin_file(results: Path, name: str) -> Path:
+    """It has the path of the report's experiment file, which is not public either."""
+    return results / "logs" / f"{name}.origin"
+
+
 def some_ids(run_ids: Sequence[str]) -> str:
     """The first few, for a message."""
     shown = ", ".join(run_ids[:_MOST_IDS_SHOWN])

@@ -31,7 +31,7 @@ from shardbench.system import fingerprint, secrets, thread_counts
 from shardbench.system.errors import InputError
 from shardbench.system.files import PACKAGE, digest_value, write_text
 from shardbench.system.variables import APPTAINER, CONDA
-from shardbench.workflow import display, locks
+from shardbench.workflow import display, locks, origin
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
 
 _IMPORT_PATH = Path(".snakemake", "shardbench-path")
@@ -41,7 +41,9 @@ T = TypeVar("T")
 class Driver:
     def __init__(self, workflow: Any, config: Mapping[str, object]) -> None:
         try:
-            self.plan = plan.load(_experiment(workflow, config))
+            self._file = _experiment(workflow, config)
+            self.plan = plan.load(self._file)
+            origin.check(self.plan, self._file)
         except InputError as error:
             raise WorkflowError(str(error)) from None
         self._lock = locks.join_drivers()  # held for as long as Snakemake runs
@@ -211,6 +213,7 @@ class Driver:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""
         for run_id, run in self.plan.runs.items():
             RunFolder.of(RESULTS, run_id).write_run(run)
+        origin.note(self.plan.name, self._file)
         write_text(self._folder / PLAN_FILE, self._plan_text)
         if self._conda:
             link = _IMPORT_PATH / PACKAGE.name
