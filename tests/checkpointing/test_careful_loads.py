@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from shardbench.checkpointing import optimizers
-from shardbench.checkpointing.direct import store
+from shardbench.checkpointing.direct import reader, store
 from shardbench.checkpointing.direct.export import export
 from shardbench.checkpointing.direct.saver import check_model
 from shardbench.checkpointing.direct.torch_checkpointer import TorchCheckpointer
@@ -269,3 +269,21 @@ def test_a_saver_lets_go_of_its_model_and_threads(ending):
         thread.join(5)
         assert not thread.is_alive()
     assert training().saver().load(ROOT) == {"step": 1}
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_another_dtype_is_cast_as_torch_casts_it(dtypes, steps, monkeypatch):
+    monkeypatch.setattr(reader, "_CAST_AT_ONCE", 20)
+    saved = Training(torch.optim.AdamW, dtypes[0], 0)
+    ours, theirs = (Training(torch.optim.AdamW, dtypes[1], 1) for _ in range(2))
+    for own in [saved, *[ours] * steps]:
+        own.step(0)
+    with saved.saver() as saver:
+        saver.save(ROOT, 1)
+    ours.saver().load(ROOT)
+    for part, state in zip(theirs.parts(), saved.state(), strict=True):
+        part.load_state_dict(state)
+    assert_equal(ours.state(), theirs.state())

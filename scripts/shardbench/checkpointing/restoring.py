@@ -71,7 +71,7 @@ def _fill(units: list[Unit], catalogue: Catalogue, read: Read, weights_only: boo
     for unit in units:
         entry = checked_entry(unit, catalogue)
         if unit.optimizer and not weights_only:
-            set_state(unit, entry["dtypes"], entry["scalars"])
+            set_state(unit, dtypes_for(unit.master, entry["dtypes"]), entry["scalars"])
         tensors = {WEIGHT: unit.master} if weights_only else tensors_of(unit)
         for kind, tensor in tensors.items():
             flat = tensor.detach().reshape(-1)
@@ -95,6 +95,22 @@ def checked_entry(unit: Unit, catalogue: Catalogue) -> Mapping[str, Any]:
         if saved != shape:
             raise CheckpointError(f"it is of another model: {name} is {saved} there, {shape} here")
     return catalogue[unit.spans[0].name]
+
+
+def can_cast(saved: torch.dtype, own: torch.dtype) -> bool:
+    """Narrower numbers mean nothing without their scales."""
+    return all(dtype.is_floating_point and dtype.itemsize >= 2 for dtype in (saved, own))
+
+
+def dtypes_for(master: Tensor, saved: Mapping[str, str]) -> Mapping[str, str]:
+    """A weight that is cast takes its state along, as in torch's `load_state_dict`."""
+    own = str(master.dtype).removeprefix("torch.")
+    if saved.get(WEIGHT, own) == own:
+        return saved
+    return {
+        kind: own if can_cast(getattr(torch, name), master.dtype) else name
+        for kind, name in saved.items()
+    }
 
 
 def set_state(unit: Unit, dtypes: Mapping[str, str], scalars: Mapping[str, Any]) -> None:

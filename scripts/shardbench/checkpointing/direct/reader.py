@@ -17,6 +17,8 @@ from shardbench.checkpointing.direct.transfers import THREADS, Buffer, File, Tra
 from shardbench.checkpointing.state import Piece
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 
+_CAST_AT_ONCE = 1 << 25  # elements
+
 _Target = tuple[int, Tensor]
 """An offset in a chunk, and the bytes to fill from there."""
 
@@ -47,7 +49,7 @@ class Reader:
 
     def verify(self, transfers: Transfers, pieces: list[Piece], room: int) -> None:
         """Checks every chunk that the pieces need, and keeps about `room` bytes for `read`."""
-        needed = self._targets(pieces)
+        needed = self._targets([self._as_saved(piece, "meta") for piece in pieces])
         to_keep = min(room // transfers.chunk_bytes + 1, transfers.max_buffers)
         if to_keep < sum(map(len, needed.values())):  # the others need buffers to pass through
             to_keep = min(to_keep, transfers.max_buffers - THREADS)
@@ -64,6 +66,28 @@ class Reader:
 
     def read(self, transfers: Transfers, pieces: list[Piece]) -> None:
         """Fills the pieces. The buffers of `transfers` must hold `chunk_bytes`."""
+        alike: list[Piece] = []
+        batches: list[list[Piece]] = []
+        room = 0
+        for piece in pieces:
+            if self._saved_dtype(piece) == piece.values.dtype:
+                alike.append(piece)
+                continue
+            for index, values in enumerate(piece.values.split(_CAST_AT_ONCE)):
+                if len(values) > room or not batches:
+                    batches.append([])
+                    room = _CAST_AT_ONCE
+                room -= len(values)
+                start = piece.start + index * _CAST_AT_ONCE
+                batches[-1].append(piece._replace(start=start, values=values))
+        self._read_bytes(transfers, alike)
+        for batch in batches:
+            saved = [self._as_saved(piece, "cpu") for piece in batch]
+            self._read_bytes(transfers, saved)
+            for piece, source in zip(batch, saved, strict=True):
+                piece.values.copy_(source.values)
+
+    def _read_bytes(self, transfers: Transfers, pieces: list[Piece]) -> None:
         ready = transfers.record_event()  # the device may still be working on the tensors
 
         def fill(buffer: Buffer, targets: list[_Target], *to_read: Any) -> None:
@@ -94,7 +118,6 @@ class Reader:
         """Where the saved bytes go, by the rank that saved them and the index of their chunk."""
         targets: dict[int, dict[int, list[_Target]]] = {}
         for piece in pieces:
-            self._check_dtype(piece)
             saved = self._saved[piece.kind, piece.name]
             for (rank, offset), skipped, values in restoring.overlaps(piece, saved):
                 by_chunk = targets.setdefault(rank, defaultdict(list))
@@ -109,13 +132,20 @@ class Reader:
                     position += left_in_chunk
         return targets
 
-    def _check_dtype(self, piece: Piece) -> None:
-        saved = self.catalogue[piece.name]["dtypes"].get(piece.kind)
-        if f"torch.{saved}" != str(piece.values.dtype):
+    def _as_saved(self, piece: Piece, device: str) -> Piece:
+        """With room for its values in the dtype that they were saved in."""
+        values = torch.empty(len(piece.values), dtype=self._saved_dtype(piece), device=device)
+        return piece._replace(values=values)
+
+    def _saved_dtype(self, piece: Piece) -> torch.dtype:
+        """Raises unless it can become the piece's."""
+        name, own = self.catalogue[piece.name]["dtypes"].get(piece.kind), piece.values.dtype
+        saved: torch.dtype | None = getattr(torch, name) if name else None
+        if saved is None or not (saved == own or restoring.can_cast(saved, own)):
             raise CheckpointError(
-                f"the {piece.kind} of {piece.name} is {saved or 'missing'} there, and "
-                f"{piece.values.dtype} here"
+                f"the {piece.kind} of {piece.name} is {name or 'missing'} there, and {own} here"
             )
+        return saved
 
     def _read_chunk(self, files: list[File], rank: int, index: int, buffer: Buffer) -> None:
         record = self.records[rank]
