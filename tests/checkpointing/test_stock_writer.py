@@ -83,3 +83,14 @@ def test_the_third_format_loads():
     assert loaded == {"step": 5, "dtype": torch.bfloat16}
     assert (model.weight == 5).all()
     assert optimizer.state[model.weight]["row_var"].tolist() == [[1], [1]]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("stage", "dtype"), [(0, "bfloat16"), (1, "float32"), (2, "bfloat16"), (3, "bfloat16")]
+)
+def test_weights_that_were_swapped_in_load_as_deepspeeds_do(stage, dtype):
+    for theirs, ours, tags in ranks.call(odd_state.with_swapped_weights, stage, dtype, ranks=2):
+        assert ours == theirs
+        assert (ours == [7] * 3) == (stage < 3)
+        assert tags == (["trained"] if stage < 3 else ["swapped", "trained"])

@@ -3,11 +3,13 @@
 import argparse
 import os
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from shardbench.checkpointing.direct import store
 from shardbench.direct import Saver, attach
 
 
@@ -133,3 +135,42 @@ def under_deepspeed():
         (run(kind, 0, client), run(kind, 1, client), os.listdir(f"{kind.__name__}/global_step2"))
         for kind, client in ((_bitsandbytes, {}), (torch.optim.AdamW, odd))
     ]
+
+
+def with_swapped_weights(stage, dtype):
+    """The bias that loads after DeepSpeed's save and after ours, and the tags that we wrote."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": dtype == "bfloat16"},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+    }
+
+    def build(is_attached):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(16)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        if is_attached:
+            attach(engine)
+        return engine, model[-1].bias  # which only the last rank updates
+
+    found = []
+    for is_attached in (False, True):
+        root = Path(f"swapped-{stage}-{dtype}-{is_attached}")
+        engine, bias = build(is_attached)
+        engine.backward(engine(torch.ones(1, 3, dtype=bias.dtype)).sum())
+        engine.step()
+        engine.save_checkpoint(root, "trained")
+        with deepspeed.zero.GatheredParameters([bias], modifier_rank=0):
+            bias.data.fill_(7)
+        engine.save_checkpoint(root, "swapped")
+        engine.destroy()
+        engine, bias = build(is_attached)
+        engine.load_checkpoint(root, "swapped")
+        with deepspeed.zero.GatheredParameters([bias]):
+            found.append(bias.tolist())
+        engine.destroy()
+    return *found, [entry.tag for entry in store.entries(root)]

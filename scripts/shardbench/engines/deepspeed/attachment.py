@@ -30,7 +30,7 @@ class Attachment:
         """After a load: the `client_state` of each rank that saved."""
         self._engine, self._source = engine, DeepSpeedSource(engine)
         self._checkpointer = Checkpointer(self._source, memory, keep, store=latest.DeepSpeedStore)
-        self._has_warned = False
+        self._warned_of: set[str] = set()
         self._waits_for_new_folders = True
         self._stock_save, self._stock_load = engine.save_checkpoint, engine.load_checkpoint
         self._stock_destroy = engine.destroy
@@ -39,7 +39,7 @@ class Attachment:
         engine.destroy = self._destroy
         self._checkpointer.on_close.append(self._detach)
         accelerate_state.protect(_checkpointer_of)
-        if not self._falls_back({}):
+        if not self._falls_back(None):
             self._checkpointer.reserve()
 
     def _detach(self) -> None:
@@ -60,16 +60,22 @@ class Attachment:
         back. `engine.destroy()` calls it."""
         self._checkpointer.close()
 
-    def _falls_back(self, client_state: dict[str, Any]) -> bool:
-        """Whether any rank has something that only DeepSpeed's own writer can save."""
+    def _falls_back(self, client_state: dict[str, Any] | None) -> bool:
+        """Whether any rank has something that only DeepSpeed's own writer can save.
+
+        `client_state` is None outside a save.
+        """
 
         def why() -> str | None:
             small_state = [self._source.header(), client_state]
-            return self._source.why_stock() or json_values.why_not(small_state)
+            reason = self._source.why_stock() or json_values.why_not(small_state)
+            if not reason and client_state is not None and self._source.has_edited_weights():
+                return "the model's weights were changed since the optimizer's last step"
+            return reason
 
         reason = next(filter(None, self._checkpointer.peers.run_on_all(why)), None)
-        if reason and not self._has_warned:
-            self._has_warned = True
+        if reason and reason not in self._warned_of:
+            self._warned_of.add(reason)
             warnings.warn(
                 f"DeepSpeed's own writer saves this engine, and `keep` does not apply: {reason}",
                 stacklevel=3,

@@ -18,6 +18,7 @@ from shardbench.tuning.structure import full_size
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _SCALAR_TYPES = (bool, int, float, str)
+_COMPARED_AT_ONCE = 1 << 24  # elements
 
 # The classes in which DeepSpeed wraps the basic optimizer, by name.
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
@@ -89,6 +90,35 @@ class DeepSpeedSource:
             return str(error)
         # State that is swapped out has no shapes, and DeepSpeed swaps only that of its own Adam.
         return None if self.transient else optimizers.why_not_in_pieces(optimizer)
+
+    @torch.no_grad()
+    def has_edited_weights(self) -> bool:
+        """Whether the model's weights are not their masters' rounding, in this rank's part.
+
+        DeepSpeed saves both below stage 3. At stage 3 it saves only the masters, as we do.
+        """
+        if self._kind in (_UNWRAPPED, _STAGE_3):
+            return False
+        differs = torch.zeros((), dtype=torch.bool, device=self.device)
+        for weights, masters in self._weights_and_masters():
+            for start in range(0, len(weights), _COMPARED_AT_ONCE):
+                part = slice(start, start + _COMPARED_AT_ONCE)
+                rounded = masters[part].to(weights.dtype).to(weights.device)
+                differs |= (weights[part] != rounded).any()
+        return bool(differs)  # the only wait for the device
+
+    def _weights_and_masters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Below stage 3: this rank's part of each trained parameter, and of its master, flat."""
+        if self._kind in _PARTITIONED:
+            for master, group in zip(*self._partitions(), strict=True):
+                for parameter in group:
+                    start, length, offset = private_zero_state.own_fragment(parameter)
+                    weights = parameter.reshape(-1)[start : start + length]
+                    yield weights, master[offset : offset + length]
+            return
+        for master, group in self._replicas():
+            parts = master.reshape(-1).split([parameter.numel() for parameter in group])
+            yield from zip((parameter.reshape(-1) for parameter in group), parts, strict=True)
 
     def units(self) -> Iterator[Unit]:
         for unit in self._stage_3() if self._kind == _STAGE_3 else self._below_stage_3():
