@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardbench import trainer
@@ -222,3 +223,17 @@ def stock_trainer_with_attach(die_after_step=None):
     made.add_callback(Die())
     made.train(resume_from_checkpoint=die_after_step is None)
     return losses(made)
+
+
+def resume_from_edited_files(lora):
+    """The logits under the stock Trainer and under ours."""
+    found = []
+    for kind in (transformers.Trainer, trainer.Trainer):
+        folder = f"edited-{len(found)}"
+        build(None, lora, kind, output_dir=folder, max_steps=2).train()
+        (file,) = Path(folder).glob("checkpoint-2/*.safetensors")
+        save_file({k: v / 2 for k, v in load_file(file).items()}, file, {"format": "pt"})
+        made = build(None, lora, kind, output_dir=folder, max_steps=3, save_strategy="no")
+        made.train(resume_from_checkpoint=True)
+        found.append(logits(made.model).tolist())
+    return found

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from shardbench.trainer import Trainer
-from support import optimizer_programs, ranks, trainer_mishaps
+from support import optimizer_programs, own_trainer, ranks, trainer_mishaps
 from support.optimizer_programs import Program
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.ranks]
@@ -23,6 +23,12 @@ def test_an_adapter_is_refused_on_another_base_under_either_writer():
 
 def test_experts_are_resumed_where_trainer_writes_the_checkpoint():
     ranks.call(trainer_mishaps.resume_experts_without_the_direct_writer)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_resume_trains_from_weights_that_were_edited_in_their_file(lora):
+    ((theirs, ours),) = ranks.call(own_trainer.resume_from_edited_files, lora)
+    assert ours == theirs
 
 
 def test_a_step_that_is_saved_again_is_whole_at_every_moment():

@@ -44,7 +44,7 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
     def around_loading_the_optimizer(self, stock: Stock, folder: Path) -> None:
         raise NotImplementedError
 
-    def after_loading_the_best(self, folder: Path) -> None:
+    def around_loading_the_best(self, stock: Stock, folder: Path) -> None:
         raise NotImplementedError
 
     def wait_for_checkpoint(self) -> None:
@@ -112,8 +112,8 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
             self.around_loading_the_optimizer(stock, Path(checkpoint))
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self.after_loading_the_best(Path(self.state.best_model_checkpoint))
+        folder = Path(self.state.best_model_checkpoint)
+        self.around_loading_the_best(super()._load_best_model, folder)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
         self.wait_for_checkpoint()

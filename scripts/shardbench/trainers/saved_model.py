@@ -5,6 +5,7 @@ Trainer loads whichever weights have the right names, and only logs the rest.
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -208,3 +209,19 @@ def load_renamed_weights(model: Any, folder: Path) -> None:
         state = type(model).from_pretrained(folder, dtype=dtype).state_dict()
         renamed = {name: value for name, value in state.items() if name not in saved}
         model.load_state_dict(renamed, strict=False)
+
+
+@contextmanager
+def noting_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
+    """Adds the names of the tensors that `load_state_dict` fills. A file's own keys may differ."""
+    model = getattr(model, "_orig_mod", model)
+
+    def note(_module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+        given = {unwrapped_name(key.removeprefix(prefix)) for key in state}
+        loaded.update(given)
+        for names in _names(model):
+            if given & (shared := set(map(unwrapped_name, names))):
+                loaded.update(shared)
+
+    with model.register_load_state_dict_pre_hook(note):  # type: ignore[no-untyped-call]
+        yield

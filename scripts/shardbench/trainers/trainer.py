@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class Trainer(HookedTrainer):
             model_folder.check(self.args.output_dir)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
         self._resumed_from = resume
+        self._from_files.clear()
         with self._our_engine() if self.is_deepspeed_enabled else nullcontext():
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
@@ -55,6 +56,7 @@ class Trainer(HookedTrainer):
                     raise damage from error
                 raise
             finally:
+                self._noting.close()
                 self._leave_the_optimizer()
 
     def before_loading(self) -> None:
@@ -77,6 +79,7 @@ class Trainer(HookedTrainer):
             if not folders.has_optimizer_state(folder):
                 raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
             saver.check_model(self.model, folder)
+            self._noting.enter_context(saved_model.noting_loads(self.model, self._from_files))
         if self.args.should_save and (
             lacking := folders.lacking(folder, self.is_deepspeed_enabled)
         ):
@@ -192,23 +195,25 @@ class Trainer(HookedTrainer):
                 placeholder.write(folder)
 
     def around_loading_the_optimizer(self, stock: Stock, folder: Path) -> None:
+        self._load_renamed_weights(folder)
+        self._noting.close()
         if self.is_deepspeed_enabled or not placeholder.is_in(folder):
-            self._load_renamed_weights(folder)
             stock()
             return
         writer = self._torch_writer()
         if writer is None:
             raise CheckpointError(f"{folder} is of the direct writer, which cannot load it here")
-        if writer.load(folder, strict=False) is None:
+        if writer.load(folder, strict=False, kept=self._from_files) is None:
             raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
-    def after_loading_the_best(self, folder: Path) -> None:
-        writer = self._torch_writer() if placeholder.is_in(folder) else None
-        if writer:  # which has the renamed weights too
-            writer.load(folder, weights_only=True, strict=False)
-        else:
+    def around_loading_the_best(self, stock: Stock, folder: Path) -> None:
+        from_files: set[str] = set()
+        with saved_model.noting_loads(self.model, from_files):
+            stock()
             self._load_renamed_weights(folder)
+        if writer := self._torch_writer() if placeholder.is_in(folder) else None:
+            writer.load(folder, weights_only=True, strict=False, kept=from_files)
 
     def _load_renamed_weights(self, folder: Path) -> None:
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or self.has_own_model_files()):
@@ -232,6 +237,15 @@ class Trainer(HookedTrainer):
         self._folders.finish(folder, place, save, self.args, self.state.best_model_checkpoint)
         if place != folder or any(map(_may_read_the_folder, self.callback_handler.callbacks)):
             self.wait_for_checkpoint()
+
+    @cached_property
+    def _from_files(self) -> set[str]:
+        """The weights that a resume took from Trainer's own files, which a user may have edited."""
+        return set()
+
+    @cached_property
+    def _noting(self) -> ExitStack:
+        return ExitStack()
 
     @cached_property
     def _folders(self) -> CheckpointFolders:

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from shardbench.checkpointing.direct.transfers import Transfers
 from shardbench.checkpointing.direct.worker import Worker
 from shardbench.checkpointing.fitting import Fit
 from shardbench.checkpointing.peers import Peers
-from shardbench.checkpointing.state import Source
+from shardbench.checkpointing.state import WEIGHT, Piece, Source
 from shardbench.checkpointing.writer import Writer
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.system.files import local_path
@@ -102,13 +102,19 @@ class Checkpointer:
         return Contents(extra, self._source.header() if self.peers.rank == 0 else None, with_frozen)
 
     def load(
-        self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
+        self,
+        root: Path,
+        tag: str | None = None,
+        weights_only: bool = False,
+        strict: bool = True,
+        kept: Container[str] = (),
     ) -> Loaded | None:
         """The newest checkpoint that is whole, or the one with `tag`. None if there is none.
 
         Nothing changes until all of it is known to fit and to be intact. `Fit` has the options.
+        The weights and buffers that `kept` names stay as they are, and get their optimizer state.
         """
-        return self._first_whole(root, tag, partial(self._load, weights_only, strict))
+        return self._first_whole(root, tag, partial(self._load, weights_only, strict, kept))
 
     def check(
         self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
@@ -193,12 +199,16 @@ class Checkpointer:
             raise CheckpointError("torch.save wrote a part of it, which only a Saver can load")
         return lambda: None
 
-    def _load(self, weights_only: bool, strict: bool, reader: Reader) -> None:
+    def _load(self, weights_only: bool, strict: bool, kept: Container[str], reader: Reader) -> None:
         peers, source, records = self.peers, self._source, reader.records
         header = records[0]["header"]
         with self._verified(reader, weights_only, strict) as (read, load_stock_state):
             self._try_small_state(None if weights_only else header, load_stock_state)
-            fill = partial(restoring.fill, source, reader.catalogue, read, weights_only, strict)
+
+            def others(pieces: list[Piece]) -> None:
+                read([own for own in pieces if own.kind != WEIGHT or own.name not in kept])
+
+            fill = partial(restoring.fill, source, reader.catalogue, others, weights_only, strict)
             try:
                 peers.run_on_all(fill)
             except CheckpointError as error:
