@@ -94,3 +94,13 @@ def test_weights_that_were_swapped_in_load_as_deepspeeds_do(stage, dtype):
         assert ours == theirs
         assert (ours == [7] * 3) == (stage < 3)
         assert tags == (["trained"] if stage < 3 else ["swapped", "trained"])
+
+
+@pytest.mark.ranks
+def test_a_parameter_outside_the_model_is_saved_and_not_exported():
+    expected = ranks.call(odd_state.with_a_temperature, True, ranks=2)
+    assert expected[0] != expected[1]
+    assert ranks.call(odd_state.with_a_temperature, False, ranks=2) == expected
+    assert ranks.call(odd_state.with_a_temperature, False) == expected[:1]
+    export("safetensors", Path("saves"), Path("weights"))
+    assert load_file("weights/model.safetensors").keys() == {"weight", "bias"}

@@ -174,3 +174,25 @@ def with_swapped_weights(stage, dtype):
             found.append(bias.tolist())
         engine.destroy()
     return *found, [entry.tag for entry in store.entries(root)]
+
+
+def with_a_temperature(saves):
+    """It is in the optimizer only, and differs among the ranks. Returns it after one more step."""
+    rank = torch.distributed.get_rank()
+    torch.manual_seed(0)
+    model, temperature = nn.Linear(2, 2), nn.Parameter(torch.ones(3) * saves)
+    optimizer = torch.optim.AdamW([*model.parameters(), temperature], lr=0.1)
+
+    def step():
+        (model.weight.sum() + (temperature - 3 * rank).square().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with Saver(model, optimizer) as saver:
+        if saves:
+            step()
+            saver.save("saves", 1)
+        else:
+            saver.load("saves")
+        step()
+    return temperature.tolist()

@@ -39,6 +39,7 @@ class Fit:
         """The frozen tensors in `ignored` may have other values than at the save."""
         found = peers.run_on_all(lambda: self._look_at(source))
         unknown = set(self._catalogue).difference(*(names for names, _ in found))
+        unknown = {name for name in unknown if state.OF_RANK not in name}
         if refused := [name for name in unknown if self._strict or self._was_trained(name)]:
             raise CheckpointError(f"it is of another model: this one has no {min(refused)}")
         if changed := [name for _, names in found for name in names if name not in ignored]:

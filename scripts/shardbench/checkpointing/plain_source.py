@@ -66,24 +66,34 @@ class PlainSource:
         self.stock_optimizer = self.stock_optimizer or optimizer
         self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
         self.omits_optimizer_state = False
-        self._parameters: list[nn.Parameter] = []
+        self._parameters: list[Tensor] = []
         self.refresh()
         devices = {parameter.device for parameter in self._parameters}
         self.device = next((d for d in devices if d.type == "cuda"), torch.device("cpu"))
 
-    def refresh(self, for_a_load: bool = False) -> None:
-        """Call it before each save and load, since a merge or a new adapter changes the model."""
+    def refresh(self, saved_ranks: int | None = None) -> None:
+        """Call it before each save and load, since a merge or a new adapter changes the model.
+
+        For a load, give the number of ranks that saved.
+        """
         state.reshard(self._model)
-        self._is_for_a_load = for_a_load
+        self._saved_ranks = saved_ranks
         before, self._parameters = self._parameters, list(self._model.parameters())
         if reason := self._why_unsupported():
             raise CheckpointError(f"this writer cannot save {reason}")
-        names = Names(self._model, state.unwrapped_name)
+        inside, trained = set(self._parameters), self._masters()
+        self._outside = dict.fromkeys(tensor for tensor in trained if tensor not in inside)
+        if trained and len(self._outside) == len(trained):
+            raise CheckpointError("none of the optimizer's parameters is part of the model")
+        self._parameters += self._outside
+        names = Names(self._model, state.unwrapped_name, self._outside)
         if not before or names.all() != self._names.all() or _differ(before, self._parameters):
-            self._pretrained = pretrained.describe(self._model, names.all())
+            self._pretrained = pretrained.describe(
+                self._model, Names(self._model, state.unwrapped_name).all()
+            )
         self._names: Names = names
-        for parameter in self._masters():  # what cannot be saved is refused now, not in a thread
-            names.spans(parameter, 0, 0, 0)
+        if not all(map(state.is_plain, self._outside)):
+            raise CheckpointError("the optimizer has a tensor subclass that is not in the model")
 
     def _why_unsupported(self) -> str | None:
         if not self._parameters:
@@ -158,7 +168,7 @@ class PlainSource:
         masters, inner = self._masters(), self._inner
         for parameter in filter(state.is_plain, self._parameters):
             master = masters.get(parameter, parameter)
-            may_have_state = self._is_for_a_load or parameter.requires_grad or master in inner.state
+            may_have_state = self._saved_ranks or parameter.requires_grad or master in inner.state
             shard = local(master.detach()) if isinstance(master, DTensor) else master
             optimizer: Any = inner
             if parameter not in masters or not may_have_state:
@@ -169,6 +179,10 @@ class PlainSource:
                 optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)
             spans = self._names.spans(parameter, start, shard.numel(), 0)
+            if parameter in self._outside and not isinstance(parameter, DTensor):
+                copy = (0, 1)
+                if self._rank and self._saved_ranks in (None, self._ranks):
+                    spans = [spans[0]._replace(name=f"{spans[0].name}{state.OF_RANK}{self._rank}")]
             is_own_master = master.dtype == parameter.dtype
             is_exposed = is_own_master or optimizers.writes_outside_its_step(inner)
             yield Unit(shard, spans, optimizer, copy, is_exposed)
@@ -243,5 +257,5 @@ def _only_passes_on(wrapper: Any) -> bool:
     return is_a_trainers or not optimizers.has_its_own_state_dict(wrapper)
 
 
-def _differ(some: list[nn.Parameter], others: list[nn.Parameter]) -> bool:
+def _differ(some: list[Tensor], others: list[Tensor]) -> bool:
     return [(id(own), own.shape) for own in some] != [(id(own), own.shape) for own in others]

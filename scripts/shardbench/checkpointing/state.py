@@ -19,6 +19,10 @@ from shardbench.system.errors import CheckpointError
 WEIGHT = "weight"
 """The kind of a master weight. The other kinds are the optimizer's names, such as `exp_avg`."""
 
+OUTSIDE = "(optimizer)."
+"""Begins the name of a parameter that is in the optimizer and not in the model."""
+OF_RANK = " of rank "
+"""Nothing keeps such a parameter the same on all ranks, so each further rank saves its own."""
 
 # What torch.compile and torch's activation checkpointing put into a parameter's name.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -93,7 +97,9 @@ class Names:
     A module with `checkpoint_parts` holds several tensors end to end in its one parameter.
     """
 
-    def __init__(self, root: nn.Module, rename: Callable[[str], str] = str) -> None:
+    def __init__(
+        self, root: nn.Module, rename: Callable[[str], str] = str, outside: Iterable[Tensor] = ()
+    ) -> None:
         self._parts: dict[Tensor, Mapping[str, Iterable[int]]] = {}
         for path, module in root.named_modules():
             for name, parameter in module.named_parameters(path, recurse=False):
@@ -102,6 +108,8 @@ class Names:
                 parts = getattr(module, "checkpoint_parts", {name: shape})
                 parts = {rename(part): shape for part, shape in parts.items()}
                 self._parts.setdefault(parameter, parts)  # a tied weight keeps its first name
+        for index, tensor in enumerate(outside):
+            self._parts[tensor] = {f"{OUTSIDE}{index}": tensor.shape}
 
     def all(self) -> list[str]:
         return [name for parts in self._parts.values() for name in parts]

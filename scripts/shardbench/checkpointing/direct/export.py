@@ -23,7 +23,7 @@ from shardbench.checkpointing import disk, model_files
 from shardbench.checkpointing.direct import manifest, placeholder, surroundings
 from shardbench.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.checkpointing.direct.whole import Checkpoint
-from shardbench.checkpointing.state import WEIGHT, unwrapped_name
+from shardbench.checkpointing.state import OUTSIDE, WEIGHT, unwrapped_name
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.system.files import local_path
 
@@ -79,7 +79,10 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     if not checkpoint.has_frozen:
         print("note: it was saved without its frozen weights", file=sys.stderr)
 
-    shards = _split_into_shards(checkpoint)
+    exported = [name for name in checkpoint.catalogue if not name.startswith(OUTSIDE)]
+    if len(exported) < len(checkpoint.catalogue):
+        print("note: the optimizer's parameters outside the model are left out", file=sys.stderr)
+    shards = _split_into_shards(checkpoint, exported)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = "model.safetensors"
@@ -89,7 +92,7 @@ def _safetensors(checkpoint: Checkpoint, folder: Path) -> None:
         _write(checkpoint, _renamed(checkpoint, own_keys), folder / file_name)
         weight_map |= dict.fromkeys(own_keys.values(), file_name)
     if len(shards) > 1:
-        total_size = sum(map(checkpoint.weight_bytes, checkpoint.catalogue))
+        total_size = sum(map(checkpoint.weight_bytes, exported))
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
@@ -132,11 +135,11 @@ def _renamed(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, torch.Te
     return {keys[name]: tensor for name, tensor in checkpoint.tensors(list(keys)).items()}
 
 
-def _split_into_shards(checkpoint: Checkpoint) -> list[list[str]]:
+def _split_into_shards(checkpoint: Checkpoint, names: list[str]) -> list[list[str]]:
     """The names of the tensors in each file. Only a single tensor may exceed the largest size."""
     shards: list[list[str]] = [[]]
     shard_bytes = 0
-    for name in checkpoint.catalogue:
+    for name in names:
         size = checkpoint.weight_bytes(name)
         if shard_bytes and shard_bytes + size > _LARGEST_FILE:
             shards.append([])

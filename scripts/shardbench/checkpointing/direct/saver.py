@@ -34,6 +34,9 @@ def check_model(model: nn.Module, folder: Path) -> None:
 
     try:
         if records := peers.run_on_first(read):
+            for record in records:  # without the optimizer, nothing says what else it has
+                entries = record["catalogue"].items()
+                record["catalogue"] = {k: v for k, v in entries if not k.startswith(state.OUTSIDE)}
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
             source = PlainSource(model, torch.optim.SGD([{"params": trained}]))
             source.omits_optimizer_state = True

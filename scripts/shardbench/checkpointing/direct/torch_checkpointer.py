@@ -98,7 +98,7 @@ class TorchCheckpointer(Checkpointer):
         state: dict[str, Any] = {"tensors": {}}
 
         def read() -> None:
-            source.refresh(for_a_load=True)
+            source.refresh(saved_ranks=len(reader.records))
             if with_optimizer or "tensors" in parts:
                 rank = self._rank_to_read(parts["per_rank"], len(reader.records))
                 state.update(stock.read(reader.folder, rank, reader.records[rank]["stock"]))
