@@ -1,7 +1,9 @@
 """What cannot be saved in pieces goes to the stock writer, and resumes as exactly."""
 
 import argparse
+import collections
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -104,3 +106,27 @@ def test_a_parameter_outside_the_model_is_saved_and_not_exported():
     assert ranks.call(odd_state.with_a_temperature, False) == expected[:1]
     export("safetensors", Path("saves"), Path("weights"))
     assert load_file("weights/model.safetensors").keys() == {"weight", "bias"}
+
+
+Point = collections.namedtuple("Point", "x")
+
+
+def test_client_state_keeps_its_types_or_says_so():
+    model = nn.Linear(2, 2)
+    saver = Saver(model, torch.optim.AdamW(model.parameters()))
+    extra = {
+        "counts": collections.defaultdict(list, a=[torch.Size([1])]),
+        "ordered": collections.OrderedDict(b=nn.Parameter(torch.ones(1)), a=1j),
+        "state": model.state_dict(),
+        "parameter": model.bias,
+        "views": [torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag],
+    }
+    with warnings.catch_warnings(action="error"):
+        saver.save("saves", **extra)
+    assert repr(saver.load("saves")) == repr(extra)
+    with pytest.warns(UserWarning, match="'point' holds a subclass"):
+        saver.save("saves", point=Point(1))
+    assert saver.load("saves") == {"point": (1,)}
+    with torch.serialization.safe_globals([Point]):
+        saver.save("saves", point=Point(1))
+        assert saver.load("saves")["point"].x == 1

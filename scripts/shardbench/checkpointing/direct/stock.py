@@ -42,15 +42,32 @@ def pack(values: Mapping[str, Any]) -> dict[str, Any]:
     """With each value that JSON cannot hold as torch.save's bytes."""
     packed = dict(values)
     for key, value in values.items():
-        if json_values.why_not(value):
-            stream = io.BytesIO()
-            try:
-                torch.save(value, stream)
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise CheckpointError(f"cannot save {key!r}: {error}") from None
-            _warn_of_classes(io.BytesIO(stream.getvalue()), repr(key))
-            packed[key] = Pickled(stream.getvalue())
+        if not json_values.why_not(value):
+            continue
+        if json_values.why_not(value, exactly=False):
+            packed[key] = pickled = _pickled(key, value)
+            _warn_of_classes(io.BytesIO(pickled.content), repr(key))
+            continue
+        try:  # It holds a subclass. torch.load refuses some of those even if they are allowed.
+            pickled = _pickled(key, value)
+            _load(io.BytesIO(pickled.content), "cpu")
+            packed[key] = pickled
+        except CheckpointError:
+            warnings.warn(
+                f"{key!r} holds a subclass that torch.load would refuse. It is saved as its base "
+                "type, such as dict or tuple",
+                stacklevel=1,
+            )
     return packed
+
+
+def _pickled(key: str, value: object) -> Pickled:
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise CheckpointError(f"cannot save {key!r}: {error}") from None
+    return Pickled(stream.getvalue())
 
 
 def unpack(values: Mapping[str, Any]) -> dict[str, Any]:
