@@ -287,3 +287,14 @@ def test_another_dtype_is_cast_as_torch_casts_it(dtypes, steps, monkeypatch):
     for part, state in zip(theirs.parts(), saved.state(), strict=True):
         part.load_state_dict(state)
     assert_equal(ours.state(), theirs.state())
+
+
+def test_a_step_that_is_saved_again_keeps_a_users_files(saver):
+    (NEWEST / "plots").mkdir()
+    for name in ("notes.txt", "plots/loss.svg"):
+        (NEWEST / name).write_text(name)
+    saver.save(ROOT, 400, again=True)
+    assert saver.load(ROOT) == {"step": 400, "again": True}
+    (folder,) = ROOT.glob("*-step-400.direct")
+    for name in ("notes.txt", "plots/loss.svg"):
+        assert (folder / name).read_text() == name

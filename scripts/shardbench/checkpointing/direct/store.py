@@ -17,7 +17,7 @@ from shardbench.system.errors import CheckpointError
 from shardbench.system.files import fsync
 
 _NAME = re.compile(r"(?P<number>\d{8,})(?P<separator>[-+])(?P<tag>.*)\.direct")
-_RANKS_FILE = re.compile(r"rank-[\d.]+(data|json)")
+_RANKS_FILE = re.compile(r"rank-[\d.]+(data|json|pt)")
 _LONGEST_NAME = 250  # most file systems allow 255 bytes
 _UNFINISHED = ".unfinished-direct-"
 
@@ -157,7 +157,7 @@ def renumber(entry: Entry, after: Path) -> None:
 
 def rotate(root: Path, keep: int | None) -> None:
     """Retires each tag's earlier saves, and all but the last `keep`. `staging` deletes them."""
-    seen_tags = set()
+    newest: dict[str, Path] = {}
     in_rotation = 0
     for entry in entries(root):
         if entry.path.is_symlink():  # someone has put it here
@@ -170,12 +170,23 @@ def rotate(root: Path, keep: int | None) -> None:
             if isinstance(error.__cause__, PermissionError):
                 continue
             is_whole = False  # it goes in its turn, but takes no whole one's place
-        is_retired = entry.tag in seen_tags
+        is_retired = entry.tag in newest
+        if is_retired and newest[entry.tag].exists():
+            _hand_on_others_files(entry.path, newest[entry.tag])
         if entry.in_rotation and not is_retired:
             is_retired = keep is not None and in_rotation >= keep
             in_rotation += is_whole
         if is_whole:
-            seen_tags.add(entry.tag)
+            newest.setdefault(entry.tag, entry.path)
         if is_retired:
             # A rename is atomic, so a kill cannot leave half of it under a checkpoint's name.
             entry.path.rename(_unfinished(root))
+
+
+def _hand_on_others_files(old: Path, new: Path) -> None:
+    """What someone has put into a checkpoint stays with its tag."""
+    for name in os.listdir(old):
+        is_ours = name == manifest.MANIFEST or _RANKS_FILE.fullmatch(name)
+        if not is_ours and not os.path.lexists(new / name):
+            (old / name).rename(new / name)
+            fsync(new)
