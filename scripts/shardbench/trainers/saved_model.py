@@ -223,5 +223,5 @@ def noting_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
             if given & (shared := set(map(unwrapped_name, names))):
                 loaded.update(shared)
 
-    with model.register_load_state_dict_pre_hook(note):  # type: ignore[no-untyped-call]
+    with model.register_load_state_dict_pre_hook(note):
         yield
