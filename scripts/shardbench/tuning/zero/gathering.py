@@ -35,6 +35,8 @@ class Bundle:
             shapes = [parameter.ds_shape for parameter in parameters]
             self.memory = Gathered(shapes, sizes, self._empty.dtype, self._ranks)
         self._is_filled = False
+        self._views: list[Tensor] = []
+        self._viewed: list[int] = []
 
     def _missing(self) -> list[int]:
         """The indices of the parameters that are not whole."""
@@ -63,14 +65,25 @@ class Bundle:
         is_awaited = private_torch.in_backward() and not self._is_filled
         if self.memory and (missing or is_awaited):
             self._fill(self.memory)
+        if not missing:
+            return
+        wholes = self.memory.wholes if self.memory else self._views_of_partitions()
         for index in missing:
-            parameter = self.parameters[index]
-            if self.memory:
-                whole = self.memory.wholes[index]
-            else:
-                whole = parameter.ds_tensor.view(parameter.ds_shape)
+            parameter, whole = self.parameters[index], wholes[index]
             parameter.data, parameter.ds_status = whole, ZeroParamStatus.AVAILABLE
             self._given.append((parameter, whole))
+
+    def _views_of_partitions(self) -> list[Tensor]:
+        """Made once in a step, since at small micro-batches the GPU waits for them."""
+        addresses = [parameter.ds_tensor.data_ptr() for parameter in self.parameters]
+        if addresses != self._viewed:
+            self._views = [p.ds_tensor.view(p.ds_shape) for p in self.parameters]
+            self._viewed = addresses
+        return self._views
+
+    def forget_views(self) -> None:
+        """They would keep partitions in memory that DeepSpeed has moved."""
+        self._views, self._viewed = [], []
 
     @torch.no_grad()
     def _fill(self, memory: Gathered) -> None:

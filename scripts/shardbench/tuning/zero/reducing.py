@@ -45,7 +45,7 @@ class Reducer:
             # Another stream copies it to the host. If it is the output of a CUDA graph, the next
             # replay overwrites it without waiting for that. Several ranks pack a copy anyway.
             gradient = gradient.clone()
-        flat: Tensor = gradient.to_dense().reshape(-1)
+        flat: Tensor = (gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
         return flat
 
     def _start(self, parameters: Sequence[Any], gradients: list[Tensor]) -> None:
@@ -77,7 +77,7 @@ class Reducer:
         # A step's first gradient overwrites the last step's, and further ones are added to it.
         copy_to, copy_from, add_to, add_from = [], [], [], []
         for parameter, piece in zip(parameters, pieces, strict=True):
-            if self._rank * len(piece) >= parameter.ds_numel:  # this rank holds only padding
+            if self._rank * piece.numel() >= parameter.ds_numel:  # this rank holds only padding
                 continue
             partition = partitions[parameter.ds_id]
             if parameter.ds_id in written:

@@ -71,6 +71,10 @@ class ZeroUnit(scheduler.Unit):
         for bundle in self._bundles:
             bundle.release()
 
+    def forget_views(self) -> None:
+        for bundle in (*self.persistent, *self._bundles):
+            bundle.forget_views()
+
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._trained)
 
@@ -158,6 +162,8 @@ class Units(scheduler.Scheduler[ZeroUnit]):
         self.release_all()
         for bundle in self._persistent:
             bundle.release()
+        for unit in self._units:
+            unit.forget_views()
 
     def _partition_all(self, partition_all: Callable[[], None]) -> None:
         self._release_everything()
