@@ -20,7 +20,7 @@ run: setup
 
 figures: setup
 	$(BIN)/shardbench report results/reference
-	cp results/reference/hugging-face/figures/shape-q-throughput.png docs/throughput.png
+	cp results/reference/shape-q/figures/shape-q-throughput.png docs/throughput.png
 
 docs: setup
 	$(BIN)/python scripts/settings_reference.py

@@ -27,6 +27,11 @@ def study(name, part):
     return reference(name).studies()[part]
 
 
+def is_current(run):
+    """For the older tables, whose tuned FSDP2 held its shards in 16 bits."""
+    return run["engine"] != "fsdp2" or not run["tuned"]
+
+
 def row(*values):
     return "| " + " | ".join(values) + " |"
 
@@ -44,11 +49,17 @@ def speeds(run):
     return [*(text.format(**run) for text in texts), gib(run["peak_device_bytes"])]
 
 
+def shape_q():
+    """Stock and tuned, for each engine."""
+    return list(zip(*[iter(study("shape-q", "shape-q"))] * 2, strict=True))
+
+
 def hugging_face():
-    stock, zero, fsdp = study("hugging-face", "shape-q")
-    for run in (stock, zero, fsdp, *study("hugging-face", "families")):
-        ratio = speed_up(stock, run) if run in (zero, fsdp) else ""
-        yield row(*speeds(run)[:3], gib(run["peak_device_reserved_bytes"]), ratio)
+    for stock, tuned in shape_q():
+        for run, ratio in ((stock, ""), (tuned, speed_up(stock, tuned))):
+            yield row(*speeds(run), f"{run['final_loss']:.3f}", ratio)
+    for run in study("hugging-face", "families"):
+        yield row(*speeds(run)[:3], gib(run["peak_device_reserved_bytes"]))
 
 
 def fp8_gaps(part):
@@ -75,7 +86,7 @@ def lora_and_fp8():
 
 
 def fine_tuning():
-    exact, compact, *rivals = study("fine-tuning", "shape-b")
+    exact, compact, *rivals = filter(is_current, study("fine-tuning", "shape-b"))
     for run in (exact, compact, *rivals):
         ratios = [speed_up(run, ours) if run in rivals else "" for ours in (exact, compact)]
         yield row(*speeds(run), gib(run["peak_host_bytes"]), *ratios)
@@ -114,17 +125,17 @@ def ceilings():
 
 
 def engines():
-    for run in study("engines", "resident"):
+    for run in filter(is_current, study("engines", "resident")):
         name = run["engine"] + ", compiled but not tuned" * (not run["tuned"])
         yield row(
             name, *speeds(run), f"{run['eval_tokens_per_second']:,.0f}", f"{run['eval_loss']:.3f}"
         )
-    zero, fsdp, *_, untuned = study("engines", "resident")
-    yield f"{speed_up(fsdp, zero)} as fast as tuned FSDP2, and {speed_up(untuned, zero)}"
+    zero, *_, untuned = study("engines", "resident")
+    yield f"{speed_up(untuned, zero)} as fast as FSDP2"
     kinds = ("model", "gradient", "optimizer", "activation")
     yield ", ".join(f"{gib(zero[f'{kind}_bytes'])}" for kind in kinds[:3])
     yield f"and {gib(zero['activation_bytes'])} GiB"
-    for run in study("engines", "offloaded"):
+    for run in filter(is_current, study("engines", "offloaded")):
         method = run["offload_method"]
         name = run["engine"] + f", {method}" * (method not in (None, "plain"))
         yield row(name, *speeds(run), "yes" if run["exact"] else "no")
@@ -281,8 +292,7 @@ def lines():
 
 
 def headlines():
-    stock, *tuned = study("hugging-face", "shape-q")
-    ratios = [speed_up(stock, run) for run in tuned]
+    ratios = [speed_up(*pair) for pair in shape_q()]
     ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
     exact, _, offloaded, *_ = study("fine-tuning", "shape-b")
     ratios += [speed_up(offloaded, exact), f"{study('fine-tuning', 'large')[0]['mfu']:.0%} MFU"]

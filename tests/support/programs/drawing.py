@@ -88,12 +88,15 @@ def draw(engine, seed):
         as_on_a_gpu=dice.random() < 0.6,
         options=dice.choice(_ZERO3 if engine == "zero3" else _FSDP2),
     )
-    if program.model == "dataclasses" and program.recomputes == "reentrant":
-        program.recomputes = "as usual"  # torch's reentrant checkpoint sees no gradient in them
+    if program.model in ("dataclasses", "mixtral") and program.recomputes == "reentrant":
+        program.recomputes = "as usual"  # a reentrant checkpoint drops these, or the router's loss
     for _ in range(2):
         program.operations += [_between_steps(dice, program) for _ in range(dice.randint(0, 2))]
         passes = [_pass(dice, program) for _ in range(program.accumulation)]
         program.operations.append(("step", passes, dice.choice(["optimizer", "model", "zeros"])))
+    if engine == "fsdp2" and program.precision == "bf16" and program.has_pass("two_forward_passes"):
+        # Stock FSDP2 needs the usual checkpoints for these, which sum gradients in another order.
+        program.recomputes = program.recomputes and "as usual"
     program.operations.append(("evaluate", "no_grad"))
     if program.adapters and dice.random() < 0.5:
         program.operations.append(("merge_and_unload",))
