@@ -46,8 +46,6 @@ NOT_THEIRS = {
     "cpu",
     "nvme",
     "gds",
-    "keywords",
-    "use_reentrant",
     "default",
     "fail_on_recompile",
 }

@@ -15,14 +15,6 @@ def initialise_weights(model: Any, part: nn.Module) -> None:
     part.apply(model._init_weights)
 
 
-def recomputes_reentrantly(module: Any) -> bool:
-    """Whether `gradient_checkpointing_enable` was given `use_reentrant=True`."""
-    if not getattr(module, "gradient_checkpointing", False):
-        return False
-    checkpoint = getattr(module, "_gradient_checkpointing_func", None)
-    return bool(getattr(checkpoint, "keywords", {}).get("use_reentrant"))
-
-
 def copy_tensor_plan(model: Any, wrapper: Any) -> None:
     """The two attributes in which DeepSpeed looks for a family's plan."""
     wrapper.config, wrapper._tp_plan = model.config, model.tp_plan

@@ -1,6 +1,6 @@
 """Tensor parallelism's collectives as steps of autograd. Each one's backward is its counterpart.
 
-They take plain tensors, so that FSDP2 can flatten the weights and the compiler can trace a block.
+They take plain tensors, so that FSDP2 shards plain weights and the compiler can trace a block.
 """
 
 from typing import Any
