@@ -75,7 +75,9 @@ def test_exported_weights_are_those_of_the_plain_model(monkeypatch):
     export.export("safetensors", Path("kept"), Path("parts"))
     parts = [load_file(path) for path in Path("parts").glob("model-*-of-00003.safetensors")]
     torch.testing.assert_close({k: v for part in parts for k, v in part.items()}, expected)
-    for source, target, message in (("kept", "parts", "exists"), ("parts", "new", "no checkpoint")):
+    # The folder `weights` has the same tensors in other files.
+    refused = [("kept", "weights", "exists"), ("parts", "new", "no checkpoint")]
+    for source, target, message in refused:
         with pytest.raises(CheckpointError, match=message):
             export.export("safetensors", Path(source), Path(target))
 

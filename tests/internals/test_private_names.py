@@ -41,14 +41,8 @@ DEFINED_IN = {
     "internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
-NOT_THEIRS = {
-    "none",
-    "cpu",
-    "nvme",
-    "gds",
-    "default",
-    "fail_on_recompile",
-}
+NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile"}
+NOT_THEIRS |= {"shardbench", "transformers", "__module__", "__mro__"}
 
 
 @cache

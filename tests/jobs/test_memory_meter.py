@@ -22,7 +22,7 @@ KINDS = ("model", "gradient", "optimizer")
         ({"precision": "bf16"}, (1, 1, 6)),
         ({"precision": "bf16", "zero_stage": 1}, (2, 2, 6)),
         ({"zero_stage": 0}, (4, 4, 8)),
-        ({"engine": "fsdp2", "precision": "bf16"}, (1, 1, 6)),
+        ({"engine": "fsdp2", "precision": "bf16"}, (2, 2, 4)),  # a weight is its own master
         ({"engine": "fsdp2", "optimizer": "sgd"}, (2, 2, 0)),
         ({"engine": "tensor", "precision": "bf16"}, (1, 1, 6)),
     ],

@@ -148,7 +148,7 @@ class Program:
             [
                 lambda: Training(kind, dtype, 2, layers=17),
                 lambda: Training(kind, dtype, 2, last=4),
-                lambda: Training(kind, torch.float64, 2),
+                lambda: Training(kind, dtype, 2, layers=15),
                 lambda: Training(torch.optim.Adamax, dtype, 2),
             ]
         )()

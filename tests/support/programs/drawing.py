@@ -111,6 +111,8 @@ def _pass(dice, program):
         kind = "plain"  # such a value has no gradient
     if program.engine == "zero3" and kind in ("inner_value_only", "two_backward_passes"):
         kind = "plain"  # stock ZeRO-3 fails at these
+    if kind == "inner_value_only":  # stock FSDP2 loses its gradients unless it passes a block's end
+        block = max(block, 1)
     others = [index for index in range(program.layers) if index != block]
     skipped = tuple(dice.sample(others, dice.choice([0, 0, 1, 6])))
     return Pass(kind, skipped, dice.random() < 0.3, block, dice.random() < 0.5)
