@@ -105,7 +105,10 @@ class Fsdp2Player(Player):
         self.settle()
         for name, parameter in self.model.named_parameters():
             gradient = parameter.grad
-            self.see(f"the gradient of {name}", [] if gradient is None else gradient.to_local())
+            # A lone number may be what is left of large terms that cancel.
+            rounding = torch.finfo(self.dtype).eps / 4 * (parameter.numel() == 1)
+            shard = [] if gradient is None else gradient.to_local()
+            self.see(f"the gradient of {name}", shard, rounding)
         if self.program.clip and not self.is_tuned:
             with_gradients = [p for p in self.model.parameters() if p.grad is not None]
             norm = torch.nn.utils.clip_grad_norm_(with_gradients, self.program.clip)
