@@ -102,6 +102,31 @@ def _with_zeros(loss_of_step, model, step):
     return loss_of_step(model, step) + 0 * sum(p.sum() for p in model.parameters())
 
 
+class UsesItsBlocksWeights(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = torch.nn.Embedding(37, 32)
+        layers = (torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(16))
+        self.blocks = torch.nn.ModuleList(layers)
+
+    def forward(self, input_ids, labels):
+        hidden, penalty = self.embed(input_ids), 0
+        for block in self.blocks:
+            hidden = hidden + block(hidden) / 4
+            hidden = hidden + hidden @ block[0].weight.T / 4
+            penalty = penalty + block[0].weight.square().mean()
+        return {"loss": hidden.square().mean() / 10 + penalty}
+
+
+@habit
+def the_model_computes_with_a_blocks_weights_after_the_block():
+    expected = in_plain_pytorch(UsesItsBlocksWeights())
+    assert steps(start(UsesItsBlocksWeights(), KEEPS_NOTHING)) == expected
+    with with_fixed_addresses():
+        assert steps(start(UsesItsBlocksWeights(), KEEPS_NOTHING)) == expected
+
+
 @habit
 def a_retained_graph():
     def loss_of_step(model, _step):

@@ -48,6 +48,21 @@ def before_gradient_of(output: object, first_node: int, hook: Callable[[Any], No
             node = node.next_functions[0][0] if type(node).__name__ == "CloneBackward0" else None
 
 
+def before_nodes(output: object, hooks: Mapping[int, Callable[[Any], None]]) -> None:
+    """Hooks the autograd nodes behind an output that have these numbers."""
+    first = min(hooks)
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or (number := private_torch.node_number(node)) < first:
+            continue
+        seen.add(node)
+        if number in hooks:
+            node.register_prehook(hooks[number])
+        waiting += [earlier for earlier, _ in node.next_functions]
+
+
 def around_saved_tensors(function: Callable[[], None]) -> AbstractContextManager[None]:
     """Calls the function whenever the backward pass reads a tensor that was saved inside.
 

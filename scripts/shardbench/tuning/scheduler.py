@@ -115,6 +115,10 @@ class Scheduler(ABC, Generic[_Unit]):
         """Those of the others that the backward pass of some forward pass may read."""
         self._reached: set[_Unit] = set()
         """The units that the backward pass has come to since they were last reduced."""
+        self._gap: tuple[int, Callable[[Any], None]] | None = None
+        """From the end of a block to the next call, the model's own code can read the weights of
+        that block's unit. The first autograd node of that time, and the unit's hook."""
+        self._nodes_in_gaps: dict[int, Callable[[Any], None]] = {}
         self._has_second_order_graph = False
         """A backward pass with `create_graph` saves weights in nodes that have no hooks."""
 
@@ -133,7 +137,7 @@ class Scheduler(ABC, Generic[_Unit]):
     def _wait_for_reductions(self) -> None: ...
 
     def _hook(self, module: nn.Module, units: list[_Unit]) -> None:
-        first_node = 0
+        first_node, is_a_block = 0, bool(self._in_stack.intersection(units))
 
         def reach() -> None:
             if self._outermost is None and not self._in_backward and private_torch.in_backward():
@@ -150,6 +154,7 @@ class Scheduler(ABC, Generic[_Unit]):
         def before(_module: nn.Module, _args: object) -> None:
             nonlocal first_node
             first_node = private_torch.next_node_number()
+            self._close_gap()
             self.before_call(module, units)
 
         @never_compiled
@@ -157,13 +162,26 @@ class Scheduler(ABC, Generic[_Unit]):
             # The model may have used the others' weights itself, as for a tied head.
             if (units or module is self._outermost) and torch.is_grad_enabled():
                 backward_hooks.before_gradient_of(output, first_node, before_node)
+            if module is self._outermost:
+                self._close_gap()
+                if self._nodes_in_gaps:
+                    backward_hooks.before_nodes(output, self._nodes_in_gaps)
+            elif is_a_block and self._outermost is not None and torch.is_grad_enabled():
+                self._gap = private_torch.next_node_number(), before_node
             self.after_call(module)
 
         model_patches = patches.of(self._model)
         model_patches.add_hook(module.register_forward_pre_hook(before, prepend=True))
         model_patches.add_hook(module.register_forward_hook(after, prepend=True, always_call=True))
-        if self._in_stack.intersection(units):
+        if is_a_block:
             model_patches.wrap_forward(module, partial(_run_block, module, reach))
+
+    def _close_gap(self) -> None:
+        if self._gap:
+            first_node, hook = self._gap
+            numbers = range(first_node, private_torch.next_node_number())
+            self._nodes_in_gaps |= dict.fromkeys(numbers, hook)
+            self._gap = None
 
     def before_call(self, module: nn.Module, units: Sequence[_Unit]) -> None:
         if not private_torch.in_backward():
@@ -242,6 +260,7 @@ class Scheduler(ABC, Generic[_Unit]):
             self._abandon_backward()
         self._leave()
         self._forget_prefetches()
+        self._nodes_in_gaps = {}
         self._expects_backward = torch.is_grad_enabled()
 
     def _end_forward(self) -> None:
