@@ -7,10 +7,10 @@ saver = Saver(model, optimizer)    # with plain torch, DDP or FSDP2
 
 from typing import Any
 
-from shardbench.checkpointing.direct import buffer_memory
-from shardbench.checkpointing.direct.saver import Saver
-from shardbench.engines.deepspeed.attachment import Attachment
 from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing.deepspeed.attachment import Attachment
+from shardbench.training.checkpointing.direct import buffer_memory
+from shardbench.training.checkpointing.direct.saver import Saver
 
 __all__ = ["CheckpointError", "Saver", "attach"]
 

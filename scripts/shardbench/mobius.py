@@ -12,19 +12,19 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from shardbench.checkpointing.direct.checkpointer import Checkpointer
-from shardbench.checkpointing.direct.manifest import MANIFEST
-from shardbench.engines.mobius import access, arguments, planning, whole_model
-from shardbench.engines.mobius.chain import Chain, Layers, move_buffers
-from shardbench.engines.mobius.compact import OPTIMIZERS
-from shardbench.engines.mobius.source import MobiusSource
-from shardbench.engines.mobius.splitting import SplitModel, split
-from shardbench.engines.mobius.trainer import Trainer
 from shardbench.settings.values import Size, convert
 from shardbench.system import model_folder
 from shardbench.system.errors import RunError
 from shardbench.system.files import local_path
-from shardbench.tuning.causal_lm import pretrained_models
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
+from shardbench.training.checkpointing.direct.manifest import MANIFEST
+from shardbench.training.contract import SplitModel, split
+from shardbench.training.contract.chain import Chain, Layers, move_buffers
+from shardbench.training.mobius import access, arguments, planning, whole_model
+from shardbench.training.mobius.compact import OPTIMIZERS
+from shardbench.training.mobius.source import MobiusSource
+from shardbench.training.mobius.trainer import Trainer
+from shardbench.training.tuning.causal_lm import pretrained_models
 
 __all__ = ["Mobius"]
 

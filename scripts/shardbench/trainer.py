@@ -3,6 +3,6 @@
 from shardbench.trainer import Trainer
 """
 
-from shardbench.trainers.trainer import Trainer
+from shardbench.training.trainers.trainer import Trainer
 
 __all__ = ["Trainer"]

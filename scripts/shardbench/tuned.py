@@ -7,11 +7,11 @@ engine, optimizer, loader, scheduler = tuned.initialize(model=model, config=ds_c
 from torch import nn
 
 from shardbench.system.errors import TuningError
-from shardbench.tuning import notes
-from shardbench.tuning.fsdp.sharding import fully_shard
-from shardbench.tuning.notes import TuningWarning
-from shardbench.tuning.saving import save_pretrained
-from shardbench.tuning.zero.initialize import initialize
+from shardbench.training.tuning import notes
+from shardbench.training.tuning.fsdp.sharding import fully_shard
+from shardbench.training.tuning.notes import TuningWarning
+from shardbench.training.tuning.saving import save_pretrained
+from shardbench.training.tuning.zero.initialize import initialize
 
 __all__ = [
     "TuningError",

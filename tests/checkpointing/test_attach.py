@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardbench.checkpointing.direct import export, store
 from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing.direct import export, store
 from support import hooks, plain, ranks, user
 from support.workflow import SHARDBENCH, call
 

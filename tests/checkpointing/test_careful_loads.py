@@ -13,13 +13,13 @@ import pytest
 import torch
 from torch import nn
 
-from shardbench.checkpointing import optimizers
-from shardbench.checkpointing.direct import reader, store
-from shardbench.checkpointing.direct.export import export
-from shardbench.checkpointing.direct.saver import check_model
-from shardbench.checkpointing.direct.torch_checkpointer import TorchCheckpointer
 from shardbench.direct import CheckpointError, Saver
 from shardbench.system.errors import InputError
+from shardbench.training.checkpointing import optimizers
+from shardbench.training.checkpointing.direct import reader, store
+from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.checkpointing.direct.saver import check_model
+from shardbench.training.checkpointing.direct.torch_checkpointer import TorchCheckpointer
 from support import own_trainer
 from support.drawn_saves import Training, assert_equal
 from support.experiments import one_run

@@ -20,11 +20,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardbench.checkpointing import json_values
-from shardbench.checkpointing.direct import manifest, store
-from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.system import host
 from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing import json_values
+from shardbench.training.checkpointing.direct import manifest, store
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 from support import ranks, toy
 from support.toy import MEMORY, ROOT, Toy
 from support.workflow import call

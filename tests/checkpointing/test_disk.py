@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardbench.checkpointing import disk, disk_probe
 from shardbench.records.provenance import filesystem
+from shardbench.training.checkpointing import disk
+from shardbench.writers import disk_probe
 
 
 def test_making_durable_flushes_every_file_and_folder(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from shardbench.checkpointing.direct import export, placeholder
 from shardbench.direct import CheckpointError, Saver
+from shardbench.training.checkpointing.direct import export, placeholder
 from support import own_trainer
 
 OWN = {"config.json", "generation_config.json", "model.safetensors"}

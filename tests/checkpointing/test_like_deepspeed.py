@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from shardbench.checkpointing.direct import store
-from shardbench.checkpointing.direct.latest import DeepSpeedStore
+from shardbench.training.checkpointing.direct import store
+from shardbench.training.checkpointing.direct.latest import DeepSpeedStore
 from support import ranks, two_writers, user
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardbench.checkpointing.direct import shard, snapshot
 from shardbench.direct import CheckpointError, Saver
+from shardbench.training.checkpointing.direct import shard, snapshot
 from support import drawn_saves, own_trainer
 from support.drawn_saves import EDITS, Program, Training, assert_equal
 

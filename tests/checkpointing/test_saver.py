@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import nn
 
-from shardbench.checkpointing.direct import export, store
 from shardbench.direct import CheckpointError, Saver
+from shardbench.training.checkpointing.direct import export, store
 from support import own_saver, ranks
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from shardbench.checkpointing.direct.export import export
 from shardbench.direct import CheckpointError, Saver
+from shardbench.training.checkpointing.direct.export import export
 from support import odd_state, ranks
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore:.*torch.save")]

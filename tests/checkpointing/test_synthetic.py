@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from shardbench.checkpointing import state, synthetic
+from shardbench.training.checkpointing import state
+from shardbench.writers import synthetic
 
 SHAPES = {"table": (1001, 130), "norm": (3,), "matrix": (257, 129)}
 DTYPES = {"weight": torch.float32, "exp_avg": torch.float32, "half": torch.bfloat16}

@@ -126,8 +126,8 @@ def test_the_loss_and_its_gradient_are_those_of_torchs_ignore_index(tuned):
     import torch
 
     from shardbench.models.network import Head
-    from shardbench.tuning.loss import LeanLoss
-    from shardbench.tuning.notes import Notes
+    from shardbench.training.tuning.loss import LeanLoss
+    from shardbench.training.tuning.notes import Notes
 
     draw = np.random.RandomState(0)
     tokens = draw.randint(7, size=41).astype(np.uint32) | (draw.rand(41) < 0.6) * PROMPT

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from shardbench.engines.mobius import planning, profile, residual
-from shardbench.engines.mobius.compact import CompactOptimizer
-from shardbench.engines.mobius.updates import Optimizer, Step
 from shardbench.records.traces import PARTS
+from shardbench.training.mobius import planning, profile, residual
+from shardbench.training.mobius.compact import CompactOptimizer
+from shardbench.training.mobius.updates import Optimizer, Step
 from support import data, fine_tuning, mobius, plain, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
@@ -103,8 +103,8 @@ def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, cl
 @pytest.mark.parametrize("clip", [0, 0.5])
 def test_mobius_streams_do_not_race(here, monkeypatch, clip):
     """The layers are wide, so that their copies last longer than Python takes to go on."""
-    monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.share", 0.4)
-    monkeypatch.setattr("shardbench.engines.mobius.planning.Layout.late_moments", range(0, 11, 2))
+    monkeypatch.setattr("shardbench.training.mobius.planning.Layout.share", 0.4)
+    monkeypatch.setattr("shardbench.training.mobius.planning.Layout.late_moments", range(0, 11, 2))
 
     def train(steps, **options):
         gc.collect()  # a plan is for the memory that is free

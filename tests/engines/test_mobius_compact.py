@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.checkpointing.state import Unit
-from shardbench.engines.mobius import compact_codes as codes
-from shardbench.engines.mobius.compact import CompactOptimizer
-from shardbench.engines.mobius.updates import Step
+from shardbench.training.checkpointing.state import Unit
+from shardbench.training.mobius import compact_codes as codes
+from shardbench.training.mobius.compact import CompactOptimizer
+from shardbench.training.mobius.updates import Step
 from support import plain
 from support.ranks import measure
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.engines.mobius import exchange
-from shardbench.engines.mobius.chain import MicroBatch
-from shardbench.engines.mobius.planning import Layout
-from shardbench.engines.mobius.schedule import Plan
+from shardbench.training.contract.chain import MicroBatch
+from shardbench.training.mobius import exchange
+from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.schedule import Plan
 
 
 def groups_of(layout, rank, stages, batches):

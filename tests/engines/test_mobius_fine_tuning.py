@@ -12,12 +12,12 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from shardbench.checkpointing import restoring
-from shardbench.checkpointing.direct import manifest
-from shardbench.checkpointing.direct.export import export
-from shardbench.engines.mobius import planning
 from shardbench.mobius import Mobius
 from shardbench.system import host
+from shardbench.training.checkpointing import restoring
+from shardbench.training.checkpointing.direct import manifest
+from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.mobius import planning
 from support import data, mobius, ranks
 from support import fine_tuning as tuning
 from support.families import FAMILIES

@@ -9,18 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.engines.mobius import mapping, search
-from shardbench.engines.mobius.lookahead import plan_prefetches
-from shardbench.engines.mobius.planning import Layout
-from shardbench.engines.mobius.schedule import (
-    Layer,
-    Plan,
-    Problem,
-    limit_prefetch,
-    visits,
-)
-from shardbench.engines.mobius.slabs import Group
-from shardbench.engines.mobius.step_time import predict, step_seconds
+from shardbench.training.mobius import mapping, search
+from shardbench.training.mobius.lookahead import plan_prefetches
+from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.schedule import Layer, Plan, Problem, limit_prefetch, visits
+from shardbench.training.mobius.slabs import Group
+from shardbench.training.mobius.step_time import predict, step_seconds
 
 
 def layer(seconds=1.0, weights=0, activations=0):

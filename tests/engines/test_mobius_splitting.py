@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardbench.engines.mobius.splitting import Call, SplitError, split
+from shardbench.training.contract import Call, SplitError, split
 
 
 class Block(nn.Module):

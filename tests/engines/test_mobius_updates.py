@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.engines.mobius import host_kernel, residual
-from shardbench.engines.mobius.background import Background
-from shardbench.engines.mobius.link import Link
-from shardbench.engines.mobius.updates import Optimizer, Step
+from shardbench.training.mobius import host_kernel, residual
+from shardbench.training.mobius.background import Background
+from shardbench.training.mobius.link import Link
+from shardbench.training.mobius.updates import Optimizer, Step
 
 ADAMW = Optimizer("adamw", (0.8, 0.95), 1e-6, 0.1)
 

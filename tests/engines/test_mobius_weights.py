@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 from shardbench.direct import CheckpointError
-from shardbench.engines.mobius.updates import Optimizer
 from shardbench.mobius import Mobius
+from shardbench.training.mobius.updates import Optimizer
 from support import mobius_models as models
 from support.programs import mobius as programs
 

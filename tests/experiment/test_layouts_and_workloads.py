@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardbench.analysis import labels
-from shardbench.checkpointing.cuts import Cut
 from shardbench.launch import node
 from shardbench.models import factory
 from shardbench.runs import catalog
@@ -20,6 +19,7 @@ from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
 from shardbench.system import gpus, variables
 from shardbench.system.errors import InputError
+from shardbench.training.checkpointing.cuts import Cut
 from support import data, published
 from support.experiments import ROOT, load, one_run
 from support.families import FAMILIES

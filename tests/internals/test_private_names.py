@@ -17,9 +17,9 @@ from support.experiments import ROOT
 PACKAGE = ROOT / "scripts" / "shardbench"
 # Each of our modules, and the files of the library in which its names must be defined.
 DEFINED_IN = {
-    "internals/private_compiler.py": ("torch", ["nn/modules/module.py"]),
-    "internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py"]),
-    "internals/private_fsdp.py": (
+    "training/internals/private_compiler.py": ("torch", ["nn/modules/module.py"]),
+    "training/internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py"]),
+    "training/internals/private_fsdp.py": (
         "torch",
         [
             "nn/modules/module.py",
@@ -28,17 +28,17 @@ DEFINED_IN = {
             "distributed/tensor/*.py",
         ],
     ),
-    "internals/private_torch.py": (
+    "training/internals/private_torch.py": (
         "torch",
         [
             *("nn/modules/module.py", "_C/__init__.pyi", "storage.py", "distributed/**/*.py"),
             *("optim/optimizer.py", "autograd/*.py"),
         ],
     ),
-    "internals/private_trainer.py": ("transformers", ["trainer.py", "trainer_utils.py"]),
-    "internals/private_transformers.py": ("transformers", ["*.py", "distributed/*.py"]),
-    "internals/private_zero.py": ("deepspeed", ["runtime/zero/*.py", "runtime/*.py"]),
-    "internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
+    "training/internals/private_trainer.py": ("transformers", ["trainer.py", "trainer_utils.py"]),
+    "training/internals/private_transformers.py": ("transformers", ["*.py", "distributed/*.py"]),
+    "training/internals/private_zero.py": ("deepspeed", ["runtime/zero/*.py", "runtime/*.py"]),
+    "training/internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
 NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile"}
@@ -100,7 +100,7 @@ def test_a_name_that_is_gone_would_be_noticed():
 def test_the_compiler_still_counts_graphs_and_their_breaks():
     import torch
 
-    from shardbench.internals import private_compiler
+    from shardbench.training.internals import private_compiler
 
     def in_two_pieces(x):
         x = x + 1

@@ -7,8 +7,8 @@ from shardbench.models import cross_entropy
 from shardbench.runs.catalog import AllSettings
 from shardbench.settings.shapes import Shape
 from shardbench.specs import costs
-from shardbench.tuning import loss
-from shardbench.tuning.notes import Notes
+from shardbench.training.tuning import loss
+from shardbench.training.tuning.notes import Notes
 from support import plain
 
 SHAPE = Shape(layers=2, hidden=32, heads=4, vocab=300, positions=16)

@@ -10,8 +10,8 @@ import schedulefree
 import torch
 from torch import nn
 
-from shardbench.checkpointing.direct import store
 from shardbench.direct import CheckpointError, Saver
+from shardbench.training.checkpointing.direct import store
 
 OPTIMIZERS = (
     torch.optim.AdamW,

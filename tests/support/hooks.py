@@ -89,7 +89,7 @@ def keep_the_storage_saves(phase):
 
 def draw_and_compare_for_an_hour(_phase):
     """Moves the clock on whenever a storage job makes or compares its data."""
-    from shardbench.checkpointing.synthetic import SyntheticSource
+    from shardbench.writers.synthetic import SyntheticSource
 
     hours = []
     _wrap(time, "perf_counter", lambda original: original() + 3600 * len(hours))
@@ -221,13 +221,13 @@ def allow_fp16(_phase):
 
 
 def allow_dummy_step(_phase):
-    from shardbench.engines.deepspeed import workarounds
+    from shardbench.training.internals import deepspeed_workarounds as workarounds
 
     workarounds.skip_dummy_step = lambda: None
 
 
 def leave_the_fast_writer_alone(_phase):
-    from shardbench.engines.deepspeed import workarounds
+    from shardbench.training.internals import deepspeed_workarounds as workarounds
 
     workarounds.let_fast_writer_run_on_a_cpu = lambda: None
 
@@ -244,7 +244,7 @@ def refuse_copied_tensors(_phase):
 
 
 def let_every_rank_write_shared_state(_phase):
-    from shardbench.engines.deepspeed import workarounds
+    from shardbench.training.internals import deepspeed_workarounds as workarounds
 
     workarounds.one_writer_for_shared_state = lambda _: None
 
@@ -253,7 +253,7 @@ def allow_shared_memory_operator(_phase):
     import deepspeed
     from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
 
-    from shardbench.engines.deepspeed import workarounds
+    from shardbench.training.internals import deepspeed_workarounds as workarounds
 
     def load(*_):
         raise RuntimeError("DeepSpeed would compile the operator")
@@ -325,7 +325,7 @@ def freeze_part_of_a_block(_phase):
 
 def let_the_device_update(_phase):
     """Mobius gives a share of each update to a GPU only, and only if the host is the slower."""
-    from shardbench.engines.mobius import planning
+    from shardbench.training.mobius import planning
 
     planning.Layout.share = 0.4
     planning.Layout.staging = property(lambda _: 1 << 17, lambda *_: None)
@@ -346,7 +346,7 @@ def let_superoffload_run_on_a_cpu(_phase):
 def store_moments_late(_phase):
     """Mobius does so on a GPU only. Here they are slow too, so that whatever must wait for them
     has to."""
-    from shardbench.engines.mobius import background, planning
+    from shardbench.training.mobius import background, planning
 
     def slowly(original, *arguments):
         time.sleep(0.01)

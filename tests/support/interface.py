@@ -9,8 +9,8 @@ from pathlib import Path
 from typer.main import get_command
 
 from shardbench.cli import app
-from shardbench.engines.deepspeed.attachment import Attachment
 from shardbench.records.schemas import SCHEMAS
+from shardbench.training.checkpointing.deepspeed.attachment import Attachment
 from snakemake_executor_plugin_submitit import ExecutorSettings
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from shardbench.checkpointing.direct import store
 from shardbench.direct import Saver, attach
+from shardbench.training.checkpointing.direct import store
 
 
 class Counting(torch.optim.AdamW):

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import transformers
 
 from shardbench import tuned
-from shardbench.tuning.fsdp import sharding
-from shardbench.tuning.fsdp.staging import Stage
+from shardbench.training.tuning.fsdp import sharding
+from shardbench.training.tuning.fsdp.staging import Stage
 from support import families, ranks
 
 STEPS, ACCUMULATION, CLIP = 3, 2, 0.5

@@ -11,11 +11,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardbench.checkpointing import state
-from shardbench.checkpointing.direct import store
-from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.system import host
 from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing import state
+from shardbench.training.checkpointing.direct import store
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 
 ROOT = Path("saves")
 MEMORY = 1 << 17  # in chunks of 8 KiB

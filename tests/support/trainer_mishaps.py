@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardbench import trainer, tuned
-from shardbench.checkpointing.direct import store
 from shardbench.direct import CheckpointError
-from shardbench.trainers import output_dir
+from shardbench.training.checkpointing.direct import store
+from shardbench.training.trainers import output_dir
 from support import families, hooks, own_trainer
 
 SHORT = {"max_steps": 2, "gradient_accumulation_steps": 1, "logging_strategy": "no"}

@@ -14,7 +14,7 @@ for name in (
     "shardbench.engines.native.fsdp2",
     "shardbench.engines.native.pipeline",
     "shardbench.engines.native.tensor",
-    "shardbench.checkpointing.dcp",
+    "shardbench.writers.dcp",
     "shardbench.direct",
     "shardbench.mobius",
     "shardbench.tuned",

@@ -24,7 +24,7 @@ def test_it_covers_the_folders_that_a_run_imports():
         ("specs/costs.py", True),
         ("records/summary.py", True),
         ("system/gpus.py", True),
-        ("engines/mobius/adamw.cpp", True),
+        ("training/mobius/adamw.cpp", True),
         ("experiment/grid.py", False),
         ("analysis/noise.py", False),
         ("cli/site_checks.py", False),

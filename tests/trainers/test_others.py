@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from shardbench.checkpointing.direct import export, store
+from shardbench.training.checkpointing.direct import export, store
 from support import other_trainers, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here")]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardbench.trainers import output_dir
+from shardbench.training.trainers import output_dir
 
 pytestmark = pytest.mark.usefixtures("here")
 OUT = Path("out")

@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from shardbench.checkpointing.direct import export, store
 from shardbench.direct import CheckpointError
 from shardbench.trainer import Trainer
+from shardbench.training.checkpointing.direct import export, store
 from support import own_trainer, ranks
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from shardbench.tuning.loss import LeanLoss
-from shardbench.tuning.notes import Notes
+from shardbench.training.tuning.loss import LeanLoss
+from shardbench.training.tuning.notes import Notes
 
 VOCAB = 11
 LEAN = LeanLoss(compiled=False, notes=Notes()).for_causal_lm

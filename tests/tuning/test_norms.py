@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardbench.tuning.norms import squared_norms
+from shardbench.training.tuning.norms import squared_norms
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

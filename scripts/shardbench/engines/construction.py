@@ -1,10 +1,10 @@
 """Makes the engine and the writer that a run's settings name."""
 
-from shardbench.checkpointing.writer import Writer
 from shardbench.engines.protocol import Engine, Setup
 from shardbench.settings.common import Settings
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
+from shardbench.training.checkpointing.writer import Writer
 
 
 def create_engine(setup: Setup[Settings]) -> Engine:

@@ -3,36 +3,23 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from shardbench.checkpointing.state import Source
 from shardbench.settings.common import Settings
-from shardbench.tuning.notes import Notes
+from shardbench.training.checkpointing.state import Source
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning.notes import Notes
 
 Own = TypeVar("Own", bound=Settings, covariant=True)
 """The settings class of the engine's spec."""
-Phase = Literal["data", "forward", "backward", "optimizer"]
-Mark = Callable[[Phase], None]
-"""Called as a phase ends. The time since the previous mark is that phase's."""
 
 
 class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
-
-
-class Update(NamedTuple):
-    loss: Tensor
-    """Still on the device. Its mean over ranks is the global batch's loss."""
-    lr: float
-    """Read back from the optimizer."""
-    skipped: bool
-    """The gradients overflowed, so the weights stayed as they were."""
-    loss_scale: float
-    """The one that this step's gradients were computed with."""
 
 
 class HeldTensors(NamedTuple):

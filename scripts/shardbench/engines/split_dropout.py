@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from shardbench.tuning.compiling import never_compiled
+from shardbench.training.tuning.compiling import never_compiled
 
 _SEEDS = 2**31  # the CPU's generator takes only 32 bits of a seed
 

@@ -1,12 +1,12 @@
 """The constructors that the writers' specs name. Each imports only the library that it needs."""
 
-from shardbench.checkpointing.direct.checkpointer import DirectWriter
-from shardbench.checkpointing.writer import Writer
 from shardbench.engines.protocol import Engine, HasSource
 from shardbench.settings.common import Settings
 from shardbench.specs.writers.direct import DirectSettings
 from shardbench.specs.writers.stock import StockSettings
 from shardbench.system.errors import RunError
+from shardbench.training.checkpointing.direct.checkpointer import DirectWriter
+from shardbench.training.checkpointing.writer import Writer
 
 
 def stock(engine: Engine, settings: StockSettings) -> Writer:
@@ -18,20 +18,20 @@ def stock(engine: Engine, settings: StockSettings) -> Writer:
 
 
 def dcp(engine: HasSource, _settings: Settings) -> Writer:
-    from shardbench.checkpointing.dcp import DcpWriter
+    from shardbench.writers.dcp import DcpWriter
 
     return DcpWriter(engine.source(), background=False)
 
 
 def dcp_async(engine: HasSource, _settings: Settings) -> Writer:
-    from shardbench.checkpointing.dcp import DcpWriter
+    from shardbench.writers.dcp import DcpWriter
 
     return DcpWriter(engine.source(), background=True)
 
 
 def nvrx(engine: HasSource, _settings: Settings) -> Writer:
     try:
-        from shardbench.checkpointing.nvrx import NvrxWriter
+        from shardbench.writers.nvrx import NvrxWriter
     except ImportError as error:
         raise RunError("unsupported", f"the writer nvrx needs the extra `nvrx`: {error}") from None
     return NvrxWriter(engine.source())

@@ -8,13 +8,13 @@ import torch.compiler.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.engines.protocol import Engine
-from shardbench.internals import private_torch
 from shardbench.jobs.profiling import recording
 from shardbench.jobs.rank import Rank
 from shardbench.models.factory import compiles
 from shardbench.models.network import Network
 from shardbench.settings.common import SDPA_BACKENDS, Settings
 from shardbench.system.errors import RunError
+from shardbench.training.internals import private_torch
 
 # torch's operator, or the GPU's kernel: a replayed CUDA graph shows no operators.
 _NAMES = {

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from shardbench.checkpointing import disk, verify
-from shardbench.checkpointing.peers import Peers
-from shardbench.checkpointing.writer import Writer
 from shardbench.engines.construction import create_writer
 from shardbench.engines.protocol import Engine
 from shardbench.jobs import saver
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import Trainer, start_engine
 from shardbench.system.errors import RunError
+from shardbench.training.checkpointing import disk
+from shardbench.training.checkpointing.peers import Peers
+from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers import verify
 
 
 def save(rank: Rank) -> None:

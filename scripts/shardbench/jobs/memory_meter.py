@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardbench.engines.protocol import Engine, Mark, Phase
+from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
-from shardbench.models import saved
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
-from shardbench.tuning.optimizer import local
+from shardbench.training import saved_activations
+from shardbench.training.step import Mark, Phase
+from shardbench.training.tuning.optimizer import local
 
 _USUAL_POOL = (0, 0)  # of torch's allocator
 
@@ -129,7 +130,7 @@ def report_kinds(rank: Rank, engine: Engine, step: Callable[[Mark], object]) -> 
                 highest[column] = max(highest.get(column, 0), size)
             counted |= uncounted
 
-    with saved.watched(note_saved_tensor):
+    with saved_activations.watched(note_saved_tensor):
         step(count)
     highest.pop("host_activation_bytes", None)  # a kernel's seeds, at most
     if not _sees_all_host_memory(rank):

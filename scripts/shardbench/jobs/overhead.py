@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Callable
 
-from shardbench.engines.protocol import Mark
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.steplog import StepLog
+from shardbench.training.step import Mark
 
 _ROUNDS = 4
 

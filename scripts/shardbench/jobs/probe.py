@@ -6,12 +6,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from shardbench.checkpointing import disk
-from shardbench.checkpointing.disk_probe import ProbeFiles
 from shardbench.jobs import health, transport
 from shardbench.jobs.rank import Rank
 from shardbench.models.factory import DTYPES
 from shardbench.records.provenance import filesystem
+from shardbench.training.checkpointing import disk
+from shardbench.writers.disk_probe import ProbeFiles
 
 Row = dict[str, object]
 _SAMPLES = 5

@@ -16,11 +16,11 @@ from pathlib import Path
 
 from torch.profiler import profile, record_function
 
-from shardbench.engines.protocol import Mark, Phase
-from shardbench.internals.private_torch import profiler_is_running
 from shardbench.jobs.rank import Rank
 from shardbench.records import traces
 from shardbench.system.files import atomic
+from shardbench.training.internals.private_torch import profiler_is_running
+from shardbench.training.step import Mark, Phase
 
 MOST_TRACE_BYTES = 256 << 20
 """Before compression. Reading a trace takes several times its size in memory."""

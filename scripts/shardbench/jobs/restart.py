@@ -4,14 +4,15 @@ import time
 
 import torch
 
-from shardbench.checkpointing.direct import store
-from shardbench.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.steplog import StepLog
 from shardbench.records import provenance
 from shardbench.system.errors import CheckpointError, RunError
 from shardbench.system.files import digest_value
+from shardbench.system.host import cpu_info
+from shardbench.training.checkpointing.direct import store
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 
 _WRITER_MEMORY = 1 << 28
 _POLL_SECONDS = 1.0
@@ -28,7 +29,7 @@ class Restarts:
         if rank.device.type == "cuda":
             device = torch.cuda.get_device_name()
         else:
-            device = provenance.cpu_info("model name")
+            device = cpu_info("model name")
         # Steps that other hardware or code timed must not join these.
         platforms = sorted(set(rank.gather(f"{device} {torch.__version__}")))
         name = digest_value([platforms, provenance.code_fingerprint()])

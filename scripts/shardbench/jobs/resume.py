@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 
-from shardbench.checkpointing import disk, state_errors
-from shardbench.checkpointing.direct.checkpointer import DirectWriter
-from shardbench.checkpointing.writer import Writer
 from shardbench.engines.construction import create_writer
 from shardbench.jobs import checkpoint, saver
 from shardbench.jobs.rank import Rank
@@ -18,6 +15,10 @@ from shardbench.jobs.train import Trainer
 from shardbench.records import parquet
 from shardbench.runs.variants import resumed
 from shardbench.system.errors import RunError
+from shardbench.training.checkpointing import disk
+from shardbench.training.checkpointing.direct.checkpointer import DirectWriter
+from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers import state_errors
 
 # On another number of ranks, sums are taken in another order. These bound the error of the loss,
 # and that of each kind of tensor as a share of its norm.

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from shardbench.checkpointing import model_files
-from shardbench.checkpointing.direct.checkpointer import Checkpointer
-from shardbench.checkpointing.direct.export import export
-from shardbench.checkpointing.state import Source, Unit
 from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
 from shardbench.models.from_file import PREFIX
+from shardbench.training.checkpointing import model_files
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
+from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.checkpointing.state import Source, Unit
 
 _WRITER_MEMORY = 1 << 28
 

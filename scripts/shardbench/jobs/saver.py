@@ -9,8 +9,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from shardbench.checkpointing import disk, randomness, verify
-from shardbench.checkpointing.writer import Writer
 from shardbench.engines.construction import create_writer
 from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
@@ -19,6 +17,9 @@ from shardbench.records.provenance import filesystem
 from shardbench.runs import footprint
 from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.specs.writers import WRITERS
+from shardbench.training.checkpointing import disk, randomness
+from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers import verify
 
 
 def root(rank: Rank) -> Path:

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from shardbench.engines.protocol import Phase, Update
 from shardbench.jobs.feed import padding_share
 from shardbench.jobs.rank import Rank
 from shardbench.records.summary import real_tokens
 from shardbench.system.errors import RunError
+from shardbench.training.step import Phase, Update
 
 Stamp = Any  # a CUDA event, or the host's clock
 

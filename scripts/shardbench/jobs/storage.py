@@ -6,10 +6,6 @@ from typing import Any
 
 import torch
 
-from shardbench.checkpointing import disk
-from shardbench.checkpointing.state import WEIGHT
-from shardbench.checkpointing.synthetic import SyntheticSource, own_spans
-from shardbench.checkpointing.writer import Writer
 from shardbench.jobs import checkpoint, memory_meter, saver
 from shardbench.jobs.rank import Rank
 from shardbench.models import factory
@@ -18,6 +14,10 @@ from shardbench.specs import storage
 from shardbench.specs.writers import WRITERS
 from shardbench.system import host
 from shardbench.system.errors import RunError
+from shardbench.training.checkpointing import disk
+from shardbench.training.checkpointing.state import WEIGHT
+from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers.synthetic import SyntheticSource, own_spans
 
 
 def write(rank: Rank) -> None:

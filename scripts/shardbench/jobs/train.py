@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from shardbench.checkpointing import disk
 from shardbench.engines.construction import create_engine
-from shardbench.engines.protocol import Engine, Mark, Setup, Update
-from shardbench.internals import private_compiler
+from shardbench.engines.protocol import Engine, Setup
 from shardbench.jobs import attention, energy_meter, memory_meter
 from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
@@ -22,6 +20,9 @@ from shardbench.jobs.steplog import StepLog
 from shardbench.models import fp8
 from shardbench.models.factory import compiles
 from shardbench.records.provenance import filesystem
+from shardbench.training.checkpointing import disk
+from shardbench.training.internals import private_compiler
+from shardbench.training.step import Mark, Update
 
 
 def main(rank: Rank) -> None:

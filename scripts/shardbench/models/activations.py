@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.flop_counter import flop_registry
 
-from shardbench.internals import private_torch
-from shardbench.internals.private_torch import TorchDispatchMode
-from shardbench.models import saved
+from shardbench.training import saved_activations
+from shardbench.training.internals import private_torch
+from shardbench.training.internals.private_torch import TorchDispatchMode
 
 _LINEAR = re.compile(
     "add|r?sub|neg|cat|stack|_to_copy|copy|clone|index.*|gather|scatter.*|sum|mean|where"
@@ -146,7 +146,11 @@ def _kept_by_eager_attention(
     """The number of values that autograd keeps, by their size in bytes."""
     attend = sys.modules[type(module).__module__].eager_attention_forward
     tensors: list[Tensor] = []
-    with private_torch.outside_dispatch_modes(), torch.enable_grad(), saved.watched(tensors.append):
+    with (
+        private_torch.outside_dispatch_modes(),
+        torch.enable_grad(),
+        saved_activations.watched(tensors.append),
+    ):
         attend(module, *(tensor.detach().requires_grad_() for tensor in inputs), *args, **options)
     sizes = {tensor.untyped_storage(): tensor.element_size() for tensor in _tensors(tensors)}
     kept: Counter[int] = Counter()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardbench.tuning.loss import CHUNK_ELEMENTS
+from shardbench.training.tuning.loss import CHUNK_ELEMENTS
 
 Loss = Callable[..., Tensor]
 """From the logits, the targets and, if some targets count for more than others, their weights."""

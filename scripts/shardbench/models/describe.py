@@ -17,7 +17,7 @@ import transformers
 
 from shardbench.models import describe_file, flops, from_file, hf, lora, parallel_plan
 from shardbench.system.errors import InputError
-from shardbench.tuning.structure import parameter_count
+from shardbench.training.contract.structure import parameter_count
 
 _NO_LIMIT = 2**31 - 1
 

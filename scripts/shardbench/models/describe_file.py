@@ -8,7 +8,7 @@ from torch import nn
 
 from shardbench.models import flops, from_file, lora
 from shardbench.system.errors import InputError
-from shardbench.tuning import structure
+from shardbench.training.contract import structure
 
 _NO_PLAN = "a py: model has no plan for it"
 

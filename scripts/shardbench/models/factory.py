@@ -12,8 +12,8 @@ from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import RunError
-from shardbench.tuning import notes
-from shardbench.tuning.loss import LeanLoss
+from shardbench.training.tuning import notes
+from shardbench.training.tuning.loss import LeanLoss
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}

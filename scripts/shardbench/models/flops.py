@@ -18,10 +18,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import flop_registry
 
-from shardbench.internals import private_torch
-from shardbench.internals.private_torch import FakeTensor, FakeTensorMode, TorchDispatchMode
 from shardbench.models.activations import Activations
-from shardbench.tuning import structure
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_torch
+from shardbench.training.internals.private_torch import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+)
 
 aten = torch.ops.aten
 ATTENTION = "shardbench_counted"

@@ -17,7 +17,7 @@ from shardbench.models.network import Head, Network, compiled
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import py
 from shardbench.system.errors import InputError
-from shardbench.tuning import structure
+from shardbench.training.contract import structure
 
 PREFIX = "inner."
 _MODULE = "shardbench_users_model"

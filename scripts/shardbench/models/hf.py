@@ -11,14 +11,14 @@ import transformers
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.internals import private_transformers
 from shardbench.models import hf_layers, parallel_plan
 from shardbench.models.network import Head, Network, compiled
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.system.errors import RunError
 from shardbench.system.files import digest_value
-from shardbench.tuning import structure
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_transformers
 
 _PREFIX = "inner."  # where an HfNetwork keeps transformers' model
 _DROPOUT = re.compile(r"dropout|pdrop$")

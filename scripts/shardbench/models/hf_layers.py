@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardbench.internals import private_transformers
 from shardbench.models.network import Head
+from shardbench.training.internals import private_transformers
 
 
 def _positions(batch: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardbench.internals import private_compiler
 from shardbench.models import cross_entropy
 from shardbench.models.parallel_plan import TensorPlan, own_tensor_plan
 from shardbench.settings.shapes import Shape
-from shardbench.tuning.compiling import OPTIONS
+from shardbench.training.internals import private_compiler
+from shardbench.training.tuning.compiling import OPTIONS
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -9,7 +9,7 @@ from torch import nn
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.interface import BLOCK_LAYERS
-from shardbench.tuning import structure
+from shardbench.training.contract import structure
 
 # The styles of a plan, by transformers' names.
 COLUMNS = "colwise"

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 from shardbench import __version__
 from shardbench.system import fingerprint
 from shardbench.system.files import PACKAGE
+from shardbench.system.host import cpu_info
 
 MEASURING_FOLDERS = ("jobs", "launch")
 """A run's processes start in these. No code that they do not import can change a measurement."""
@@ -72,12 +72,6 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def cpu_name() -> str:
     return cpu_info("model name") or platform.machine()
-
-
-def cpu_info(key: str) -> str | None:
-    """A field of /proc/cpuinfo. psutil offers neither the CPU's name nor its flags."""
-    match = re.search(rf"^{key}\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return match[1] if match else None
 
 
 def filesystem(path: Path) -> str | None:

@@ -11,11 +11,12 @@ from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from shardbench.training.mobius.budget import WAIT_FOR_HOST_UPDATE
+
 # The names of our own annotations.
 STEP = "shardbench: step"
 END_OF = "shardbench: end of "
 """A phase's name follows."""
-WAIT_FOR_HOST_UPDATE = "shardbench: waiting for the host's update"
 
 PARTS = {
     "matmul_seconds": "matrix products",

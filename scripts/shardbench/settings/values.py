@@ -6,15 +6,11 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from shardbench.system.errors import InputError
 from shardbench.system.files import local_path
-
-_NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?"
-# ByteSize also knows bits and bare prefixes. It reads `12G` as 12 GB, where Slurm means 12 GiB.
-_BYTE_UNIT = r"b|[kmgt]i?b"
-_BYTE_SIZE = TypeAdapter(ByteSize)
+from shardbench.system.sizes import NUMBER, in_bytes
 
 
 def _lower(value: object) -> object:
@@ -23,27 +19,11 @@ def _lower(value: object) -> object:
 
 def _whole(value: object) -> object:
     """Accepts `1e3` and `1_000`."""
-    if isinstance(value, str) and re.fullmatch(_NUMBER, value.strip()):
+    if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
         number = Decimal(value.strip())
         if number == number.to_integral_value():
             return int(number)
     return value
-
-
-def _size(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(rf"({_NUMBER})\s*({_BYTE_UNIT})?", value.strip().lower())
-    if not match:
-        raise ValueError(
-            "expected a size such as 12GiB. Units: B, kB, MB, GB, TB (powers of 1000) "
-            "and KiB, MiB, GiB, TiB (powers of 1024)"
-        )
-    number, unit = match.groups(default="b")
-    # ByteSize gets only the unit. It refuses `1e3` and `1_000`, and it multiplies in floating
-    # point, which can lose a byte and so change a run's id.
-    unit_bytes = _BYTE_SIZE.validate_python(f"1{unit}")
-    return int(Decimal(number) * unit_bytes)
 
 
 def _printable(value: str) -> str:
@@ -52,17 +32,11 @@ def _printable(value: str) -> str:
     return value
 
 
-def _at_least_a_mebibyte(value: int) -> int:
-    if value < 2**20:
-        raise ValueError("expected at least 1MiB; a number without a unit is bytes")
-    return value
-
-
 def _betas(value: str) -> str:
     """Spells them in one way, so that one measurement has one id."""
-    numbers = re.findall(_NUMBER, value)
+    numbers = re.findall(NUMBER, value)
     betas = [float(number) for number in numbers]
-    has_other_text = re.sub(_NUMBER, "", value).strip('[]()", ')
+    has_other_text = re.sub(NUMBER, "", value).strip('[]()", ')
     if has_other_text or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(
             "expected two numbers from 0 to below 1, as in [0.9, 0.95]. Under `grid`, give a list "
@@ -98,7 +72,7 @@ Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
 Real = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(abs)]  # -0.0 becomes 0.0
 Switch = Annotated[bool, BeforeValidator(_lower)]
-Size = Annotated[int, BeforeValidator(_size), Field(lt=2**63), AfterValidator(_at_least_a_mebibyte)]
+Size = Annotated[int, BeforeValidator(in_bytes), Field(lt=2**63)]
 Text = Annotated[str, AfterValidator(_printable)]
 Betas = Annotated[str, AfterValidator(_betas)]
 Folder = Annotated[Text, AfterValidator(local_path), AfterValidator(os.path.normpath)]

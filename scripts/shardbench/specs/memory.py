@@ -10,7 +10,7 @@ from shardbench.settings.common import Settings
 from shardbench.specs import costs
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
-from shardbench.specs.unit_sizes import MOST_REPLAYED_FLOPS
+from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 
 GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries

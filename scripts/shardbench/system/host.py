@@ -1,6 +1,7 @@
 """The node that this process runs on."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,3 +52,9 @@ def _cgroup_limits() -> Iterator[int]:
                 yield int((root / folder / file).read_text())
             except (OSError, ValueError):  # a container hides the upper groups, and "max" is none
                 continue
+
+
+def cpu_info(key: str) -> str | None:
+    """A field of /proc/cpuinfo. psutil offers neither the CPU's name nor its flags."""
+    match = re.search(rf"^{key}\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else None

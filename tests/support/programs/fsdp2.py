@@ -13,8 +13,8 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from shardbench import tuned
-from shardbench.tuning.fsdp import sharding
-from shardbench.tuning.fsdp.staging import Stage
+from shardbench.training.tuning.fsdp import sharding
+from shardbench.training.tuning.fsdp.staging import Stage
 from support.own_loop import device
 from support.programs import models
 from support.programs.player import Player

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.stage3 import unwrap_model_for_generation
 from deepspeed.utils import safe_get_local_fp32_param
 
 from shardbench import tuned
-from shardbench.tuning.zero import initialize, units
+from shardbench.training.tuning.zero import initialize, units
 from support.programs.player import Player
 
 _ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on", "freeze"}

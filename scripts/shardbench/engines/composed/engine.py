@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
-from shardbench.checkpointing.state import Source
 from shardbench.engines.composed.part import Part
 from shardbench.engines.composed.schedule import MarkedStage, Schedule
 from shardbench.engines.composed.source import ComposedSource
@@ -17,14 +16,16 @@ from shardbench.engines.composed.stage import stage_layers
 from shardbench.engines.native import stock_fsdp
 from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.native.updater import Updater
-from shardbench.engines.protocol import Batch, Mark, Setup, Update
+from shardbench.engines.protocol import Batch, Setup
 from shardbench.models import factory
 from shardbench.settings.layout import Coordinates, Layout
 from shardbench.specs import layouts
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.tuning.notes import Notes
-from shardbench.tuning.optimizer import local
+from shardbench.training.checkpointing.state import Source
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.optimizer import local
 
 
 class ComposedEngine(TorchEngine):

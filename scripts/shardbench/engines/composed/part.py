@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardbench.checkpointing import cuts, pretrained
-from shardbench.checkpointing.state import Names, tied_names
 from shardbench.engines import split_dropout
 from shardbench.engines.composed import split_layers, split_vocabulary
 from shardbench.engines.composed.split_layers import TensorGroup
@@ -21,9 +19,11 @@ from shardbench.models.parallel_plan import NoPlanError
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
-from shardbench.tuning import notes
-from shardbench.tuning.fsdp import sharding
-from shardbench.tuning.fsdp.units import Units
+from shardbench.training.checkpointing import cuts, pretrained
+from shardbench.training.checkpointing.state import Names, tied_names
+from shardbench.training.tuning import notes
+from shardbench.training.tuning.fsdp import sharding
+from shardbench.training.tuning.fsdp.units import Units
 
 Sharing = Literal["cut", "whole", "summed"]
 """Among the ranks of tensor parallelism: each has a part of the parameter; each has all of it, and

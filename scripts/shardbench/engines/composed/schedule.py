@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from shardbench.engines.protocol import Batch, Mark
+from shardbench.engines.protocol import Batch
+from shardbench.training.step import Mark
 
 
 class MarkedStage(pipelining.PipelineStage):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from shardbench.checkpointing.state import Unit
 from shardbench.engines.composed.part import Part
 from shardbench.engines.native.torch_source import OptimizerSource
-from shardbench.tuning.optimizer import MasterOptimizer
+from shardbench.training.checkpointing.state import Unit
+from shardbench.training.tuning.optimizer import MasterOptimizer
 
 
 class ComposedSource(OptimizerSource):

@@ -6,10 +6,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardbench.checkpointing.cuts import Cut
 from shardbench.engines.composed.collectives import Gather, Scatter, Share, Sum
 from shardbench.models import parallel_plan
 from shardbench.models.parallel_plan import Split, TensorPlan
+from shardbench.training.checkpointing.cuts import Cut
 
 
 class TensorGroup:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardbench.checkpointing.cuts import Cut
 from shardbench.engines.composed.collectives import Share, Sum, gathered
 from shardbench.engines.composed.split_layers import TensorGroup
 from shardbench.models import cross_entropy
 from shardbench.models.network import Network
-from shardbench.tuning.loss import LeanLoss
-from shardbench.tuning.notes import Notes
+from shardbench.training.checkpointing.cuts import Cut
+from shardbench.training.tuning.loss import LeanLoss
+from shardbench.training.tuning.notes import Notes
 
 
 def split(

@@ -9,9 +9,9 @@ from deepspeed.utils import groups
 from torch import nn
 
 from shardbench.engines import split_dropout
-from shardbench.internals import private_transformers
 from shardbench.models.network import Network
-from shardbench.tuning.structure import full_size
+from shardbench.training.contract.structure import full_size
+from shardbench.training.internals import private_transformers
 
 
 def show_plan(network: Network) -> None:

@@ -9,7 +9,6 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from shardbench.checkpointing.state import Source
 from shardbench.engines.deepspeed import (
     auto_tp,
     config,
@@ -18,12 +17,9 @@ from shardbench.engines.deepspeed import (
     operators,
     readback,
     stock_writer,
-    workarounds,
 )
-from shardbench.engines.deepspeed.source import DeepSpeedSource
 from shardbench.engines.native.updater import torch_optimizer
-from shardbench.engines.protocol import Batch, HeldTensors, Mark, Setup, Update
-from shardbench.internals import private_deepspeed
+from shardbench.engines.protocol import Batch, HeldTensors, Setup
 from shardbench.models import factory
 from shardbench.models.network import Network
 from shardbench.models.weights import Weights
@@ -34,8 +30,13 @@ from shardbench.specs.engines.deepspeed import (
     blocks_per_unit,
 )
 from shardbench.system.errors import RunError
-from shardbench.tuning import notes
-from shardbench.tuning.zero.initialize import initialize as tuned_initialize
+from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
+from shardbench.training.checkpointing.state import Source
+from shardbench.training.internals import deepspeed_workarounds as workarounds
+from shardbench.training.internals import private_deepspeed
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning import notes
+from shardbench.training.tuning.zero.initialize import initialize as tuned_initialize
 
 
 class DeepSpeedEngine:

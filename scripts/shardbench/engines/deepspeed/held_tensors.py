@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardbench.engines.protocol import HeldTensors
-from shardbench.internals import private_zero_state
+from shardbench.training.internals import private_zero_state
 
 
 def collect(engine: Any) -> HeldTensors:

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardbench.checkpointing import restoring
-from shardbench.checkpointing.state import WEIGHT, Unit, tensors_of
-from shardbench.engines.deepspeed.source import DeepSpeedSource
-from shardbench.internals import private_deepspeed, private_zero_state
 from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing import restoring
+from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
+from shardbench.training.checkpointing.state import WEIGHT, Unit, tensors_of
+from shardbench.training.internals import private_deepspeed, private_zero_state
 
 
 @torch.no_grad()

@@ -11,11 +11,11 @@ from deepspeed.accelerator import get_accelerator
 from shardbench.engines.deepspeed import stock_writer
 from shardbench.engines.deepspeed.config import uses_deepspeed_adam
 from shardbench.engines.protocol import Setup
-from shardbench.records.provenance import cpu_info
 from shardbench.specs.engines.deepspeed import DeepSpeedSettings
 from shardbench.system import locks
 from shardbench.system.errors import RunError
 from shardbench.system.files import digest_value, user_cache
+from shardbench.system.host import cpu_info
 
 _REQUIREMENTS = {
     "AsyncIOBuilder": "NVMe offload and the fast writer need a C++ compiler and libaio-dev",

@@ -11,15 +11,16 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
-from shardbench.checkpointing import randomness
-from shardbench.checkpointing.writer import Writer
-from shardbench.engines.deepspeed import nvme_repair, workarounds
+from shardbench.engines.deepspeed import nvme_repair
 from shardbench.engines.protocol import Setup
-from shardbench.internals import private_deepspeed, private_torch
 from shardbench.specs.engines.deepspeed import DeepSpeedSettings
 from shardbench.specs.writers import WRITERS
 from shardbench.specs.writers.stock import BufferedSettings, StockSettings, StockWriterSpec
 from shardbench.system.errors import RunError
+from shardbench.training.checkpointing import randomness
+from shardbench.training.checkpointing.writer import Writer
+from shardbench.training.internals import deepspeed_workarounds as workarounds
+from shardbench.training.internals import private_deepspeed, private_torch
 
 _TAG = "state"
 _UNIVERSAL_TAG = "universal"

@@ -11,8 +11,8 @@ from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.tuning import notes
-from shardbench.tuning.fsdp import sharding
+from shardbench.training.tuning import notes
+from shardbench.training.tuning.fsdp import sharding
 
 
 def create(setup: Setup[PipelineSettings]) -> Engine:

@@ -11,12 +11,13 @@ from shardbench.engines.composed.schedule import SCHEDULES, MarkedStage
 from shardbench.engines.composed.stage import stage_layers
 from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.native.updater import Updater
-from shardbench.engines.protocol import Batch, Engine, Mark, Setup, Update
+from shardbench.engines.protocol import Batch, Engine, Setup
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.specs.engines.pipeline import layout_of
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.tuning import notes
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning import notes
 
 
 def create(setup: Setup[PipelineSettings]) -> Engine:

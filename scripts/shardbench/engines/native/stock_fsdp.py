@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from shardbench.engines.protocol import Setup
-from shardbench.internals import private_fsdp
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
+from shardbench.training.internals import private_fsdp
 
 
 def shard(

@@ -13,19 +13,20 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from shardbench.checkpointing.cuts import Cut
-from shardbench.checkpointing.state import Source
 from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.native.torch_source import TorchSource
 from shardbench.engines.native.updater import Updater
-from shardbench.engines.protocol import Batch, Mark, Setup, Update
+from shardbench.engines.protocol import Batch, Setup
 from shardbench.models import cross_entropy, factory
 from shardbench.models.network import Network
 from shardbench.models.parallel_plan import NoPlanError, TensorPlan
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
-from shardbench.tuning import notes
+from shardbench.training.checkpointing.cuts import Cut
+from shardbench.training.checkpointing.state import Source
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning import notes
 
 _SPLIT_LAYERS = {
     "qkv": ColwiseParallel(),

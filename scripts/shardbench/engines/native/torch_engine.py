@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from shardbench.checkpointing.state import Source, reshard
 from shardbench.engines.native.torch_source import TorchSource
 from shardbench.engines.native.updater import Updater
-from shardbench.engines.protocol import Batch, HeldTensors, Mark, Update
-from shardbench.tuning.optimizer import local
+from shardbench.engines.protocol import Batch, HeldTensors
+from shardbench.training.checkpointing.state import Source, reshard
+from shardbench.training.step import Mark, Update
+from shardbench.training.tuning.optimizer import local
 
 
 class TorchEngine:

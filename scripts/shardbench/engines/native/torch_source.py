@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardbench.checkpointing import pretrained
-from shardbench.checkpointing.cuts import Cut, part_name
-from shardbench.checkpointing.plain_source import Shards
-from shardbench.checkpointing.state import Names, Span, Unit, persistent_buffers
-from shardbench.tuning.optimizer import MasterOptimizer, local
+from shardbench.training.checkpointing import pretrained
+from shardbench.training.checkpointing.cuts import Cut, part_name
+from shardbench.training.checkpointing.plain_source import Shards
+from shardbench.training.checkpointing.state import Names, Span, Unit, persistent_buffers
+from shardbench.training.tuning.optimizer import MasterOptimizer, local
 
 
 class OptimizerSource:

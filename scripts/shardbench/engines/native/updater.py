@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardbench.engines.protocol import HeldTensors, Setup, Update
+from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models.factory import DTYPES, compiles
 from shardbench.settings.common import Settings
-from shardbench.tuning.notes import Notes
-from shardbench.tuning.optimizer import MasterOptimizer, local
+from shardbench.training.step import Update
+from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.optimizer import MasterOptimizer, local
 
 
 def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:

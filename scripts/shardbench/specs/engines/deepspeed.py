@@ -9,11 +9,12 @@ from pydantic import AfterValidator
 from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, Setting
 from shardbench.settings.values import Natural, spelled
-from shardbench.specs import costs, layouts, memory, snippets, timing, unit_sizes
+from shardbench.specs import costs, layouts, memory, snippets, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.system.errors import InputError
+from shardbench.training import unit_sizes
 
 GPU_METHODS = ("reflow", "superoffload")
 QUANTISING_NEEDS = "ZeRO++ quantises only on a GPU, at zero_stage 3, and in bf16 or fp16"

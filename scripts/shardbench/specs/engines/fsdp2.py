@@ -7,11 +7,12 @@ from pathlib import Path
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
-from shardbench.specs import costs, layouts, memory, snippets, timing, unit_sizes
+from shardbench.specs import costs, layouts, memory, snippets, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
+from shardbench.training import unit_sizes
 
 _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 _DTYPES["fp8"] = _DTYPES["bf16"]

@@ -11,16 +11,13 @@ from shardbench.specs import compute, costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
+from shardbench.training.mobius.budget import (
+    HALF_UPDATE,
+    MOST_STAGING_BYTES,
+    USABLE_SHARE,
+    WORKSPACE_BYTES,
+)
 
-# The engine plans with these too.
-USABLE_SHARE = 0.97
-"""The rest of a GPU's memory is for the allocator's gaps."""
-WORKSPACE_BYTES = 160 << 20
-"""cuBLAS's on two threads, an update's, and the allocator's rounding."""
-MOST_STAGING_BYTES = 240 << 20
-"""For the optimizer's state that the device updates on its way through."""
-HALF_UPDATE = 0.7
-"""A pass for the weights or the moments alone moves 18 of an update's 26 bytes."""
 _HOST_SPEED = {"full": 1, "compact": 26 / 12}
 """Of its update, against torch's. That of compact state is by the bytes moved, and not measured."""
 
@@ -67,7 +64,7 @@ class _Shares(NamedTuple):
 
 class Mobius(EngineSpec[MobiusSettings]):
     name = "mobius"
-    constructor = "shardbench.engines.mobius.engine:MobiusEngine"
+    constructor = "shardbench.engines.mobius:MobiusEngine"
     settings = MobiusSettings
     colour = "#d55e00"
     splits_batch = False

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from shardbench.checkpointing import randomness
-from shardbench.checkpointing.writer import Writer
+from shardbench.training.checkpointing import randomness
+from shardbench.training.checkpointing.writer import Writer
 
 
 class PerRankWriter(Writer):

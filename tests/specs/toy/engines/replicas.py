@@ -7,7 +7,7 @@ from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.native.updater import Updater
 from shardbench.models import factory
 from shardbench.models.weights import Weights
-from shardbench.tuning import notes
+from shardbench.training.tuning import notes
 
 
 class ReplicaEngine(TorchEngine):

@@ -1,0 +1,1 @@
+"""What the public libraries are made of. It knows no setting, spec, run or Snakemake."""

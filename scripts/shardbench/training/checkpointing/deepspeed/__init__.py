@@ -1,0 +1,1 @@
+"""The direct writer under a DeepSpeed engine."""

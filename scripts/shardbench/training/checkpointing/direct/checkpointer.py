@@ -1,0 +1,316 @@
+"""Saves and loads any engine's state, through its `Source`."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardbench.system.errors import CheckpointError, DamagedCheckpointError
+from shardbench.system.files import local_path
+from shardbench.training.checkpointing import json_values, randomness, restoring
+from shardbench.training.checkpointing.direct import (
+    buffer_memory,
+    manifest,
+    stock,
+    store,
+    surroundings,
+)
+from shardbench.training.checkpointing.direct.background_save import Contents, Save
+from shardbench.training.checkpointing.direct.reader import Reader
+from shardbench.training.checkpointing.direct.store import Store, check_tag
+from shardbench.training.checkpointing.direct.surroundings import say
+from shardbench.training.checkpointing.direct.transfers import Transfers
+from shardbench.training.checkpointing.direct.worker import Worker
+from shardbench.training.checkpointing.fitting import Fit
+from shardbench.training.checkpointing.peers import Peers
+from shardbench.training.checkpointing.state import WEIGHT, Piece, Source
+from shardbench.training.checkpointing.writer import Writer
+
+
+class Loaded(NamedTuple):
+    path: Path
+    extra: dict[str, Any]
+    damaged: list[str]
+    """Why each newer checkpoint was passed over."""
+    header: dict[str, Any]
+    extras: list[dict[str, Any]]
+    """The `extra` of each rank that saved."""
+
+
+class Checkpointer:
+    """Runs one save at a time in a background thread. Every rank makes every call."""
+
+    def __init__(
+        self,
+        source: Source,
+        memory: int | None = None,
+        keep: int | None = None,
+        timeout: float = 1800,
+        store: type[Store] = Store,
+    ) -> None:
+        """A wait fails after `timeout` seconds in which nothing was written."""
+        if keep is not None and keep < 1:
+            raise ValueError(f"keep is {keep}. Valid: 1 or more, or None for all")
+        self.peers = Peers(timeout)
+        limit = buffer_memory.limit(memory, source.size(), self.peers)
+        self.transfers = Transfers(source.device, limit)
+        self.on_close: list[Callable[[], object]] = []
+        self._source, self._store = source, store(keep)
+        self._worker = Worker(self.transfers, timeout)
+        # The worker's own, so that a hook which holds one does not keep us alive.
+        self.before_update, self.wait = self._worker.before_update, self._worker.wait
+        weakref.finalize(self, self._worker.stop).atexit = False
+
+    @property
+    def last(self) -> Save | None:
+        return self._worker.last
+
+    def forget_last(self) -> None:
+        """For a caller that saves in another way this time."""
+        self.wait()
+        self._worker.last = None
+
+    def reserve(self) -> None:
+        self.transfers.reserve(self._source.size())
+
+    def _begin(self, root: Path) -> Path:
+        root = local_path(root)
+        if self._worker.is_stopped:
+            raise CheckpointError("this writer is closed")
+        self.wait()
+        return root
+
+    def save(
+        self,
+        root: Path,
+        tag: str,
+        extra: dict[str, Any],
+        is_latest: bool = True,
+        with_frozen: bool = True,
+    ) -> None:
+        """Waits for the save before it, and starts one of the state as it is now."""
+        root = self._begin(root)
+        check_tag(tag)
+        try:
+            contents = self._contents(extra, with_frozen)
+            save = Save(self._source, self.transfers, self.peers, contents)
+        except Exception as error:
+            self.peers.report_failure(error)  # or the other ranks' saves would wait for ours
+            raise
+        self._worker.start(save, partial(save.run, root.absolute(), tag, is_latest, self._store))
+
+    def _contents(self, extra: dict[str, Any], with_frozen: bool) -> Contents:
+        return Contents(extra, self._source.header() if self.peers.rank == 0 else None, with_frozen)
+
+    def load(
+        self,
+        root: Path,
+        tag: str | None = None,
+        weights_only: bool = False,
+        strict: bool = True,
+        kept: Container[str] = (),
+    ) -> Loaded | None:
+        """The newest checkpoint that is whole, or the one with `tag`. None if there is none.
+
+        Nothing changes until all of it is known to fit and to be intact. `Fit` has the options.
+        The weights and buffers that `kept` names stay as they are, and get their optimizer state.
+        """
+        return self._first_whole(root, tag, partial(self._load, weights_only, strict, kept))
+
+    def check(
+        self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
+    ) -> Loaded | None:
+        """What `load` would return or raise, without changing anything."""
+
+        def check(reader: Reader) -> None:
+            with self._verified(reader, weights_only, strict):
+                pass
+
+        return self._first_whole(root, tag, check)
+
+    def peek(self, root: Path, tag: str | None) -> Loaded | None:
+        """What `load` would return, without looking at any tensor."""
+        return self._first_whole(root, tag, lambda _reader: None)
+
+    def _candidates(self, root: Path, tag: str | None) -> list[str]:
+        """The folders to try, in order."""
+        surroundings.refuse_other_places(root)
+        named = root if tag is None else root / tag
+        if surroundings.is_checkpoint(named) and not store.parse(named):  # a copy, or a link
+            return [str(named.absolute())]
+        if surroundings.is_checkpoint(root):
+            is_asked_for = manifest.body_of(root)["tag"] == tag
+            return [str(root.absolute())] if is_asked_for else []
+        found = self._store.candidates(root, tag)
+        if tag is None:
+            surroundings.report_passed_over(root, found, self._store.is_shared)
+        return [str(entry.path.absolute()) for entry in found]
+
+    def _first_whole(
+        self, root: Path, tag: str | None, use: Callable[[Reader], None]
+    ) -> Loaded | None:
+        root = self._begin(root)
+        # Rank 0 lists them, so that all ranks try the same ones in the same order.
+        paths = self.peers.run_on_first(partial(self._candidates, root, tag))
+        damaged: list[str] = []
+        for path in map(Path, paths):
+            try:
+                records = self.peers.run_on_first(partial(manifest.read, path))
+                self.peers.run_on_all(partial(_unpack, records))
+                use(Reader(path, records))
+            except DamagedCheckpointError as error:
+                damaged.append(f"{path} is damaged: {error}")
+                if self.peers.rank == 0:
+                    say(damaged[-1])
+            except CheckpointError as error:
+                raise CheckpointError(f"cannot load {path}: {error}") from error
+            else:
+                if damaged and self.peers.rank == 0:
+                    say(f"going on from the older {path}")
+                extras = [record["extra"] for record in records]
+                return Loaded(path, self._own(extras), damaged, records[0]["header"], extras)
+        if damaged:
+            older = "" if tag else f"No older one is left in {root}. "
+            raise DamagedCheckpointError(f"{'; '.join(damaged)}. {older}Nothing was loaded")
+        return None
+
+    @contextlib.contextmanager
+    def _verified(
+        self, reader: Reader, weights_only: bool, strict: bool
+    ) -> Iterator[tuple[restoring.Read, Callable[[], None]]]:
+        """Yields how to read pieces, and how to load what torch.save wrote."""
+        peers, source, transfers = self.peers, self._source, self.transfers
+        load_stock_state = self._read_stock_state(reader, weights_only, strict)
+        fit = Fit(reader.records, weights_only, strict)
+        fit.require(source, peers)
+        with contextlib.ExitStack() as stack:
+            if reader.chunk_bytes > transfers.chunk_bytes:  # it was saved with more memory
+                transfers = Transfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
+                stack.callback(transfers.close)
+            stack.enter_context(reader.holding(transfers))
+            peers.run_on_all(partial(reader.verify, transfers, fit.wanted, source.size()))
+            yield partial(reader.read, transfers), load_stock_state
+
+    def _read_stock_state(
+        self, reader: Reader, weights_only: bool, strict: bool
+    ) -> Callable[[], None]:
+        """Checks it, and returns what loads it."""
+        parts = reader.records[0]["header"].get("stock", {})
+        if parts.get("tensors") or (parts.get("optimizer") and not weights_only):
+            raise CheckpointError("torch.save wrote a part of it, which only a Saver can load")
+        return lambda: None
+
+    def _load(self, weights_only: bool, strict: bool, kept: Container[str], reader: Reader) -> None:
+        peers, source, records = self.peers, self._source, reader.records
+        header = records[0]["header"]
+        with self._verified(reader, weights_only, strict) as (read, load_stock_state):
+            self._try_small_state(None if weights_only else header, load_stock_state)
+
+            def others(pieces: list[Piece]) -> None:
+                read([own for own in pieces if own.kind != WEIGHT or own.name not in kept])
+
+            fill = partial(restoring.fill, source, reader.catalogue, others, weights_only, strict)
+            try:
+                peers.run_on_all(fill)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"{error}. That began after it was checked, so the model holds a part of it"
+                ) from error
+        if not weights_only:
+            source.restore(header)  # again, since a module's extra state may follow its weights
+            randomness.restore([record["random"] for record in records], peers.rank, source.device)
+
+    def _try_small_state(
+        self, header: Mapping[str, Any] | None, load_stock_state: Callable[[], None]
+    ) -> None:
+        """A scheduler, a module or an optimizer may refuse its state, and only trying tells."""
+        if header is None:
+            self.peers.run_on_all(load_stock_state)
+            return
+        before = _copy_of_containers(self._source.header())
+        try:
+            self.peers.run_on_all(partial(self._source.restore, _copy_of_containers(header)))
+            self.peers.run_on_all(load_stock_state)
+        except CheckpointError:
+            self._source.restore(before)
+            raise
+
+    def _own(self, extras: list[dict[str, Any]]) -> dict[str, Any]:
+        """On another number of ranks none is this rank's own, so all take rank 0's."""
+        peers = self.peers
+        if len(extras) == peers.count:
+            return extras[peers.rank]
+        if any(map(json_values.why_not, extras)) or len(set(map(json_values.dumps, extras))) > 1:
+            warnings.warn(
+                f"each of the {len(extras)} rank(s) that saved had its own client state, and all "
+                f"{peers.count} that load get rank 0's. The saver's `client_states` has them all",
+                stacklevel=2,
+            )
+        return extras[0]
+
+    def close(self) -> None:
+        """Waits for the last save, and then gives up the threads, the buffers and the hooks."""
+        try:
+            self.wait()
+        finally:
+            self._worker.stop()
+            while self.on_close:
+                self.on_close.pop()()
+
+
+def _unpack(records: list[dict[str, Any]]) -> None:
+    records[0]["header"] = stock.unpack(records[0]["header"])
+    for record in records:
+        record["extra"] = stock.unpack(record["extra"])
+
+
+def _copy_of_containers(value: Any) -> Any:
+    """A scheduler may empty the state that it is given. Other objects stay the ones they are."""
+    if type(value) is dict:
+        return {key: _copy_of_containers(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_copy_of_containers, value))
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+class DirectWriter(Writer):
+    """The checkpointer, as a job's writer."""
+
+    background = True
+
+    def __init__(self, source: Source, memory: int | None, keep: int | None = None) -> None:
+        self._checkpointer = Checkpointer(source, memory, keep)
+
+    def reserve(self) -> None:
+        self._checkpointer.reserve()
+
+    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+        self._checkpointer.save(folder, f"step-{extra['step']}", extra)
+
+    def before_update(self) -> None:
+        with self.blocking():
+            self._checkpointer.before_update()
+
+    def wait(self) -> None:
+        self._checkpointer.wait()
+
+    def load(self, folder: Path) -> dict[str, Any]:
+        loaded = self._checkpointer.load(folder)
+        if loaded is None:
+            raise CheckpointError(f"{folder} holds no checkpoint")
+        return loaded.extra
+
+    def in_force(self) -> dict[str, object]:
+        save, held = self._checkpointer.last, self._checkpointer.transfers.allocated_bytes
+        io = None
+        if save and save.direct is not None:
+            io = "direct" if save.direct else "buffered"
+        return {"writer": "direct", "writer_io": io, "writer_host_bytes": held}
+
+    def close(self) -> None:
+        self._checkpointer.close()

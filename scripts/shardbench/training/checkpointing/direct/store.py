@@ -1,0 +1,192 @@
+"""A folder of checkpoints. One exists from the moment that its folder gets its final name."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from shardbench.system.errors import CheckpointError
+from shardbench.system.files import fsync
+from shardbench.training.checkpointing.direct import manifest
+
+_NAME = re.compile(r"(?P<number>\d{8,})(?P<separator>[-+])(?P<tag>.*)\.direct")
+_RANKS_FILE = re.compile(r"rank-[\d.]+(data|json|pt)")
+_LONGEST_NAME = 250  # most file systems allow 255 bytes
+_UNFINISHED = ".unfinished-direct-"
+
+
+class Entry(NamedTuple):
+    number: int
+    """A later save has a higher number."""
+    tag: str
+    in_rotation: bool
+    """If not, it is never deleted for a newer one, and loads only by its tag."""
+    path: Path
+
+    @property
+    def saved_at(self) -> int:
+        return saved_at(self.path)
+
+
+def saved_at(folder: Path) -> int:
+    """By the file system's clock, in nanoseconds."""
+    return max(path.lstat().st_mtime_ns for path in list(folder.glob("rank-*")) or [folder])
+
+
+class Store:
+    """Which checkpoints a load may use, and which a folder keeps."""
+
+    is_shared = False
+    """Whether another loader tries the folder if we find nothing in it."""
+
+    def __init__(self, keep: int | None) -> None:
+        self._keep = keep
+
+    def candidates(self, root: Path, tag: str | None) -> list[Entry]:
+        """The one to try first comes first."""
+        if tag is None:
+            return [entry for entry in entries(root) if entry.in_rotation]
+        return [entry for entry in entries(root) if entry.tag == tag]
+
+    def commit(self, staged: Path, tag: str, is_latest: bool) -> Path:
+        return commit(staged, tag, in_rotation=is_latest)
+
+    def rotate(self, root: Path) -> None:
+        rotate(root, self._keep)
+
+
+def parse(path: Path) -> Entry | None:
+    """By its name alone."""
+    match = _NAME.fullmatch(path.name)
+    if not match:
+        return None
+    return Entry(int(match["number"]), unquote(match["tag"]), match["separator"] == "-", path)
+
+
+def holds_our_files(folder: Path) -> bool:
+    names = os.listdir(folder)
+    if any(map(_RANKS_FILE.fullmatch, names)):
+        return True
+    if manifest.MANIFEST not in names:
+        return False
+    return (folder / manifest.MANIFEST).read_bytes().startswith(b'{"format_version"')
+
+
+def _is_or_was_one(folder: Path) -> bool:
+    """One that is emptied or out of reach counts, so that a load reports it."""
+    try:
+        return holds_our_files(folder) or not os.listdir(folder)
+    except NotADirectoryError:
+        return False
+    except OSError:
+        return os.path.lexists(folder)
+
+
+def entries(root: Path) -> list[Entry]:
+    """The checkpoints in `root`, the newest first. Another's folder with such a name is none."""
+    if not root.is_dir():
+        return []
+    found = filter(None, map(parse, root.iterdir()))
+    return sorted((entry for entry in found if _is_or_was_one(entry.path)), reverse=True)
+
+
+def _name(number: int, tag: str, in_rotation: bool) -> str:
+    separator = "-" if in_rotation else "+"
+    return f"{number:08}{separator}{quote(tag, safe='')}.direct"
+
+
+def check_tag(tag: str) -> None:
+    if len(_name(0, tag, in_rotation=True)) > _LONGEST_NAME:
+        raise CheckpointError(f"the tag {tag[:30]!r}... is too long for a folder's name")
+
+
+@contextlib.contextmanager
+def staging(root: Path) -> Iterator[Path]:
+    """Locks `root`, and yields an empty folder for a save.
+
+    On entering and on leaving it deletes all unfinished folders: this save's unless it was
+    committed, those that killed saves left, and those that `rotate` retired.
+    """
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / ".direct.lock").open("w") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a forked child does not inherit it
+        except OSError as error:  # any other means that the file system has no locks
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise CheckpointError(f"another process is saving in {root}") from None
+        _remove_unfinished(root)
+        path = _unfinished(root)
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            _remove_unfinished(root)
+
+
+def _unfinished(root: Path) -> Path:
+    return root / f"{_UNFINISHED}{uuid.uuid4().hex}"
+
+
+def _remove_unfinished(root: Path) -> None:
+    for path in root.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def commit(staged: Path, tag: str, in_rotation: bool) -> Path:
+    """Gives the folder its final name. The files in it must be durable already."""
+    root = staged.parent
+    number = 1 + max((entry.number for entry in entries(root)), default=0)
+    fsync(staged)
+    path = staged.rename(root / _name(number, tag, in_rotation))
+    fsync(root)
+    return path
+
+
+def renumber(entry: Entry, after: Path) -> None:
+    """For a checkpoint that is to join those in the folder `after`, as a newer one."""
+    number = entry.number + max((other.number for other in entries(after)), default=0)
+    entry.path.rename(entry.path.with_name(_name(number, entry.tag, entry.in_rotation)))
+
+
+def rotate(root: Path, keep: int | None) -> None:
+    """Retires each tag's earlier saves, and all but the last `keep`. `staging` deletes them."""
+    newest: dict[str, Path] = {}
+    in_rotation = 0
+    for entry in entries(root):
+        if entry.path.is_symlink():  # someone has put it here
+            continue
+        try:
+            is_whole = True
+            if manifest.body_of(entry.path)["tag"] != entry.tag:
+                continue  # someone has copied or moved it to a name of their own
+        except CheckpointError as error:
+            if isinstance(error.__cause__, PermissionError):
+                continue
+            is_whole = False  # it goes in its turn, but takes no whole one's place
+        is_retired = entry.tag in newest
+        if is_retired and newest[entry.tag].exists():
+            _hand_on_others_files(entry.path, newest[entry.tag])
+        if entry.in_rotation and not is_retired:
+            is_retired = keep is not None and in_rotation >= keep
+            in_rotation += is_whole
+        if is_whole:
+            newest.setdefault(entry.tag, entry.path)
+        if is_retired:
+            # A rename is atomic, so a kill cannot leave half of it under a checkpoint's name.
+            entry.path.rename(_unfinished(root))
+
+
+def _hand_on_others_files(old: Path, new: Path) -> None:
+    """What someone has put into a checkpoint stays with its tag."""
+    for name in os.listdir(old):
+        is_ours = name == manifest.MANIFEST or _RANKS_FILE.fullmatch(name)
+        if not is_ours and not os.path.lexists(new / name):
+            (old / name).rename(new / name)
+            fsync(new)

@@ -1,0 +1,122 @@
+"""Whether a checkpoint fits a model and its optimizer. Nothing here changes either."""
+
+import itertools
+import warnings
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing import frozen, optimizers, pretrained, restoring, state
+from shardbench.training.checkpointing.peers import Peers
+from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
+
+
+class Fit:
+    def __init__(
+        self, records: Sequence[Mapping[str, Any]], weights_only: bool, strict: bool
+    ) -> None:
+        """Without `strict`, a tensor may be on one side only. Unless `weights_only`, it must then
+        be one that is not trained."""
+        self.wanted: list[Piece] = []
+        """What a load will read on this rank. The values are on the meta device."""
+        self._header, self._has_frozen = records[0]["header"], records[0].get("has_frozen", True)
+        self._catalogue, self._frozen = restoring.merge_catalogues(records), frozen.merge(records)
+        self._weights_only, self._strict = weights_only, strict
+
+    def require(self, source: Source, peers: Peers) -> None:
+        """Raises on every rank unless it fits."""
+        if not self._weights_only:
+            peers.run_on_first(lambda: _require_the_same_groups(self._header, source.header()))
+        self.require_the_tensors(source, peers)
+        if peers.rank == 0:
+            pretrained.warn_of_other_scaling(self._header, source)
+
+    def require_the_tensors(
+        self, source: Source, peers: Peers, ignored: Container[str] = ()
+    ) -> None:
+        """The frozen tensors in `ignored` may have other values than at the save."""
+        found = peers.run_on_all(lambda: self._look_at(source))
+        unknown = set(self._catalogue).difference(*(names for names, _ in found))
+        unknown = {name for name in unknown if state.OF_RANK not in name}
+        if refused := [name for name in unknown if self._strict or self._was_trained(name)]:
+            raise CheckpointError(f"it is of another model: this one has no {min(refused)}")
+        if changed := [name for _, names in found for name in names if name not in ignored]:
+            self._report_other_base(min(changed))
+
+    def _was_trained(self, name: str) -> bool:
+        has_state = len(self._catalogue[name]["dtypes"]) > 1
+        return not self._weights_only and (has_state or name in self._header.get("group_of", ()))
+
+    def _report_other_base(self, name: str) -> None:
+        reason = f"was trained on another base model: the frozen {name} had other values"
+        if pretrained.is_adapter(self._header) and not self._weights_only:
+            raise CheckpointError(f"its adapter {reason}")
+        warnings.warn(f"the checkpoint {reason}", stacklevel=2)
+
+    def _look_at(self, source: Source) -> tuple[list[str], list[str]]:
+        """The names of this rank's tensors, and of the frozen ones among them that have changed."""
+        names: list[str] = []
+        changed: list[str] = []
+        buffers = (state.whole(name, buffer) for name, buffer in source.buffers().items())
+        for unit in itertools.chain(source.units(), buffers):
+            names += [span.name for span in unit.spans]
+            changed += frozen.differing(unit, self._frozen)
+            is_needed = self._strict or self._must_have_been_saved(unit)
+            for part in [unit] if is_needed else restoring.saved_parts([unit], self._catalogue):
+                self._want(part)
+        return names, changed
+
+    def _must_have_been_saved(self, unit: Unit) -> bool:
+        """A tensor that is trained now may have been frozen then."""
+        if self._weights_only or not unit.optimizer:
+            return False
+        grouped = self._header.get("group_of", ())
+        return any(
+            span.name not in grouped and span.name not in self._frozen for span in unit.spans
+        )
+
+    def _want(self, unit: Unit) -> None:
+        try:
+            entry = restoring.checked_entry(unit, self._catalogue)
+        except CheckpointError as error:
+            if self._has_frozen or unit.optimizer or not self._strict:
+                raise
+            advice = "It was saved without frozen weights, and needs load_module_strict=False"
+            raise CheckpointError(f"{error}. {advice}") from None
+        dtypes = {WEIGHT: unit.master.dtype}
+        if unit.optimizer and not self._weights_only:
+            for span in unit.spans:  # they share one tensor of each kind
+                if odd := entry["dtypes"].keys() ^ self._catalogue[span.name]["dtypes"].keys():
+                    raise CheckpointError(
+                        f"it has {min(odd)} for only one of {unit.spans[0].name} and {span.name}"
+                    )
+            held = unit.optimizer.state.get(unit.master, {})
+            for kind in entry["dtypes"].keys() - {WEIGHT}:
+                saved = getattr(torch, entry["dtypes"][kind])
+                dtypes[kind] = getattr(held.get(kind), "dtype", saved)
+        for kind, dtype in dtypes.items():
+            for span in unit.spans:
+                values = torch.empty(span.length, dtype=dtype, device="meta")
+                self.wanted.append(Piece(kind, span.name, span.start, values))
+
+
+def _require_the_same_groups(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Refuses saved settings that would go to other weights, or to another algorithm."""
+    optimizers.require_the_same_algorithm(saved, own)
+    if own.get("lr_scheduler") and not saved.get("lr_scheduler"):
+        warnings.warn("the checkpoint has no scheduler, so this one stays as it is", stacklevel=2)
+    if "group_of" not in own:  # it keeps its own settings
+        return
+    groups, saved_groups, group_of = own["groups"], saved["groups"], own["group_of"]
+    if len(groups) != len(saved_groups):
+        raise CheckpointError(
+            f"its optimizer has {len(saved_groups)} group(s) of parameters, and this one "
+            f"{len(groups)}"
+        )
+    for name, index in saved.get("group_of", {}).items():
+        if group_of.get(name, index) != index:
+            raise CheckpointError(
+                f"{name} is in the optimizer's group {index} there, and {group_of[name]} here"
+            )

@@ -1,0 +1,95 @@
+"""Which algorithm an optimizer runs, and whether its state can be saved in pieces."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing.state import WEIGHT, is_plain
+
+# Their implementations of one algorithm share their state.
+_LIBRARIES = ("torch", "deepspeed")
+_IMPLEMENTATIONS = ("DeepSpeedCPU", "Fused")
+# For checkpoints that name no algorithm: the settings of a group that tell algorithms apart.
+_SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
+_SETTINGS_IN_TORCH = {"amsgrad", "decoupled_weight_decay"}
+
+
+def algorithm(optimizer: Any) -> str:
+    """The same for optimizers that can go on from each other's state."""
+    for kind in type(optimizer).__mro__:
+        if kind is not torch.optim.Optimizer and kind.__module__.partition(".")[0] in _LIBRARIES:
+            name = kind.__name__
+            for prefix in _IMPLEMENTATIONS:
+                name = name.removeprefix(prefix)
+            if name not in ("Adam", "AdamW"):
+                return name
+            return "Adam" if _adds_decay_to_gradients(optimizer) else "AdamW"
+    return f"the class {type(optimizer).__name__}"
+
+
+def _adds_decay_to_gradients(adam: Any) -> bool:
+    """Only that tells Adam from AdamW. DeepSpeed's two classes have a switch for it."""
+    is_decoupled = getattr(adam, "adam_w_mode", getattr(adam, "adamw_mode", False))
+    return any(
+        group.get("weight_decay") and not group.get("decoupled_weight_decay", is_decoupled)
+        for group in adam.param_groups
+    )
+
+
+def require_the_same_algorithm(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Compares two headers."""
+    if "optimizer" in saved and "optimizer" in own and saved["optimizer"] != own["optimizer"]:
+        raise CheckpointError(
+            f"it is of another kind of optimizer: {saved['optimizer']} there, and "
+            f"{own['optimizer']} here"
+        )
+    for group, saved_group in zip(own.get("groups", ()), saved.get("groups", ()), strict=False):
+        telling = _SETTINGS
+        if "optimizer" not in saved and "maximize" in group and "maximize" in saved_group:
+            telling = _SETTINGS | _SETTINGS_IN_TORCH
+        different = telling & (group.keys() ^ saved_group.keys())
+        if different and "group_of" in own:  # without that, it keeps its own settings
+            raise CheckpointError(
+                f"it is of another kind of optimizer: only one of the two has {min(different)}"
+            )
+
+
+def has_its_own_state_dict(optimizer: Any) -> bool:
+    for name in ("state_dict", "load_state_dict"):
+        usual = getattr(torch.optim.Optimizer, name)
+        if getattr(type(optimizer), name, usual) is not usual:
+            return True
+    return False
+
+
+def writes_outside_its_step(optimizer: Any) -> bool:
+    """A schedule-free optimizer moves the weights in `train` and `eval`."""
+    return hasattr(optimizer, "train")
+
+
+def why_not_in_pieces(optimizer: Any) -> str | None:
+    """Pieces need state that is a value for each weight, or a single number.
+
+    Most optimizers make their state in the first step, so the answer may change then.
+    """
+    name = type(optimizer).__name__
+    if has_its_own_state_dict(optimizer):
+        return f"{name} keeps its state in a way of its own"
+    for master, values in optimizer.state.items():
+        if not isinstance(master, Tensor) or not isinstance(values, Mapping):
+            return f"{name} has state that belongs to no parameter"
+        for key, value in values.items():
+            if not isinstance(key, str) or key == WEIGHT or not _fits(value, master, key):
+                return f"the {key} of {name} does not have one value for each weight"
+    return None
+
+
+def _fits(value: object, master: Tensor, key: str) -> bool:
+    if not isinstance(value, Tensor):
+        return value is None or isinstance(value, Number | str)
+    is_single = value.dim() == 0 or (key == "step" and value.numel() == 1)
+    return is_plain(value) and (is_single or value.shape == master.shape)

@@ -1,0 +1,248 @@
+"""An engine's state as pieces of whole, named tensors, however the engine lays it out.
+
+So a checkpoint that is made of such pieces loads on any number of ranks and at any ZeRO stage.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from shardbench.system.errors import CheckpointError
+from shardbench.training.internals import private_torch
+
+WEIGHT = "weight"
+"""The kind of a master weight. The other kinds are the optimizer's names, such as `exp_avg`."""
+
+OUTSIDE = "(optimizer)."
+"""Begins the name of a parameter that is in the optimizer and not in the model."""
+OF_RANK = " of rank "
+"""Nothing keeps such a parameter the same on all ranks, so each further rank saves its own."""
+
+# What torch.compile and torch's activation checkpointing put into a parameter's name.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class Span(NamedTuple):
+    """`length` elements of the tensor `name` from `start` on, held at `offset` of a unit."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    length: int
+    offset: int
+
+
+class Unit(NamedTuple):
+    """A master tensor, with the optimizer that keeps state for it."""
+
+    master: Tensor
+    spans: list[Span]
+    """A span of length 0 names a tensor of this unit that only other ranks hold."""
+    optimizer: Any = None
+    copy: tuple[int, int] = (0, 1)
+    """The rank's index among those with the same values, and their count. Each saves a share."""
+    is_exposed: bool = False
+    """Whether the master may be written outside an update, as a model's own parameter may."""
+    is_buffer: bool = False
+    """A save without the frozen weights holds it all the same."""
+
+
+class Piece(NamedTuple):
+    """Consecutive elements of the flattened tensor `name`, from `start` on."""
+
+    kind: str
+    name: str
+    start: int
+    values: Tensor
+
+
+class Source(Protocol):
+    """What a writer needs of an engine."""
+
+    device: torch.device
+    transient: bool
+    """Whether `units` swaps from a disk, so that training must wait while it runs."""
+
+    def units(self) -> Iterator[Unit]:
+        """A unit is valid until the next is asked for. One on a GPU stays valid."""
+
+    def units_to_fill(self) -> Iterator[list[Unit]]:
+        """The units to load into, as many at a time as are in memory together.
+
+        What is written into them takes effect as the iteration goes on, so every rank must
+        exhaust it.
+        """
+
+    def buffers(self) -> dict[str, Tensor]:
+        """State that a forward pass may change."""
+
+    def size(self) -> int:
+        """About how many bytes this rank saves, once the optimizer has its state."""
+
+    def header(self) -> dict[str, Any]:
+        """Counters, the loss scale and the optimizer's settings: the same on every rank."""
+
+    def restore(self, header: Mapping[str, Any]) -> None: ...
+
+
+class Names:
+    """The names under which a module's parameters are saved.
+
+    A module with `checkpoint_parts` holds several tensors end to end in its one parameter.
+    """
+
+    def __init__(
+        self, root: nn.Module, rename: Callable[[str], str] = str, outside: Iterable[Tensor] = ()
+    ) -> None:
+        self._parts: dict[Tensor, Mapping[str, Iterable[int]]] = {}
+        for path, module in root.named_modules():
+            for name, parameter in module.named_parameters(path, recurse=False):
+                # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
+                shape = getattr(parameter, "ds_shape", parameter.shape)
+                parts = getattr(module, "checkpoint_parts", {name: shape})
+                parts = {rename(part): shape for part, shape in parts.items()}
+                self._parts.setdefault(parameter, parts)  # a tied weight keeps its first name
+        for index, tensor in enumerate(outside):
+            self._parts[tensor] = {f"{OUTSIDE}{index}": tensor.shape}
+
+    def all(self) -> list[str]:
+        return [name for parts in self._parts.values() for name in parts]
+
+    def group_of(self, groups: Iterable[Iterable[Tensor]]) -> dict[str, int]:
+        """For each tensor's name, the index of the group that has its parameter."""
+        found: dict[str, int] = {}
+        for index, parameters in enumerate(groups):
+            for parameter in parameters:
+                found |= dict.fromkeys(self._parts.get(parameter, ()), index)
+        return found
+
+    def spans(self, parameter: Tensor, start: int, length: int, offset: int) -> list[Span]:
+        """The spans of `length` of the parameter's elements from `start` on, without padding."""
+        if parameter not in self._parts:
+            raise CheckpointError("the optimizer has a parameter that is not part of the model")
+        spans = []
+        part_start = 0
+        for name, shape in self._parts[parameter].items():
+            part_end = part_start + math.prod(shape)
+            low = max(start, part_start)
+            high = min(start + length, part_end)
+            if high > low:
+                span = Span(name, tuple(shape), low - part_start, high - low, offset + low - start)
+            else:
+                span = Span(name, tuple(shape), start=0, length=0, offset=0)
+            spans.append(span)
+            part_start = part_end
+        return spans
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP2 shows gathered copies of the weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its bytes are its values, unlike those of a sparse or quantised tensor."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not tensor.is_quantized and not is_wrapper
+
+
+def unwrapped_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def tied_names(root: nn.Module) -> dict[str, str]:
+    """Each further name of a tied weight, and the first one, under which it is saved."""
+    first_names = {parameter: name for name, parameter in root.named_parameters()}
+    tied = {}
+    for name, parameter in root.named_parameters(remove_duplicate=False):
+        if name != first_names[parameter]:
+            tied[name] = first_names[parameter]
+    return tied
+
+
+def group_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """The optimizer's groups, without their parameters."""
+    settings = []
+    for group in optimizer.param_groups:
+        settings.append({key: value for key, value in group.items() if key != "params"})
+    return settings
+
+
+def whole(name: str, tensor: Tensor) -> Unit:
+    """The unit of a tensor that is neither sharded nor optimized, such as a buffer."""
+    return Unit(tensor, [Span(name, tuple(tensor.shape), 0, tensor.numel(), 0)])
+
+
+def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:
+    buffers = {}
+    for path, module in root.named_modules():
+        for name, buffer in module.named_buffers(path, recurse=False):
+            if private_torch.is_persistent(module, name.rpartition(".")[2]):
+                buffers[name] = buffer
+    return buffers
+
+
+def _optimizer_state(unit: Unit) -> Mapping[str, Any]:
+    if not unit.optimizer:
+        return {}
+    state: Mapping[str, Any] = unit.optimizer.state.get(unit.master, {})
+    return state
+
+
+def tensors_of(unit: Unit) -> dict[str, Tensor]:
+    """The master and the optimizer's tensors with a value for each weight, by kind.
+
+    The optimizer's other values, such as its count of steps, are saved as scalars.
+    """
+    tensors = {WEIGHT: unit.master}
+    for kind, value in _optimizer_state(unit).items():
+        # `step` goes by its name, since a master of one element has the same size.
+        if not isinstance(value, Tensor) or kind == "step":
+            continue
+        if value.numel() == unit.master.numel() and (value.dim() or not unit.master.dim()):
+            tensors[kind] = value
+        elif value.dim():
+            raise CheckpointError(
+                f"the optimizer's {kind} does not have one value for each weight, so it "
+                "cannot be saved in pieces"
+            )
+    return tensors
+
+
+def describe(unit: Unit) -> dict[str, Any]:
+    """The catalogue's entries for the unit's tensors."""
+    tensors = tensors_of(unit)
+    dtypes = {kind: str(tensor.dtype).removeprefix("torch.") for kind, tensor in tensors.items()}
+    scalars = {}
+    for key, value in _optimizer_state(unit).items():
+        if key in tensors:
+            continue
+        # A copy, since the next update may change it before the catalogue is written.
+        scalars[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    entry = {"dtypes": dtypes, "scalars": scalars}
+    return {span.name: entry | {"shape": list(span.shape)} for span in unit.spans}
+
+
+def pieces_to_save(unit: Unit) -> list[Piece]:
+    """This rank's share of the unit. Ranks with the same values split each span evenly."""
+    index, copies = unit.copy
+    pieces = []
+    for kind, tensor in tensors_of(unit).items():
+        flat = tensor.detach().reshape(-1)
+        for span in unit.spans:
+            low = span.length * index // copies
+            high = span.length * (index + 1) // copies
+            if high > low:
+                values = flat[span.offset + low : span.offset + high]
+                pieces.append(Piece(kind, span.name, span.start + low, values))
+    return pieces

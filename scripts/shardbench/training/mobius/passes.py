@@ -1,0 +1,236 @@
+"""One rank's forward and backward passes.
+
+A rank works through its visits. In a visit, one stage is on the device and runs one pass for all
+micro-batches, so that a single upload of its weights serves them all. The last stage has only a
+backward visit, in which it runs both passes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardbench.training import saved_activations
+from shardbench.training.contract import replay
+from shardbench.training.contract.chain import Buffer, Chain, MicroBatch
+from shardbench.training.mobius import schedule
+from shardbench.training.mobius.exchange import Exchange
+from shardbench.training.mobius.link import Link
+from shardbench.training.mobius.lookahead import VisitWeights, plan_prefetches
+from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.slabs import Slab, sums_in_fp32
+from shardbench.training.step import Mark
+
+StageDone = Callable[[int, dict[Slab, Tensor]], None]
+"""Gets a stage's number and gradients, once all micro-batches have added to them."""
+
+
+class _Kept(NamedTuple):
+    """A micro-batch's forward pass through a stage, with its autograd graph."""
+
+    inputs: Tensor
+    output: Tensor
+
+
+class _ToRecompute(NamedTuple):
+    """What it takes to repeat a micro-batch's forward pass through a stage."""
+
+    inputs: Tensor
+    random_state: replay.RandomState
+
+
+class Passes:
+    def __init__(
+        self, chain: Chain, layout: Layout, slabs: list[Slab], link: Link, rank: int
+    ) -> None:
+        self._layers, self._layout, self._link, self._rank = chain.layers, layout, link, rank
+        self._stages = layout.stages
+        self._last_stage = len(self._stages) - 1
+        self._copies_inputs = any(layer.changes_input for layer in layout.problem.layers)
+
+        all_visits = schedule.visits(layout.problem, layout.plan)
+        visits = [visit for visit in all_visits if layout.rank_of(visit.stage) == rank]
+        visits = schedule.limit_prefetch(visits)
+        self._stages_in_training = [visit.stage for visit in all_visits]
+        by_stage: dict[int, list[Slab]] = {visit.stage: [] for visit in visits}
+        self._buffers: dict[int, list[Buffer]] = {stage: [] for stage in by_stage}
+        for stage, buffers in self._buffers.items():
+            for number in self._stages[stage]:
+                buffers.extend(chain.buffers(number))
+        for slab in slabs:
+            for stage in by_stage.keys() & layout.stages_of(slab.group):
+                by_stage[stage].append(slab)
+
+        # If the updates wait for the norm, none of the next step's weights exist during this one.
+        into_next_step = not layout.problem.waits_for_norm
+        self._training = plan_prefetches(visits, by_stage, into_next_step)
+        forward = [v for v in visits if not v.backward or v.stage == self._last_stage]
+        self._evaluation = plan_prefetches(forward, by_stage, into_next_step=False)
+
+    def train(
+        self,
+        batches: Sequence[MicroBatch],
+        loss_weights: Sequence[float],
+        stage_done: StageDone,
+        mark: Mark,
+    ) -> list[Tensor]:
+        """Runs both passes. Returns the losses, on the rank that has the last layer.
+
+        After an error the buffers are as they were.
+        """
+        self._begin(self._stages_in_training, batches)
+        stash: dict[int, list[_Kept | _ToRecompute]] = {}  # by stage, for each micro-batch
+        buffers: dict[int, replay.BufferState] = {}  # by stage, from before its forward pass
+        losses: list[Tensor] = []
+
+        def backward(stage: int, trained: list[Slab]) -> dict[Slab, Tensor]:
+            gradients: dict[Slab, Tensor] = {}
+            for batch, weight in zip(batches, loss_weights, strict=True):
+                # Get the stage's autograd graph, and the gradient of its output.
+                output_grad: Tensor | None
+                if stage == self._last_stage:
+                    inputs, output = self._run_with_graph(stage, self._input(stage, batch), batch)
+                    losses.append(output.detach())
+                    mark("forward")
+                    output_grad = torch.full_like(output, weight)
+                else:
+                    inputs, output = self._restore_graph(stage, stash[stage].pop(0), batch)
+                    output_grad = self._exchange.receive()
+
+                # A frozen first stage has no graph, and a later layer may detach its input.
+                if output.requires_grad and output_grad is not None:
+                    output.backward(output_grad)
+                if stage > 0:
+                    self._exchange.send(inputs.grad)
+                del inputs, output, output_grad  # before the flat gradients take their memory
+
+                # The first micro-batch makes the flat gradients, and the others add to them.
+                for slab in trained:
+                    is_wide = sums_in_fp32(slab.weights.dtype, len(batches))
+                    collect = slab.add_gradients if is_wide else slab.flatten_gradients
+                    gradients[slab] = collect(gradients.get(slab))
+                mark("backward")
+            for slab in trained:
+                gradients[slab] = gradients[slab].to(slab.weights.dtype)
+            return gradients
+
+        try:
+            for visit, slabs, _ in self._stream_weights(self._training):
+                stage = visit.stage
+                if stage not in buffers:
+                    buffers[stage] = replay.buffer_state(self._buffers[stage])
+                if not visit.backward:
+                    stash[stage] = [self._forward(stage, batch) for batch in batches]
+                    mark("forward")
+                    continue
+
+                trained = [slab for slab in slabs if slab.group.trained]
+                for slab in trained:  # the model's owner may have run a pass of their own
+                    slab.clear_gradients()
+                # A recomputation meets the buffers that the forward pass met, and leaves no trace.
+                is_recomputed = not self._layout.plan.keeps(self._stages[stage], len(self._layers))
+                with replay.keeping(self._buffers[stage] if is_recomputed else []):
+                    if is_recomputed:
+                        replay.restore_buffers(buffers[stage])
+                    gradients = backward(stage, trained)
+                for slab in trained:
+                    slab.clear_gradients()
+                stage_done(stage, gradients)
+                del gradients
+        except BaseException:
+            for state in reversed(buffers.values()):
+                replay.restore_buffers(state)
+            raise
+        return losses
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Returns the last layer's outputs, on the rank that has it."""
+        self._begin(range(len(self._stages)), batches)
+        results = []
+        for visit, _, _ in self._stream_weights(self._evaluation):
+            for batch in batches:
+                output = self._run(visit.stage, self._input(visit.stage, batch), batch)
+                if visit.stage == self._last_stage:
+                    results.append(output)
+                else:
+                    self._exchange.send(output)
+        return results
+
+    def _begin(self, stages: Sequence[int], batches: Sequence[MicroBatch]) -> None:
+        self._exchange = Exchange(self._layout, self._rank, self._link.device, stages, batches)
+
+    def _stream_weights(self, visits: list[VisitWeights]) -> Iterator[VisitWeights]:
+        """Yields each visit with its weights on the device, and later ones' on their way."""
+        link = self._link
+        clock = link.now()
+        for current in visits:
+            name = f"stage {current.visit.stage}"
+            for slab in current.needed:
+                slab.bind()
+            clock = link.end_span("stall", name, clock)
+
+            # Uploads share one stream. Once a slab has to wait for its update, those after it only
+            # get their memory, or their copies would hold up the one that is needed sooner.
+            upload = True
+            for slab in current.prefetch:
+                if not slab.fetch(upload=upload):
+                    upload = False
+
+            yield current
+
+            name += " backward" if current.visit.backward else " forward"
+            clock = link.end_span("compute", name, clock)
+            for slab in current.needed:
+                if slab not in current.prefetch:
+                    slab.release()
+        self._exchange.finish()
+
+    def _forward(self, stage: int, batch: MicroBatch) -> _Kept | _ToRecompute:
+        """Sends the stage's output on, and returns what its backward pass will need."""
+        plan, hidden = self._layout.plan, self._input(stage, batch)
+        if plan.keeps(self._stages[stage], len(self._layers)):
+            inputs, output = self._run_with_graph(stage, hidden, batch)
+            self._exchange.send(output.detach())
+            return _Kept(inputs, output)
+        random_state = replay.random_state(self._link.device)
+        with torch.no_grad():
+            self._exchange.send(self._run(stage, hidden, batch))
+        if plan.offloads_inputs and stage > 0:
+            self._link.record.bytes["download"] += hidden.nbytes
+            return _ToRecompute(hidden.to("cpu", non_blocking=True), random_state)
+        return _ToRecompute(saved_activations.keep(hidden), random_state)
+
+    def _restore_graph(
+        self, stage: int, stashed: _Kept | _ToRecompute, batch: MicroBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the stage's input and output, joined by an autograd graph."""
+        if isinstance(stashed, _Kept):
+            return stashed
+        if self._layout.plan.offloads_inputs and stage > 0:
+            self._link.record.bytes["upload"] += stashed.inputs.nbytes
+        with replay.drawing_from(stashed.random_state):
+            hidden = stashed.inputs.to(self._link.device, non_blocking=True)
+            return self._run_with_graph(stage, hidden, batch)
+
+    def _input(self, stage: int, batch: MicroBatch) -> Tensor:
+        if stage == 0:
+            return batch.inputs
+        hidden = self._exchange.receive()
+        assert hidden is not None
+        return hidden
+
+    def _run(self, stage: int, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        if self._copies_inputs:  # the input is a leaf, and is needed again to recompute
+            hidden = hidden.clone()
+        for number in self._stages[stage]:
+            hidden = self._layers[number](hidden, *batch.arguments[number])
+        return hidden
+
+    def _run_with_graph(
+        self, stage: int, hidden: Tensor, batch: MicroBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the input as a leaf, whose gradient goes to the stage before, and the output."""
+        inputs = hidden.detach().requires_grad_(stage > 0)
+        return inputs, self._run(stage, inputs, batch)

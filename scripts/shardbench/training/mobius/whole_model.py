@@ -1,0 +1,148 @@
+"""A person's transformers or PEFT model under Mobius: its batches, its loss and its save."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
+
+from shardbench.system import model_folder
+from shardbench.training.contract import Call, SplitError, SplitModel
+from shardbench.training.tuning import causal_lm, notes
+
+_IGNORED = -100
+_COUNT = "num_items_in_batch"
+
+
+def adapt(model: nn.Module, dtype: torch.dtype) -> None:
+    """Lets the loss do without fp32 logits."""
+    for inner in causal_lm.pretrained_models(model):
+        if getattr(inner.config.get_text_config(), "output_router_logits", False):
+            cause = "its routers' auxiliary loss needs all blocks at once"
+            advice = "Set model.config.output_router_logits = False"
+            raise SplitError(type(inner).__name__, f"{cause}. {advice}")
+    own_dtype = causal_lm.pretrained_models(model)[0].dtype
+    if own_dtype.itemsize < dtype.itemsize:
+        warnings.warn(
+            f"the model is in {own_dtype}, and Mobius will train it in {dtype}, which is slower. "
+            f"Pass dtype={own_dtype}, or call model.float() first if fp32 is what you want",
+            stacklevel=4,
+        )
+    if not notes.find(model):  # or an earlier engine has changed its loss already
+        causal_lm.use_lean_loss(model, compiled=False, notes=notes.attach(model))
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Mobius recomputes by itself. transformers' method for this has changed its name."""
+    modules: list[Any] = [m for m in model.modules() if vars(m).get("gradient_checkpointing")]
+    for module in modules:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.gradient_checkpointing = True
+
+
+class Objective:
+    """A step's loss as transformers' Trainer has it: the mean over all its labelled tokens.
+
+    As there, the model is told their number, and a model that does not take it gets the mean of its
+    micro-batches' losses.
+    """
+
+    def __init__(self, split: SplitModel, example: Call) -> None:
+        from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+        model: Any = split.model
+        inner = causal_lm.pretrained_models(model)[0]
+        loss = LOSS_MAPPING.get(inner.loss_type, ForCausalLMLoss if inner.can_generate() else None)
+        self._shifts = loss is ForCausalLMLoss and not inner.config.is_encoder_decoder
+        if hasattr(model, "get_base_model"):  # PEFT's wrappers take any argument
+            model = model.get_base_model()
+        parameters = inspect.signature(model.forward).parameters.values()
+        takes_any = any(own.kind == own.VAR_KEYWORD for own in parameters)
+        is_offered = getattr(model, "accepts_loss_kwargs", takes_any) or _COUNT in example.kwargs
+        self._is_by_token = is_offered and _divides_by_count(split, example)
+
+    def of_step(self, calls: Sequence[Call]) -> tuple[list[Call], list[float]]:
+        """The calls to make, and the weight of each one's loss."""
+        counts = [self._count(call.kwargs) for call in calls]
+        if self._is_by_token:
+            total = torch.stack(counts).sum().clamp(min=1)
+            return [Call((), call.kwargs | {_COUNT: total}) for call in calls], [1.0] * len(calls)
+        plain = [Call((), {k: v for k, v in c.kwargs.items() if k != _COUNT}) for c in calls]
+        return plain, [bool(count) / len(calls) for count in counts]
+
+    def _count(self, arguments: Mapping[str, Any]) -> Tensor:
+        labels: Tensor | None = arguments.get("shift_labels")
+        if labels is None:
+            labels = arguments["labels"][..., 1:] if self._shifts else arguments["labels"]
+        return (labels != _IGNORED).sum()
+
+
+def _divides_by_count(split: SplitModel, example: Call) -> bool:
+    """Many models take any argument, and ignore this one. Their losses must not be summed."""
+    arguments = dict(example.kwargs)
+    for name in ("labels", "shift_labels"):
+        if arguments.get(name) is not None:  # all may be masked
+            arguments[name] = arguments[name].where(arguments[name] != _IGNORED, 0)
+    losses = []
+    for count in (1, 2):
+        arguments[_COUNT] = torch.tensor(count, device=arguments["labels"].device)
+        losses.append(split.shell.without_blocks(Call((), arguments), {}))
+    return not torch.equal(*losses)
+
+
+def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
+    """`batch` is what a collator gives: the model's arguments by name."""
+    if not isinstance(batch, Mapping):
+        batch = _from_pair(batch)
+    arguments = {}
+    for name, value in batch.items():
+        if isinstance(value, Tensor):
+            value = value.to(device, dtype if value.is_floating_point() else None)  # noqa: PLW2901
+        arguments[name] = value
+    if arguments.get("output_router_logits"):
+        raise ValueError(
+            "an auxiliary loss needs all blocks at once: leave out output_router_logits"
+        )
+    return Call((), arguments | {"use_cache": False})
+
+
+def _from_pair(batch: Any) -> dict[str, Tensor]:
+    """transformers shifts the labels itself, so targets that are shifted would train it wrongly."""
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        inputs, labels = batch
+        if inputs.shape == labels.shape and ((inputs == labels) | (labels == _IGNORED)).all():
+            return {"input_ids": inputs, "labels": labels}
+    raise ValueError(
+        "a step takes a list of micro-batches, and each is a dictionary of the model's arguments, "
+        'such as {"input_ids": tokens, "labels": tokens}. The model shifts the labels itself'
+    )
+
+
+def require_labels(call: Call) -> None:
+    if call.kwargs.get("labels") is None:
+        raise ValueError("a micro-batch has no labels, so the model gives no loss")
+
+
+def save_pretrained(model: Any, weights: Mapping[Tensor, Tensor], folder: Path) -> None:
+    """The model saves itself, with these values in its parameters."""
+    in_training = {parameter: parameter.data for parameter in model.parameters()}
+    try:
+        for parameter, value in in_training.items():
+            # With a storage of its own, or transformers would take the slab's views for tied
+            # weights, and copy them all.
+            parameter.data = from_dlpack(weights.get(parameter, value))
+        with model_folder.replacing(folder) as staged:
+            model.save_pretrained(staged)
+    finally:
+        for parameter, value in in_training.items():
+            parameter.data = value

@@ -1,0 +1,84 @@
+"""Compiles a model's blocks. Blocks of one kind share their compiled code."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from shardbench.training.internals import private_compiler, private_torch
+from shardbench.training.tuning import causal_lm, patches
+from shardbench.training.tuning.compiling import Compiled
+from shardbench.training.tuning.cuda_graphs import CudaGraphs
+from shardbench.training.tuning.notes import Notes
+
+_ATTRIBUTE = "_shardbench_compiled"
+
+
+def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+@functools.cache  # compiled code is guarded by the function's identity
+def _traceable(linear: Callable[..., Any]) -> Callable[..., Any]:
+    """ZeRO-3 replaces F.linear for the whole process, with code that cannot be traced.
+
+    What runs uncompiled keeps that code. A checkpoint inside a block is recomputed with it, and
+    must save the same tensors in both passes.
+    """
+    if linear is private_torch.linear:
+        return linear
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return private_torch.linear(*args, **kwargs)
+        return linear(*args, **kwargs)
+
+    return either
+
+
+class CompiledBlocks:
+    """Only `forward` is compiled, so the hooks that gather a block's weights run outside it."""
+
+    def __init__(
+        self, model: nn.Module, blocks: Sequence[nn.Module], notes: Notes, cuda_graphs: bool = False
+    ) -> None:
+        """`cuda_graphs` says that each block's weights are at the same address in every pass."""
+        self._notes = notes
+        self._compiled = Compiled(_run_block, "blocks", notes)
+        self._graphs = CudaGraphs(_run_block, blocks, notes) if cuda_graphs else None
+        causal_lm.train_without_cache(model, blocks)
+        model_patches = patches.of(model)
+        for index, block in enumerate(blocks):
+            model_patches.set(block, _ATTRIBUTE, self)
+            model_patches.wrap_forward(block, functools.partial(self._forward, index))
+
+    def is_whole(self) -> bool:
+        return self._compiled.state == "whole" and (not self._graphs or self._graphs.is_whole())
+
+    def _forward(
+        self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if causal_lm.holds_cache((*args, *kwargs.values())):
+            if torch.is_grad_enabled():  # else it generates, or evaluates
+                self._notes.add("blocks", "they are given a key-value cache. Pass use_cache=False")
+            return forward(*args, **kwargs)
+        run: Callable[..., Any] = self._compiled
+        if self._graphs and self._graphs.serves(index, args):
+            run = self._graphs.run
+        previous_linear = F.linear
+        F.linear = _traceable(previous_linear)
+        try:
+            return run(forward, *args, **kwargs)
+        finally:
+            F.linear = previous_linear
+
+
+def is_one_graph(block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether this call of the block will run as one compiled graph."""
+    compiled: CompiledBlocks | None = vars(block).get(_ATTRIBUTE)
+    if compiled is None or not compiled.is_whole() or private_compiler.is_switched_off():
+        return False
+    return not causal_lm.holds_cache((*args, *kwargs.values()))

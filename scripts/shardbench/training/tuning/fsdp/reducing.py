@@ -1,0 +1,168 @@
+"""Reduces a unit's gradients with one collective, and adds them to the parameters' `grad`.
+
+As under FSDP2, the ranks' gradients are averaged in the precision of the passes, and those of
+several micro-batches are summed in the precision of the shards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardbench.training.internals import private_fsdp, private_torch
+from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient
+from shardbench.training.tuning.fsdp.streams import SideStream
+from shardbench.training.tuning.fsdp.weight import Weight
+
+_ROW_ALIGNMENT = 8  # in elements
+
+
+@dataclass
+class _Reduction:
+    weights: tuple[Weight, ...]
+    settings: private_fsdp.Settings
+    own: Tensor
+    """This rank's shard of each gradient, and then for each whether any rank had one.
+
+    A weight that no rank has used keeps None as its gradient, so that no optimizer moves it."""
+    used_here: set[Weight]
+
+
+class Reducer:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._network, self._to_host = SideStream(ranks.device), SideStream(ranks.device)
+        self._pending: _Reduction | None = None
+        self._unshared: dict[tuple[Weight, ...], _Reduction] = {}
+        """Sums over this replica only, under `set_requires_all_reduce(False)`."""
+
+    @torch.no_grad()
+    def reduce(self, weights: Sequence[Weight], settings: private_fsdp.Settings) -> None:
+        """The weights have one dtype. Every rank must pass the same ones."""
+        self._add_pending()
+        gradients = {}
+        for weight in weights:
+            if (gradient := weight.take_gradient()) is not None:
+                gradients[weight] = gradient
+        if self._ranks.mesh.size() == 1 and not settings.divisor and not settings.all_reduce_hook:
+            self._add(gradients)
+            return
+        ranks, by_rank = self._ranks, self._pack(weights, gradients)
+        reduction = _Reduction(tuple(weights), settings, by_rank[ranks.index], set(gradients))
+        earlier = self._unshared.pop(reduction.weights, None)
+        divisor = settings.divisor or ranks.mesh.size()
+        with self._network.running(by_rank, earlier):
+            if by_rank.dtype == torch.float16:  # the sum might overflow
+                by_rank /= divisor
+            if ranks.shards > 1:
+                dist.reduce_scatter_tensor(reduction.own, by_rank.view(-1), group=ranks.shard_group)
+            if by_rank.dtype != torch.float16:
+                reduction.own /= divisor
+            if earlier:
+                reduction.own += earlier.own
+                reduction.used_here |= earlier.used_here
+        if ranks.replicas > 1 and not settings.all_reduces:
+            self._network.join()
+            reduction.own = reduction.own.clone()  # frees the other ranks' rows
+            self._unshared[reduction.weights] = reduction
+        else:
+            self._share(reduction)
+
+    def _pack(self, weights: Sequence[Weight], gradients: dict[Weight, Tensor]) -> Tensor:
+        """[shards, size]: row r has shard r of every gradient, and then the marks of use."""
+        shards, dtype, device = self._ranks.shards, weights[0].dtype, self._ranks.device
+        size = sum(weight.shard_size for weight in weights)
+        padding = -(size + len(weights)) % _ROW_ALIGNMENT
+        marks = torch.ones(shards, len(weights) + padding, dtype=dtype, device=device)
+        parts = []
+        for index, weight in enumerate(weights):
+            gradient = gradients.get(weight)
+            if gradient is None:
+                gradient = torch.zeros(weight.shape, dtype=dtype, device=device)
+                marks[:, index] = 0
+            parts.append(gradient.contiguous() if weight.shape else gradient.repeat(shards))
+        by_rank = torch.empty(shards, size + marks.shape[1], dtype=dtype, device=device)
+        private_torch.pack_by_rank([*parts, marks], by_rank)
+        return by_rank
+
+    def _share(self, reduction: _Reduction) -> None:
+        with self._network.running(reduction.own):
+            if self._ranks.replicas > 1:
+                dist.all_reduce(reduction.own, group=self._ranks.replica_group)
+            if hook := reduction.settings.all_reduce_hook:
+                hook(reduction.own[: sum(weight.shard_size for weight in reduction.weights)])
+        self._pending = reduction
+
+    def _add_pending(self) -> None:
+        reduction, self._pending = self._pending, None
+        if reduction is None:
+            return
+        self._network.join()
+        weights = reduction.weights
+        sizes = [weight.shard_size for weight in weights]
+        *pieces, marks = reduction.own.split([*sizes, len(reduction.own) - sum(sizes)])
+        is_used = [True] * len(weights)
+        if len(reduction.used_here) < len(weights):  # only then does the host wait for the marks
+            is_used = marks[: len(weights)].bool().tolist()
+        gradients = {}
+        for weight, piece, used in zip(weights, pieces, is_used, strict=True):
+            if used:
+                shard = private_fsdp.shard_of(weight.sharded)
+                gradients[weight] = piece[: shard.numel()].view(shard.shape)
+        self._add(gradients)
+
+    def _add(self, gradients: dict[Weight, Tensor]) -> None:
+        """Each gradient has the shape of its weight's shard."""
+        first_targets, first, further_targets, further = [], [], [], []
+        for weight, gradient in gradients.items():
+            parameter = weight.sharded
+            if parameter.grad is None:
+                # New memory, since the program may have kept the last step's gradient.
+                shard = private_fsdp.shard_of(parameter)
+                target = torch.empty_like(shard, pin_memory=self._ranks.offloads)
+                parameter.grad = private_fsdp.sharded_like(parameter, target)
+                first_targets.append(target)
+                first.append(gradient)
+            else:
+                shard_gradient(parameter)
+                further_targets.append(private_fsdp.shard_of(parameter.grad))
+                further.append(gradient)
+        if self._ranks.offloads:
+            self._to_host.join()
+            with self._to_host.running(gradients):
+                for target, gradient in zip(first_targets, first, strict=True):
+                    target.copy_(gradient, non_blocking=True)
+                for target, gradient in zip(further_targets, further, strict=True):
+                    total = target.to(gradient.device, non_blocking=True).add_(gradient)
+                    target.copy_(total, non_blocking=True)
+        else:
+            if first:
+                private_torch.foreach_copy_(first_targets, first)
+            if further:
+                private_torch.foreach_add_(further_targets, further)
+        for weight in gradients:
+            for hook in private_fsdp.post_accumulate_grad_hooks(weight.sharded):
+                self._wait_for_the_host()
+                hook(weight.sharded)
+
+    def _wait_for_the_host(self) -> None:
+        if self._ranks.offloads:
+            self._to_host.synchronize()
+
+    @torch.no_grad()
+    def wait(self) -> None:
+        """Afterwards the parameters have every gradient that the settings allow to be shared."""
+        self._add_pending()
+        for reduction in list(self._unshared.values()):
+            if reduction.settings.all_reduces:
+                self._share(self._unshared.pop(reduction.weights))
+                self._add_pending()
+        self._wait_for_the_host()
+
+    def abandon(self) -> None:
+        """Drops what a backward pass that failed has left under way."""
+        self._network.join()
+        self._pending = None
+        self._wait_for_the_host()

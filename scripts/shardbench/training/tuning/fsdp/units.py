@@ -1,0 +1,264 @@
+"""FSDP2's gathers, releases and reductions, for a few blocks at a time.
+
+FSDP2 shards the parameters, and its state dicts and its setters stay. Only its hooks are replaced.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, UnshardHandle
+
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_fsdp, private_torch
+from shardbench.training.tuning import scheduler
+from shardbench.training.tuning.fsdp.gathering import Bundle
+from shardbench.training.tuning.fsdp.loan import Loan
+from shardbench.training.tuning.fsdp.ranks import Ranks
+from shardbench.training.tuning.fsdp.reducing import Reducer
+from shardbench.training.tuning.fsdp.staging import Stage
+from shardbench.training.tuning.fsdp.streams import SideStream
+from shardbench.training.tuning.fsdp.weight import Weight, places_of
+
+
+class FsdpUnit(scheduler.Unit):
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        weights: Sequence[Weight],
+        settings: private_fsdp.Settings,
+        ranks: Ranks,
+        stream: SideStream,
+        reducer: Reducer,
+    ) -> None:
+        super().__init__(modules)
+        self._settings, self._rank, self._reducer = settings, ranks.index, reducer
+        by_dtype = defaultdict(list)
+        for weight in weights:
+            by_dtype[weight.dtype].append(weight)
+        self._bundles = [Bundle(same, ranks, stream) for same in by_dtype.values()]
+        self._weights = [weight for bundle in self._bundles for weight in bundle.weights]
+        self.memory = [bundle.memory for bundle in self._bundles]
+        self.is_whole = self._is_shown = False
+        self._loan: Loan | None = None
+        self._writes: int | None = None
+        """The count of writes to the shards when they were gathered, if it may stay whole."""
+
+    def make_whole_parameters(self) -> None:
+        """Once its memory has a place."""
+        for bundle in self._bundles:
+            for weight, memory in zip(bundle.weights, bundle.memory.wholes, strict=True):
+                weight.place_in(memory)
+
+    def stays_whole(self, after_backward: bool) -> bool:
+        if self.takes_turns:
+            return False
+        if after_backward:
+            return not self._settings.reshards_after_backward
+        return not self._settings.reshards_after_forward
+
+    def prefetch(self) -> None:
+        if not self.is_whole:
+            for bundle in self._bundles:
+                bundle.start()
+
+    def forget_prefetch(self) -> None:
+        for bundle in self._bundles:
+            bundle.forget()
+
+    def gather(self) -> None:
+        if self._is_shown:
+            return
+        self.end_loan()
+        if not self.is_whole:
+            for bundle in self._bundles:
+                bundle.finish()
+            self.is_whole = True
+            may_stay = self.stays_whole(True) or self.stays_whole(False)
+            self._writes = self._count_writes() if may_stay else None
+        for weight in self._weights:
+            weight.show()
+        self._is_shown = True
+
+    def _count_writes(self) -> int:
+        writes_to = private_torch.writes_to
+        return sum(writes_to(w.shard()) + writes_to(w.sharded) for w in self._weights)
+
+    def is_up_to_date(self) -> bool:
+        """Only a unit that the user has asked to stay whole is trusted to be."""
+        self.end_loan()
+        return self._writes is not None and self._writes == self._count_writes()
+
+    def distrust(self) -> None:
+        self._writes = None
+
+    def pause(self) -> None:
+        if self._is_shown:
+            for weight in self._weights:
+                weight.put(weight.sharded)
+            self._is_shown = False
+
+    def lend(self, compares_values: bool, as_parameters: bool = False) -> None:
+        """Leaves the whole weights with the program, until the next pass or the next release."""
+        self.end_loan()
+        self.pause()
+        lent = [weight.whole for weight in self._weights]
+        words = [words for memory in self.memory for words in memory.words]
+        if self.takes_turns:
+            words = [extent.clone() for extent in words]
+            for index, whole in enumerate(lent):
+                copy = words[index].view(whole.dtype)[: whole.numel()].view(whole.shape)
+                lent[index] = nn.Parameter(copy, whole.requires_grad)
+            self.release()
+        self._loan = Loan(self._weights, lent, words if compares_values else [], self._rank)
+        if as_parameters:
+            self._loan.replace_parameters()
+
+    def end_loan(self) -> None:
+        loan, self._loan = self._loan, None
+        if loan:
+            loan.end()
+
+    def release(self) -> None:
+        self.end_loan()
+        self.pause()
+        if self.is_whole:
+            self.is_whole = False
+            for memory in self.memory:
+                memory.free()
+
+    def has_gradients(self) -> bool:
+        reduces = self._settings.reduces
+        return any(w.whole.grad is not None or (w.is_held and reduces) for w in self._weights)
+
+    def reduce(self) -> None:
+        for bundle in self._bundles:
+            trained = [weight for weight in bundle.weights if weight.is_trained]
+            if trained and self._settings.reduces:
+                self._reducer.reduce(trained, self._settings)
+            else:
+                for weight in trained:
+                    weight.hold_gradient()
+
+    def drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.whole.grad = None
+
+
+class Units(scheduler.Scheduler[FsdpUnit]):
+    """As under FSDP2, all that is in no block is one unit, the root."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        dtypes: Mapping[nn.Parameter, torch.dtype],
+        ranks: Ranks,
+        stage: Stage,
+    ) -> None:
+        """Of a model that FSDP2 has sharded. `dtypes` has each parameter's dtype in the passes."""
+        self._reducer = Reducer(ranks)
+        self.before_gradients: Callable[[], None] = lambda: None
+        """Called before any pass that may lead to gradients."""
+        new_unit = partial(
+            FsdpUnit, ranks=ranks, stream=SideStream(ranks.device), reducer=self._reducer
+        )
+        weights = {p: Weight(at, dtypes[p], ranks.shards) for p, at in places_of(model).items()}
+        stack = []
+        for group, parameters in structure.group_parameters(model, blocks):
+            if parameters:
+                # A block that shares a weight has no settings of its own.
+                owner = next((block for block in group if isinstance(block, FSDPModule)), model)
+                members = [weights.pop(parameter) for parameter in parameters]
+                stack.append(new_unit(group, members, private_fsdp.Settings(owner)))
+        users = structure.users(model, blocks, weights)
+        self._root = new_unit(users, list(weights.values()), private_fsdp.Settings(model))
+        stage.place(stack, ranks.device)
+        scheduler.place([self._root], ranks.device, fixed_addresses=False)
+        super().__init__(model, stack, [self._root], prefetches=True)
+        for unit in self._units:
+            unit.make_whole_parameters()
+            for module in unit.modules:
+                module.register_state_dict_pre_hook(partial(self._before_state, unit))
+                module.register_load_state_dict_pre_hook(partial(self._before_state, unit))
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                self._take_over(module)
+
+    def _take_over(self, module: nn.Module) -> None:
+        units = [unit for unit in self._units if module in unit.modules]
+        private_fsdp.replace_hooks(
+            module,
+            partial(self.before_call, module, units),
+            partial(self.after_call, module),
+            self.end_backward,
+        )
+        vars(module)["reshard"] = partial(self._reshard, units)
+        vars(module)["unshard"] = partial(self._unshard, units)
+
+    def _reshard(self, units: Sequence[FsdpUnit]) -> None:
+        for unit in units:
+            unit.forget_prefetch()
+            unit.release()
+
+    def _unshard(self, units: Sequence[FsdpUnit], async_op: bool = False) -> UnshardHandle | None:
+        if self._outermost is None and not self._in_backward:  # else the pass gathers what it needs
+            self._leave()
+            self._forget_prefetches()
+            for unit in units:
+                if not unit.is_up_to_date():
+                    unit.release()
+                unit.gather()
+                unit.lend(compares_values=True, as_parameters=True)
+        return UnshardHandle() if async_op else None
+
+    def _before_state(self, unit: FsdpUnit, *_others: object) -> None:
+        self._reshard([unit])
+
+    def _begin_forward(self) -> None:
+        super()._begin_forward()
+        for unit in self._units:
+            if not unit.is_up_to_date():
+                self._release(unit)
+        if self._expects_backward:
+            self.before_gradients()
+
+    def _end_forward(self) -> None:
+        super()._end_forward()
+        trains = self._expects_backward and self._model.training
+        for unit in self._units:
+            if not trains:  # the program may now write to the shards in any way
+                unit.distrust()
+            if unit.is_whole and (unit is self._root or unit.stays_whole(after_backward=False)):
+                unit.lend(compares_values=not trains)
+            else:
+                unit.pause()
+
+    def _begin_backward(self) -> None:
+        self.before_gradients()
+        super()._begin_backward()
+        if self._root.is_whole:  # on every rank, whichever of its modules each has used
+            self._root.gather()
+            self._reached.add(self._root)
+
+    def _abandon_backward(self) -> None:
+        super()._abandon_backward()
+        self._reducer.abandon()
+        for unit in self._units:
+            unit.drop_gradients()
+
+    def _wait_for_reductions(self) -> None:
+        self._reducer.wait()
+
+    def end_loans(self) -> None:
+        """Afterwards the shards have all that the program has written to whole weights."""
+        for unit in self._units:
+            unit.end_loan()
+
+    def before_update(self) -> None:
+        if self._in_backward and not private_torch.in_backward():
+            self._abandon_backward()
+        self.end_backward()  # for gradients of lent weights, which no hook has seen
+        self.release_all()

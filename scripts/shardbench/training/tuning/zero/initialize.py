@@ -1,0 +1,146 @@
+"""`deepspeed.initialize`, and then the tuning."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
+from torch import nn
+
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_deepspeed
+from shardbench.training.tuning import causal_lm, checks, notes, patches
+from shardbench.training.tuning.blocks import CompiledBlocks
+from shardbench.training.tuning.zero import blockwise, coverage, update
+from shardbench.training.tuning.zero.units import Units
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | None = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = deepspeed.constants.TORCH_DISTRIBUTED_DEFAULT_PORT,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    config: str | dict[str, Any] | None = None,
+    mesh_param: Any = None,
+    config_params: str | dict[str, Any] | None = None,
+    *,
+    compile: bool | None = None,
+    cuda_graphs: bool = True,
+) -> tuple[Any, Any, Any, Any]:
+    """Takes and returns what `deepspeed.initialize` does: engine, optimizer, loader and scheduler.
+
+    `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
+    Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
+    """
+    checks.check_model(model)
+    assert model is not None
+    if config is None:
+        config = config_params
+    # DeepSpeed refuses a configuration in two places, and says so itself.
+    if config is None:
+        args, config = _take_config(args)
+    if config is not None:
+        config = _with_our_defaults(load_ds_config(config))
+        _check_optimizer(model, optimizer, config)
+    patches.remove_from(model)  # those of an earlier engine, which this one replaces
+    results: tuple[Any, Any, Any, Any] = deepspeed.initialize(
+        args=args,
+        model=model,
+        optimizer=optimizer,
+        model_parameters=model_parameters,
+        training_data=training_data,
+        lr_scheduler=lr_scheduler,
+        distributed_port=distributed_port,
+        mpu=mpu,
+        dist_init_required=dist_init_required,
+        collate_fn=collate_fn,
+        config=config,
+        mesh_param=mesh_param,
+    )
+    engine = results[0]
+    on_gpu = engine.device.type == "cuda"
+    compiled = on_gpu if compile is None else compile
+    _tune(engine, compiled, cuda_graphs and compiled and on_gpu)
+    return results
+
+
+def _take_config(args: Any) -> tuple[Any, Any]:
+    """`args` without its configuration, and that configuration. The caller's `args` keeps it."""
+    for name in ("deepspeed_config", "deepscale_config"):
+        config = getattr(args, name, None)
+        if config is not None:
+            args = copy.copy(args)
+            setattr(args, name, None)
+            return args, config
+    return args, None
+
+
+def _with_our_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy, in which whatever the user has set stays."""
+    config = copy.deepcopy(config)
+    # This timer waits for the device twice in every pass.
+    config.setdefault("timers", {}).setdefault("throughput", {}).setdefault("enabled", False)
+    return config
+
+
+def _check_optimizer(model: nn.Module, optimizer: object, config: dict[str, Any]) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return
+    zero = config.get("zero_optimization")
+    stage = zero.get("stage", 0) if isinstance(zero, dict) else zero
+    if stage == 3:
+        checks.check_parameters(model, optimizer)
+    is_from_deepspeed = type(optimizer).__module__.startswith("deepspeed.")
+    if stage and not is_from_deepspeed and checks.needs_whole_matrices(optimizer):
+        raise checks.matrix_optimizer_error(optimizer)
+
+
+def _destroy(model_patches: patches.Patches, destroy: Callable[[], None]) -> None:
+    model_patches.remove()
+    destroy()
+
+
+def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
+    model, zero = engine.module, engine.optimizer
+    model_notes = notes.attach(model)
+    model_patches = patches.of(model)
+    if engine.zero_optimization_partition_weights():  # a parameter can have only one such engine
+        model_patches.on_removal(engine.destroy)
+    private_deepspeed.replace(engine, "destroy", partial(_destroy, model_patches))
+    deepspeed.utils.nvtx.enable_nvtx = False  # a profiler's range around every small function
+    if feature := coverage.unknown_feature(engine):
+        for part in ("blocks", "loss", "update"):
+            model_notes.add(part, f"the tuning does not know DeepSpeed's {feature}")
+        return
+    causal_lm.use_lean_loss(model, compiled, model_notes)
+    blocks = structure.find_blocks(model)
+    if cause := coverage.why_blocks_stay_stock(engine):
+        model_notes.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
+        return
+    if not blocks:
+        model_notes.add("blocks", structure.NO_BLOCKS)
+        return
+    if not engine.zero_optimization_partition_weights():  # below stage 3 nothing is gathered
+        if compiled:
+            CompiledBlocks(model, blocks, model_notes)
+        return
+    cause = coverage.why_no_units(engine)
+    if compiled:
+        CompiledBlocks(model, blocks, model_notes, cuda_graphs=cuda_graphs and not cause)
+    update.use_lean_norm(zero)
+    if cause:
+        model_notes.add("units", f"with {cause}, DeepSpeed's own hooks gather one block at a time")
+        blockwise.install(engine, blocks)
+        return
+    Units(engine, blocks, fixed_addresses=cuda_graphs)
+    if compiled and not zero.offload_optimizer:
+        update.fuse(zero, model_notes)
