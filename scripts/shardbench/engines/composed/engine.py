@@ -15,8 +15,8 @@ from shardbench.engines.composed.source import ComposedSource
 from shardbench.engines.composed.stage import stage_layers
 from shardbench.engines.native import stock_fsdp
 from shardbench.engines.native.torch_engine import TorchEngine
-from shardbench.engines.native.updater import Updater
 from shardbench.engines.protocol import Batch, Setup
+from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.settings.layout import Coordinates, Layout
 from shardbench.specs import layouts

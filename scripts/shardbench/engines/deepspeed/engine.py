@@ -18,8 +18,8 @@ from shardbench.engines.deepspeed import (
     readback,
     stock_writer,
 )
-from shardbench.engines.native.updater import torch_optimizer
 from shardbench.engines.protocol import Batch, HeldTensors, Setup
+from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
 from shardbench.models.network import Network
 from shardbench.models.weights import Weights

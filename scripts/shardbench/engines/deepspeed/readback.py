@@ -8,7 +8,7 @@ import deepspeed
 import torch
 
 from shardbench.engines.deepspeed import auto_tp
-from shardbench.engines.native.updater import adamw_in_force
+from shardbench.engines.updater import adamw_in_force
 from shardbench.models.factory import PRECISIONS, precision_of
 from shardbench.training.contract.structure import full_size, parameter_count
 from shardbench.training.internals import private_deepspeed, private_zero_state

@@ -5,8 +5,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardbench.engines.composed.engine import ComposedEngine
 from shardbench.engines.native import stock_fsdp
 from shardbench.engines.native.torch_engine import TorchEngine
-from shardbench.engines.native.updater import Updater, torch_optimizer
 from shardbench.engines.protocol import Engine, Setup
+from shardbench.engines.updater import Updater, torch_optimizer
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings

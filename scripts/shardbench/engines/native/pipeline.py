@@ -10,8 +10,8 @@ from shardbench.engines.composed.engine import ComposedEngine
 from shardbench.engines.composed.schedule import SCHEDULES, MarkedStage
 from shardbench.engines.composed.stage import stage_layers
 from shardbench.engines.native.torch_engine import TorchEngine
-from shardbench.engines.native.updater import Updater
 from shardbench.engines.protocol import Batch, Engine, Setup
+from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.specs.engines.pipeline import layout_of

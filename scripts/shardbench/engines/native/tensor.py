@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import (
 
 from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.native.torch_source import TorchSource
-from shardbench.engines.native.updater import Updater
 from shardbench.engines.protocol import Batch, Setup
+from shardbench.engines.updater import Updater
 from shardbench.models import cross_entropy, factory
 from shardbench.models.network import Network
 from shardbench.models.parallel_plan import NoPlanError, TensorPlan

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.engines.native.torch_source import TorchSource
-from shardbench.engines.native.updater import Updater
 from shardbench.engines.protocol import Batch, HeldTensors
+from shardbench.engines.updater import Updater
 from shardbench.training.checkpointing.state import Source, reshard
 from shardbench.training.step import Mark, Update
 from shardbench.training.tuning.optimizer import local

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from shardbench.engines.native.torch_engine import TorchEngine
-from shardbench.engines.native.updater import Updater
+from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.training.tuning import notes
