@@ -7,9 +7,9 @@ engine, optimizer, loader, scheduler = tuned.initialize(model=model, config=ds_c
 from torch import nn
 
 from shardbench.system.errors import TuningError
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
+from shardbench.training.tuning.fallbacks import TuningWarning
 from shardbench.training.tuning.fsdp.sharding import fully_shard
-from shardbench.training.tuning.notes import TuningWarning
 from shardbench.training.tuning.saving import save_pretrained
 from shardbench.training.tuning.zero.initialize import initialize
 
@@ -25,7 +25,7 @@ __all__ = [
 
 def not_tuned(model: nn.Module) -> dict[str, str]:
     """For a tuned model or its engine: each part that has run without its tuning, and why."""
-    model_notes = notes.find(model)
-    if model_notes is None:
+    model_fallbacks = fallbacks.find(model)
+    if model_fallbacks is None:
         raise ValueError("this model has not been through initialize or fully_shard")
-    return dict(model_notes.reasons)
+    return dict(model_fallbacks.reasons)

@@ -126,8 +126,8 @@ def test_the_loss_and_its_gradient_are_those_of_torchs_ignore_index(tuned):
     import torch
 
     from shardbench.models.network import Head
+    from shardbench.training.tuning.fallbacks import Fallbacks
     from shardbench.training.tuning.loss import LeanLoss
-    from shardbench.training.tuning.notes import Notes
 
     draw = np.random.RandomState(0)
     tokens = draw.randint(7, size=41).astype(np.uint32) | (draw.rand(41) < 0.6) * PROMPT
@@ -135,7 +135,7 @@ def test_the_loss_and_its_gradient_are_those_of_torchs_ignore_index(tuned):
     logits = torch.tensor(draw.randn(4, 8, 7), dtype=torch.float32, requires_grad=True)
     head = Head(torch.nn.Identity(), torch.nn.Identity())
     if tuned:
-        head.loss = LeanLoss(False, Notes())
+        head.loss = LeanLoss(False, Fallbacks())
     labels = targets[:, 0].where(targets[:, 1] > 0, -100)
     losses = [head(logits, targets), torch.nn.functional.cross_entropy(logits.mT, labels)]
     torch.testing.assert_close(*losses)

@@ -145,7 +145,7 @@ def test_the_compact_update_compiles_and_gives_the_hosts_weights():
         operands.gradient.copy_(gradient)
         adamw.apply(operands, Step(1, 1e-3, 0.5))
         weights.append(operands.weights.cpu())
-    assert not adamw.notes.reasons
+    assert not adamw.fallbacks.reasons
     torch.testing.assert_close(*weights)
 
 

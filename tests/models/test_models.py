@@ -8,7 +8,7 @@ from shardbench.runs.catalog import AllSettings
 from shardbench.settings.shapes import Shape
 from shardbench.specs import costs
 from shardbench.training.tuning import loss
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 from support import plain
 
 SHAPE = Shape(layers=2, hidden=32, heads=4, vocab=300, positions=16)
@@ -45,7 +45,7 @@ def test_the_formulas_count_the_real_model(change):
 def test_the_lean_loss_is_the_plain_loss(monkeypatch, in_place, dtype):
     monkeypatch.setattr(loss, "CHUNK_ELEMENTS", 300 * 7)
     results = []
-    for function in (cross_entropy.plain, loss.LeanLoss(False, Notes(), in_place)):
+    for function in (cross_entropy.plain, loss.LeanLoss(False, Fallbacks(), in_place)):
         source = torch.randn(
             3, 17, 300, generator=torch.Generator().manual_seed(1)
         ).requires_grad_()
@@ -63,7 +63,7 @@ def test_the_compiled_loss_takes_chunks_when_it_is_made_to_run_as_python(monkeyp
         torch.compiler.set_stance("force_eager"),
         torch.profiler.profile(record_shapes=True) as seen,
     ):
-        loss.LeanLoss(True, Notes(), in_place)(logits.clone(), BATCH).backward()
+        loss.LeanLoss(True, Fallbacks(), in_place)(logits.clone(), BATCH).backward()
     for name in ("aten::logsumexp", "aten::exp"):
         assert {event.input_shapes[0][0] for event in seen.events() if event.name == name} == {7, 2}
 

@@ -21,7 +21,7 @@ from shardbench.training.mobius.compact import OPTIMIZERS
 from shardbench.training.mobius.source import MobiusSource
 from shardbench.training.mobius.trainer import Trainer
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 
 
 class MobiusEngine:
@@ -31,7 +31,7 @@ class MobiusEngine:
         # Mobius recomputes whole stages, so the blocks must not recompute themselves too.
         plain = settings.model_copy(update={"recompute": False})
         self.network = model = factory.build_on_meta(plain, setup.device)
-        self.notes = notes.attach(model)
+        self.fallbacks = fallbacks.attach(model)
         weights = Weights(settings, model, setup.device)
         weights.fill_buffers()
         variant: list[object] = [settings.tuned, factory.compiles(settings, setup.device)]
@@ -39,7 +39,7 @@ class MobiusEngine:
         dtype = factory.DTYPES[settings.precision]
         example = self._as_batch(Batch(*(t.to(setup.device) for t in _example(settings))))
         optimizer = OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw)
-        optimizer.notes = self.notes
+        optimizer.fallbacks = self.fallbacks
         planning.require_room(model, optimizer, dtype, setup.device, settings.device_memory_limit)
         chain: Chain
         if settings.model.hf:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardbench.settings.common import Settings
 from shardbench.training.checkpointing.state import Source
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 Own = TypeVar("Own", bound=Settings, covariant=True)
 """The settings class of the engine's spec."""
@@ -48,7 +48,7 @@ class HasSource(Protocol):
 class Engine(Protocol):
     network: nn.Module
     """This rank's modules."""
-    notes: Notes
+    fallbacks: Fallbacks
     """The parts that could not be tuned."""
 
     def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:

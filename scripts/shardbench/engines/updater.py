@@ -12,7 +12,7 @@ from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models.factory import DTYPES, compiles
 from shardbench.settings.common import Settings
 from shardbench.training.step import Update
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.optimizer import MasterOptimizer, local
 
 
@@ -41,12 +41,14 @@ class Updater:
         self.before_update: list[Callable[[], None]] = []
 
     @classmethod
-    def of(cls, setup: Setup[Settings], copies: Mapping[nn.Parameter, int], notes: Notes) -> Self:
+    def of(
+        cls, setup: Setup[Settings], copies: Mapping[nn.Parameter, int], fallbacks: Fallbacks
+    ) -> Self:
         settings, device = setup.settings, setup.device
         inner, dtype = torch_optimizer(copies, settings), DTYPES[settings.precision]
         optimizer = MasterOptimizer(inner, device, dtype, settings.clip, copies)
         if settings.tuned and compiles(settings, device):
-            optimizer.fuse(notes)
+            optimizer.fuse(fallbacks)
         return cls(optimizer, copies)
 
     def in_force(self) -> dict[str, object]:

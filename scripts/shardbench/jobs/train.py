@@ -157,7 +157,7 @@ class Trainer:
     def _report_tuning(self) -> None:
         rank = self.rank
         reasons: dict[str, str] = {}
-        for reasons_of_rank in rank.gather(self.engine.notes.reasons):
+        for reasons_of_rank in rank.gather(self.engine.fallbacks.reasons):
             reasons.update(reasons_of_rank)
         not_tuned = "; ".join(f"{part}: {why}" for part, why in reasons.items())
         columns: dict[str, object] = {"not_tuned": not_tuned or None}

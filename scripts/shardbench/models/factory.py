@@ -12,7 +12,7 @@ from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import RunError
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.loss import LeanLoss
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -74,7 +74,9 @@ def prepare(
         # A user's loop may read the logits after the backward pass, so the library leaves them
         # alone. A run of the same model must take the same memory.
         as_in_the_library = settings.model.hf and ENGINES[settings.engine].splits_batch
-        model.head.loss = LeanLoss(compiled, notes.attach(model), in_place=not as_in_the_library)
+        model.head.loss = LeanLoss(
+            compiled, fallbacks.attach(model), in_place=not as_in_the_library
+        )
     model.prepare_blocks(settings.recompute, compiled and compile_blocks)
 
 
@@ -82,11 +84,11 @@ def build_on_meta(
     settings: Settings,
     device: torch.device,
     compile_blocks: bool = True,
-    run_notes: notes.Notes | None = None,
+    run_fallbacks: fallbacks.Fallbacks | None = None,
 ) -> Network:
     """The prepared model without storage. `Weights.fill` gives it to the parts a rank holds."""
     with torch.device("meta"):
         model = build(settings.model, settings.task)
-    notes.attach(model, run_notes)
+    fallbacks.attach(model, run_fallbacks)
     prepare(model, settings, device, compile_blocks)
     return model

@@ -24,7 +24,7 @@ from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.training.checkpointing.state import Source
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.optimizer import local
 
 
@@ -36,20 +36,22 @@ class ComposedEngine(TorchEngine):
         self._mesh = init_device_mesh(
             setup.device.type, tuple(layout.sizes), mesh_dim_names=Coordinates._fields
         )
-        self.notes = Notes()
+        self.fallbacks = Fallbacks()
 
         # With two stages on each rank, the pass goes round the ranks twice.
         stages = layout.pipeline * settings.stages_per_rank if layout.pipeline > 1 else 1
         numbers = range(self._place.stage, stages, layout.pipeline)
         layers = stage_layers(settings, stages)
-        self._parts = [Part(setup, layers[number], self._mesh, self.notes) for number in numbers]
+        self._parts = [
+            Part(setup, layers[number], self._mesh, self.fallbacks) for number in numbers
+        ]
         self._part_of: dict[nn.Parameter, Part] = {}
         for part in self._parts:
             self._part_of |= dict.fromkeys(part.stage.parameters(), part)
 
         self._copies = {parameter: self._copies_of(parameter) for parameter in self._part_of}
         counts = {parameter: count for parameter, (_, count) in self._copies.items()}
-        self._updater = Updater.of(setup, counts, self.notes)
+        self._updater = Updater.of(setup, counts, self.fallbacks)
         for part in self._parts:
             if part.units:
                 self._updater.before_update.append(part.units.before_update)

@@ -21,7 +21,7 @@ from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing import cuts, pretrained
 from shardbench.training.checkpointing.state import Names, tied_names
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
 from shardbench.training.tuning.fsdp.units import Units
 
@@ -32,11 +32,15 @@ the same gradient; or each has all of it, and a part of its gradient."""
 
 class Part:
     def __init__(
-        self, setup: Setup[Settings], layers: range, mesh: DeviceMesh, run_notes: notes.Notes
+        self,
+        setup: Setup[Settings],
+        layers: range,
+        mesh: DeviceMesh,
+        run_fallbacks: fallbacks.Fallbacks,
     ) -> None:
         self._setup, self._mesh = setup, mesh
         settings, device = setup.settings, setup.device
-        network = factory.build_on_meta(settings, device, not settings.tuned, run_notes)
+        network = factory.build_on_meta(settings, device, not settings.tuned, run_fallbacks)
         weights = Weights(settings, network, device)  # not kept, as it may hold a whole model
         weights.fill_buffers()
         whole_names = {parameter: name for name, parameter in network.named_parameters()}
@@ -47,10 +51,10 @@ class Part:
         self.cuts: dict[str, cuts.Cut] = {}
         """Of the whole model, by name."""
         if mesh["tensor"].size() > 1:
-            self._split(network, weights, whole_names, run_notes)
+            self._split(network, weights, whole_names, run_fallbacks)
 
         self.stage = Stage(network, layers)
-        notes.attach(self.stage, run_notes)
+        fallbacks.attach(self.stage, run_fallbacks)
         self.units: Units | None = None
         self._shard(weights)
         self._whole_names = Names(self.stage, self._whole_name)
@@ -61,7 +65,7 @@ class Part:
         network: Network,
         weights: Weights,
         names: dict[nn.Parameter, str],
-        run_notes: notes.Notes,
+        run_fallbacks: fallbacks.Fallbacks,
     ) -> None:
         settings, ranks = self._setup.settings, TensorGroup(self._mesh.get_group("tensor"))
         try:
@@ -73,7 +77,9 @@ class Part:
         if settings.has_split_dropout:
             layers = split_layers.splits_outputs, split_layers.sums_outputs
             split_dropout.install(network, *layers, ranks.index, self._setup.device)
-        found |= split_vocabulary.split(network, ranks, settings.task != "qqp", compiled, run_notes)
+        found |= split_vocabulary.split(
+            network, ranks, settings.task != "qqp", compiled, run_fallbacks
+        )
         for parameter, cut in found.items():
             weights.cuts[parameter] = partial(cut.take, index=ranks.index)
             parameter.data = cut.take(parameter.data, ranks.index)

@@ -11,18 +11,20 @@ from shardbench.engines.composed.split_layers import TensorGroup
 from shardbench.models import cross_entropy
 from shardbench.models.network import Network
 from shardbench.training.checkpointing.cuts import Cut
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.loss import LeanLoss
-from shardbench.training.tuning.notes import Notes
 
 
 def split(
-    network: Network, ranks: TensorGroup, head_too: bool, compiled: bool, notes: Notes
+    network: Network, ranks: TensorGroup, head_too: bool, compiled: bool, fallbacks: Fallbacks
 ) -> dict[nn.Parameter, Cut]:
     """Returns how the parameters must be cut. A classifier's head stays whole."""
     table, logits = network.vocabulary() or (None, None)
     is_plain_table = isinstance(table, nn.Embedding) and len(list(table.parameters())) == 1
     if not is_plain_table or type(logits) is not nn.Linear:
-        notes.add("vocabulary", "it is not split, since the table or the head is of a special kind")
+        fallbacks.add(
+            "vocabulary", "it is not split, since the table or the head is of a special kind"
+        )
         return {}
     assert isinstance(table, nn.Embedding)
     if table.num_embeddings < ranks.size:
@@ -33,7 +35,7 @@ def split(
     cuts = dict.fromkeys(table.parameters(), cut)
     if head_too:
         logits.register_forward_pre_hook(lambda _, args: Share.apply(args[0], ranks.group))
-        loss = _SplitLoss(_own_tokens(logits.out_features, ranks), ranks, compiled, notes)
+        loss = _SplitLoss(_own_tokens(logits.out_features, ranks), ranks, compiled, fallbacks)
         network.head.loss, network.head.scores = loss, loss.scores
         cuts |= dict.fromkeys(logits.parameters(), cut)
     return cuts
@@ -60,8 +62,10 @@ def _split_table(table: nn.Embedding, own: range, ranks: TensorGroup) -> None:
 class _SplitLoss(LeanLoss):
     """The cross-entropy from one rank's logits. Ranks exchange two numbers for each token."""
 
-    def __init__(self, own: range, ranks: TensorGroup, compiled: bool, notes: Notes) -> None:
-        super().__init__(compiled, notes)
+    def __init__(
+        self, own: range, ranks: TensorGroup, compiled: bool, fallbacks: Fallbacks
+    ) -> None:
+        super().__init__(compiled, fallbacks)
         self.own, self.group = own, ranks.group
 
     def per_token(self, logits: Tensor, targets: Tensor) -> Tensor:

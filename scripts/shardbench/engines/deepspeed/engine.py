@@ -35,7 +35,7 @@ from shardbench.training.checkpointing.state import Source
 from shardbench.training.internals import deepspeed_workarounds as workarounds
 from shardbench.training.internals import private_deepspeed
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize as tuned_initialize
 
 
@@ -60,7 +60,7 @@ class DeepSpeedEngine:
             with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0), torch.no_grad():
                 parameter.copy_(weights.starting_value(parameter))
         weights.fill_buffers()
-        self.notes = notes.attach(model)
+        self.fallbacks = fallbacks.attach(model)
 
         if settings.tensor_parallel > 1:
             auto_tp.show_plan(model)

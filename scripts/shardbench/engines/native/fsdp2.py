@@ -11,7 +11,7 @@ from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
 
 
@@ -26,7 +26,7 @@ class Fsdp2Engine(TorchEngine):
         self.network = self._model = factory.build_on_meta(
             settings, device, compile_blocks=not settings.tuned
         )
-        self.notes = notes.attach(self.network)
+        self.fallbacks = fallbacks.attach(self.network)
         weights = Weights(settings, self.network, device)
         weights.fill_buffers()
         mesh = init_device_mesh(device.type, (settings.ranks,))
@@ -50,7 +50,7 @@ class Fsdp2Engine(TorchEngine):
     def _shard_stock(self, setup: Setup[Settings], weights: Weights, mesh: DeviceMesh) -> Updater:
         stock_fsdp.shard(self.network, self._model.blocks, setup, weights, mesh)
         copies = dict.fromkeys(self.network.parameters(), 1)  # every parameter is sharded
-        return Updater.of(setup, copies, self.notes)
+        return Updater.of(setup, copies, self.fallbacks)
 
     def in_force(self) -> dict[str, object]:
         return self._updater.in_force() | stock_fsdp.in_force(self.network)

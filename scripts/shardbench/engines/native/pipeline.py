@@ -17,7 +17,7 @@ from shardbench.models.weights import Weights
 from shardbench.specs.engines.pipeline import layout_of
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 
 
 def create(setup: Setup[PipelineSettings]) -> Engine:
@@ -44,7 +44,7 @@ class PipelineEngine(TorchEngine):
         settings, device, rank = setup.settings, setup.device, dist.get_rank()
         first, last = rank == 0, rank == settings.ranks - 1
         self._model = model = factory.build_on_meta(settings, device)
-        self.notes = notes.attach(model)
+        self.fallbacks = fallbacks.attach(model)
         embedding, *blocks, head = model.layers()
         body = [blocks[layer] for layer in stage_layers(settings, settings.ranks)[rank]]
         if first:
@@ -62,7 +62,7 @@ class PipelineEngine(TorchEngine):
         copies = dict.fromkeys(self._part.parameters(), 1)
         if self._tied is not None:
             copies[self._tied] = 2
-        self._updater = Updater.of(setup, copies, self.notes)
+        self._updater = Updater.of(setup, copies, self.fallbacks)
         self._stage = MarkedStage(self._part, rank, settings.ranks, device)
         self._micro_batches = settings.global_batch // settings.micro_batch
         # `_scaled_loss` divides by the number of micro-batches, so the schedule must not.

@@ -26,7 +26,7 @@ from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.cuts import Cut
 from shardbench.training.checkpointing.state import Source
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 
 _SPLIT_LAYERS = {
     "qkv": ColwiseParallel(),
@@ -46,7 +46,7 @@ class TensorEngine(TorchEngine):
         except NoPlanError as error:
             raise RunError("unsupported", f"the engine tensor {error}") from None
         mesh = init_device_mesh(device.type, (ranks,))
-        self.notes = notes.attach(model)
+        self.fallbacks = fallbacks.attach(model)
         weights = Weights(settings, model, device)
         for block in model.blocks:
             weights.fill(block, dtype)
@@ -59,7 +59,7 @@ class TensorEngine(TorchEngine):
         if ranks > 1 and shape.vocab >= ranks**2:  # so that no rank's share is empty
             _split_vocabulary(model, mesh, head_too=settings.task != "qqp")
         copies = {parameter: _copies(parameter, ranks) for parameter in model.parameters()}
-        self._updater = Updater.of(setup, copies, self.notes)
+        self._updater = Updater.of(setup, copies, self.fallbacks)
         self._cuts = _cuts(model, plan, ranks) if ranks > 1 else {}
 
     def source(self) -> Source:

@@ -17,7 +17,7 @@ from shardbench.training.tuning.optimizer import local
 class TorchEngine:
     """A base class, whose step runs one micro-batch after another.
 
-    A subclass sets `network`, `notes` and `_updater`, and adds `in_force`.
+    A subclass sets `network`, `fallbacks` and `_updater`, and adds `in_force`.
     """
 
     network: nn.Module

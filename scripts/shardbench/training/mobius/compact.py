@@ -49,7 +49,7 @@ class CompactOptimizer(Optimizer):
 
     @cached_property
     def _fused_update(self) -> Compiled:
-        return Compiled(_update, "update", self.notes, dynamic=True, autotune=False)
+        return Compiled(_update, "update", self.fallbacks, dynamic=True, autotune=False)
 
     def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
         device = operands.gradient.device

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardbench.training.checkpointing.state import Unit
 from shardbench.training.internals import private_torch
 from shardbench.training.mobius import host_kernel, residual
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 # On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
 # the fp32 copies of the gradient and the master.
@@ -83,7 +83,7 @@ class Optimizer:
     eps: float
     weight_decay: float
     state: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
-    notes: Notes = field(default_factory=Notes)
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
     is_compact: ClassVar[bool] = False
 
     @property

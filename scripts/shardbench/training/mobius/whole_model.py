@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 
 from shardbench.system import model_folder
 from shardbench.training.contract import Call, SplitError, SplitModel
-from shardbench.training.tuning import causal_lm, notes
+from shardbench.training.tuning import causal_lm, fallbacks
 
 _IGNORED = -100
 _COUNT = "num_items_in_batch"
@@ -33,8 +33,8 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
             f"Pass dtype={own_dtype}, or call model.float() first if fp32 is what you want",
             stacklevel=4,
         )
-    if not notes.find(model):  # or an earlier engine has changed its loss already
-        causal_lm.use_lean_loss(model, compiled=False, notes=notes.attach(model))
+    if not fallbacks.find(model):  # or an earlier engine has changed its loss already
+        causal_lm.use_lean_loss(model, compiled=False, fallbacks=fallbacks.attach(model))
 
 
 @contextmanager

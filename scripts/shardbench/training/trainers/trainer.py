@@ -22,7 +22,7 @@ from shardbench.training.internals.private_trainer import HookedTrainer, Stock
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
-from shardbench.training.tuning.notes import TuningWarning
+from shardbench.training.tuning.fallbacks import TuningWarning
 
 
 class Trainer(HookedTrainer):

@@ -16,7 +16,7 @@ from torch.optim.adam import adam
 from shardbench.training.internals import private_compiler, private_torch
 from shardbench.training.internals.private_fsdp import shard_of
 from shardbench.training.tuning.compiling import Compiled
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 # Vectors go in as rows of this length, which tells the compiler that wide loads are aligned.
 _ROW = 1024
@@ -74,11 +74,11 @@ def _update(
 
 
 class FusedAdam:
-    def __init__(self, optimizer: torch.optim.Optimizer, notes: Notes) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, fallbacks: Fallbacks) -> None:
         self._optimizer = optimizer
         # To time a kernel that writes in place, the compiler keeps a copy of what it overwrites:
         # here the optimizer's state, in pinned host memory that the process never gives back.
-        self._kernel = Compiled(_update, "update", notes, dynamic=False, autotune=False)
+        self._kernel = Compiled(_update, "update", fallbacks, dynamic=False, autotune=False)
 
     @torch.no_grad()
     def step(self, work: Sequence[Operands], scale: Tensor) -> None:

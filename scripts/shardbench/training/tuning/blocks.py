@@ -12,7 +12,7 @@ from shardbench.training.internals import private_compiler, private_torch
 from shardbench.training.tuning import causal_lm, patches
 from shardbench.training.tuning.compiling import Compiled
 from shardbench.training.tuning.cuda_graphs import CudaGraphs
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 _ATTRIBUTE = "_shardbench_compiled"
 
@@ -43,12 +43,16 @@ class CompiledBlocks:
     """Only `forward` is compiled, so the hooks that gather a block's weights run outside it."""
 
     def __init__(
-        self, model: nn.Module, blocks: Sequence[nn.Module], notes: Notes, cuda_graphs: bool = False
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        fallbacks: Fallbacks,
+        cuda_graphs: bool = False,
     ) -> None:
         """`cuda_graphs` says that each block's weights are at the same address in every pass."""
-        self._notes = notes
-        self._compiled = Compiled(_run_block, "blocks", notes)
-        self._graphs = CudaGraphs(_run_block, blocks, notes) if cuda_graphs else None
+        self._fallbacks = fallbacks
+        self._compiled = Compiled(_run_block, "blocks", fallbacks)
+        self._graphs = CudaGraphs(_run_block, blocks, fallbacks) if cuda_graphs else None
         causal_lm.train_without_cache(model, blocks)
         model_patches = patches.of(model)
         for index, block in enumerate(blocks):
@@ -63,7 +67,9 @@ class CompiledBlocks:
     ) -> Any:
         if causal_lm.holds_cache((*args, *kwargs.values())):
             if torch.is_grad_enabled():  # else it generates, or evaluates
-                self._notes.add("blocks", "they are given a key-value cache. Pass use_cache=False")
+                self._fallbacks.add(
+                    "blocks", "they are given a key-value cache. Pass use_cache=False"
+                )
             return forward(*args, **kwargs)
         run: Callable[..., Any] = self._compiled
         if self._graphs and self._graphs.serves(index, args):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.training.tuning import patches
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.loss import LeanLoss
-from shardbench.training.tuning.notes import Notes
 
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 
@@ -30,7 +30,7 @@ def holds_cache(arguments: Iterable[object]) -> bool:
     return any(isinstance(argument, cache_utils.Cache) for argument in arguments)
 
 
-def use_lean_loss(model: nn.Module, compiled: bool, notes: Notes) -> None:
+def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> None:
     """Replaces the model's `loss_function`.
 
     The family's own code still makes the logits, so whatever it does to them stays.
@@ -42,21 +42,23 @@ def use_lean_loss(model: nn.Module, compiled: bool, notes: Notes) -> None:
 
     causal_lm = models[0]
     if causal_lm.loss_function is not ForCausalLMLoss:
-        notes.add("loss", "the model's loss_function is not transformers' causal one")
+        fallbacks.add("loss", "the model's loss_function is not transformers' causal one")
         return
-    lean = LeanLoss(compiled, notes)
+    lean = LeanLoss(compiled, fallbacks)
     calls = 0
 
     def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         nonlocal calls
         calls += 1
         if logits.dtype == torch.float32 and causal_lm.dtype != torch.float32:
-            notes.add("loss", f"{type(causal_lm).__name__} makes its logits in fp32")
+            fallbacks.add("loss", f"{type(causal_lm).__name__} makes its logits in fp32")
         return lean.for_causal_lm(logits, *args, **kwargs)
 
     def check_that_it_is_used(_model: nn.Module, _args: Any, kwargs: Any, _output: Any) -> None:
         if kwargs.get("labels") is not None and not calls:
-            notes.add("loss", f"{type(causal_lm).__name__} computes it without its loss_function")
+            fallbacks.add(
+                "loss", f"{type(causal_lm).__name__} computes it without its loss_function"
+            )
 
     def restore() -> None:
         if causal_lm.loss_function is loss_function:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from shardbench.training.internals import private_compiler
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 OPTIONS: dict[str, Any] = {
     # These two debugging aids cost host time at every kernel launch.
@@ -34,14 +34,14 @@ class Compiled:
         self,
         function: Callable[..., Any],
         part: str,
-        notes: Notes,
+        fallbacks: Fallbacks,
         *,
         dynamic: bool | None = None,
         cuda_graphs: bool = False,
         autotune: bool = True,
     ) -> None:
         private_compiler.configure_compiler()
-        self._function, self._part, self._notes = function, part, notes
+        self._function, self._part, self._fallbacks = function, part, fallbacks
         options = OPTIONS if autotune else OPTIONS | {"triton.autotune_pointwise": False}
         with_graphs = options | {"triton.cudagraphs": cuda_graphs}
         self._whole = torch.compile(function, fullgraph=True, dynamic=dynamic, options=with_graphs)
@@ -68,4 +68,4 @@ class Compiled:
             self.state, reason = "eager", f"the compiler failed ({cause})"
         else:
             self.state, reason = "pieces", f"compiled in pieces, with graph breaks ({cause})"
-        self._notes.add(self._part, reason)
+        self._fallbacks.add(self._part, reason)

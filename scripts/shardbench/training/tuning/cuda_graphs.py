@@ -15,7 +15,7 @@ from shardbench.training.contract import structure
 from shardbench.training.internals import private_compiler, private_torch
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.compiling import Compiled
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 
 
@@ -55,10 +55,10 @@ class _Pool:
 
 class CudaGraphs:
     def __init__(
-        self, function: Callable[..., Any], blocks: Sequence[nn.Module], notes: Notes
+        self, function: Callable[..., Any], blocks: Sequence[nn.Module], fallbacks: Fallbacks
     ) -> None:
-        self._compiled = Compiled(function, "blocks", notes, dynamic=False, cuda_graphs=True)
-        self._blocks, self._notes = blocks, notes
+        self._compiled = Compiled(function, "blocks", fallbacks, dynamic=False, cuda_graphs=True)
+        self._blocks, self._fallbacks = blocks, fallbacks
         self._submodules: list[nn.Module] = []
         for block in blocks:
             self._submodules += structure.descendants(block)
@@ -157,4 +157,4 @@ class CudaGraphs:
 
     def _stop(self, reason: str) -> None:
         _Pool.stopped_by = _Pool.stopped_by or reason
-        self._notes.add("CUDA graphs", reason)
+        self._fallbacks.add("CUDA graphs", reason)

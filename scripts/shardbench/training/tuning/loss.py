@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardbench.training.tuning.compiling import Compiled
-from shardbench.training.tuning.notes import Notes
+from shardbench.training.tuning.fallbacks import Fallbacks
 
 CHUNK_ELEMENTS = 1 << 24
 IGNORED = -100  # the label that torch and transformers leave out of the loss
@@ -54,13 +54,13 @@ class LeanLoss:
     With `in_place` the logits become their own gradient, so nothing else may use them.
     """
 
-    def __init__(self, compiled: bool, notes: Notes, in_place: bool = False) -> None:
+    def __init__(self, compiled: bool, fallbacks: Fallbacks, in_place: bool = False) -> None:
         self._in_place = in_place
         self.normalisers: Callable[[Tensor], Tensor] = _normalisers
         self._gradients: Callable[..., Any] = _gradients_in_place if in_place else _gradients
         if compiled:
-            self.normalisers = Compiled(_normalisers, "loss", notes)
-            self._gradients = Compiled(self._gradients, "loss", notes)
+            self.normalisers = Compiled(_normalisers, "loss", fallbacks)
+            self._gradients = Compiled(self._gradients, "loss", fallbacks)
 
     def __call__(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         losses = self.per_token(logits.flatten(0, -2), targets.flatten())

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.tuning import adam
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.loss_scale import LossScale
 from shardbench.training.tuning.norms import squared_norms
-from shardbench.training.tuning.notes import Notes
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -79,12 +79,12 @@ class MasterOptimizer(torch.optim.Optimizer):
     def state(self, state: Any) -> None:
         self.inner.state = state
 
-    def fuse(self, notes: Notes) -> None:
+    def fuse(self, fallbacks: Fallbacks) -> None:
         """Compiles the update of 16-bit weights. In fp32, torch's own kernel does as well."""
         if reason := adam.why_not_fused(self.inner):
-            notes.add("update", reason)
+            fallbacks.add("update", reason)
         elif any(p.dtype != torch.float32 for p in self._parameter_of.values()):
-            self._fused = adam.FusedAdam(self.inner, notes)
+            self._fused = adam.FusedAdam(self.inner, fallbacks)
 
     def masters(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
         """Each parameter, its master, and its number of copies."""

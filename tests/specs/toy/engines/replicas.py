@@ -7,19 +7,19 @@ from shardbench.engines.native.torch_engine import TorchEngine
 from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.models.weights import Weights
-from shardbench.training.tuning import notes
+from shardbench.training.tuning import fallbacks
 
 
 class ReplicaEngine(TorchEngine):
     def __init__(self, setup):
         settings = setup.settings
         self.network = factory.build_on_meta(settings, setup.device)
-        self.notes = notes.attach(self.network)
+        self.fallbacks = fallbacks.attach(self.network)
         weights = Weights(settings, self.network, setup.device)
         weights.fill(self.network, factory.DTYPES[settings.precision])
         weights.fill_buffers()
         copies = dict.fromkeys(self.network.parameters(), settings.ranks)
-        self._updater = Updater.of(setup, copies, self.notes)
+        self._updater = Updater.of(setup, copies, self.fallbacks)
         self._dtype = getattr(torch, settings.reduce_dtype)
         self.call_before_update(self._average_gradients)
 

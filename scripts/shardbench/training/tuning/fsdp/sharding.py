@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardbench.system.errors import TuningError
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp
-from shardbench.training.tuning import causal_lm, checks, notes
+from shardbench.training.tuning import causal_lm, checks, fallbacks
 from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.fsdp import buffers
 from shardbench.training.tuning.fsdp.flat_state import FlatState
@@ -64,9 +64,9 @@ def fully_shard(
 
     for (module, name), value in buffer_values.items():
         setattr(module, name, value)
-    model_notes = notes.attach(model)
+    model_fallbacks = fallbacks.attach(model)
     compiled = ranks.device.type == "cuda" if compile is None else compile
-    causal_lm.use_lean_loss(model, compiled, model_notes)
+    causal_lm.use_lean_loss(model, compiled, model_fallbacks)
     in_fp16 = any(_dtype_of_passes(p.dtype, dtype) == torch.float16 for p in model.parameters())
     blocks = structure.find_blocks(model)
     sharded = shard_in_units(
@@ -85,7 +85,7 @@ def fully_shard(
     scaled_in = torch.float16 if in_fp16 else torch.float32
     sharded_optimizer = ShardedOptimizer(optimizer, sharded, flat_state, ranks, scaled_in, clip)
     if compiled:
-        sharded_optimizer.fuse(model_notes)
+        sharded_optimizer.fuse(model_fallbacks)
     return model, sharded_optimizer
 
 
@@ -103,7 +103,7 @@ def shard_in_units(
     cuda_graphs: bool,
 ) -> Units:
     """Replaces the parameters by DTensors, in the model and in the optimizer."""
-    on_gpu, model_notes = mesh.device_type == "cuda", notes.attach(model)
+    on_gpu, model_fallbacks = mesh.device_type == "cuda", fallbacks.attach(model)
     options: dict[str, Any] = {
         "mesh": mesh,
         "reshard_after_forward": reshard_after_forward,
@@ -123,14 +123,14 @@ def shard_in_units(
 
     replays = compiled and cuda_graphs and on_gpu and not offload
     if replays and sharing:
-        model_notes.add("CUDA graphs", "a block shares a weight with another part of the model")
+        model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
     if not blocks:
-        model_notes.add("blocks", structure.NO_BLOCKS)
+        model_fallbacks.add("blocks", structure.NO_BLOCKS)
     elif compiled:
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
-        CompiledBlocks(model, blocks, model_notes, cuda_graphs=replays)
+        CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=replays)
     units = Units(model, blocks, sharder.dtypes, ranks, Stage(is_needed=lambda: replays))
 
     # As FSDP2's own hooks would.

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_deepspeed
-from shardbench.training.tuning import causal_lm, checks, notes, patches
+from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.zero import blockwise, coverage, update
 from shardbench.training.tuning.zero.units import Units
@@ -111,7 +111,7 @@ def _destroy(model_patches: patches.Patches, destroy: Callable[[], None]) -> Non
 
 def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     model, zero = engine.module, engine.optimizer
-    model_notes = notes.attach(model)
+    model_fallbacks = fallbacks.attach(model)
     model_patches = patches.of(model)
     if engine.zero_optimization_partition_weights():  # a parameter can have only one such engine
         model_patches.on_removal(engine.destroy)
@@ -119,28 +119,30 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     deepspeed.utils.nvtx.enable_nvtx = False  # a profiler's range around every small function
     if feature := coverage.unknown_feature(engine):
         for part in ("blocks", "loss", "update"):
-            model_notes.add(part, f"the tuning does not know DeepSpeed's {feature}")
+            model_fallbacks.add(part, f"the tuning does not know DeepSpeed's {feature}")
         return
-    causal_lm.use_lean_loss(model, compiled, model_notes)
+    causal_lm.use_lean_loss(model, compiled, model_fallbacks)
     blocks = structure.find_blocks(model)
     if cause := coverage.why_blocks_stay_stock(engine):
-        model_notes.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
+        model_fallbacks.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
         return
     if not blocks:
-        model_notes.add("blocks", structure.NO_BLOCKS)
+        model_fallbacks.add("blocks", structure.NO_BLOCKS)
         return
     if not engine.zero_optimization_partition_weights():  # below stage 3 nothing is gathered
         if compiled:
-            CompiledBlocks(model, blocks, model_notes)
+            CompiledBlocks(model, blocks, model_fallbacks)
         return
     cause = coverage.why_no_units(engine)
     if compiled:
-        CompiledBlocks(model, blocks, model_notes, cuda_graphs=cuda_graphs and not cause)
+        CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=cuda_graphs and not cause)
     update.use_lean_norm(zero)
     if cause:
-        model_notes.add("units", f"with {cause}, DeepSpeed's own hooks gather one block at a time")
+        model_fallbacks.add(
+            "units", f"with {cause}, DeepSpeed's own hooks gather one block at a time"
+        )
         blockwise.install(engine, blocks)
         return
     Units(engine, blocks, fixed_addresses=cuda_graphs)
     if compiled and not zero.offload_optimizer:
-        update.fuse(zero, model_notes)
+        update.fuse(zero, model_fallbacks)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shardbench.training.internals import private_deepspeed, private_zero
 from shardbench.training.tuning import adam
+from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.norms import squared_norms
-from shardbench.training.tuning.notes import Notes
 
 
 def use_lean_norm(zero: Any) -> None:
@@ -23,15 +23,15 @@ def use_lean_norm(zero: Any) -> None:
     private_deepspeed.replace(zero, "get_grad_norm_direct", norm)
 
 
-def fuse(zero: Any, notes: Notes) -> None:
+def fuse(zero: Any, fallbacks: Fallbacks) -> None:
     """Replaces DeepSpeed's update by the fused one, or notes why it cannot."""
     reason = adam.why_not_fused(zero.optimizer)
     if zero.master_weights_and_grads_dtype != torch.float32:
         reason = "the master weights are not in fp32"
     if reason:
-        notes.add("update", reason)
+        fallbacks.add("update", reason)
         return
-    fused = adam.FusedAdam(zero.optimizer, notes)
+    fused = adam.FusedAdam(zero.optimizer, fallbacks)
 
     def update(index: int, divisor: Tensor | float) -> None:
         master = zero.fp32_partitioned_groups_flat[index]
@@ -52,7 +52,7 @@ def fuse(zero: Any, notes: Notes) -> None:
     def applies() -> bool:
         """The program may add a hook, or change a group's options, at any time."""
         if reason := adam.why_not_fused(zero.optimizer):
-            notes.add("update", reason)
+            fallbacks.add("update", reason)
         return not reason
 
     private_zero.replace_update(zero, applies, update)

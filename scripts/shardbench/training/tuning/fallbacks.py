@@ -5,14 +5,14 @@ import warnings
 import torch.distributed as dist
 from torch import nn
 
-_ATTRIBUTE = "_shardbench_notes"
+_ATTRIBUTE = "_shardbench_fallbacks"
 
 
 class TuningWarning(UserWarning):
     """A part of the training runs without its tuning. The results are the same."""
 
 
-class Notes:
+class Fallbacks:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
 
@@ -25,14 +25,14 @@ class Notes:
             warnings.warn(f"not tuned: {part}: {reason}", TuningWarning, stacklevel=2)
 
 
-def attach(model: nn.Module, shared: Notes | None = None) -> Notes:
-    """The model's notes. Unless it has some, they are new or `shared` with another model."""
-    notes: Notes = vars(model).setdefault(_ATTRIBUTE, shared or Notes())
-    return notes
+def attach(model: nn.Module, shared: Fallbacks | None = None) -> Fallbacks:
+    """The model's fallbacks. Unless it has some, they are new or `shared` with another model."""
+    fallbacks: Fallbacks = vars(model).setdefault(_ATTRIBUTE, shared or Fallbacks())
+    return fallbacks
 
 
-def find(model: nn.Module) -> Notes | None:
-    """The notes of the model, or of a model that it wraps."""
+def find(model: nn.Module) -> Fallbacks | None:
+    """The fallbacks of the model, or of a model that it wraps."""
     for module in model.modules():
         if _ATTRIBUTE in vars(module):
             return attach(module)
