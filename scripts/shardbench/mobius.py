@@ -21,9 +21,9 @@ from shardbench.training.checkpointing.direct.manifest import MANIFEST
 from shardbench.training.contract import SplitModel, split
 from shardbench.training.contract.chain import Chain, Layers, move_buffers
 from shardbench.training.mobius import access, arguments, planning, whole_model
-from shardbench.training.mobius.compact import OPTIMIZERS
+from shardbench.training.mobius.compact import OPTIMIZER_STATES
 from shardbench.training.mobius.source import MobiusSource
-from shardbench.training.mobius.trainer import Trainer
+from shardbench.training.mobius.trainer import StreamingTrainer
 from shardbench.training.tuning.causal_lm import pretrained_models
 
 __all__ = ["Mobius"]
@@ -85,13 +85,13 @@ class Mobius:
         planning.avoid_fragmentation(self._device)
         batches = self._on_device(example)
         wide = access.wide_weights(model, dtype)
-        optimizer = OPTIMIZERS[optimizer_state]("adamw", betas, eps, weight_decay)
+        optimizer = OPTIMIZER_STATES[optimizer_state]("adamw", betas, eps, weight_decay)
         with _as_builtin_errors(), whole_model.without_checkpointing(model):
             planning.require_room(model, optimizer, dtype, self._device, memory_limit)
             chain: Chain = (
                 Layers(model, model) if not self._is_whole else self._split(model, batches)
             )
-            self._trainer = Trainer(
+            self._trainer = StreamingTrainer(
                 chain,
                 batches,
                 values=lambda parameter: parameter,

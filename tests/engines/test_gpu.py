@@ -9,7 +9,7 @@ import torch
 from shardbench.records.traces import PARTS
 from shardbench.training.mobius import planning, profile, residual
 from shardbench.training.mobius.compact import CompactOptimizer
-from shardbench.training.mobius.updates import Optimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, Step
 from support import data, fine_tuning, mobius, plain, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
@@ -103,8 +103,10 @@ def test_mobius_keeps_its_limit_and_repeats_the_losses_of_plain_pytorch(here, cl
 @pytest.mark.parametrize("clip", [0, 0.5])
 def test_mobius_streams_do_not_race(here, monkeypatch, clip):
     """The layers are wide, so that their copies last longer than Python takes to go on."""
-    monkeypatch.setattr("shardbench.training.mobius.planning.Layout.share", 0.4)
-    monkeypatch.setattr("shardbench.training.mobius.planning.Layout.late_moments", range(0, 11, 2))
+    monkeypatch.setattr("shardbench.training.mobius.planning.StageLayout.share", 0.4)
+    monkeypatch.setattr(
+        "shardbench.training.mobius.planning.StageLayout.late_moments", range(0, 11, 2)
+    )
 
     def train(steps, **options):
         gc.collect()  # a plan is for the memory that is free
@@ -121,7 +123,7 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
 
 
 def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
-    adamw = Optimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
+    adamw = SlabOptimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
     values = torch.randn(3, 100_000)
     values[1, 0] = torch.nan
     masters = []

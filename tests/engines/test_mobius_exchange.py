@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from shardbench.training.contract.chain import MicroBatch
 from shardbench.training.mobius import exchange
-from shardbench.training.mobius.planning import Layout
-from shardbench.training.mobius.schedule import Plan
+from shardbench.training.mobius.planning import StageLayout
+from shardbench.training.mobius.schedule import StagePlan
 
 
 def groups_of(layout, rank, stages, batches):
@@ -46,7 +46,9 @@ def groups_of(layout, rank, stages, batches):
 def test_each_ranks_next_group_can_always_finish(order, more_stages, micro_batches, trains):
     count = len(order) + more_stages
     problem = SimpleNamespace(layers=range(count))
-    layout = Layout(problem, Plan(tuple(range(1, count))), order, [([], "float32")] * count, 0)
+    layout = StageLayout(
+        problem, StagePlan(tuple(range(1, count))), order, [([], "float32")] * count, 0
+    )
     stages = [*range(count), *reversed(range(count - 1) if trains else [])]
     batches = [MicroBatch(None, [], torch.Size([2 + n])) for n in range(micro_batches)]
     waiting = [groups_of(layout, rank, stages, batches) for rank in range(len(order))]

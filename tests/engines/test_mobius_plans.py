@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from shardbench.training.mobius import mapping, search
 from shardbench.training.mobius.lookahead import plan_prefetches
-from shardbench.training.mobius.planning import Layout
-from shardbench.training.mobius.schedule import Layer, Plan, Problem, limit_prefetch, visits
+from shardbench.training.mobius.planning import StageLayout
+from shardbench.training.mobius.schedule import Layer, Problem, StagePlan, limit_prefetch, visits
 from shardbench.training.mobius.slabs import Group
 from shardbench.training.mobius.step_time import predict, step_seconds
 
@@ -36,7 +36,9 @@ PROBLEMS = st.builds(
 def test_inputs_that_wait_on_the_host_count_at_their_pinned_size():
     problem = Problem([layer()._replace(output=80)] * 5, 1, 3, 1000, 1.0, True)
     for offloads, expected in ((True, [0, 3 * 128, 3 * 128, 0, 0]), (False, [0] * 5)):
-        layout = Layout(problem, Plan((1, 2, 3, 4), kept=2, offloads_inputs=offloads), [0], [], 0)
+        layout = StageLayout(
+            problem, StagePlan((1, 2, 3, 4), kept=2, offloads_inputs=offloads), [0], [], 0
+        )
         assert list(map(layout.offloaded_input_bytes, range(5))) == expected
 
 
@@ -44,14 +46,14 @@ def brute_force(problem):
     choices = product([False, True], repeat=len(problem.layers) - 1)
     every = (tuple(n for n, cut in enumerate(choice, 1) if cut) for choice in choices)
     return min(
-        step_seconds(problem, Plan(cuts)) for cuts in every if len(cuts) + 1 >= problem.devices
+        step_seconds(problem, StagePlan(cuts)) for cuts in every if len(cuts) + 1 >= problem.devices
     )
 
 
 @given(PROBLEMS)
 def test_the_search_equals_brute_force_and_its_descent_beats_even_cuts(problem):
     def found(**options):
-        finest = Plan(tuple(range(1, len(problem.layers))))
+        finest = StagePlan(tuple(range(1, len(problem.layers))))
         return step_seconds(problem, search.best_cuts(problem, finest, **options))
 
     assert found() == brute_force(problem)
@@ -80,7 +82,7 @@ class FakeSlab:
 def test_what_is_fetched_ahead_always_fits_and_is_never_stale(problem, data):
     count = len(problem.layers)
     cuts = data.draw(st.sets(st.integers(1, count - 1), min_size=problem.devices - 1))
-    plan = Plan(tuple(sorted(cuts)), *data.draw(st.tuples(*[st.integers(0, count)] * 2)))
+    plan = StagePlan(tuple(sorted(cuts)), *data.draw(st.tuples(*[st.integers(0, count)] * 2)))
     short = min(0, *(visit.free_bytes for visit in visits(problem, plan)))
     everyones = visits(replace(problem, memory=problem.memory - short), plan)
     made = [
@@ -104,7 +106,7 @@ def test_what_is_fetched_ahead_always_fits_and_is_never_stale(problem, data):
 def test_the_link_works_ahead_while_resident_stages_compute():
     # An upload takes 2 s, and a forward visit 1 s. Given room to fetch ahead, the step is still
     # only its compute: 6 s forward, and 3 s for each stage on the way back.
-    layers, plan = [layer(weights=2)] * 7, Plan(tuple(range(1, 7)), resident=3)
+    layers, plan = [layer(weights=2)] * 7, StagePlan(tuple(range(1, 7)), resident=3)
     problem = Problem(layers, 1, 1, 100, 1.0, False)
     assert step_seconds(problem, plan) == 6 + 21
     assert step_seconds(replace(problem, memory=3 * 14 + 6), plan) > 6 + 21
@@ -121,18 +123,18 @@ def test_long_stages_below_short_ones_make_room_for_more_resident_layers():
 def test_schedules_worked_by_hand():
     # GPipe's (micro-batches + stages - 1) x (forward + backward), less the last stage's head start.
     pipeline = Problem([layer()] * 2, 2, 4, math.inf, 1.0, False)
-    assert step_seconds(pipeline, Plan((1,), kept=2)) == 1 + 4 * 3 + 2
+    assert step_seconds(pipeline, StagePlan((1,), kept=2)) == 1 + 4 * 3 + 2
     # 10 s up, 1 + 1 s forward, 3 s for each stage backward, and 10 s down. Of the four other
     # uploads, only what the visit before lasts is hidden.
     streamed = Problem([layer(weights=10)] * 3, 1, 1, 100, 1.0, False)
-    assert step_seconds(streamed, Plan((1, 2))) == 10 + 2 + 9 + 10 + (9 + 9 + 7 + 7)
-    assert step_seconds(replace(streamed, memory=29), Plan((1, 2))) == math.inf
+    assert step_seconds(streamed, StagePlan((1, 2))) == 10 + 2 + 9 + 10 + (9 + 9 + 7 + 7)
+    assert step_seconds(replace(streamed, memory=29), StagePlan((1, 2))) == math.inf
 
 
 def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
     # Each layer is 7 bytes of weights and state, and 35 s of the host's. Five uploads take 5 s,
     # and the last stage is away for 2 s more. So 105 (1 - share) = (5 + 21 share) / 0.85.
-    layers, plan = [layer(0.0, weights=1)._replace(update=35.0)] * 3, Plan((1, 2))
+    layers, plan = [layer(0.0, weights=1)._replace(update=35.0)] * 3, StagePlan((1, 2))
     alone = Problem(layers, 1, 1, 100, 1.0, False)
     assert predict(alone, plan) == (107, 0, ())
     assert predict(replace(alone, device_updates=True), plan)[:2] == pytest.approx((27.2, 0.76))
@@ -142,7 +144,7 @@ def test_the_device_takes_the_share_of_updates_that_evens_out_host_and_link():
 def test_with_clipping_the_backward_pass_hides_the_moments_that_fit_into_it():
     # Backward visits take 3 s each, and late moments 3.5 s. Stage 3's have no time before its
     # visit. Stage 2's are stored at 3.5 s of the 6 before it, 1's at 7 of 9, and 0's at 10.5 of 12.
-    layers, plan = [layer(1.0)._replace(update=5.0)] * 5, Plan((1, 2, 3, 4))
+    layers, plan = [layer(1.0)._replace(update=5.0)] * 5, StagePlan((1, 2, 3, 4))
     clipped = Problem(layers, 1, 1, 100, 1.0, waits_for_norm=True)
     split = replace(clipped, splits_updates=True)
     assert predict(clipped, plan) == (15 + 25, 0, ())
@@ -152,7 +154,7 @@ def test_with_clipping_the_backward_pass_hides_the_moments_that_fit_into_it():
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_gradients_that_wait_for_the_norm_take_memory_only_once_they_exist(devices):
-    layers, plan = [layer(weights=10)] * 8, Plan(tuple(range(1, 8)), resident=6)
+    layers, plan = [layer(weights=10)] * 8, StagePlan(tuple(range(1, 8)), resident=6)
     unclipped = Problem(layers, devices, 1, 1000, 1.0, waits_for_norm=False)
     pairs = zip(
         visits(unclipped, plan), visits(replace(unclipped, waits_for_norm=True), plan), strict=True

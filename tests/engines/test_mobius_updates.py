@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from shardbench.training.mobius import host_kernel, residual
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Link
-from shardbench.training.mobius.updates import Optimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, Step
 
-ADAMW = Optimizer("adamw", (0.8, 0.95), 1e-6, 0.1)
+ADAMW = SlabOptimizer("adamw", (0.8, 0.95), 1e-6, 0.1)
 
 
 def master_of(operands):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from shardbench.direct import CheckpointError
 from shardbench.mobius import Mobius
-from shardbench.training.mobius.updates import Optimizer
+from shardbench.training.mobius.updates import SlabOptimizer
 from support import mobius_models as models
 from support.programs import mobius as programs
 
@@ -30,9 +30,9 @@ def test_a_drawn_program_gives_what_plain_pytorch_does(seed):
 
 
 def test_a_read_waits_for_the_update_and_a_description_does_not(monkeypatch):
-    model, apply = models.build("llama"), Optimizer.apply
+    model, apply = models.build("llama"), SlabOptimizer.apply
     with closing(models.streaming(model, STEP, clip=1)) as engine:
-        monkeypatch.setattr(Optimizer, "apply", lambda *own: time.sleep(0.02) or apply(*own))
+        monkeypatch.setattr(SlabOptimizer, "apply", lambda *own: time.sleep(0.02) or apply(*own))
         engine.step(STEP, 0.1)
         assert (model.dtype, model.device.type) == (torch.float32, "cpu")
         assert not all(own.done() for own in engine._trainer.slabs[-1].pending_updates)

@@ -327,8 +327,8 @@ def let_the_device_update(_phase):
     """Mobius gives a share of each update to a GPU only, and only if the host is the slower."""
     from shardbench.training.mobius import planning
 
-    planning.Layout.share = 0.4
-    planning.Layout.staging = property(lambda _: 1 << 17, lambda *_: None)
+    planning.StageLayout.share = 0.4
+    planning.StageLayout.staging = property(lambda _: 1 << 17, lambda *_: None)
 
 
 def let_superoffload_run_on_a_cpu(_phase):
@@ -352,7 +352,7 @@ def store_moments_late(_phase):
         time.sleep(0.01)
         return original(*arguments)
 
-    planning.Layout.late_moments = list(range(100))
+    planning.StageLayout.late_moments = list(range(100))
     _wrap(background.Background, "_store_moments", slowly)
 
 

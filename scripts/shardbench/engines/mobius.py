@@ -17,9 +17,9 @@ from shardbench.training.checkpointing.state import Source
 from shardbench.training.contract import Call, split
 from shardbench.training.contract.chain import Chain, Layers
 from shardbench.training.mobius import planning
-from shardbench.training.mobius.compact import OPTIMIZERS
+from shardbench.training.mobius.compact import OPTIMIZER_STATES
 from shardbench.training.mobius.source import MobiusSource
-from shardbench.training.mobius.trainer import Trainer
+from shardbench.training.mobius.trainer import StreamingTrainer
 from shardbench.training.step import Mark, Update
 from shardbench.training.tuning import fallbacks
 
@@ -38,7 +38,7 @@ class MobiusEngine:
         variant += [settings.model.heads, settings.attention]
         dtype = factory.DTYPES[settings.precision]
         example = self._as_batch(Batch(*(t.to(setup.device) for t in _example(settings))))
-        optimizer = OPTIMIZERS[settings.optimizer_state](settings.optimizer, **settings.adamw)
+        optimizer = OPTIMIZER_STATES[settings.optimizer_state](settings.optimizer, **settings.adamw)
         optimizer.fallbacks = self.fallbacks
         planning.require_room(model, optimizer, dtype, setup.device, settings.device_memory_limit)
         chain: Chain
@@ -46,7 +46,7 @@ class MobiusEngine:
             chain = split(model, example, dtype, setup.device)
         else:
             chain = Layers(model, model.layers())
-        self._trainer = Trainer(
+        self._trainer = StreamingTrainer(
             chain,
             [example] * (settings.global_batch // settings.micro_batch),
             values=weights.starting_value,
@@ -139,7 +139,7 @@ class MobiusEngine:
                     yield f"{key} of {slab.name}", value
 
 
-def _recomputed_share(layout: planning.Layout) -> float:
+def _recomputed_share(layout: planning.StageLayout) -> float:
     """The share of the blocks, which lie between the embedding and the head, that run twice."""
     layers = len(layout.problem.layers)
     blocks = range(1, layers - 1)

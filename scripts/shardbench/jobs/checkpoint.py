@@ -28,7 +28,7 @@ def train_and_save(
     before_save: Callable[[], None] = lambda: None,
 ) -> None:
     """With `until_durable`, training goes on past its last step while a save is being written."""
-    saves = saver.Saver(trainer.rank, trainer.engine)
+    saves = saver.RunSaver(trainer.rank, trainer.engine)
     peers = Peers()
     save_steps = set(steps)
 

@@ -95,7 +95,7 @@ class _Save:
     row: dict[str, Any] = field(default_factory=dict)
 
 
-class Saver:
+class RunSaver:
     def __init__(self, rank: Rank, engine: Engine) -> None:
         self._rank, self._engine = rank, engine
         self.writer: Writer = create_writer(engine, rank.settings)

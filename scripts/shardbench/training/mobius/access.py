@@ -19,7 +19,7 @@ from torch.utils.dlpack import from_dlpack
 from shardbench.training.contract import watched
 from shardbench.training.internals.private_torch import tree_leaves
 from shardbench.training.mobius.slabs import Slab
-from shardbench.training.mobius.trainer import Trainer
+from shardbench.training.mobius.trainer import StreamingTrainer
 
 
 class _Guarded(nn.Parameter):
@@ -83,7 +83,9 @@ def _usual_dtype(model: nn.Module) -> torch.dtype:
 
 
 class Access:
-    def __init__(self, trainer: Trainer, dtype: torch.dtype, wide: Mapping[Tensor, Wide]) -> None:
+    def __init__(
+        self, trainer: StreamingTrainer, dtype: torch.dtype, wide: Mapping[Tensor, Wide]
+    ) -> None:
         """`wide` is from `wide_weights`, before the trainer took the model over."""
         self._trainer, self._dtype, self._wide = trainer, dtype, dict(wide)
         self._shown_wide = {p for p, own in wide.items() if not own.only_when_saved}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import structure
-from shardbench.training.mobius.compact import OPTIMIZERS
+from shardbench.training.mobius.compact import OPTIMIZER_STATES
 from shardbench.training.mobius.slabs import Group
 from shardbench.training.mobius.updates import Overrides
 
@@ -18,8 +18,9 @@ from shardbench.training.mobius.updates import Overrides
 def check_state(optimizer_state: str, dtype: torch.dtype) -> None:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}. Give one of torch's, such as torch.bfloat16")
-    if optimizer_state not in OPTIMIZERS:
-        raise ValueError(f"optimizer_state is {optimizer_state!r}. Valid: {', '.join(OPTIMIZERS)}")
+    if optimizer_state not in OPTIMIZER_STATES:
+        valid = ", ".join(OPTIMIZER_STATES)
+        raise ValueError(f"optimizer_state is {optimizer_state!r}. Valid: {valid}")
     if optimizer_state == "compact" and dtype == torch.float16:
         raise ValueError("the optimizer_state compact needs bf16 or fp32")
 

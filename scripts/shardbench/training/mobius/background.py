@@ -18,9 +18,9 @@ import torch
 
 from shardbench.training.checkpointing import threads
 from shardbench.training.mobius.budget import MOST_STAGING_BYTES
-from shardbench.training.mobius.link import Event, Link, Span, StepRecord
+from shardbench.training.mobius.link import Event, Link, StepRecord, TimedSpan
 from shardbench.training.mobius.slabs import ALIGNMENT
-from shardbench.training.mobius.updates import Operands, Optimizer, Step
+from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, Step
 
 _LANES = 3  # one chunk is uploaded, one is updated and one is downloaded
 _BYTES_PER_WEIGHT = 22  # of a chunk, at most: the operands, and the gradient and master in fp32
@@ -58,7 +58,7 @@ class _Task(NamedTuple):
 
 class Background:
     def __init__(
-        self, link: Link, optimizer: Optimizer, dtype: torch.dtype, share: float, staging: int
+        self, link: Link, optimizer: SlabOptimizer, dtype: torch.dtype, share: float, staging: int
     ) -> None:
         """The device takes `share` of each update, in buffers of `staging` bytes in all."""
         self._link, self._optimizer, self._share = link, optimizer, share
@@ -83,7 +83,7 @@ class Background:
         ]
 
     def submit(
-        self, layer: int, name: str, downloaded: Event, operands: Operands, step: Step
+        self, layer: int, name: str, downloaded: Event, operands: SlabOperands, step: Step
     ) -> Future[list[Event]]:
         """Queues an update, whose gradient is on the host once `downloaded` has passed.
 
@@ -92,7 +92,7 @@ class Background:
         return self._submit(layer, name, downloaded, operands, step, self._optimizer.apply)
 
     def submit_in_halves(
-        self, layer: int, name: str, downloaded: Event, operands: Operands, step: Step
+        self, layer: int, name: str, downloaded: Event, operands: SlabOperands, step: Step
     ) -> tuple[Future[list[Event]], Future[list[Event]]]:
         """Like `submit`, but the host's moments wait until it has no weights to make.
 
@@ -105,7 +105,7 @@ class Background:
         self._submitted.put(_Task(True, -layer, next(self._sequence), downloaded, work))
         return weights, work.done
 
-    def _shares(self, operands: Operands) -> tuple[Operands, Operands]:
+    def _shares(self, operands: SlabOperands) -> tuple[SlabOperands, SlabOperands]:
         """The device's and the host's."""
         cut = int(operands.size * self._share) // ALIGNMENT * ALIGNMENT
         return operands.part(0, cut), operands.part(cut, operands.size)
@@ -115,9 +115,9 @@ class Background:
         layer: int,
         name: str,
         downloaded: Event,
-        operands: Operands,
+        operands: SlabOperands,
         step: Step,
-        apply: Callable[[Operands, Step], None],
+        apply: Callable[[SlabOperands, Step], None],
     ) -> Future[list[Event]]:
         for_device, for_host = self._shares(operands)
         record = self._link.record
@@ -131,7 +131,7 @@ class Background:
     def _update(
         self,
         name: str,
-        for_device: Operands,
+        for_device: SlabOperands,
         on_host: Callable[[], None],
         step: Step,
         record: StepRecord,
@@ -140,19 +140,21 @@ class Background:
         self._device_work.put(device_work)
         start = time.perf_counter()
         on_host()
-        record.spans.append(Span("host update", name, start, time.perf_counter()))
+        record.spans.append(TimedSpan("host update", name, start, time.perf_counter()))
         return device_work.done.result()
 
     def _store_moments(
-        self, name: str, operands: Operands, step: Step, record: StepRecord
+        self, name: str, operands: SlabOperands, step: Step, record: StepRecord
     ) -> list[Event]:
         start = time.perf_counter()
         self._optimizer.apply_half("moments", operands, step)
-        record.spans.append(Span("host update", f"moments of {name}", start, time.perf_counter()))
+        record.spans.append(
+            TimedSpan("host update", f"moments of {name}", start, time.perf_counter())
+        )
         return []
 
     def _update_on_device(
-        self, name: str, operands: Operands, step: Step, record: StepRecord
+        self, name: str, operands: SlabOperands, step: Step, record: StepRecord
     ) -> list[Event]:
         """Queues each chunk's upload, update and download. Returns each lane's last event."""
         link, ends = self._link, {}
@@ -167,7 +169,7 @@ class Background:
                 for target, source in zip(chunk.outputs, staged.outputs, strict=True):
                     target.copy_(source, non_blocking=True)
                 ends[lane] = link.now(awaited=True)
-            record.spans.append(Span(lane, name, start, ends[lane]))
+            record.spans.append(TimedSpan(lane, name, start, ends[lane]))
         return list(ends.values())
 
     def _serve_host(self) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardbench.training.mobius import compact_codes as codes
 from shardbench.training.mobius import host_kernel
-from shardbench.training.mobius.updates import Operands, Optimizer, Step
+from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, Step
 from shardbench.training.tuning.compiling import Compiled
 
 _CHUNK = 1 << 21  # bounds the temporaries of the codes' arithmetic, which are in 32 and 64 bits
@@ -22,7 +22,7 @@ _FUSED_CHUNK = 1 << 28  # within a kernel's 32-bit index
 
 
 @dataclass
-class CompactOptimizer(Optimizer):
+class CompactOptimizer(SlabOptimizer):
     """An operand's state is its weights, its momentum, its variance and, in bf16, its residual."""
 
     is_compact: ClassVar[bool] = True
@@ -36,7 +36,7 @@ class CompactOptimizer(Optimizer):
     def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
         return host_kernel.load("compact_adamw")
 
-    def _kernel_tensors(self, operands: Operands, step: Step) -> list[Tensor]:
+    def _kernel_tensors(self, operands: SlabOperands, step: Step) -> list[Tensor]:
         seeds = torch.tensor(codes.seeds(operands.start, step.number), dtype=torch.uint32)
         return [seeds, *operands.inputs]
 
@@ -51,13 +51,13 @@ class CompactOptimizer(Optimizer):
     def _fused_update(self) -> Compiled:
         return Compiled(_update, "update", self.fallbacks, dynamic=True, autotune=False)
 
-    def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
+    def _with_torch(self, operands: SlabOperands, step: Step, chunk: int) -> None:
         device = operands.gradient.device
         fused = self._fused_update if device.type == "cuda" else None
         # As tensors, or each step would be compiled anew. Python does not wait for their copies.
         constants = torch.tensor(super()._constants(step)).to(device, non_blocking=True)
 
-        def update(part: Operands) -> None:
+        def update(part: SlabOperands) -> None:
             seeds = torch.tensor(codes.seeds(part.start, step.number)).to(device, non_blocking=True)
             (fused or _update)(part.inputs, constants, seeds, self._unit)
 
@@ -100,7 +100,7 @@ class CompactOptimizer(Optimizer):
             yield part, [tensor[part] for tensor in own]
 
 
-OPTIMIZERS = {"full": Optimizer, "compact": CompactOptimizer}
+OPTIMIZER_STATES = {"full": SlabOptimizer, "compact": CompactOptimizer}
 """By the value of `optimizer_state`."""
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.contract.chain import MicroBatch
-from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.planning import StageLayout
 
 
 class _Message(NamedTuple):
@@ -33,7 +33,7 @@ class Exchange:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: StageLayout,
         rank: int,
         device: torch.device,
         stages: Sequence[int],

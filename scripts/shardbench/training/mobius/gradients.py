@@ -19,9 +19,9 @@ from torch import Tensor
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Event, Link
-from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.slabs import Slab
-from shardbench.training.mobius.updates import Optimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, Step
 from shardbench.training.tuning.loss_scale import LossScale
 from shardbench.training.tuning.norms import squared_norms
 
@@ -29,9 +29,9 @@ from shardbench.training.tuning.norms import squared_norms
 class Gradients:
     def __init__(
         self,
-        layout: Layout,
+        layout: StageLayout,
         peers: Peers,
-        optimizer: Optimizer,
+        optimizer: SlabOptimizer,
         link: Link,
         background: Background,
         scale: LossScale,

@@ -22,7 +22,7 @@ Event = Any  # a CUDA event, or the host's clock
 _STEPS_REMEMBERED = 8
 
 
-class Span(NamedTuple):
+class TimedSpan(NamedTuple):
     lane: str
     name: str
     start: Event
@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
 @dataclass
 class StepRecord:
-    spans: list[Span] = field(default_factory=list)
+    spans: list[TimedSpan] = field(default_factory=list)
     bytes: dict[str, int] = field(default_factory=lambda: {"upload": 0, "download": 0})
 
 
@@ -84,7 +84,7 @@ class Link:
 
     def end_span(self, lane: str, name: str, start: Event, awaited: bool = False) -> Event:
         end = self.now(awaited)
-        self.record.spans.append(Span(lane, name, start, end))
+        self.record.spans.append(TimedSpan(lane, name, start, end))
         return end
 
     def copy(
@@ -104,7 +104,7 @@ class Link:
             return event - self._host_origin
         return float(self._origin.elapsed_time(event)) / 1e3
 
-    def _duration(self, span: Span) -> float:
+    def _duration(self, span: TimedSpan) -> float:
         return self.seconds(span.end) - self.seconds(span.start)
 
     def lane_seconds(self, record: StepRecord, lane: str) -> float:

@@ -18,7 +18,7 @@ from shardbench.training.mobius import schedule
 from shardbench.training.mobius.exchange import Exchange
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.lookahead import VisitWeights, plan_prefetches
-from shardbench.training.mobius.planning import Layout
+from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.slabs import Slab, sums_in_fp32
 from shardbench.training.step import Mark
 
@@ -42,7 +42,7 @@ class _ToRecompute(NamedTuple):
 
 class Passes:
     def __init__(
-        self, chain: Chain, layout: Layout, slabs: list[Slab], link: Link, rank: int
+        self, chain: Chain, layout: StageLayout, slabs: list[Slab], link: Link, rank: int
     ) -> None:
         self._layers, self._layout, self._link, self._rank = chain.layers, layout, link, rank
         self._stages = layout.stages

@@ -21,13 +21,13 @@ from shardbench.training.internals import private_torch
 from shardbench.training.mobius import background, mapping, schedule, search, step_time
 from shardbench.training.mobius.budget import USABLE_SHARE, WORKSPACE_BYTES
 from shardbench.training.mobius.profile import Profile
-from shardbench.training.mobius.schedule import Layer, Plan, Problem
+from shardbench.training.mobius.schedule import Layer, Problem, StagePlan
 from shardbench.training.mobius.slabs import Group, sums_in_fp32
-from shardbench.training.mobius.updates import Optimizer
+from shardbench.training.mobius.updates import SlabOptimizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class PlanOptions:
     micro_batches: int
     memory_limit: int | None
     waits_for_norm: bool
@@ -44,11 +44,11 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StageLayout:
     """A plan, with the ranks that its stages run on. It is the same on every rank."""
 
     problem: Problem
-    plan: Plan
+    plan: StagePlan
     order: list[int]
     """The ranks, in the order in which they take the stages, round-robin."""
     outputs: list[tuple[list[int], str]]
@@ -131,9 +131,9 @@ def make(
     dtype: torch.dtype,
     device: torch.device,
     peers: Peers,
-    options: Options,
+    options: PlanOptions,
     measure: Callable[[], Profile | None],
-) -> Layout:
+) -> StageLayout:
     """Every rank calls this. All take rank 0's profile, so that they find the same plan."""
     devices: list[Any] = peers.gather(
         [_device_memory(device, options.memory_limit), mapping.root_complex(device)]
@@ -170,7 +170,7 @@ def make(
     )
     plan = search.best_plan(problem, options.uniform, options.may_keep)
     if plan is None:
-        leanest = Plan(search.finest_cuts(problem), offloads_inputs=True)
+        leanest = StagePlan(search.finest_cuts(problem), offloads_inputs=True)
         missing = -min(visit.free_bytes for visit in schedule.visits(problem, leanest))
         raise RunError(
             "out_of_memory",
@@ -182,7 +182,7 @@ def make(
     order = list(range(peers.count))
     if options.cross:
         order = mapping.cross_order(complexes, stages=len(plan.cuts) + 1)
-    return Layout(problem, plan, order, outputs, staging)
+    return StageLayout(problem, plan, order, outputs, staging)
 
 
 def _host_advice(trained: Iterable[bool], is_compact: bool) -> str:
@@ -192,7 +192,7 @@ def _host_advice(trained: Iterable[bool], is_compact: bool) -> str:
 
 def require_room(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: SlabOptimizer,
     dtype: torch.dtype,
     device: torch.device,
     limit: int | None,
@@ -234,6 +234,6 @@ def require_host_memory(needed: int, peers: Peers, groups: list[Group], is_compa
             )
 
 
-def describe(layout: Layout) -> dict[str, Any]:
+def describe(layout: StageLayout) -> dict[str, Any]:
     updates = {"device_share": layout.share, "late_moments": layout.late_moments}
     return asdict(layout.plan) | {"order": layout.order} | updates

@@ -21,7 +21,7 @@ from shardbench.training.internals import private_torch
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.schedule import Layer
 from shardbench.training.mobius.slabs import Group, Values
-from shardbench.training.mobius.updates import Optimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, Step
 
 _SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}  # parameters; far more than a cache holds
 _COPY_BYTES = 1 << 24
@@ -51,7 +51,7 @@ class Profiler:
         """Cached on disk: timings vary, and a run that resumes must come to the same plan."""
         return cached_json("profiles", [self._machine, key], measure)
 
-    def shared_rates(self, optimizer: Optimizer, peers: Peers) -> list[float] | None:
+    def shared_rates(self, optimizer: SlabOptimizer, peers: Peers) -> list[float] | None:
         """The slowest rank's rates, on rank 0. Every rank calls this.
 
         All measure at once, since the GPUs of a node share its memory and its links.
@@ -83,7 +83,7 @@ class Profiler:
         layers: Sequence[nn.Module],
         groups: list[Group],
         example: MicroBatch,
-        optimizer: Optimizer,
+        optimizer: SlabOptimizer,
         rates: list[float],
         variant: str,
     ) -> Profile:
@@ -210,7 +210,7 @@ class Profiler:
             "output": [list(output.shape), str(output.dtype).removeprefix("torch.")],
         }
 
-    def _measure_rates(self, optimizer: Optimizer, peers: Peers) -> list[float]:
+    def _measure_rates(self, optimizer: SlabOptimizer, peers: Peers) -> list[float]:
         """The weights that the host updates in a second, and the link's bytes in each direction.
 
         All three run at once: they share the host's memory, and alone each is up to twice as fast.

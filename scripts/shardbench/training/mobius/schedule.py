@@ -35,7 +35,7 @@ class Layer(NamedTuple):
         return self.weights - self.frozen
 
 
-class _Span(NamedTuple):
+class _LayerSums(NamedTuple):
     """Sums and maxima over consecutive layers."""
 
     total: Layer
@@ -66,14 +66,14 @@ class Problem:
     """Whether a visit holds its 16-bit gradients' sum beside them, at twice their size."""
 
     @cached_property
-    def span(self) -> Callable[[int, int], _Span]:
+    def span(self) -> Callable[[int, int], _LayerSums]:
         """Of the layers from a start to a stop. A search meets the same stages again and again."""
         layers = self.layers
 
         @cache
-        def span(start: int, stop: int) -> _Span:
+        def span(start: int, stop: int) -> _LayerSums:
             own = layers[start:stop] or [Layer(0, 0, 0, 0, 0, 0, 0, 0, 0)]
-            return _Span(
+            return _LayerSums(
                 Layer._make(map(sum, zip(*own, strict=True))),
                 max(layer.activations for layer in own),
                 max(layer.temporaries for layer in own),
@@ -85,7 +85,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagePlan:
     cuts: tuple[int, ...]
     """The first layer of each stage after the first."""
     resident: int = 0
@@ -119,7 +119,7 @@ class Visit(NamedTuple):
     """The device memory left for later visits' weights. Negative if the visit does not fit."""
 
 
-def visits(problem: Problem, plan: Plan) -> list[Visit]:
+def visits(problem: Problem, plan: StagePlan) -> list[Visit]:
     """All devices' visits in a step: the forward ones up the stages, then the backward ones."""
     layers, devices, micro_batches = problem.layers, problem.devices, problem.micro_batches
     stages = plan.stages(len(layers))

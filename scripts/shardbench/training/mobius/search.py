@@ -12,7 +12,7 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
-from shardbench.training.mobius.schedule import Plan, Problem, visits
+from shardbench.training.mobius.schedule import Problem, StagePlan, visits
 from shardbench.training.mobius.step_time import step_seconds
 
 Cuts = tuple[int, ...]
@@ -20,12 +20,12 @@ _MOST_LAYERS_FOR_ALL_CUTS = 10
 _MOST_CHOICES = 40
 
 
-def best_plan(problem: Problem, uniform: bool = False, may_keep: bool = True) -> Plan | None:
+def best_plan(problem: Problem, uniform: bool = False, may_keep: bool = True) -> StagePlan | None:
     """The plan with the shortest predicted step that the search finds, or None if nothing fits."""
     finest = finest_cuts(problem)
     for offloads_inputs in (False, True):  # inputs go to the host only if nothing else fits
         # First the cuts alone, with every layer streamed and recomputed.
-        base = best_cuts(problem, Plan(finest, offloads_inputs=offloads_inputs), uniform)
+        base = best_cuts(problem, StagePlan(finest, offloads_inputs=offloads_inputs), uniform)
         if step_seconds(problem, base) == math.inf:
             continue
         # Then the best use of spare memory, for a few promising cuts.
@@ -43,7 +43,7 @@ def finest_cuts(problem: Problem) -> Cuts:
     return tuple(range(1, len(problem.layers)))
 
 
-def best_cuts(problem: Problem, plan: Plan, uniform: bool = False) -> Plan:
+def best_cuts(problem: Problem, plan: StagePlan, uniform: bool = False) -> StagePlan:
     """The plan with the fastest cuts that give every device a stage.
 
     Short models are searched in full, and others by descent.
@@ -84,16 +84,16 @@ def _even_cuts(layers: int, stages: int) -> Cuts:
     return tuple(layers * stage // stages for stage in range(1, stages))
 
 
-def _fastest(problem: Problem, plans: Iterable[Plan]) -> Plan:
+def _fastest(problem: Problem, plans: Iterable[StagePlan]) -> StagePlan:
     """Ties go to more resident layers, and then to fewer stages."""
 
-    def cost(plan: Plan) -> tuple[float, int, int, Cuts]:
+    def cost(plan: StagePlan) -> tuple[float, int, int, Cuts]:
         return step_seconds(problem, plan), -plan.resident, len(plan.cuts), plan.cuts
 
     return min(plans, key=cost)
 
 
-def _leanest_cuts(problem: Problem, plan: Plan) -> Cuts:
+def _leanest_cuts(problem: Problem, plan: StagePlan) -> Cuts:
     """The cuts whose fullest visits leave the most memory free.
 
     Long stages stash fewer inputs, and short ones need less while the stash is high.
@@ -111,12 +111,12 @@ def _leanest_cuts(problem: Problem, plan: Plan) -> Cuts:
 
 
 def _uses_of_spare_memory(
-    problem: Problem, base: Plan, choices: set[Cuts], may_keep: bool
-) -> Iterator[Plan]:
+    problem: Problem, base: StagePlan, choices: set[Cuts], may_keep: bool
+) -> Iterator[StagePlan]:
     """For each number of resident layers, plans with all kept activations that fit, and none."""
     layers = len(problem.layers)
 
-    def most(plan: Plan, name: str) -> int:
+    def most(plan: StagePlan, name: str) -> int:
         """The largest value of that field with which the plan fits, or 0."""
 
         def is_too_many(count: int) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardbench.training.checkpointing import pinned
 from shardbench.training.mobius.budget import WAIT_FOR_HOST_UPDATE
 from shardbench.training.mobius.link import Event, Link
-from shardbench.training.mobius.updates import Optimizer, Overrides
+from shardbench.training.mobius.updates import Overrides, SlabOptimizer
 
 Values = Callable[[nn.Parameter], Tensor]
 """Gives the starting value of a parameter, which may be on the meta device."""
@@ -98,7 +98,7 @@ class Slab:
         dtype: torch.dtype,
         link: Link,
         resident: bool,
-        optimizer: Optimizer,
+        optimizer: SlabOptimizer,
     ) -> None:
         self.group, self.resident, self._link = group, resident, link
         self.name = f"layer {'+'.join(map(str, group.layers))}"

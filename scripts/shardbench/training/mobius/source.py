@@ -10,13 +10,13 @@ from torch import Tensor
 from shardbench.training.checkpointing import pretrained, state
 from shardbench.training.checkpointing.state import Names, Unit
 from shardbench.training.mobius.slabs import Slab
-from shardbench.training.mobius.trainer import Trainer
+from shardbench.training.mobius.trainer import StreamingTrainer
 
 _ALGORITHMS = {"adamw": "AdamW", "sgd": "SGD"}
 
 
 class MobiusSource:
-    def __init__(self, trainer: Trainer, with_frozen: bool = True) -> None:
+    def __init__(self, trainer: StreamingTrainer, with_frozen: bool = True) -> None:
         model = trainer.chain.model
         self._slabs = [slab for slab in trainer.slabs if slab.group.trained or with_frozen]
         self._trainer, self._names, self.device = trainer, Names(model), trainer.link.device

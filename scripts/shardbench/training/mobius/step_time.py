@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from shardbench.training.mobius.budget import HALF_UPDATE
-from shardbench.training.mobius.schedule import Plan, Problem, Visit, limit_prefetch, visits
+from shardbench.training.mobius.schedule import Problem, StagePlan, Visit, limit_prefetch, visits
 
 _LINK_USE = 0.85  # optimizer state comes in bursts, at the host's pace, and cannot fill the link
 
@@ -19,11 +19,11 @@ class Prediction(NamedTuple):
     """The stages whose moments the host stores during the next backward pass."""
 
 
-def step_seconds(problem: Problem, plan: Plan) -> float:
+def step_seconds(problem: Problem, plan: StagePlan) -> float:
     return predict(problem, plan).seconds
 
 
-def predict(problem: Problem, plan: Plan) -> Prediction:
+def predict(problem: Problem, plan: StagePlan) -> Prediction:
     order = visits(problem, plan)
     if any(visit.free_bytes < 0 for visit in order):
         return Prediction(math.inf, 0.0)
@@ -75,7 +75,7 @@ def _head_start(problem: Problem, own: list[Visit]) -> float:
 
 def _with_updates(
     problem: Problem,
-    plan: Plan,
+    plan: StagePlan,
     order: list[Visit],
     starts: dict[int, float],
     ends: dict[int, float],
@@ -147,7 +147,7 @@ def _has_idle_host(problem: Problem) -> bool:
 
 def _late_moments(
     problem: Problem,
-    plan: Plan,
+    plan: StagePlan,
     update_seconds: list[float],
     starts: dict[int, float],
     ends: dict[int, float],

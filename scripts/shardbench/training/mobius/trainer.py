@@ -41,19 +41,19 @@ from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.passes import Passes
 from shardbench.training.mobius.profile import Profile, Profiler
 from shardbench.training.mobius.slabs import Group, Slab, Values
-from shardbench.training.mobius.updates import Optimizer, Overrides
+from shardbench.training.mobius.updates import Overrides, SlabOptimizer
 from shardbench.training.step import Mark, Update
 from shardbench.training.tuning.loss_scale import LossScale
 
 
-class Trainer:
+class StreamingTrainer:
     def __init__(
         self,
         chain: Chain,
         example: Sequence[Any],
         *,
         values: Values,
-        optimizer: Optimizer,
+        optimizer: SlabOptimizer,
         dtype: torch.dtype,
         device: torch.device,
         clip: float,
@@ -68,7 +68,7 @@ class Trainer:
         """`example` is a step's micro-batches. `values` gives a parameter's starting value, until
         `value_taken` is called for it.
 
-        `planning.Options` explains `uniform`, `cross` and `may_keep`.
+        `planning.PlanOptions` explains `uniform`, `cross` and `may_keep`.
         `variant` goes into the key under which profiles are cached.
         """
         self.optimizer, self.peers, self.link = optimizer, Peers(), Link(device)
@@ -105,7 +105,7 @@ class Trainer:
                     profile = profile.covering(other)
             return profile
 
-        options = planning.Options(
+        options = planning.PlanOptions(
             micro_batches=len(example),
             memory_limit=memory_limit,
             waits_for_norm=bool(clip) or self.scale.dynamic,

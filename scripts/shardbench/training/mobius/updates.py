@@ -19,7 +19,7 @@ from shardbench.training.tuning.fallbacks import Fallbacks
 _CHUNK = {"cpu": 1 << 21, "cuda": 1 << 23}
 
 
-class Operands(NamedTuple):
+class SlabOperands(NamedTuple):
     """What an update reads and writes, as vectors of one length.
 
     `weights` is the master itself, unless that is an fp32 copy. Then it may be the same tensor as
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
     gradient: Tensor
     weights: Tensor
     state: list[Tensor]
-    """The master, and then the vectors of `Optimizer.kinds`."""
+    """The master, and then the vectors of `SlabOptimizer.kinds`."""
     start: int = 0
     """Where they begin in their slab."""
 
@@ -47,13 +47,13 @@ class Operands(NamedTuple):
             return list(self.state)
         return [self.weights, *self.state]
 
-    def part(self, start: int, stop: int) -> "Operands":
+    def part(self, start: int, stop: int) -> "SlabOperands":
         state = [tensor[start:stop] for tensor in self.state]
-        return Operands(
+        return SlabOperands(
             self.gradient[start:stop], self.weights[start:stop], state, self.start + start
         )
 
-    def chunks(self, size: int) -> Iterator["Operands"]:
+    def chunks(self, size: int) -> Iterator["SlabOperands"]:
         for start in range(0, self.size, size):
             yield self.part(start, start + size)
 
@@ -75,7 +75,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Optimizer:
+class SlabOptimizer:
     """AdamW or plain SGD on flat masters. `state` has the form that torch's optimizers use."""
 
     name: str
@@ -116,13 +116,13 @@ class Optimizer:
                 state[name] = zeros_like(master, dtype=dtype)
         return state
 
-    def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> Operands:
+    def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> SlabOperands:
         """New operands, from `zeros(size, dtype=...)`."""
         has_master = self.has_master(dtype)
         master = zeros(size, dtype=torch.float32 if has_master else dtype)
         others = [zeros(size, dtype=own) for own in self.kinds(dtype).values()]
         gradient = zeros(size, dtype=dtype)
-        return Operands(gradient, gradient if has_master else master, [master, *others])
+        return SlabOperands(gradient, gradient if has_master else master, [master, *others])
 
     @torch.no_grad()
     def set_master(self, master: Tensor, start: int, values: Tensor) -> None:
@@ -152,7 +152,7 @@ class Optimizer:
             yield unit
             return
         master, *moments = full = self._decoded(unit.master)
-        usual = Optimizer(self.name, self.betas, self.eps, self.weight_decay)
+        usual = SlabOptimizer(self.name, self.betas, self.eps, self.weight_decay)
         usual.state[master] = dict(zip(self.moment_names, moments, strict=True))
         yield unit._replace(master=master, optimizer=usual)
         if take_back:
@@ -167,10 +167,10 @@ class Optimizer:
     def _take_back(self, master: Tensor, full: list[Tensor]) -> None:
         self.set_master(master, 0, full[0])  # the moments are the state's own
 
-    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> Operands:
+    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> SlabOperands:
         """Those of a prepared master. `apply` may take them in parts."""
         moments = [self.state[master][name] for name in self.kinds(master.dtype)]
-        return Operands(gradient, weights, [master, *moments])
+        return SlabOperands(gradient, weights, [master, *moments])
 
     def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
         """Our C++ AdamW for the host. None for SGD and fp16, or if it cannot be built."""
@@ -179,7 +179,7 @@ class Optimizer:
         return host_kernel.load("adamw")
 
     @torch.no_grad()
-    def apply(self, operands: Operands, step: Step) -> None:
+    def apply(self, operands: SlabOperands, step: Step) -> None:
         """Updates the operands in place, on the device that they are on."""
         device_type = operands.gradient.device.type
         kernel = self.kernel(operands.gradient.dtype) if device_type == "cpu" else None
@@ -193,14 +193,14 @@ class Optimizer:
         return not self.is_compact and self.kernel(dtype) is not None
 
     def apply_half(
-        self, half: Literal["weights", "moments"], operands: Operands, step: Step
+        self, half: Literal["weights", "moments"], operands: SlabOperands, step: Step
     ) -> None:
         """`apply` in two passes over the same gradient: first the weights, later the moments."""
         kernel = host_kernel.load("adamw", f"adamw_{half}")
         assert kernel is not None
         self._with_kernel(kernel, operands, step)
 
-    def _with_kernel(self, kernel: Callable[..., None], operands: Operands, step: Step) -> None:
+    def _with_kernel(self, kernel: Callable[..., None], operands: SlabOperands, step: Step) -> None:
         tensors = self._kernel_tensors(operands, step)
         addresses = [tensor.data_ptr() for tensor in tensors]
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
@@ -211,7 +211,7 @@ class Optimizer:
         values = self._constants(step)
         kernel(pointers, operands.size, is_bf16, (ctypes.c_float * len(values))(*values), threads)
 
-    def _kernel_tensors(self, operands: Operands, step: Step) -> list[Tensor]:
+    def _kernel_tensors(self, operands: SlabOperands, step: Step) -> list[Tensor]:
         return operands.inputs
 
     def _weight_decay(self, step: Step) -> float:
@@ -226,7 +226,7 @@ class Optimizer:
         values = [step.factor, decay, beta1, 1 - beta1, beta2, 1 - beta2]
         return [*values, step_size, correction, self.eps]
 
-    def _with_torch(self, operands: Operands, step: Step, chunk: int) -> None:
+    def _with_torch(self, operands: SlabOperands, step: Step, chunk: int) -> None:
         number = torch.full((), float(step.number), device=operands.gradient.device)
         has_residual = operands.state[0].dtype == torch.bfloat16
         shape = 1 + has_residual, min(chunk, operands.size)
