@@ -15,7 +15,7 @@ from torch import nn
 from shardbench.jobs.memory_meter import host_peak
 from shardbench.mobius import Mobius
 from shardbench.models import cross_entropy, factory
-from shardbench.training.tuning.norms import squared_norms
+from shardbench.training.optim.clipping import squared_norms
 from support.experiments import one_run
 
 SHAPE = {"layers": 32, "hidden": 2560, "heads": 32, "vocab": 50304, "tied": False}

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models.factory import DTYPES, compiles
 from shardbench.settings.common import Settings
+from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.step import Update
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.optimizer import MasterOptimizer, local
 
 
 def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:

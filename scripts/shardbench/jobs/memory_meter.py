@@ -13,8 +13,8 @@ from shardbench.jobs.rank import Rank
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
 from shardbench.training import saved_activations
+from shardbench.training.optim.master import local
 from shardbench.training.step import Mark, Phase
-from shardbench.training.tuning.optimizer import local
 
 _USUAL_POOL = (0, 0)  # of torch's allocator
 

@@ -23,9 +23,9 @@ from shardbench.specs import layouts
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.training.checkpointing.state import Source
+from shardbench.training.optim.master import local
 from shardbench.training.step import Mark, Update
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.optimizer import local
 
 
 class ComposedEngine(TorchEngine):

@@ -9,7 +9,7 @@ from torch import nn
 from shardbench.engines.composed.part import Part
 from shardbench.engines.native.torch_source import OptimizerSource
 from shardbench.training.checkpointing.state import Unit
-from shardbench.training.tuning.optimizer import MasterOptimizer
+from shardbench.training.optim.master import MasterOptimizer
 
 
 class ComposedSource(OptimizerSource):

@@ -10,8 +10,8 @@ from shardbench.engines.native.torch_source import TorchSource
 from shardbench.engines.protocol import Batch, HeldTensors
 from shardbench.engines.updater import Updater
 from shardbench.training.checkpointing.state import Source, reshard
+from shardbench.training.optim.master import local
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning.optimizer import local
 
 
 class TorchEngine:

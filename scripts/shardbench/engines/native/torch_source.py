@@ -13,7 +13,7 @@ from shardbench.training.checkpointing import pretrained
 from shardbench.training.checkpointing.cuts import Cut, part_name
 from shardbench.training.checkpointing.plain_source import Shards
 from shardbench.training.checkpointing.state import Names, Span, Unit, persistent_buffers
-from shardbench.training.tuning.optimizer import MasterOptimizer, local
+from shardbench.training.optim.master import MasterOptimizer, local
 
 
 class OptimizerSource:

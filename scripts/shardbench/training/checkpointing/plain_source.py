@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing import extra_state, optimizers, pretrained, restoring, state
 from shardbench.training.checkpointing.state import Names, Unit
-from shardbench.training.tuning.optimizer import MasterOptimizer, local
+from shardbench.training.optim.master import MasterOptimizer, local
 
 
 class Shards:

@@ -9,11 +9,9 @@ So the plan may leave a stage's moments for later. The host first makes only the
 moves a third fewer bytes, and stores the moments during the next backward pass.
 """
 
-import math
 from collections.abc import Callable, Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.checkpointing.peers import Peers
@@ -22,8 +20,12 @@ from shardbench.training.mobius.link import Event, Link
 from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.slabs import Slab
 from shardbench.training.mobius.updates import SlabOptimizer, Step
-from shardbench.training.tuning.loss_scale import LossScale
-from shardbench.training.tuning.norms import squared_norms
+from shardbench.training.optim.clipping import (
+    LossScale,
+    global_norm,
+    gradient_factor,
+    squared_norms,
+)
 
 
 class Gradients:
@@ -89,16 +91,12 @@ class Gradients:
 
         factor = 1.0  # clips the gradients, and undoes the loss scale
         if self._layout.problem.waits_for_norm:
-            if len(self._layout.order) > 1:
-                dist.all_reduce(self._squared_norm)
-            scale = self._scale.value
-            norm = math.sqrt(self._squared_norm.item()) / scale
-            if self._scale.dynamic and not self._scale.adapt(math.isfinite(norm)):
+            norm = global_norm(self._squared_norm).cpu()
+            found = gradient_factor(norm, self._clip, self._scale)
+            if found is None:
                 self._deferred = {}
                 return False
-            if self._clip:
-                factor = min(self._clip / (norm + 1e-6), 1.0)  # as in torch's clip_grad_norm_
-            factor /= scale
+            factor = float(found)
 
         # The host's go first. They take longest, and it works while Python queues the device's.
         for slab in sorted(_by_layer(self._deferred), key=lambda slab: slab.resident):

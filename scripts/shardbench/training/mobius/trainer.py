@@ -42,8 +42,8 @@ from shardbench.training.mobius.passes import Passes
 from shardbench.training.mobius.profile import Profile, Profiler
 from shardbench.training.mobius.slabs import Group, Slab, Values
 from shardbench.training.mobius.updates import Overrides, SlabOptimizer
+from shardbench.training.optim.clipping import LossScale
 from shardbench.training.step import Mark, Update
-from shardbench.training.tuning.loss_scale import LossScale
 
 
 class StreamingTrainer:
@@ -72,7 +72,7 @@ class StreamingTrainer:
         `variant` goes into the key under which profiles are cached.
         """
         self.optimizer, self.peers, self.link = optimizer, Peers(), Link(device)
-        self.scale = LossScale(dynamic=dtype == torch.float16)
+        self.scale = LossScale(dtype)
         self.chain, layers = chain, chain.layers
         # They stay on the device through the planning, which so leaves room for their masks.
         micro_batches = [chain.prepare(batch) for batch in example]

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.system.errors import CheckpointError
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.tuning import adam
+from shardbench.training.optim import adam
+from shardbench.training.optim.master import MasterOptimizer
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient, shard_like
 from shardbench.training.tuning.fsdp.units import Units
-from shardbench.training.tuning.optimizer import MasterOptimizer
 
 
 class ShardedOptimizer(MasterOptimizer):

@@ -1,24 +1,26 @@
-"""A cheaper norm and update for DeepSpeed's ZeRO-3 optimizer."""
+"""A cheaper norm and update for DeepSpeed's ZeRO-3 optimizer.
+
+DeepSpeed keeps the loss scale, which its configuration and its checkpoints describe, and so it
+also turns the norm into the divisor of the gradients.
+"""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.internals import private_deepspeed, private_zero
-from shardbench.training.tuning import adam
+from shardbench.training.optim import adam
+from shardbench.training.optim.clipping import global_norm, squared_norms
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.norms import squared_norms
 
 
 def use_lean_norm(zero: Any) -> None:
     """DeepSpeed copies each gradient to fp64 to take its norm, whether or not it clips."""
 
     def norm(_original: object, gradients: list[Tensor], _parameters: object) -> Tensor:
-        total = squared_norms(gradients).sum()
-        dist.all_reduce(total, group=zero.dp_process_group)
-        return total.sqrt().nan_to_num(nan=-1.0, posinf=-1.0)  # -1 is DeepSpeed's mark for overflow
+        total = global_norm(squared_norms(gradients).sum(), zero.dp_process_group)
+        return total.nan_to_num(nan=-1.0, posinf=-1.0)  # -1 is DeepSpeed's mark for overflow
 
     private_deepspeed.replace(zero, "get_grad_norm_direct", norm)
 

@@ -5,15 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.tuning import adam
+from shardbench.training.optim import adam, clipping
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.loss_scale import LossScale
-from shardbench.training.tuning.norms import squared_norms
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -50,7 +47,7 @@ class MasterOptimizer(torch.optim.Optimizer):
         # The way in which torch unpickles an optimizer: it sets up the hooks, and adds no group.
         self.__setstate__({"defaults": inner.defaults})
         self._fused: adam.FusedAdam | None = None
-        self.loss_scale = LossScale(dynamic=dtype == torch.float16)
+        self.loss_scale = clipping.LossScale(dtype)
         self.skipped = False
         """Whether the last step's gradients overflowed, so that the weights stayed as they were."""
         self.grad_norm: Tensor | None = None
@@ -119,15 +116,24 @@ class MasterOptimizer(torch.optim.Optimizer):
             self._update(factor)
 
     def _update(self, factor: Tensor | None) -> None:
-        if self._fused:
-            self._step_fused(self._fused, factor)
-        else:
+        if not self._fused:
             self._scale_gradients(factor)
             self.inner.step()
             self.write_weights()
+            return
+        work = []
+        for group in self.param_groups:
+            for master in group["params"]:
+                parameter = self._parameter_of.get(master, master)
+                if parameter.grad is not None:
+                    gradient = _shard(parameter.grad).contiguous()
+                    work.append(adam.Operands(group, master, gradient, _shard(parameter)))
+        if work:
+            self._fused.step(work, torch.ones((), device=self.device) if factor is None else factor)
+        self._step_without_weights()
 
     def _gradient_factor(self) -> Tensor | None:
-        """The factor that unscales and clips the gradients, or None if neither is needed.
+        """The factor that unscales and clips the gradients, or None if there is nothing to do.
 
         It also sets `grad_norm` and `skipped`, and adapts the loss scale.
         """
@@ -139,27 +145,12 @@ class MasterOptimizer(torch.optim.Optimizer):
                 by_copies.setdefault(copies, []).append(_shard(parameter.grad))
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for copies, gradients in by_copies.items():  # what several ranks hold counts only once
-            total += squared_norms(gradients).sum().to(self.device) / copies
-        dist.all_reduce(total, group=self._group)
-        scale = self.loss_scale.value  # the gradients' own, which `adapt` may change
-        self.grad_norm = norm = total.sqrt() / scale
-        if self.loss_scale.dynamic:
-            self.skipped = not self.loss_scale.adapt(bool(norm.isfinite()))
-        if not self._clip:
-            return torch.ones_like(norm) / scale
-        return (self._clip / (norm + 1e-6)).clamp(max=1) / scale
-
-    def _step_fused(self, fused: adam.FusedAdam, factor: Tensor | None) -> None:
-        work = []
-        for group in self.param_groups:
-            for master in group["params"]:
-                parameter = self._parameter_of.get(master, master)
-                if parameter.grad is not None:
-                    gradient = _shard(parameter.grad).contiguous()
-                    work.append(adam.Operands(group, master, gradient, _shard(parameter)))
-        if work:
-            fused.step(work, torch.ones((), device=self.device) if factor is None else factor)
-        self._step_without_weights()
+            total += clipping.squared_norms(gradients).sum().to(self.device) / copies
+        norm = clipping.global_norm(total, self._group)
+        self.grad_norm = norm / self.loss_scale.value
+        factor = clipping.gradient_factor(norm, self._clip, self.loss_scale)
+        self.skipped = factor is None
+        return factor
 
     def _step_without_weights(self) -> None:
         """A scheduler that was made for the inner optimizer must see its step called."""

@@ -22,6 +22,25 @@ from shardbench.training.tuning.fallbacks import Fallbacks
 _ROW = 1024
 
 
+class Coefficients(NamedTuple):
+    """The numbers that change from step to step, for all our kernels."""
+
+    decay: float
+    """Multiplies the master."""
+    step_size: float
+    """The learning rate, with the bias correction of the first moment."""
+    second_bias: float
+    """The second moment is divided by it."""
+
+
+def coefficients_of(
+    step: float, lr: float, betas: tuple[float, float], weight_decay: float
+) -> Coefficients:
+    """Of AdamW's update number `step`, which counts from 1."""
+    beta1, beta2 = betas
+    return Coefficients(1 - lr * weight_decay, lr / (1 - beta1**step), 1 - beta2**step)
+
+
 class Operands(NamedTuple):
     """What one update takes. `weights` gets the new master, in the precision of the passes."""
 
@@ -121,15 +140,11 @@ class FusedAdam:
             decoupled = self._optimizer.adam_w_mode  # type: ignore[attr-defined]
         else:
             decoupled = group["decoupled_weight_decay"]
-        if decoupled:  # AdamW shrinks the weights
-            l2_penalty, decay_factor = 0, 1 - lr * decay
-        else:  # Adam adds the decay to the gradient
-            l2_penalty, decay_factor = decay, 1
-        rate1, rate2 = 1 - beta1, 1 - beta2
-        # These two carry the bias corrections of the two moments.
-        step_size = lr / (1 - beta1**step)
-        root_correction = (1 - beta2**step) ** 0.5
-        return [l2_penalty, decay_factor, rate1, rate2, step_size, root_correction, group["eps"]]
+        # AdamW shrinks the weights, and Adam adds the decay to the gradient.
+        shrinking, l2_penalty = (decay, 0) if decoupled else (0, decay)
+        own = coefficients_of(step, lr, (beta1, beta2), shrinking)
+        rates = [1 - beta1, 1 - beta2]
+        return [l2_penalty, own.decay, *rates, own.step_size, own.second_bias**0.5, group["eps"]]
 
 
 def _first_state(
