@@ -23,7 +23,7 @@ from support.habits import (
     weights,
     whole,
 )
-from support.programs.fsdp2 import with_fixed_addresses
+from support.own_loop import with_fixed_addresses
 
 
 @habit

@@ -14,8 +14,7 @@ import torch.distributed as dist
 import transformers
 
 from shardbench import tuned
-from shardbench.training.tuning.fsdp import sharding
-from shardbench.training.tuning.fsdp.staging import Stage
+from shardbench.training.tuning.fsdp import sharding, units
 from support import families, ranks
 
 STEPS, ACCUMULATION, CLIP = 3, 2, 0.5
@@ -169,12 +168,18 @@ def delay_offload(engine):
     engine.optimizer.partition_grads = after_overwriting
 
 
+def with_fixed_addresses():
+    """As for CUDA graphs."""
+    return mock.patch.object(
+        sharding, "FsdpScheduler", lambda *given, **_: units.FsdpScheduler(*given, True)
+    )
+
+
 def start_fsdp2(case):
     model, optimizer, scheduler = build(case)
     with contextlib.ExitStack() as stack:
         if case.has("staged"):  # as if the blocks were replayed, which needs a GPU
-            stage = Stage(is_needed=lambda: True)
-            stack.enter_context(mock.patch.object(sharding, "Stage", return_value=stage))
+            stack.enter_context(with_fixed_addresses())
         model, optimizer = tuned.fully_shard(
             model, optimizer, dtype=case.dtype, clip=CLIP, **case.options
         )

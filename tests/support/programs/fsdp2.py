@@ -4,7 +4,6 @@ import contextlib
 import copy
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,16 +12,9 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from shardbench import tuned
-from shardbench.training.tuning.fsdp import sharding
-from shardbench.training.tuning.fsdp.staging import Stage
-from support.own_loop import device
+from support.own_loop import device, with_fixed_addresses
 from support.programs import models
 from support.programs.player import Player
-
-
-def with_fixed_addresses():
-    """As for CUDA graphs."""
-    return mock.patch.object(sharding, "Stage", return_value=Stage(is_needed=lambda: True))
 
 
 @cache

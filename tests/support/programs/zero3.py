@@ -18,7 +18,9 @@ _ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on", "freeze"}
 
 def with_fixed_addresses():
     """As for CUDA graphs."""
-    return mock.patch.object(initialize, "Units", lambda *given, **_: units.Units(*given, True))
+    return mock.patch.object(
+        initialize, "ZeroScheduler", lambda *given, **_: units.ZeroScheduler(*given, True)
+    )
 
 
 class Zero3Player(Player):

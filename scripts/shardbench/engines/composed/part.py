@@ -23,7 +23,7 @@ from shardbench.training.checkpointing import cuts, pretrained
 from shardbench.training.checkpointing.state import Names, tied_names
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
-from shardbench.training.tuning.fsdp.units import Units
+from shardbench.training.tuning.fsdp.units import FsdpScheduler
 
 Sharing = Literal["cut", "whole", "summed"]
 """Among the ranks of tensor parallelism: each has a part of the parameter; each has all of it, and
@@ -55,7 +55,7 @@ class Part:
 
         self.stage = Stage(network, layers)
         fallbacks.attach(self.stage, run_fallbacks)
-        self.units: Units | None = None
+        self.units: FsdpScheduler | None = None
         self._shard(weights)
         self._whole_names = Names(self.stage, self._whole_name)
         self.names = Names(self.stage, self._saved_name)

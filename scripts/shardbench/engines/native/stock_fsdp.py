@@ -39,7 +39,7 @@ def shard(
 
 
 def in_force(unit: nn.Module) -> dict[str, object]:
-    offload, mixed_precision = private_fsdp.Settings(unit).policies
+    offload, mixed_precision = private_fsdp.ModuleSettings(unit).policies
     place = "cpu" if isinstance(offload, CPUOffloadPolicy) else "none"
     dtype = mixed_precision.param_dtype or next(unit.parameters()).dtype
     return {

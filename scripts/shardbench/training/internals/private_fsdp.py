@@ -19,7 +19,7 @@ def _state(module: nn.Module) -> Any:
     return fully_shard.state(module)  # type: ignore[attr-defined]
 
 
-class Settings:
+class ModuleSettings:
     """What is in force for a module, after `fully_shard` and the setters of `FSDPModule`."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -59,8 +59,10 @@ class CompiledBlocks:
             model_patches.set(block, _ATTRIBUTE, self)
             model_patches.wrap_forward(block, functools.partial(self._forward, index))
 
-    def is_whole(self) -> bool:
-        return self._compiled.state == "whole" and (not self._graphs or self._graphs.is_whole())
+    def is_full_graph(self) -> bool:
+        return self._compiled.state == "whole" and (
+            not self._graphs or self._graphs.is_full_graph()
+        )
 
     def _forward(
         self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -85,6 +87,6 @@ class CompiledBlocks:
 def is_one_graph(block: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether this call of the block will run as one compiled graph."""
     compiled: CompiledBlocks | None = vars(block).get(_ATTRIBUTE)
-    if compiled is None or not compiled.is_whole() or private_compiler.is_switched_off():
+    if compiled is None or not compiled.is_full_graph() or private_compiler.is_switched_off():
         return False
     return not causal_lm.holds_cache((*args, *kwargs.values()))

@@ -44,14 +44,16 @@ class Compiled:
         self._function, self._part, self._fallbacks = function, part, fallbacks
         options = OPTIONS if autotune else OPTIONS | {"triton.autotune_pointwise": False}
         with_graphs = options | {"triton.cudagraphs": cuda_graphs}
-        self._whole = torch.compile(function, fullgraph=True, dynamic=dynamic, options=with_graphs)
+        self._full_graph = torch.compile(
+            function, fullgraph=True, dynamic=dynamic, options=with_graphs
+        )
         self._pieces = torch.compile(function, dynamic=dynamic, options=options)
-        self.state: Literal["whole", "pieces", "eager"] = "whole"
+        self.state: Literal["whole", "pieces", "eager"] = "full graph"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.state == "whole":
             try:
-                return self._whole(*args, **kwargs)
+                return self._full_graph(*args, **kwargs)
             except (private_compiler.CompilerError, private_compiler.RecompileLimitError) as error:
                 self._fall_back(error)
         if self.state == "pieces":

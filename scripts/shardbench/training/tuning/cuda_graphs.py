@@ -69,7 +69,7 @@ class CudaGraphs:
         """The index of the block with which the replayed pass goes on."""
         self._awaits_gradient = False
 
-    def is_whole(self) -> bool:
+    def is_full_graph(self) -> bool:
         return self._compiled.state == "whole"
 
     def serves(self, index: int, args: Sequence[object]) -> bool:
@@ -151,7 +151,7 @@ class CudaGraphs:
             return "the blocks are recomputed"
         if any(map(private_torch.has_forward_hooks, self._submodules)):
             return "hooks inside the blocks may keep activations"
-        if not self.is_whole():
+        if not self.is_full_graph():
             return "a block is not one graph"
         return None
 

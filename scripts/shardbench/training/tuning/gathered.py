@@ -31,7 +31,7 @@ class Gathered:
         """As 64-bit integers, with the padding."""
         self.rows: list[Tensor] = []
         """[ranks, size]"""
-        self.wholes: list[Tensor] = []
+        self.unsharded: list[Tensor] = []
         """In its own shape."""
 
     def place_in(self, memory: Tensor, keep: bool) -> None:
@@ -45,7 +45,7 @@ class Gathered:
             padded = extent.view(self._dtype)[: self._ranks * size]
             self.words.append(extent.view(torch.int64))
             self.rows.append(padded.view(self._ranks, size))
-            self.wholes.append(padded[: shape.numel()].view(shape))
+            self.unsharded.append(padded[: shape.numel()].view(shape))
         self.free()
 
     def allocate(self) -> None:

@@ -3,7 +3,7 @@
 Both engines do this for each parameter, which at small micro-batches takes Python longer than the
 GPU takes to compute. Here it is done for a unit of a few blocks at a time. One unit of the stack
 is in use while the next is on its way. What lies outside the blocks, or is shared between them,
-stays whole from its first use until the backward pass ends.
+stays unsharded from its first use until the backward pass ends.
 
 Nothing depends on the order of the calls. A block may be skipped, repeated, recomputed or called
 by itself, and any passes may come between a forward pass and its backward pass.
@@ -25,8 +25,8 @@ from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.gathered import Gathered
 
 
-class Unit(ABC):
-    """Parameters that some modules need whole whenever they run."""
+class GatherUnit(ABC):
+    """Parameters that some modules need unsharded whenever they run."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.modules = modules
@@ -35,7 +35,7 @@ class Unit(ABC):
         """Whether it is gathered into memory that other units use too."""
 
     @abstractmethod
-    def stays_whole(self, after_backward: bool) -> bool:
+    def stays_unsharded(self, after_backward: bool) -> bool:
         """After a backward pass, or else between a forward pass and its backward pass."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Unit(ABC):
 
     @abstractmethod
     def pause(self) -> None:
-        """Its modules are done for now, and it stays whole."""
+        """Its modules are done for now, and it stays unsharded."""
 
     @abstractmethod
     def release(self) -> None: ...
@@ -64,10 +64,10 @@ class Unit(ABC):
         """Takes its parameters' gradients, and starts to reduce them."""
 
 
-def place(units: Sequence[Unit], device: torch.device, fixed_addresses: bool) -> None:
+def place(units: Sequence[GatherUnit], device: torch.device, fixed_addresses: bool) -> None:
     """Gives the units their memory. CUDA graphs need it at fixed addresses.
 
-    The units that do not stay whole then take turns in one buffer, of the size of the largest.
+    The units that do not stay unsharded then take turns in one buffer, of the size of the largest.
     """
 
     def allocate(nbytes: int) -> torch.Tensor:
@@ -75,7 +75,7 @@ def place(units: Sequence[Unit], device: torch.device, fixed_addresses: bool) ->
 
     largest = 0
     for unit in units:
-        unit.takes_turns = fixed_addresses and not unit.stays_whole(after_backward=False)
+        unit.takes_turns = fixed_addresses and not unit.stays_unsharded(after_backward=False)
         if unit.takes_turns:
             largest = max(largest, sum(gathered.nbytes for gathered in unit.memory))
     shared = allocate(largest)
@@ -89,7 +89,7 @@ def place(units: Sequence[Unit], device: torch.device, fixed_addresses: bool) ->
                 gathered.place_in(allocate(gathered.nbytes), keep=fixed_addresses)
 
 
-_Unit = TypeVar("_Unit", bound=Unit)
+_Unit = TypeVar("_Unit", bound=GatherUnit)
 
 
 class Scheduler(ABC, Generic[_Unit]):
@@ -229,9 +229,9 @@ class Scheduler(ABC, Generic[_Unit]):
             return
         if unit in self._reached:
             self._reduce(unit)
-            stays = unit.stays_whole(after_backward=True)
+            stays = unit.stays_unsharded(after_backward=True)
         else:
-            stays = self._expects_backward and unit.stays_whole(after_backward=False)
+            stays = self._expects_backward and unit.stays_unsharded(after_backward=False)
         if stays:
             unit.pause()
         else:
@@ -297,7 +297,7 @@ class Scheduler(ABC, Generic[_Unit]):
         self._wait_for_reductions()
         self._forget_prefetches()
         for unit in self._units:
-            if unit.stays_whole(after_backward=True):
+            if unit.stays_unsharded(after_backward=True):
                 unit.pause()
             else:
                 self._release(unit)

@@ -24,8 +24,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
     is_per_weight,
 )
 from shardbench.training.tuning.fsdp.ranks import Ranks
-from shardbench.training.tuning.fsdp.staging import Stage
-from shardbench.training.tuning.fsdp.units import Units
+from shardbench.training.tuning.fsdp.units import FsdpScheduler
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -101,7 +100,7 @@ def shard_in_units(
     offload: bool,
     compiled: bool,
     cuda_graphs: bool,
-) -> Units:
+) -> FsdpScheduler:
     """Replaces the parameters by DTensors, in the model and in the optimizer."""
     on_gpu, model_fallbacks = mesh.device_type == "cuda", fallbacks.attach(model)
     options: dict[str, Any] = {
@@ -131,7 +130,7 @@ def shard_in_units(
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
         CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=replays)
-    units = Units(model, blocks, sharder.dtypes, ranks, Stage(is_needed=lambda: replays))
+    units = FsdpScheduler(model, blocks, sharder.dtypes, ranks, fixed_addresses=replays)
 
     # As FSDP2's own hooks would.
     cast_to = dtype if sharder.is_mixed else None

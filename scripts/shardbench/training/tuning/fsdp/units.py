@@ -14,45 +14,41 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.tuning import scheduler
-from shardbench.training.tuning.fsdp.gathering import Bundle
-from shardbench.training.tuning.fsdp.loan import Loan
+from shardbench.training.tuning.fsdp.collectives import FsdpBundle, FsdpReducer, SideStream
 from shardbench.training.tuning.fsdp.ranks import Ranks
-from shardbench.training.tuning.fsdp.reducing import Reducer
-from shardbench.training.tuning.fsdp.staging import Stage
-from shardbench.training.tuning.fsdp.streams import SideStream
-from shardbench.training.tuning.fsdp.weight import Weight, places_of
+from shardbench.training.tuning.fsdp.weight import Loan, Weight, places_of
 
 
-class FsdpUnit(scheduler.Unit):
+class FsdpUnit(scheduler.GatherUnit):
     def __init__(
         self,
         modules: Sequence[nn.Module],
         weights: Sequence[Weight],
-        settings: private_fsdp.Settings,
+        settings: private_fsdp.ModuleSettings,
         ranks: Ranks,
         stream: SideStream,
-        reducer: Reducer,
+        reducer: FsdpReducer,
     ) -> None:
         super().__init__(modules)
         self._settings, self._rank, self._reducer = settings, ranks.index, reducer
         by_dtype = defaultdict(list)
         for weight in weights:
             by_dtype[weight.dtype].append(weight)
-        self._bundles = [Bundle(same, ranks, stream) for same in by_dtype.values()]
+        self._bundles = [FsdpBundle(same, ranks, stream) for same in by_dtype.values()]
         self._weights = [weight for bundle in self._bundles for weight in bundle.weights]
         self.memory = [bundle.memory for bundle in self._bundles]
-        self.is_whole = self._is_shown = False
+        self.is_unsharded = self._is_shown = False
         self._loan: Loan | None = None
         self._writes: int | None = None
-        """The count of writes to the shards when they were gathered, if it may stay whole."""
+        """The count of writes to the shards when they were gathered, if it may stay unsharded."""
 
-    def make_whole_parameters(self) -> None:
+    def make_unsharded_parameters(self) -> None:
         """Once its memory has a place."""
         for bundle in self._bundles:
-            for weight, memory in zip(bundle.weights, bundle.memory.wholes, strict=True):
+            for weight, memory in zip(bundle.weights, bundle.memory.unsharded, strict=True):
                 weight.place_in(memory)
 
-    def stays_whole(self, after_backward: bool) -> bool:
+    def stays_unsharded(self, after_backward: bool) -> bool:
         if self.takes_turns:
             return False
         if after_backward:
@@ -60,7 +56,7 @@ class FsdpUnit(scheduler.Unit):
         return not self._settings.reshards_after_forward
 
     def prefetch(self) -> None:
-        if not self.is_whole:
+        if not self.is_unsharded:
             for bundle in self._bundles:
                 bundle.start()
 
@@ -72,11 +68,11 @@ class FsdpUnit(scheduler.Unit):
         if self._is_shown:
             return
         self.end_loan()
-        if not self.is_whole:
+        if not self.is_unsharded:
             for bundle in self._bundles:
                 bundle.finish()
-            self.is_whole = True
-            may_stay = self.stays_whole(True) or self.stays_whole(False)
+            self.is_unsharded = True
+            may_stay = self.stays_unsharded(True) or self.stays_unsharded(False)
             self._writes = self._count_writes() if may_stay else None
         for weight in self._weights:
             weight.show()
@@ -87,7 +83,7 @@ class FsdpUnit(scheduler.Unit):
         return sum(writes_to(w.shard()) + writes_to(w.sharded) for w in self._weights)
 
     def is_up_to_date(self) -> bool:
-        """Only a unit that the user has asked to stay whole is trusted to be."""
+        """Only a unit that the user has asked to stay unsharded is trusted to be."""
         self.end_loan()
         return self._writes is not None and self._writes == self._count_writes()
 
@@ -101,16 +97,16 @@ class FsdpUnit(scheduler.Unit):
             self._is_shown = False
 
     def lend(self, compares_values: bool, as_parameters: bool = False) -> None:
-        """Leaves the whole weights with the program, until the next pass or the next release."""
+        """Leaves the unsharded weights with the program, until the next pass or release."""
         self.end_loan()
         self.pause()
-        lent = [weight.whole for weight in self._weights]
+        lent = [weight.unsharded for weight in self._weights]
         words = [words for memory in self.memory for words in memory.words]
         if self.takes_turns:
             words = [extent.clone() for extent in words]
-            for index, whole in enumerate(lent):
-                copy = words[index].view(whole.dtype)[: whole.numel()].view(whole.shape)
-                lent[index] = nn.Parameter(copy, whole.requires_grad)
+            for index, unsharded in enumerate(lent):
+                copy = words[index].view(unsharded.dtype)[: unsharded.numel()].view(unsharded.shape)
+                lent[index] = nn.Parameter(copy, unsharded.requires_grad)
             self.release()
         self._loan = Loan(self._weights, lent, words if compares_values else [], self._rank)
         if as_parameters:
@@ -124,14 +120,14 @@ class FsdpUnit(scheduler.Unit):
     def release(self) -> None:
         self.end_loan()
         self.pause()
-        if self.is_whole:
-            self.is_whole = False
+        if self.is_unsharded:
+            self.is_unsharded = False
             for memory in self.memory:
                 memory.free()
 
     def has_gradients(self) -> bool:
         reduces = self._settings.reduces
-        return any(w.whole.grad is not None or (w.is_held and reduces) for w in self._weights)
+        return any(w.unsharded.grad is not None or (w.is_held and reduces) for w in self._weights)
 
     def reduce(self) -> None:
         for bundle in self._bundles:
@@ -144,10 +140,10 @@ class FsdpUnit(scheduler.Unit):
 
     def drop_gradients(self) -> None:
         for weight in self._weights:
-            weight.whole.grad = None
+            weight.unsharded.grad = None
 
 
-class Units(scheduler.Scheduler[FsdpUnit]):
+class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
     """As under FSDP2, all that is in no block is one unit, the root."""
 
     def __init__(
@@ -156,10 +152,10 @@ class Units(scheduler.Scheduler[FsdpUnit]):
         blocks: Sequence[nn.Module],
         dtypes: Mapping[nn.Parameter, torch.dtype],
         ranks: Ranks,
-        stage: Stage,
+        fixed_addresses: bool,
     ) -> None:
         """Of a model that FSDP2 has sharded. `dtypes` has each parameter's dtype in the passes."""
-        self._reducer = Reducer(ranks)
+        self._reducer = FsdpReducer(ranks)
         self.before_gradients: Callable[[], None] = lambda: None
         """Called before any pass that may lead to gradients."""
         new_unit = partial(
@@ -172,14 +168,14 @@ class Units(scheduler.Scheduler[FsdpUnit]):
                 # A block that shares a weight has no settings of its own.
                 owner = next((block for block in group if isinstance(block, FSDPModule)), model)
                 members = [weights.pop(parameter) for parameter in parameters]
-                stack.append(new_unit(group, members, private_fsdp.Settings(owner)))
+                stack.append(new_unit(group, members, private_fsdp.ModuleSettings(owner)))
         users = structure.users(model, blocks, weights)
-        self._root = new_unit(users, list(weights.values()), private_fsdp.Settings(model))
-        stage.place(stack, ranks.device)
+        self._root = new_unit(users, list(weights.values()), private_fsdp.ModuleSettings(model))
+        scheduler.place(stack, ranks.device, fixed_addresses)
         scheduler.place([self._root], ranks.device, fixed_addresses=False)
         super().__init__(model, stack, [self._root], prefetches=True)
         for unit in self._units:
-            unit.make_whole_parameters()
+            unit.make_unsharded_parameters()
             for module in unit.modules:
                 module.register_state_dict_pre_hook(partial(self._before_state, unit))
                 module.register_load_state_dict_pre_hook(partial(self._before_state, unit))
@@ -231,7 +227,9 @@ class Units(scheduler.Scheduler[FsdpUnit]):
         for unit in self._units:
             if not trains:  # the program may now write to the shards in any way
                 unit.distrust()
-            if unit.is_whole and (unit is self._root or unit.stays_whole(after_backward=False)):
+            if unit.is_unsharded and (
+                unit is self._root or unit.stays_unsharded(after_backward=False)
+            ):
                 unit.lend(compares_values=not trains)
             else:
                 unit.pause()
@@ -239,7 +237,7 @@ class Units(scheduler.Scheduler[FsdpUnit]):
     def _begin_backward(self) -> None:
         self.before_gradients()
         super()._begin_backward()
-        if self._root.is_whole:  # on every rank, whichever of its modules each has used
+        if self._root.is_unsharded:  # on every rank, whichever of its modules each has used
             self._root.gather()
             self._reached.add(self._root)
 
@@ -253,7 +251,7 @@ class Units(scheduler.Scheduler[FsdpUnit]):
         self._reducer.wait()
 
     def end_loans(self) -> None:
-        """Afterwards the shards have all that the program has written to whole weights."""
+        """Afterwards the shards have all that the program has written to unsharded weights."""
         for unit in self._units:
             unit.end_loan()
 

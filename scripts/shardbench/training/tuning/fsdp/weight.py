@@ -1,12 +1,13 @@
 """One parameter of a sharded model, in its two forms."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardbench.training.internals import private_fsdp
+from shardbench.training.internals import private_fsdp, private_torch
 
 GIVEN_DTYPE = "given_dtype"
 """The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
@@ -25,10 +26,10 @@ def places_of(model: nn.Module) -> dict[nn.Parameter, list[Place]]:
 
 
 class Weight:
-    """`sharded` is the model's parameter, and holds the truth. `whole` stands in for it while its
-    module runs, and is filled from it anew for every pass."""
+    """`sharded` is the model's parameter, and holds the truth. `unsharded` stands in for it while
+    its module runs, and is filled from it anew for every pass."""
 
-    whole: nn.Parameter
+    unsharded: nn.Parameter
 
     def __init__(self, places: list[Place], dtype: torch.dtype, ranks: int) -> None:
         """`dtype` is that of the passes."""
@@ -46,14 +47,14 @@ class Weight:
 
     def place_in(self, memory: Tensor) -> None:
         # Through `data` it has its own count of writes, so that autograd sees no gather as one.
-        self.whole = nn.Parameter(memory.data, self.sharded.requires_grad)
+        self.unsharded = nn.Parameter(memory.data, self.sharded.requires_grad)
         self._memory = memory
 
     def shard(self) -> Tensor:
         """This rank's values. `load_state_dict(assign=True)` may have replaced the parameter."""
         table, name = self._tables[0]
         found = table.get(name)
-        if found is not self.sharded and found is not self.whole and found is not None:
+        if found is not self.sharded and found is not self.unsharded and found is not None:
             if not isinstance(found, DTensor) or found.shape != self.shape:
                 owner = type(self.places[0][0]).__name__
                 raise RuntimeError(
@@ -64,11 +65,13 @@ class Weight:
         return private_fsdp.shard_of(self.sharded)
 
     def show(self) -> None:
-        if self.whole.requires_grad != self.sharded.requires_grad:
+        if self.unsharded.requires_grad != self.sharded.requires_grad:
             self._follow_freezing()
-        if self.whole.data_ptr() != self._memory.data_ptr():  # a pass has assigned to its `data`
-            self.whole.data = self._memory
-        self.put(self.whole)
+        if (
+            self.unsharded.data_ptr() != self._memory.data_ptr()
+        ):  # a pass has assigned to its `data`
+            self.unsharded.data = self._memory
+        self.put(self.unsharded)
 
     def put(self, parameter: Tensor) -> None:
         for table, name in self._tables:
@@ -76,7 +79,7 @@ class Weight:
                 table[name] = parameter
 
     def _follow_freezing(self) -> None:
-        self.whole.requires_grad_(self.sharded.requires_grad)
+        self.unsharded.requires_grad_(self.sharded.requires_grad)
         if self.sharded.requires_grad and self.sharded.itemsize < torch.float32.itemsize:
             # It was frozen from the start, and now becomes a master. Optimizers know the object.
             with torch.inference_mode(False):
@@ -87,11 +90,11 @@ class Weight:
     @property
     def is_trained(self) -> bool:
         """The same on every rank, unlike whether it has a gradient."""
-        return (self.whole.requires_grad or self.is_held) and self.shard_size > 0
+        return (self.unsharded.requires_grad or self.is_held) and self.shard_size > 0
 
     def take_gradient(self) -> Tensor | None:
-        """This rank's whole gradient, of all backward passes since it was last taken."""
-        gradient, self.whole.grad = self.whole.grad, None
+        """This rank's unsharded gradient, of all backward passes since it was last taken."""
+        gradient, self.unsharded.grad = self.unsharded.grad, None
         held, self._held, self.is_held = self._held, None, False
         if gradient is None:
             return held
@@ -104,3 +107,71 @@ class Weight:
         if gradient is not None and is_first:
             gradient = gradient.clone()  # the next replay of a CUDA graph would overwrite it
         self._held, self.is_held = gradient, True
+
+
+class Loan:
+    """Unsharded weights in the hands of the user's program, outside any pass.
+
+    FSDP2 leaves the weights outside the blocks gathered after a forward pass, and programs rely on
+    that, for a head that they apply themselves. It loses what they write to them. We keep that.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        lent: Sequence[nn.Parameter],
+        words: Sequence[Tensor],
+        rank: int,
+    ) -> None:
+        """Makes the modules' attributes give `lent`. `parameters()` still gives the shards.
+
+        A write through `data` leaves no trace but in the values. To find those too, pass each
+        tensor's memory in `words`. That costs a wait for the device when the loan ends.
+        """
+        self._weights, self._lent, self._words, self._rank = weights, lent, words, rank
+        self._memory = [tensor.data for tensor in lent]
+        self._writes = [private_torch.writes_to(tensor) for tensor in lent]
+        self._were_trained = [tensor.requires_grad for tensor in lent]
+        self._checksums = self._checksum() if words else None
+        for weight, tensor in zip(weights, lent, strict=True):
+            for module, name in weight.places:
+                vars(module)[name] = tensor
+
+    def replace_parameters(self) -> None:
+        """Makes `parameters()` give the lent tensors too."""
+        for weight, tensor in zip(self._weights, self._lent, strict=True):
+            weight.put(tensor)
+
+    def _checksum(self) -> Tensor:
+        return torch.stack([words.sum() for words in self._words])
+
+    @torch.no_grad()
+    def end(self) -> None:
+        differs = [False] * len(self._lent)
+        if self._checksums is not None:
+            differs = (self._checksum() != self._checksums).tolist()
+        for index, (weight, tensor) in enumerate(zip(self._weights, self._lent, strict=True)):
+            for module, name in weight.places:
+                vars(module).pop(name, None)
+                table = private_fsdp.parameter_table(module)
+                if table.get(name) is tensor:
+                    table[name] = weight.sharded
+            if tensor.requires_grad != self._were_trained[index]:
+                weight.sharded.requires_grad_(tensor.requires_grad)
+                tensor.requires_grad_(self._were_trained[index])
+            memory = self._memory[index]
+            is_moved = tensor.data_ptr() != memory.data_ptr()
+            if is_moved:
+                memory.copy_(tensor)
+                tensor.data = memory
+            if is_moved or differs[index] or private_torch.writes_to(tensor) != self._writes[index]:
+                self._write_back(weight, memory)
+
+    def _write_back(self, weight: Weight, unsharded: Tensor) -> None:
+        """An element that is as it was lent keeps the digits that only its master has."""
+        shard = private_fsdp.shard_of(weight.sharded)
+        start = self._rank * weight.shard_size if weight.shape else 0
+        own = (
+            unsharded.reshape(-1)[start : start + shard.numel()].view(shard.shape).to(shard.device)
+        )
+        shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))

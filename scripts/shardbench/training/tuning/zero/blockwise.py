@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_torch, private_zero
 from shardbench.training.tuning import patches
-from shardbench.training.tuning.zero.limits import Limits
+from shardbench.training.tuning.zero.configuration import Limits
 
 
 class _Place(NamedTuple):

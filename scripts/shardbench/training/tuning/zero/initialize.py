@@ -14,8 +14,8 @@ from shardbench.training.contract import structure
 from shardbench.training.internals import private_deepspeed
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.blocks import CompiledBlocks
-from shardbench.training.tuning.zero import blockwise, coverage, update
-from shardbench.training.tuning.zero.units import Units
+from shardbench.training.tuning.zero import blockwise, configuration, update
+from shardbench.training.tuning.zero.units import ZeroScheduler
 
 
 def initialize(
@@ -117,13 +117,13 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         model_patches.on_removal(engine.destroy)
     private_deepspeed.replace(engine, "destroy", partial(_destroy, model_patches))
     deepspeed.utils.nvtx.enable_nvtx = False  # a profiler's range around every small function
-    if feature := coverage.unknown_feature(engine):
+    if feature := configuration.unknown_feature(engine):
         for part in ("blocks", "loss", "update"):
             model_fallbacks.add(part, f"the tuning does not know DeepSpeed's {feature}")
         return
     causal_lm.use_lean_loss(model, compiled, model_fallbacks)
     blocks = structure.find_blocks(model)
-    if cause := coverage.why_blocks_stay_stock(engine):
+    if cause := configuration.why_blocks_stay_stock(engine):
         model_fallbacks.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
         return
     if not blocks:
@@ -133,7 +133,7 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         if compiled:
             CompiledBlocks(model, blocks, model_fallbacks)
         return
-    cause = coverage.why_no_units(engine)
+    cause = configuration.why_no_units(engine)
     if compiled:
         CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=cuda_graphs and not cause)
     update.use_lean_norm(zero)
@@ -143,6 +143,6 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         )
         blockwise.install(engine, blocks)
         return
-    Units(engine, blocks, fixed_addresses=cuda_graphs)
+    ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
     if compiled and not zero.offload_optimizer:
         update.fuse(zero, model_fallbacks)

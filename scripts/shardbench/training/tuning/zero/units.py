@@ -16,30 +16,33 @@ from shardbench.training.contract import structure
 from shardbench.training.internals import private_deepspeed, private_zero
 from shardbench.training.tuning import patches, scheduler
 from shardbench.training.tuning.compiling import never_compiled
-from shardbench.training.tuning.zero.gathering import Bundle
-from shardbench.training.tuning.zero.limits import Limits
-from shardbench.training.tuning.zero.reducing import Reducer
+from shardbench.training.tuning.zero.collectives import ZeroBundle, ZeroReducer
+from shardbench.training.tuning.zero.configuration import Limits
 
 
-class ZeroUnit(scheduler.Unit):
+class ZeroUnit(scheduler.GatherUnit):
     def __init__(
-        self, modules: Sequence[nn.Module], parameters: Sequence[Any], engine: Any, reducer: Reducer
+        self,
+        modules: Sequence[nn.Module],
+        parameters: Sequence[Any],
+        engine: Any,
+        reducer: ZeroReducer,
     ) -> None:
         super().__init__(modules)
         zero, self._reducer = engine.optimizer, reducer
         self.size = sum(map(structure.full_size, parameters))
         optimized = private_zero.gradient_partitions(zero)
         self._trained = [parameter for parameter in parameters if parameter.ds_id in optimized]
-        self.is_kept = True
-        """Whether it stays whole from the forward pass until the backward pass."""
+        self.stays_for_backward = True
+        """Whether it stays unsharded from the forward pass until the backward pass."""
         by_kind = defaultdict(list)
         for parameter in parameters:
             by_kind[parameter.ds_persist, parameter.dtype].append(parameter)
-        self._bundles: list[Bundle] = []
-        self.persistent: list[Bundle] = []
+        self._bundles: list[ZeroBundle] = []
+        self.persistent: list[ZeroBundle] = []
         """The small parameters, which DeepSpeed too gathers only once in a step."""
         for (persists, _), members in by_kind.items():
-            bundle = Bundle(members, zero.dp_process_group, engine.device)
+            bundle = ZeroBundle(members, zero.dp_process_group, engine.device)
             if persists:
                 self.persistent.append(bundle)
             else:
@@ -50,8 +53,8 @@ class ZeroUnit(scheduler.Unit):
             elif bundle.memory:
                 self.memory.append(bundle.memory)
 
-    def stays_whole(self, after_backward: bool) -> bool:
-        return self.is_kept and not after_backward
+    def stays_unsharded(self, after_backward: bool) -> bool:
+        return self.stays_for_backward and not after_backward
 
     def prefetch(self) -> None:
         for bundle in self._bundles:
@@ -66,7 +69,7 @@ class ZeroUnit(scheduler.Unit):
             bundle.gather()
 
     def pause(self) -> None:
-        """Under ZeRO-3 a whole parameter is the same object as a sharded one."""
+        """Under ZeRO-3 an unsharded parameter is the same object as a sharded one."""
 
     def release(self) -> None:
         for bundle in self._bundles:
@@ -100,11 +103,11 @@ def _separate_outputs(_model: nn.Module, _args: object, output: object) -> objec
     return apply_to_tensors_only(_OwnNode.apply, output) if torch.is_grad_enabled() else None
 
 
-class Units(scheduler.Scheduler[ZeroUnit]):
+class ZeroScheduler(scheduler.Scheduler[ZeroUnit]):
     def __init__(self, engine: Any, blocks: Sequence[nn.Module], fixed_addresses: bool) -> None:
         model, limits = engine.module, Limits.of(engine)
         self._zero = zero = engine.optimizer
-        self._reducer = Reducer(zero, limits.overlaps)
+        self._reducer = ZeroReducer(zero, limits.overlaps)
         stack, others = _find_units(engine, blocks, limits, self._reducer)
         scheduler.place(stack, engine.device, fixed_addresses)
         scheduler.place(others, engine.device, fixed_addresses=False)
@@ -183,7 +186,7 @@ class Units(scheduler.Scheduler[ZeroUnit]):
 
 
 def _find_units(
-    engine: Any, blocks: Sequence[nn.Module], limits: Limits, reducer: Reducer
+    engine: Any, blocks: Sequence[nn.Module], limits: Limits, reducer: ZeroReducer
 ) -> tuple[list[ZeroUnit], list[ZeroUnit]]:
     """The units of blocks in their order, and the others."""
     holders = structure.holders(engine.module, blocks)
@@ -201,6 +204,6 @@ def _find_units(
     # A unit is kept if few enough parameters run after it. The largest other stands for the head.
     parameters_after = max((unit.size for unit in others), default=0)
     for unit in reversed(stack):
-        unit.is_kept = parameters_after < limits.kept_parameters
+        unit.stays_for_backward = parameters_after < limits.kept_parameters
         parameters_after += unit.size
     return stack, others

@@ -1,10 +1,12 @@
-"""Reduces a unit's gradients with one collective, and adds them to the parameters' `grad`.
+"""Gathers a unit's weights with one collective, and reduces their gradients with another.
 
 As under FSDP2, the ranks' gradients are averaged in the precision of the passes, and those of
 several micro-batches are summed in the precision of the shards.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +15,100 @@ from torch import Tensor
 
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient
-from shardbench.training.tuning.fsdp.streams import SideStream
 from shardbench.training.tuning.fsdp.weight import Weight
+from shardbench.training.tuning.gathered import Gathered
+
+
+class SideStream:
+    """On a CPU, the work is done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._in_use: list[object] = []
+
+    @contextmanager
+    def running(self, *tensors: object) -> Iterator[None]:
+        """The work inside follows all that was asked of the current stream so far.
+
+        `tensors` are those of the current stream that it uses. They are held until `join`, or the
+        allocator would hand out their memory again while the work still needs it.
+        """
+        if self._stream is None:
+            yield
+            return
+        self._in_use += tensors
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def join(self) -> None:
+        """The current stream waits for the work."""
+        if self._stream is not None and self._in_use:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            self._in_use = []
+
+    def synchronize(self) -> None:
+        """The host waits for the work."""
+        if self._stream is not None:
+            self._stream.synchronize()
+            self._in_use = []
+
+
+class FsdpBundle:
+    def __init__(self, weights: Sequence[Weight], ranks: Ranks, stream: SideStream) -> None:
+        self.weights, self._ranks, self._stream = weights, ranks, stream
+        self._dtype = weights[0].dtype
+        shapes, sizes = [w.shape for w in weights], [w.shard_size for w in weights]
+        self.memory = Gathered(shapes, sizes, self._dtype, ranks.shards)
+        self._is_local = ranks.shards == 1 and not ranks.offloads
+        self._by_rank: Tensor | None = None
+        """The output of the all-gather that is under way."""
+
+    @torch.no_grad()
+    def start(self) -> None:
+        if self._is_local or self._by_rank is not None:
+            return
+        ranks, sizes = self._ranks, self.memory.sizes
+        shards = [weight.shard().reshape(-1) for weight in self.weights]
+        by_rank = torch.empty(ranks.shards, sum(sizes), dtype=self._dtype, device=ranks.device)
+        own = by_rank[ranks.index]
+        lengths = []  # of each shard, and of the padding behind it
+        for shard, size in zip(shards, sizes, strict=True):
+            lengths += [len(shard), size - len(shard)]
+        with self._stream.running(by_rank):
+            _cast(own.split(lengths)[::2], shards)
+            if ranks.shards > 1:
+                dist.all_gather_into_tensor(by_rank.view(-1), own, group=ranks.shard_group)
+        self._by_rank = by_rank
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self.memory.allocate()
+        if self._is_local:
+            _cast(self.memory.unsharded, [weight.shard() for weight in self.weights])
+            return
+        self.start()
+        assert self._by_rank is not None
+        self._stream.join()
+        self.memory.copy_from(self._by_rank)
+        self._by_rank = None
+
+    def forget(self) -> None:
+        if self._by_rank is not None:
+            self._stream.join()
+            self._by_rank = None
+
+
+def _cast(targets: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
+    """One kernel copies a list of tensors only if they have the same dtype."""
+    by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, shard in zip(targets, shards, strict=True):
+        same_targets, same_shards = by_dtype[shard.dtype]
+        same_targets.append(target)
+        same_shards.append(shard)
+    for same_targets, same_shards in by_dtype.values():
+        private_torch.foreach_copy_(same_targets, same_shards, non_blocking=True)
+
 
 _ROW_ALIGNMENT = 8  # in elements
 
@@ -22,7 +116,7 @@ _ROW_ALIGNMENT = 8  # in elements
 @dataclass
 class _Reduction:
     weights: tuple[Weight, ...]
-    settings: private_fsdp.Settings
+    settings: private_fsdp.ModuleSettings
     own: Tensor
     """This rank's shard of each gradient, and then for each whether any rank had one.
 
@@ -30,7 +124,7 @@ class _Reduction:
     used_here: set[Weight]
 
 
-class Reducer:
+class FsdpReducer:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._network, self._to_host = SideStream(ranks.device), SideStream(ranks.device)
@@ -39,7 +133,7 @@ class Reducer:
         """Sums over this replica only, under `set_requires_all_reduce(False)`."""
 
     @torch.no_grad()
-    def reduce(self, weights: Sequence[Weight], settings: private_fsdp.Settings) -> None:
+    def reduce(self, weights: Sequence[Weight], settings: private_fsdp.ModuleSettings) -> None:
         """The weights have one dtype. Every rank must pass the same ones."""
         self._add_pending()
         gradients = {}

@@ -1,9 +1,11 @@
-"""Which of DeepSpeed's features rule out a part of the tuning."""
+"""What DeepSpeed's configuration means for the tuning: what it rules out, and its limits."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
+from shardbench.training import unit_sizes
 from shardbench.training.internals import private_deepspeed
 
 # The keys of DeepSpeed's configuration that the tuning has been read against. Some of them rule
@@ -92,3 +94,30 @@ def _first(causes: dict[str, Any]) -> str | None:
         if applies:
             return name
     return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    unit_parameters: int
+    """The most parameters in a unit, unless one block has more."""
+    kept_parameters: float
+    """So many of the model's last ones stay unsharded between the forward and the backward pass."""
+    prefetches: bool
+    overlaps: bool
+
+    @classmethod
+    def of(cls, engine: Any) -> Self:
+        config = private_deepspeed.parsed_config(engine).zero_config
+        prefetches = config.prefetch_bucket_size > 0
+        # DeepSpeed keeps what it will reuse soon: the way to the loss and back counts each
+        # parameter twice. Its prefetcher also keeps all that it holds when the forward pass ends.
+        kept_by_prefetcher = config.max_live_parameters if prefetches else 0
+        kept = max(config.max_reuse_distance / 2, kept_by_prefetcher)
+        return cls(
+            unit_parameters=unit_sizes.most_parameters(
+                config.reduce_bucket_size, config.max_live_parameters
+            ),
+            kept_parameters=kept,
+            prefetches=prefetches and config.overlap_comm,
+            overlaps=config.overlap_comm,
+        )
