@@ -1,7 +1,6 @@
-"""What was released keeps working. The folder 0.1.0 holds what that release wrote."""
+"""What was released keeps working. Each folder here holds what one release wrote."""
 
 import json
-import lzma
 import re
 import shutil
 from pathlib import Path
@@ -16,60 +15,77 @@ from shardbench.records.schemas import SCHEMAS
 from support import interface
 from support.experiments import ROOT
 from support.ranks import Result, measure_run
+from support.releases import RELEASES, plan_of_the_grid, read_packed
 from support.workflow import SHARDBENCH, call
 
-RELEASE = Path(__file__).with_name("0.1.0")
-STORED_REPORTS = [*sorted(ROOT.glob("results/reference/*")), RELEASE / "results/reports/stored"]
-STORED_RUNS = [RunFolder(path) for path in sorted(RELEASE.glob("results/runs/*"))]
-# The release's estimates were further from the measurements than today's, which tests/advice/
-# holds to the stored runs. So these may move, by a factor within these bounds.
-ESTIMATES = {
-    "predicted_device_bytes": (0.6, 2),
-    "predicted_host_bytes": (0.95, 1.2),
-    "predicted_link_bytes_per_step": (0.85, 2.4),
-    "predicted_step_seconds": (0.6, 2),
-    "predicted_device_hours": (0.7, 1.3),
+STORED_REPORTS = [
+    *sorted(ROOT.glob("results/reference/*")),
+    *(release / "results/reports/stored" for release in RELEASES),
+]
+# The studies of the grids whose meaning has been corrected. All their runs have new ids, and no
+# other run has. CHANGELOG.md describes each correction.
+NEW_IDS = {
+    "tool-calls-and-weights",
+    "optimizer-of-a-ds-config",
+    "split-dropout",
 }
-PYTHON_SECONDS = 0.2  # the release left Python's time out of compiled steps, however short
+CORRECTED_SETTINGS = {"optimizer-of-a-ds-config": {"weight_decay": 0.1, "betas": "[0.9, 0.95]"}}
+# These improve from release to release. tests/advice/ pins today's.
+ESTIMATES = {
+    "cannot_fit",
+    "predicted_excess",
+    "predicted_micro_batch",
+    "predicted_device_bytes",
+    "predicted_host_bytes",
+    "predicted_link_bytes_per_step",
+    "predicted_step_seconds",
+    "predicted_device_hours",
+}
 
 
-@pytest.fixture
-def released(here):
-    shutil.copytree(RELEASE, here, dirs_exist_ok=True)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, here):
+    """The working directory is a copy of the release's folder."""
+    shutil.copytree(request.param, here, dirs_exist_ok=True)
+    return request.param
 
 
-def test_plan_gives_the_same_ids_settings_and_reasons_and_similar_estimates(released):
-    before = json.loads(lzma.decompress(Path("plan.json.xz").read_bytes()))
-    now = json.loads(call(SHARDBENCH, "plan", "grid.yaml", "--json", "--probes", "probes"))
-    assert [entry["run_id"] for entry in now] == [entry["run_id"] for entry in before]
-    for old, new in zip(before, now, strict=True):
-        # For compiled runs, the release counted activations that a compiler does not keep, and
-        # copies that the fused update does not make.
-        is_corrected = old["tuned"] and old["device"] != "cpu"
-        for key, value in old.items():
-            if key in ESTIMATES and value:
-                low, high = ESTIMATES[key]
-                left_out = PYTHON_SECONDS if key == "predicted_step_seconds" else 0
-                assert low * value < new[key] < high * value + left_out, (key, old)
-            elif is_corrected and key == "cannot_fit" and value:
-                assert re.sub(r"least \S+", "", new[key]) == re.sub(r"least \S+", "", value)
-            else:
-                expected = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
-                assert new[key] == expected, (key, old)
+def stored_runs(release):
+    return {path.name: RunFolder(path) for path in release.glob("results/runs/*")}
 
 
-def test_functions_options_profile_keys_and_columns_are_still_there():
-    before = json.loads((RELEASE / "interface.json").read_text())
+def has_gained_support(old, new):
+    """The releases could split only some of the models that are not built in."""
+    is_split = old["engine"] in ("tensor", "pipeline")
+    is_split |= (old.get("tensor_parallel") or 1) * (old.get("pipeline_parallel") or 1) > 1
+    was_refused = old["unsupported"] and old["model.arch"] in ("hf", "py") and is_split
+    return was_refused and not new["unsupported"]
+
+
+def test_plan_gives_the_same_ids_settings_counts_and_reasons(release, described):
+    for old, new in zip(read_packed("plan.json.xz"), plan_of_the_grid(), strict=True):
+        assert new.keys() >= old.keys()
+        assert (new["run_id"] != old["run_id"]) == (old["study"] in NEW_IDS), old
+        expected = old | CORRECTED_SETTINGS.get(old["study"], {})
+        compared = old.keys() - ESTIMATES - {"run_id"}
+        if has_gained_support(old, new):  # an unsupported run has no predictions
+            compared = {key for key in compared if not key.startswith(("predicted_", "unsupp"))}
+        assert {key: new[key] for key in compared} == {key: expected[key] for key in compared}, old
+
+
+def test_functions_options_profile_keys_and_columns_are_still_there(release):
+    before = json.loads(Path("interface.json").read_text())
     now = interface.describe(before["libraries"])
-    # CHANGELOG.md has the upgrade step: the release deleted all but three checkpoints unasked.
-    before["functions"]["direct.attach"][1] = ["keep", "KEYWORD_ONLY", "None"]
     for kind in ("options", "profile keys", "columns"):
         assert {name: now[kind].get(name) for name in before[kind]} == before[kind]
     for name, parameters in before["functions"].items():
+        # CHANGELOG.md has the upgrade step: the releases deleted all but three checkpoints unasked.
+        if ["keep", "KEYWORD_ONLY", "3"] in parameters:
+            parameters[parameters.index(["keep", "KEYWORD_ONLY", "3"])][2] = "None"
         kept = [own for own in now["functions"][name] if own in parameters]
         added = [own for own in now["functions"][name] if own not in parameters]
-        assert kept == parameters
-        assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in added)
+        assert kept == parameters, name
+        assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in added), name
 
 
 @pytest.mark.parametrize("report", STORED_REPORTS, ids=lambda path: path.name)
@@ -82,20 +98,25 @@ def test_stored_tables_open_whole(report):
 
 
 @pytest.mark.ranks
-def test_stored_runs_keep_their_ids_and_are_not_measured_again(released):
-    ids = {folder.path.name for folder in STORED_RUNS}
-    assert {folder.read_run().id for folder in STORED_RUNS} == ids
-    assert set(plan.load(Path("stored.yaml")).runs) == ids
-    jobs = re.findall(r"rule (\w+):", call(SHARDBENCH, "run", "stored.yaml", "--dry-run"))
-    assert set(jobs) == {"report", "verdict", "all"}
+def test_stored_runs_keep_their_ids_and_are_not_measured_again(release):
+    folders = stored_runs(release)
+    assert {name: folder.read_run().id for name, folder in folders.items()} == {
+        name: name for name in folders
+    }
+    output = call(SHARDBENCH, "run", "stored.yaml", "--dry-run")
+    assert set(re.findall(r"rule (\w+):", output)) == {"report", "verdict", "all"}
 
 
 @pytest.mark.ranks
-def test_the_losses_are_those_of_the_release(released):
+def test_the_losses_are_those_of_the_release(release):
     shutil.rmtree("results")
-    stored = {folder.path.name: Result.of(folder) for folder in STORED_RUNS}
-    runs = plan.load(Path("stored.yaml")).runs.values()
-    trained = [run for run in runs if run.job == "train" and not run.unsupported]
-    assert len(trained) == 6
+    stored = stored_runs(release)
+    runs = plan.load(Path("stored.yaml")).runs
+    assert runs.keys() == stored.keys()
+    trained = [run for run in runs.values() if run.job == "train" and not run.unsupported]
+    assert len(trained) == {"0.1.0": 6, "ba7f7ed": 8}[release.name]
     for run in trained:
-        assert measure_run(run).losses == pytest.approx(stored[run.id].losses, abs=1e-5)
+        old, new = Result.of(stored[run.id]), measure_run(run)
+        assert new.losses == pytest.approx(old.losses, abs=1e-5), run.id
+        for column in ("eval_samples", "eval_loss", "eval_accuracy"):
+            assert new.row[column] == pytest.approx(old.row[column], abs=1e-5), (run.id, column)
