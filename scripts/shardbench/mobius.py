@@ -85,7 +85,7 @@ class Mobius:
         planning.avoid_fragmentation(self._device)
         batches = self._on_device(example)
         wide = access.wide_weights(model, dtype)
-        optimizer = OPTIMIZER_STATES[optimizer_state]("adamw", betas, eps, weight_decay)
+        optimizer = OPTIMIZER_STATES[optimizer_state](betas, eps, weight_decay)
         with _as_builtin_errors(), whole_model.without_checkpointing(model):
             planning.require_room(model, optimizer, dtype, self._device, memory_limit)
             chain: Chain = (

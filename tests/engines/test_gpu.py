@@ -123,7 +123,7 @@ def test_mobius_streams_do_not_race(here, monkeypatch, clip):
 
 
 def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
-    adamw = SlabOptimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
+    adamw = SlabOptimizer((0.9, 0.999), 1e-8, 0.01)
     values = torch.randn(3, 100_000)
     values[1, 0] = torch.nan
     masters = []
@@ -139,7 +139,7 @@ def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
 
 
 def test_the_compact_update_compiles_and_gives_the_hosts_weights():
-    adamw = CompactOptimizer("adamw", (0.9, 0.999), 1e-8, 0.01)
+    adamw = CompactOptimizer((0.9, 0.999), 1e-8, 0.01)
     gradient = torch.randn(5_000_000)
     weights = []
     for device in ("cpu", "cuda"):

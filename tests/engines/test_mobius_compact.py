@@ -7,14 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.training.checkpointing.state import Unit
-from shardbench.training.mobius import compact_codes as codes
+from shardbench.training.mobius import compact as codes
 from shardbench.training.mobius.compact import CompactOptimizer
 from shardbench.training.mobius.updates import Step
 from support import plain
 from support.ranks import measure
 
-COMPACT = CompactOptimizer("adamw", (0.9, 0.999), 1e-8, 0.1)
+COMPACT = CompactOptimizer((0.9, 0.999), 1e-8, 0.1)
 BETAS = [(0.9, 0.999), (0.9, 0.95), (0.0, 0.99), (0.99, 0.9999)]
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -62,8 +61,8 @@ def test_the_kernel_gives_the_codes_of_torchs_operators(size, start, dtype):
         for target, source in zip(theirs.inputs, ours.inputs, strict=True):
             target.copy_(source)
         COMPACT.apply(ours, Step(number, 0.01, 0.3))
-        COMPACT._with_torch(theirs, Step(number, 0.01, 0.3), size)
-    assert COMPACT.kernel(dtype)
+        COMPACT._with_torch(theirs, Step(number, 0.01, 0.3))
+    assert COMPACT.has_kernel(dtype)
     # The kernel's fused multiply-adds can tip a value into the next code.
     torch.testing.assert_close(master_of(ours), master_of(theirs), atol=1e-7, rtol=4e-5)
     for own, other in zip(ours.state[1:], theirs.state[1:], strict=True):
@@ -76,12 +75,13 @@ def test_every_code_comes_back_from_its_fp32_value(betas):
     compact = replace(COMPACT, betas=betas, state={})
     pairs = torch.cartesian_prod(torch.arange(-127, 128), torch.arange(256))
     weights = torch.randn(len(pairs)).bfloat16()
-    state = compact.prepare(weights, torch.zeros_like)
+    compact.prepare(weights, torch.zeros_like)
+    state = compact.state[weights]
     state["momentum"][:], state["variance"][:] = pairs.T
     state["residual"][:] = pairs[:, 1] - 128
     tensors = [weights, *(state[kind] for kind in compact.kinds(weights.dtype))]
     before = [tensor.clone() for tensor in tensors]
-    with compact.expanded(Unit(weights, [], compact), take_back=True):
+    with compact.in_fp32(weights, take_back=True):
         for tensor in tensors:
             tensor.zero_()
     torch.testing.assert_close(tensors, before, atol=0, rtol=0)
@@ -97,7 +97,7 @@ def test_a_nan_reaches_the_weights_and_a_zero_gradient_moves_nothing(with_kernel
         if with_kernel:
             compact.apply(operands, Step(number, 0.1, 1))
         else:
-            compact._with_torch(operands, Step(number, 0.1, 1), 3)
+            compact._with_torch(operands, Step(number, 0.1, 1))
     assert master_of(operands)[:2].isnan().all()
     assert master_of(operands)[2] == -0.5
 

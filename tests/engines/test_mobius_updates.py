@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.training.mobius import host_kernel, residual
+from shardbench.training.mobius import residual, updates
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.updates import SlabOptimizer, Step
 
-ADAMW = SlabOptimizer("adamw", (0.8, 0.95), 1e-6, 0.1)
+ADAMW = SlabOptimizer((0.8, 0.95), 1e-6, 0.1)
 
 
 def master_of(operands):
@@ -52,7 +52,7 @@ def check_against_torch(size, dtype, apply=ADAMW.apply):
     st.sampled_from([ADAMW.apply, in_halves]),
 )
 def test_our_kernel_is_torchs_adamw(size, dtype, apply):
-    assert ADAMW.kernel(dtype)
+    assert ADAMW.has_kernel(dtype)
     check_against_torch(size, dtype, apply)
 
 
@@ -89,7 +89,7 @@ def test_our_kernel_splits_a_master_in_the_same_way():
 def test_without_a_compiler_torch_serves_and_that_is_said(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(host_kernel, "load", host_kernel.load.__wrapped__)
+    monkeypatch.setattr(updates, "host_kernels", updates.host_kernels.__wrapped__)
     check_against_torch(1000, torch.bfloat16)
     assert "torch's slower AdamW" in capsys.readouterr().err
 

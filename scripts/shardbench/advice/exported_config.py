@@ -5,23 +5,26 @@ from typing import Any
 
 from shardbench.analysis.tables import Row
 from shardbench.experiment.deepspeed_keys import KEYS
+from shardbench.settings.optimizers import OPTIMIZERS
 
 
 def of(run: Row) -> dict[str, Any]:
     """The configuration that was in force, without the sections that the run did not use."""
     in_force = json.loads(run["deepspeed_config"])
+    optimizer = OPTIMIZERS[run["optimizer"]]
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": run["micro_batch"],
         "gradient_accumulation_steps": run["accumulation"],
         "gradient_clipping": run["clip"],
         "optimizer": {
-            "type": {"adamw": "AdamW", "sgd": "SGD"}[run["optimizer"]],
+            "type": optimizer.class_name,
             "params": in_force["optimizer"]["params"] | {"lr": run["lr"]},
         },
         "zero_optimization": {"stage": run["zero_stage"]},
     }
     zero = config["zero_optimization"]
-    if run["optimizer"] == "sgd":
+    if not optimizer.is_adam:  # DeepSpeed then takes the class of that name from torch
+        config["optimizer"]["params"] |= optimizer.options
         config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     if run["precision"] != "fp32":
         config["fp16" if run["precision"] == "fp16" else "bf16"] = {"enabled": True}

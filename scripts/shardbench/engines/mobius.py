@@ -1,6 +1,7 @@
 """Mobius as an engine of the benchmark."""
 
 import json
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from shardbench.training.checkpointing.state import Source
 from shardbench.training.contract import Call, split
 from shardbench.training.contract.chain import Chain, Layers
 from shardbench.training.mobius import planning
-from shardbench.training.mobius.compact import OPTIMIZER_STATES
 from shardbench.training.mobius.source import MobiusSource
 from shardbench.training.mobius.trainer import StreamingTrainer
 from shardbench.training.step import Mark, Update
@@ -38,7 +38,8 @@ class MobiusEngine:
         variant += [settings.model.heads, settings.attention]
         dtype = factory.DTYPES[settings.precision]
         example = self._as_batch(Batch(*(t.to(setup.device) for t in _example(settings))))
-        optimizer = OPTIMIZER_STATES[settings.optimizer_state](settings.optimizer, **settings.adamw)
+        constructor = settings.optimizer_spec.under_mobius[settings.optimizer_state]
+        optimizer = pkgutil.resolve_name(constructor)(**settings.adamw)
         optimizer.fallbacks = self.fallbacks
         planning.require_room(model, optimizer, dtype, setup.device, settings.device_memory_limit)
         chain: Chain
@@ -107,9 +108,9 @@ class MobiusEngine:
             counts["trained_parameters"] = sum(n for (_, trained), n in sizes.items() if trained)
         return counts | {
             "precision": factory.PRECISIONS[dtype],
-            "optimizer": trainer.optimizer.name,
+            "optimizer": trainer.optimizer.algorithm.lower(),
             "optimizer_state": "compact" if trainer.optimizer.is_compact else "full",
-            "optimizer_class": "Mobius" if trainer.optimizer.kernel(dtype) else "torch",
+            "optimizer_class": "Mobius" if trainer.optimizer.has_kernel(dtype) else "torch",
             "mobius_plan": json.dumps(planning.describe(trainer.layout)),
             "recomputed_share": _recomputed_share(trainer.layout),
         }

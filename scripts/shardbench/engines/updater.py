@@ -1,8 +1,9 @@
 """The optimizer of the engines that torch provides."""
 
 import json
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models.factory import DTYPES, compiles
 from shardbench.settings.common import Settings
+from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.step import Update
 from shardbench.training.tuning.fallbacks import Fallbacks
@@ -18,17 +20,25 @@ from shardbench.training.tuning.fallbacks import Fallbacks
 
 def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, lr=settings.lr)
-    return torch.optim.AdamW(parameters, lr=settings.lr, fused=True, **settings.adamw)
+    constructor = pkgutil.resolve_name(settings.optimizer_spec.constructor)
+    optimizer: torch.optim.Optimizer = constructor(parameters, **settings.optimizer_arguments)
+    return optimizer
 
 
-def adamw_in_force(optimizer: torch.optim.Optimizer) -> dict[str, object]:
-    group = optimizer.param_groups[0]
-    if "betas" not in group:
-        return {}
-    betas = json.dumps(list(group["betas"]))
-    return {"weight_decay": group["weight_decay"], "betas": betas, "eps": group["eps"]}
+def optimizer_in_force(optimizer: torch.optim.Optimizer) -> dict[str, object]:
+    """Columns of the run's row, read back from the optimizer that the engine really has."""
+    kind, group = type(optimizer), optimizer.param_groups[0]
+    is_deepspeeds_adam = kind.__module__.startswith("deepspeed.") and "Adam" in kind.__name__
+    matches = {}  # entries may share a class, as SGD with and without momentum would
+    for name, spec in OPTIMIZERS.items():
+        if kind.__name__ == spec.class_name or (is_deepspeeds_adam and spec.is_adam):
+            matches[name] = sum(group.get(key) == value for key, value in spec.options.items())
+    name = max(matches, key=matches.__getitem__)
+    columns: dict[str, Any] = {"optimizer": name, "optimizer_class": kind.__name__}
+    columns |= {key: group[key] for key in OPTIMIZERS[name].settings}
+    if "betas" in columns:
+        columns["betas"] = json.dumps(list(columns["betas"]))
+    return columns
 
 
 class Updater:
@@ -57,13 +67,10 @@ class Updater:
         frozen = sum(local(weight).numel() / copies for weight, copies in self._frozen.items())
         counts = torch.tensor([trained, frozen], dtype=torch.float64, device=self.optimizer.device)
         dist.all_reduce(counts)
-        name = type(self.optimizer.inner).__name__
         return {
             "parameters": round(counts.sum().item()),
             "trained_parameters": round(counts[0].item()),
-            "optimizer": name.lower(),
-            "optimizer_class": name,
-        } | adamw_in_force(self.optimizer.inner)
+        } | optimizer_in_force(self.optimizer.inner)
 
     def held_tensors(self) -> HeldTensors:
         parameters, masters, _ = zip(*self.optimizer.masters(), strict=True)

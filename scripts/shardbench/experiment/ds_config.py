@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from shardbench.experiment import deepspeed_keys, document
 from shardbench.runs.catalog import SETTINGS
+from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Switch, Whole, convert
 from shardbench.specs.engines.deepspeed import QUANTISING_KEYS
 from shardbench.system.errors import InputError
@@ -57,7 +58,7 @@ _SWITCHES = {
 _METHODS = (f"{_ZERO}reflow", f"{_ZERO}zenflow")
 # Sections that turn something on. DeepSpeed refuses a single value in their place.
 _SECTIONS = ("bf16", "bfloat16", "fp16", f"{_ZERO}offload_param", f"{_ZERO}offload_optimizer")
-_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+_OPTIMIZERS = {"adam": "adamw"} | {name: name for name in OPTIMIZERS}
 _ADAMW_ONLY = ("weight_decay", "betas", "eps")
 _HYPERPARAMETERS = {f"optimizer.params.{name}": name for name in ("lr", *_ADAMW_ONLY)}
 _IGNORED = "DeepSpeed would silently ignore"
@@ -106,10 +107,12 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
     is_torchs_decay = (
         "optimizer.params.torch_adam" in left_out or "optimizer.params.weight_decay" in automatic
     )
-    if "optimizer" in entries and entries["optimizer"].value == "sgd":
-        left_out += [entries.pop(name).key for name in _ADAMW_ONLY if name in entries]
-    elif "optimizer" in entries and not is_torchs_decay:
-        entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
+    if "optimizer" in entries:
+        spec = OPTIMIZERS[str(entries["optimizer"].value)]
+        unused = [name for name in _ADAMW_ONLY if name in entries and name not in spec.settings]
+        left_out += [entries.pop(name).key for name in unused]
+        if spec.is_adam and not is_torchs_decay:
+            entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
     warnings += _drop_what_the_stage_ignores(path, entries)
     warnings += _leave_to_the_experiment(automatic, entries)
     if left_out:

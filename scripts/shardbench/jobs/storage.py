@@ -89,9 +89,7 @@ def _start(rank: Rank) -> tuple[SyntheticSource, Writer]:
 
 def _dtypes(settings: Settings) -> dict[str, torch.dtype]:
     """What is saved for each weight, by kind."""
-    dtypes = {WEIGHT: torch.float32}
-    if settings.optimizer == "adamw":
-        dtypes |= {"exp_avg": torch.float32, "exp_avg_sq": torch.float32}
+    dtypes = dict.fromkeys((WEIGHT, *settings.optimizer_spec.moments), torch.float32)
     if settings.half_weights:
         dtypes["half_weight"] = torch.bfloat16
     return dtypes

@@ -1,10 +1,10 @@
 """The settings that belong to no one engine or writer. Each spec declares its own in a subclass."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -17,6 +17,7 @@ from shardbench.settings.declaration import (
     Setting,
 )
 from shardbench.settings.layout import Layout
+from shardbench.settings.optimizers import OPTIMIZERS, OptimizerSpec
 from shardbench.settings.shapes import Shape
 from shardbench.settings.values import (
     Betas,
@@ -39,6 +40,10 @@ SDPA_BACKENDS = {
 }
 """The values of `attention` that are kernels of torch's, with torch's names for them."""
 Scalar = bool | int | float | str
+if TYPE_CHECKING:
+    OptimizerName = str
+else:
+    OptimizerName = Literal[*OPTIMIZERS]
 
 
 def _normalise_data(value: str) -> str:
@@ -64,8 +69,9 @@ def _off_is_zero(value: object) -> object:
     return 0 if str(value).lower() in ("none", "off", "no", "false") else value
 
 
-def _uses_adamw(values: Mapping[str, Any]) -> bool:
-    return bool(values["optimizer"] == "adamw")
+def _optimizer_takes(name: str) -> Callable[[Mapping[str, Any]], bool]:
+    takers = [optimizer for optimizer, spec in OPTIMIZERS.items() if name in spec.settings]
+    return lambda values: values["optimizer"] in takers
 
 
 def _degree_label(kind: str, ranks: int) -> str:
@@ -316,17 +322,23 @@ class Settings(BaseModel):
         ),
     ] = 0
     optimizer: Annotated[
-        Literal["adamw", "sgd"],
+        OptimizerName,
         spelled(),
-        Setting("adamw, or sgd without momentum or decay", jobs=MODEL_JOBS),
+        Setting(", or ".join(spec.description for spec in OPTIMIZERS.values()), jobs=MODEL_JOBS),
     ] = "adamw"
     weight_decay: Annotated[
         Real,
         BeforeValidator(_off_is_zero),
-        Setting("AdamW's weight decay, applied to all weights", used_if=_uses_adamw),
+        Setting(
+            "AdamW's weight decay, applied to all weights", used_if=_optimizer_takes("weight_decay")
+        ),
     ] = 0.01
-    betas: Annotated[Betas, Setting("AdamW's betas", used_if=_uses_adamw)] = "[0.9, 0.999]"
-    eps: Annotated[Real, Field(gt=0), Setting("AdamW's epsilon", used_if=_uses_adamw)] = 1e-8
+    betas: Annotated[Betas, Setting("AdamW's betas", used_if=_optimizer_takes("betas"))] = (
+        "[0.9, 0.999]"
+    )
+    eps: Annotated[
+        Real, Field(gt=0), Setting("AdamW's epsilon", used_if=_optimizer_takes("eps"))
+    ] = 1e-8
     lr: Annotated[Real, Setting("learning rate, or its peak")] = 1e-3
     schedule: Annotated[
         Literal["constant", "cosine", "one_cycle"],
@@ -577,6 +589,16 @@ class Settings(BaseModel):
     def tokens_per_step(self) -> int:
         """With any padding, which is known only once the data is tokenised."""
         return self.global_batch * self.seq_len
+
+    @property
+    def optimizer_spec(self) -> OptimizerSpec:
+        return OPTIMIZERS[self.optimizer]
+
+    @property
+    def optimizer_arguments(self) -> dict[str, Any]:
+        """For its constructor, without the parameters."""
+        spec = self.optimizer_spec
+        return {"lr": self.lr, **{name: self.adamw[name] for name in spec.settings}, **spec.options}
 
     @property
     def adamw(self) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def weight_bytes(settings: Settings) -> int:
 
 
 def moment_bytes(settings: Settings) -> int:
-    return 8 if settings.optimizer == "adamw" else 0
+    return 4 * len(settings.optimizer_spec.moments)
 
 
 def optimizer_bytes(settings: Settings) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardbench.settings.common import SDPA_BACKENDS, Settings
+from shardbench.settings.optimizers import OPTIMIZERS
 
 COMPILE_BLOCKS = [
     "for block in blocks:  # the model's repeated layers",
@@ -40,11 +41,10 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
 
 
 def optimizer(row: Mapping[str, Any]) -> str:
-    arguments = f"model.parameters(), lr={row['lr']!r}"
-    if row["optimizer"] == "sgd":
-        return f"optimizer = torch.optim.SGD({arguments})"
-    # A row of an earlier release has none of the three.
-    stored = {name: row[name] for name in Settings().adamw if row[name] is not None}
-    for name, value in Settings(**stored).adamw.items():
-        arguments += f", {name}={value!r}"
-    return f"optimizer = torch.optim.AdamW({arguments}, fused=True)"
+    spec = OPTIMIZERS[row["optimizer"]]
+    # A row of an earlier release has none of the optimizer's settings.
+    stored = {name: row[name] for name in ("optimizer", "lr", *spec.settings)}
+    settings = Settings(**{name: value for name, value in stored.items() if value is not None})
+    arguments = [f"{name}={value!r}" for name, value in settings.optimizer_arguments.items()]
+    constructor = spec.constructor.replace(":", ".")
+    return f"optimizer = {constructor}(model.parameters(), {', '.join(arguments)})"

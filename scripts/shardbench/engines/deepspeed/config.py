@@ -84,7 +84,7 @@ def uses_deepspeed_adam(setup: Setup[DeepSpeedSettings]) -> bool:
     if settings.offload_method != "plain":
         return True
     wanted = not settings.tuned or settings.offload_optimizer != "none"
-    return settings.optimizer == "adamw" and setup.device.type == "cuda" and wanted
+    return settings.optimizer_spec.is_adam and setup.device.type == "cuda" and wanted
 
 
 def _parameters_on_nvme(settings: DeepSpeedSettings) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import deepspeed
 import torch
 
 from shardbench.engines.deepspeed import auto_tp
-from shardbench.engines.updater import adamw_in_force
+from shardbench.engines.updater import optimizer_in_force
 from shardbench.models.factory import PRECISIONS, precision_of
 from shardbench.training.contract.structure import full_size, parameter_count
 from shardbench.training.internals import private_deepspeed, private_zero_state
@@ -46,7 +46,6 @@ def configuration(engine: Any) -> dict[str, Any]:
 
 def columns(engine: Any) -> dict[str, object]:
     """Columns of the run's row."""
-    optimizer_class = type(engine.basic_optimizer).__name__
     in_force = {
         "zero_stage": int(engine.zero_optimization_stage()),
         "micro_batch": engine.train_micro_batch_size_per_gpu(),
@@ -55,13 +54,11 @@ def columns(engine: Any) -> dict[str, object]:
         "global_batch": engine.train_batch_size(),
         "clip": engine.gradient_clipping(),
         "lr": engine.get_lr()[0],
-        "optimizer": "adamw" if "Adam" in optimizer_class else optimizer_class.lower(),
         "precision": precision_of(engine.module),
         "parameters": parameter_count(engine.module),
         "trained_parameters": sum(
             full_size(p) for p in engine.module.parameters() if p.requires_grad
         ),
-        "optimizer_class": optimizer_class,
         "deepspeed_config": json.dumps(configuration(engine), sort_keys=True),
     }
     if engine.autotp_size() > 1:
@@ -69,7 +66,7 @@ def columns(engine: Any) -> dict[str, object]:
         in_force |= {"parameters": count, "trained_parameters": count}
         in_force["global_batch"] = engine.train_batch_size() // engine.autotp_size()
     in_force["tensor_parallel"] = max(1, engine.autotp_size())
-    return in_force | _offloads(engine.optimizer) | adamw_in_force(engine.basic_optimizer)
+    return in_force | _offloads(engine.optimizer) | optimizer_in_force(engine.basic_optimizer)
 
 
 def _offloads(zero: Any) -> dict[str, str]:

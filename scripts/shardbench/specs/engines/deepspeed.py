@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 
 from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, Setting
+from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, layouts, memory, snippets, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
@@ -133,7 +134,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return None
         if job != "train":
             return f"{method} is measured by the train job only"
-        if settings.offload_optimizer != "cpu" or settings.optimizer != "adamw":
+        if settings.offload_optimizer != "cpu" or not settings.optimizer_spec.is_adam:
             return f"{method} needs the optimizer adamw, with offload_optimizer: cpu"
         if settings.zero_stage != 3:
             return f"{method} is measured at zero_stage 3 only"
@@ -229,7 +230,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             lines = ["import torch", "from shardbench import tuned"]
         lines += snippets.changes_to_the_model(row)
         arguments = ["model=model"]
-        if row["optimizer_class"] in ("AdamW", "SGD"):  # torch's own
+        if row["optimizer_class"] == OPTIMIZERS[row["optimizer"]].class_name:  # not DeepSpeed's
             lines.append(snippets.optimizer(row))
             arguments.append("optimizer=optimizer")
         else:
@@ -340,7 +341,7 @@ def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:
 
 def _update_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
     """The copies of the gradients that the update makes. The fused one makes none."""
-    is_fused = settings.tuned and settings.zero_stage == 3 and settings.optimizer == "adamw"
+    is_fused = settings.tuned and settings.zero_stage == 3 and settings.optimizer_spec.is_adam
     is_fused = is_fused and settings.compiles(machine.device == "cuda")
     if settings.offload_optimizer != "none" or is_fused:
         return 0

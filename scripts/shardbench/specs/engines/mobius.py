@@ -83,8 +83,11 @@ class Mobius(EngineSpec[MobiusSettings]):
         shape, ranks = settings.model, settings.ranks
         if settings.uses_nvme:
             return "mobius offloads to host memory only"
+        states = settings.optimizer_spec.under_mobius
+        if not states:
+            return f"mobius has its own updates on the host, and none for {settings.optimizer}"
         is_compact = settings.optimizer_state == "compact"
-        if is_compact and (settings.optimizer != "adamw" or settings.precision == "fp16"):
+        if is_compact and ("compact" not in states or settings.precision == "fp16"):
             return "optimizer_state: compact needs the optimizer adamw, and bf16 or fp32"
         if shape.hf and shape.hf.has_encoder:
             return "the engine mobius cannot split a model with an encoder and a decoder"
@@ -214,7 +217,7 @@ def _step_seconds(
 def _after_the_backward_pass(settings: MobiusSettings, on_device: float, on_host: float) -> float:
     """The host's time for a step, if its updates must wait for the norm of the gradients."""
     backward = on_device * 3 / 4  # with the recomputation
-    if settings.optimizer_state == "full" and settings.optimizer == "adamw":
+    if settings.optimizer_state == "full" and settings.optimizer_spec.is_adam:
         with_late_moments = min(on_host, backward / HALF_UPDATE)
         on_host -= (1 - HALF_UPDATE) * with_late_moments
     return backward + on_host

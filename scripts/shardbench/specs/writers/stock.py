@@ -63,7 +63,7 @@ class StockWriterSpec(WriterSpec[StockSettings]):
         if job == "resume" and not self.writes_files:
             return f"{self.name} writes nothing to resume from"
         converts = settings.resume_ranks_per_node and settings.zero_stage > 0
-        if converts and (settings.uses_nvme or settings.optimizer != "adamw"):
+        if converts and (settings.uses_nvme or not settings.optimizer_spec.is_adam):
             return (
                 "DeepSpeed changes the number of ranks only with adamw and without NVMe. Use direct"
             )

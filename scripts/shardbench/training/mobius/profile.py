@@ -72,7 +72,7 @@ class Profiler:
             while peers.gather(False)[0]:  # only rank 0 looks into the cache
                 measure()
             return None
-        key = [optimizer.name, optimizer.is_compact, bool(optimizer.kernel(self._dtype))]
+        key = [optimizer.algorithm, optimizer.is_compact, optimizer.has_kernel(self._dtype)]
         key.append(max(map(hosts.count, hosts)))
         rates: list[float] = self._cached(key, ask_all_to_measure)
         peers.gather(False)

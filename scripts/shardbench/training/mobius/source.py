@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +11,6 @@ from shardbench.training.checkpointing import pretrained, state
 from shardbench.training.checkpointing.state import Names, Unit
 from shardbench.training.mobius.slabs import Slab
 from shardbench.training.mobius.trainer import StreamingTrainer
-
-_ALGORITHMS = {"adamw": "AdamW", "sgd": "SGD"}
 
 
 class MobiusSource:
@@ -46,12 +44,11 @@ class MobiusSource:
             yield [self._frozen(Unit(slab.master[place], own, None, copy)) for place, own in pairs]
             return
 
-        of_slab = Unit(slab.master, [], trainer.optimizer)
-        with trainer.optimizer.expanded(of_slab, take_back) as full:
-            moments = full.optimizer.state[full.master]
-            optimizer, units = replace(full.optimizer, state={}), []
+        with trainer.optimizer.in_fp32(slab.master, take_back) as (master, *vectors):
+            moments = dict(zip(trainer.optimizer.moment_names, vectors, strict=True))
+            optimizer, units = SimpleNamespace(state={}), []
             for place, own, steps in zip(places, spans, slab.steps, strict=True):
-                units.append(Unit(full.master[place], own, optimizer, copy))
+                units.append(Unit(master[place], own, optimizer, copy))
                 parts = {name: vector[place] for name, vector in moments.items()}
                 optimizer.state[units[-1].master] = parts | {"step": steps}
             yield units
@@ -107,7 +104,7 @@ class MobiusSource:
         group = {name: getattr(optimizer, name) for name in ("betas", "eps", "weight_decay")}
         scaling = self._trainer.scale.state
         header = {"groups": [group], "scaling": scaling, "pretrained": self._pretrained}
-        return header | {"optimizer": _ALGORITHMS[optimizer.name]}
+        return header | {"optimizer": optimizer.algorithm}
 
     def restore(self, header: Mapping[str, Any]) -> None:
         self._trainer.scale.restore(header.get("scaling"))

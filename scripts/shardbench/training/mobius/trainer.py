@@ -113,7 +113,7 @@ class StreamingTrainer:
             cross=cross,
             may_keep=may_keep,
             is_compact=optimizer.is_compact,
-            splits_updates=optimizer.can_split(dtype),
+            splits_updates=optimizer.has_kernel(dtype) and not optimizer.is_compact,
         )
         self.layout = layout = planning.make(groups, dtype, device, self.peers, options, measure)
 

@@ -1,22 +1,36 @@
-"""The optimizer, on the host or on a device."""
+"""The update of a slab, on the host or on a device.
+
+On the host AdamW is one pass over memory, by adamw.cpp. Elsewhere it is torch's kernel, in chunks.
+"""
 
 import ctypes
+import os
+import platform
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardbench.training.checkpointing.state import Unit
+from shardbench.system.files import atomic, digest_files, digest_value, user_cache
+from shardbench.system.host import cpu_info
 from shardbench.training.internals import private_torch
-from shardbench.training.mobius import host_kernel, residual
+from shardbench.training.mobius import residual
+from shardbench.training.optim import adam
 from shardbench.training.tuning.fallbacks import Fallbacks
 
 # On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
 # the fp32 copies of the gradient and the master.
 _CHUNK = {"cpu": 1 << 21, "cuda": 1 << 23}
+_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+if platform.machine() == "x86_64":
+    _FLAGS.append("-mprefer-vector-width=512")
 
 
 class SlabOperands(NamedTuple):
@@ -74,21 +88,39 @@ class Step(NamedTuple):
     """None for the optimizer's own."""
 
 
+@cache
+def host_kernels() -> ctypes.CDLL | None:
+    """adamw.cpp, or None if it cannot be built."""
+    source = Path(__file__).with_name("adamw.cpp")
+    # One file for each kind of CPU: it is built with -march=native, and nodes share the cache.
+    key = [digest_files([source]), _FLAGS, cpu_info("flags") or cpu_info("Features")]
+    library = user_cache("operators") / f"adamw-{digest_value(key)}.so"
+    try:
+        if not library.exists():
+            compiler = os.environ.get("CXX", "c++")
+            with atomic(library) as temporary:
+                subprocess.run([compiler, *_FLAGS, str(source), "-o", str(temporary)], check=True)
+        return ctypes.CDLL(str(library))
+    except (OSError, subprocess.CalledProcessError) as error:
+        message = f"shardbench: Mobius uses torch's slower AdamW, as its own was not built: {error}"
+        print(message, file=sys.stderr, flush=True)
+        return None
+
+
 @dataclass
 class SlabOptimizer:
-    """AdamW or plain SGD on flat masters. `state` has the form that torch's optimizers use."""
+    """AdamW on flat masters. `state` has the form that torch's optimizers use."""
 
-    name: str
     betas: tuple[float, float]
     eps: float
     weight_decay: float
     state: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
+    algorithm: ClassVar[str] = "AdamW"
+    moment_names: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
     is_compact: ClassVar[bool] = False
 
-    @property
-    def moment_names(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq") if self.name == "adamw" else ()
+    # What it keeps for a slab.
 
     def kinds(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """The vectors that it keeps for weights of that type, but for a master."""
@@ -108,13 +140,13 @@ class SlabOptimizer:
         """For each weight of that type."""
         return 4 * self.has_master(dtype) + sum(own.itemsize for own in self.kinds(dtype).values())
 
-    def prepare(self, master: Tensor, zeros_like: Callable[..., Tensor]) -> dict[str, Any]:
-        """Returns the master's state, with whatever it lacked filled in."""
-        state = self.state.setdefault(master, {})
-        for name, dtype in self.kinds(master.dtype).items():
-            if name not in state:
-                state[name] = zeros_like(master, dtype=dtype)
-        return state
+    def prepare(self, master: Tensor, zeros_like: Callable[..., Tensor]) -> None:
+        kinds = self.kinds(master.dtype).items()
+        self.state[master] = {name: zeros_like(master, dtype=dtype) for name, dtype in kinds}
+
+    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> SlabOperands:
+        """Those of a prepared master. `apply` may take them in parts."""
+        return SlabOperands(gradient, weights, [master, *self.state[master].values()])
 
     def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> SlabOperands:
         """New operands, from `zeros(size, dtype=...)`."""
@@ -123,6 +155,8 @@ class SlabOptimizer:
         others = [zeros(size, dtype=own) for own in self.kinds(dtype).values()]
         gradient = zeros(size, dtype=dtype)
         return SlabOperands(gradient, gradient if has_master else master, [master, *others])
+
+    # The same in fp32, for the model's owner and for checkpoints.
 
     @torch.no_grad()
     def set_master(self, master: Tensor, start: int, values: Tensor) -> None:
@@ -133,86 +167,52 @@ class SlabOptimizer:
         else:
             master[place].copy_(values.reshape(-1))
 
-    def _store(self, values: Tensor, weights: Tensor, residuals: Tensor) -> None:
-        residual.store(values, weights, residuals)
-
     def get_master(self, master: Tensor, start: int, stop: int) -> Tensor:
         """A copy of that part of a master, in fp32 and on the host."""
         if master.dtype == torch.float32:
             return master[start:stop].to("cpu", copy=True)
         return self._joined(master[start:stop], self.state[master]["residual"][start:stop])
 
-    def _joined(self, weights: Tensor, residuals: Tensor) -> Tensor:
-        return residual.on_host(weights, residuals)
+    _store = staticmethod(residual.store)
+    _joined = staticmethod(residual.on_host)
 
     @contextmanager
-    def expanded(self, unit: Unit, take_back: bool) -> Iterator[Unit]:
-        """The unit as a checkpoint holds it. With `take_back`, changes to it become the state."""
-        if unit.master.dtype == torch.float32 and not self.is_compact:
-            yield unit
+    def in_fp32(self, master: Tensor, take_back: bool) -> Iterator[list[Tensor]]:
+        """The master and then the moments. With `take_back`, changes to them become the state."""
+        moments = [self.state[master][name] for name in self.moment_names]
+        if master.dtype == torch.float32:
+            yield [master, *moments]
             return
-        master, *moments = full = self._decoded(unit.master)
-        usual = SlabOptimizer(self.name, self.betas, self.eps, self.weight_decay)
-        usual.state[master] = dict(zip(self.moment_names, moments, strict=True))
-        yield unit._replace(master=master, optimizer=usual)
+        joined = self.get_master(master, 0, len(master))
+        yield [joined, *moments]
         if take_back:
-            self._take_back(unit.master, full)
+            self.set_master(master, 0, joined)
 
-    def _decoded(self, master: Tensor) -> list[Tensor]:
-        """The master and the moments in fp32."""
-        state = self.state[master]
-        whole = residual.on_host(master, state["residual"])
-        return [whole, *(state[name] for name in self.moment_names)]
+    # The update.
 
-    def _take_back(self, master: Tensor, full: list[Tensor]) -> None:
-        self.set_master(master, 0, full[0])  # the moments are the state's own
-
-    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> SlabOperands:
-        """Those of a prepared master. `apply` may take them in parts."""
-        moments = [self.state[master][name] for name in self.kinds(master.dtype)]
-        return SlabOperands(gradient, weights, [master, *moments])
-
-    def kernel(self, dtype: torch.dtype) -> Callable[..., None] | None:
-        """Our C++ AdamW for the host. None for SGD and fp16, or if it cannot be built."""
-        if self.name != "adamw" or dtype == torch.float16:
-            return None
-        return host_kernel.load("adamw")
+    def has_kernel(self, dtype: torch.dtype) -> bool:
+        """Whether the host updates such weights by adamw.cpp."""
+        return dtype != torch.float16 and host_kernels() is not None
 
     @torch.no_grad()
     def apply(self, operands: SlabOperands, step: Step) -> None:
         """Updates the operands in place, on the device that they are on."""
-        device_type = operands.gradient.device.type
-        kernel = self.kernel(operands.gradient.dtype) if device_type == "cpu" else None
-        if kernel:
-            self._with_kernel(kernel, operands, step)
+        if operands.gradient.is_cpu and self.has_kernel(operands.gradient.dtype):
+            self._with_kernel(operands, step)
         else:
-            self._with_torch(operands, step, _CHUNK[device_type])
-
-    def can_split(self, dtype: torch.dtype) -> bool:
-        """Whether it has `apply_half`, which runs on the host."""
-        return not self.is_compact and self.kernel(dtype) is not None
+            self._with_torch(operands, step)
 
     def apply_half(
         self, half: Literal["weights", "moments"], operands: SlabOperands, step: Step
     ) -> None:
-        """`apply` in two passes over the same gradient: first the weights, later the moments."""
-        kernel = host_kernel.load("adamw", f"adamw_{half}")
-        assert kernel is not None
-        self._with_kernel(kernel, operands, step)
+        """`apply` in two passes over the same gradient: first the weights, later the moments.
 
-    def _with_kernel(self, kernel: Callable[..., None], operands: SlabOperands, step: Step) -> None:
-        tensors = self._kernel_tensors(operands, step)
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        is_bf16 = operands.gradient.dtype == torch.bfloat16
-        # Leave some cores to Python. Memory bandwidth is the limit, and fewer cores reach it.
-        threads = torch.get_num_threads()
-        threads -= threads // 8
-        values = self._constants(step)
-        kernel(pointers, operands.size, is_bf16, (ctypes.c_float * len(values))(*values), threads)
+        It needs the kernel, and the full state.
+        """
+        call_kernel(f"adamw_{half}", operands.inputs, operands, self._constants(step))
 
-    def _kernel_tensors(self, operands: SlabOperands, step: Step) -> list[Tensor]:
-        return operands.inputs
+    def _with_kernel(self, operands: SlabOperands, step: Step) -> None:
+        call_kernel("adamw", operands.inputs, operands, self._constants(step))
 
     def _weight_decay(self, step: Step) -> float:
         return self.weight_decay if step.weight_decay is None else step.weight_decay
@@ -220,16 +220,15 @@ class SlabOptimizer:
     def _constants(self, step: Step) -> list[float]:
         """The fields of `Constants` in adamw.cpp, in their order."""
         beta1, beta2 = self.betas
-        decay = 1 - step.lr * self._weight_decay(step)
-        step_size = step.lr / (1 - beta1**step.number)
-        correction = (1 - beta2**step.number) ** -0.5
-        values = [step.factor, decay, beta1, 1 - beta1, beta2, 1 - beta2]
-        return [*values, step_size, correction, self.eps]
+        own = adam.coefficients_of(step.number, step.lr, self.betas, self._weight_decay(step))
+        values = [step.factor, own.decay, beta1, 1 - beta1, beta2, 1 - beta2]
+        return [*values, own.step_size, own.second_bias**-0.5, self.eps]
 
-    def _with_torch(self, operands: SlabOperands, step: Step, chunk: int) -> None:
+    def _with_torch(self, operands: SlabOperands, step: Step) -> None:
+        chunk = _CHUNK[operands.gradient.device.type]
         number = torch.full((), float(step.number), device=operands.gradient.device)
         has_residual = operands.state[0].dtype == torch.bfloat16
-        shape = 1 + has_residual, min(chunk, operands.size)
+        shape = 1 + has_residual, min(chunk, operands.size)  # the gradient, and a joined master
         scratch = operands.gradient.new_empty(shape, dtype=torch.float32)
         for gradient, weights, state, _ in operands.chunks(chunk):
             master, *moments = state
@@ -239,26 +238,56 @@ class SlabOptimizer:
                 master = residual.join(weights, residuals, scratch[1, : len(gradient)])
             if step.factor != 1:
                 fp32_gradient.mul_(step.factor)
-            if self.name == "sgd":
-                master.add_(fp32_gradient, alpha=-step.lr)
-            else:
-                exp_avg, exp_avg_sq = moments
-                private_torch.fused_adamw_(
-                    [master],
-                    [fp32_gradient],
-                    [exp_avg],
-                    [exp_avg_sq],
-                    [],  # the maxima of AMSGrad
-                    [number],
-                    lr=step.lr,
-                    beta1=self.betas[0],
-                    beta2=self.betas[1],
-                    weight_decay=self._weight_decay(step),
-                    eps=self.eps,
-                    amsgrad=False,
-                    maximize=False,
-                )
+            self._update_chunk(master, fp32_gradient, moments, number, step)
             if has_residual:
                 residual.split(master, weights, residuals)
             elif weights.dtype != torch.float32:
                 weights.copy_(master)
+
+    def _update_chunk(
+        self, master: Tensor, gradient: Tensor, moments: list[Tensor], number: Tensor, step: Step
+    ) -> None:
+        """All are in fp32. `number` is the step's, on their device."""
+        exp_avg, exp_avg_sq = moments
+        private_torch.fused_adamw_(
+            [master],
+            [gradient],
+            [exp_avg],
+            [exp_avg_sq],
+            [],  # the maxima of AMSGrad
+            [number],
+            lr=step.lr,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self._weight_decay(step),
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class SlabSgd(SlabOptimizer):
+    algorithm = "SGD"
+    moment_names = ()
+
+    def has_kernel(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def _update_chunk(
+        self, master: Tensor, gradient: Tensor, moments: list[Tensor], number: Tensor, step: Step
+    ) -> None:
+        master.add_(gradient, alpha=-step.lr)
+
+
+def call_kernel(
+    name: str, tensors: list[Tensor], operands: SlabOperands, constants: list[float]
+) -> None:
+    # Leave some cores to Python. Memory bandwidth is the limit, and fewer cores reach it.
+    threads = torch.get_num_threads()
+    getattr(host_kernels(), name)(
+        (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors]),
+        ctypes.c_int64(operands.size),
+        ctypes.c_bool(operands.gradient.dtype == torch.bfloat16),
+        (ctypes.c_float * len(constants))(*constants),
+        threads - threads // 8,
+    )
