@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from shardbench.jobs import energy_meter
-from shardbench.jobs.energy_meter import EnergyMeter, Reading
+from shardbench.jobs.energy_meter import EnergyMeter, GpuState
 from shardbench.records import summary
 
 HOT = pynvml.nvmlClocksEventReasonSwThermalSlowdown
@@ -47,18 +47,18 @@ def test_the_power_cap_is_noted_and_does_not_count_as_throttling(monkeypatch):
 
 def test_what_cannot_be_read_is_none(monkeypatch):
     assert read(monkeypatch, energy=None)[:2] == (None, 1200)
-    assert read(monkeypatch, seconds=0.5) == Reading()
+    assert read(monkeypatch, seconds=0.5) == GpuState()
     without_a_gpu = EnergyMeter(handle=None)
     without_a_gpu.start()
-    assert without_a_gpu.stop() == Reading()
+    assert without_a_gpu.stop() == GpuState()
 
 
 def test_a_run_has_the_power_of_all_gpus_and_the_state_of_the_worst():
-    healthy, hot = Reading(600, 1500, 2000, 0.0), Reading(400, 1600, 2000, 0.5, ["temperature"])
+    healthy, hot = GpuState(600, 1500, 2000, 0.0), GpuState(400, 1600, 2000, 0.5, ["temperature"])
     row = energy_meter.columns([healthy, hot])
     assert (row["gpu_watts"], row["throttled_rank"], row["gpu_clock_mhz"]) == (1000, 1, 1600)
     assert energy_meter.columns([healthy])["throttled_rank"] is None
-    assert "gpu_watts" not in energy_meter.columns([healthy, Reading()])
+    assert "gpu_watts" not in energy_meter.columns([healthy, GpuState()])
 
     row |= {"step_seconds": 2.0, "step_seconds_mean": 2.5, "tokens_per_second": 5000}
     found = summary.shares_of_the_step(row)

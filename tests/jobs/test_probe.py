@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.analysis import diagnosis, tables
-from shardbench.jobs import health, transport
+from shardbench.jobs import probe
 from support import hooks
 from support.experiments import one_run, run_folder
 from support.ranks import measure
@@ -44,7 +44,7 @@ def test_a_node_with_a_slow_link_is_named(here):
 
 @given(st.integers(2, 300))
 def test_in_few_rounds_each_node_meets_several_others_and_none_twice(nodes):
-    rounds = health.rounds(nodes)
+    rounds = probe.rounds(nodes)
     assert len(rounds) <= 8
     for partners in rounds:
         assert all(partners[other] == node != other for node, other in partners.items())
@@ -59,19 +59,19 @@ def test_nccls_network_is_read_from_a_log_of_our_own(here, monkeypatch):
     log = (
         "a:7:7 [0] NCCL INFO NET/IB : No device found.\na:7:7 [0] NCCL INFO Using network Socket\n"
     )
-    assert transport.networks_in(log) == {"Socket"}
+    assert probe.networks_in(log) == {"Socket"}
     run = one_run("probe", nodes=2)
     folder = run_folder(run)
     for level, is_ours in (("WARN", True), ("info", False)):
         monkeypatch.setattr("os.environ", {"RANK": "3", "NCCL_DEBUG": level})
-        transport.ask_nccl_to_log(run, folder)
+        probe.ask_nccl_to_log(run, folder)
         expected = str(folder.nccl_log(3)) if is_ours else None
-        assert transport.os.environ.get("NCCL_DEBUG_FILE") == expected
+        assert probe.os.environ.get("NCCL_DEBUG_FILE") == expected
 
 
 @pytest.mark.parametrize(("state", "is_up"), [("4: ACTIVE\n", True), ("1: DOWN\n", False)])
 def test_infiniband_counts_only_if_a_port_is_up(tmp_path, monkeypatch, state, is_up):
     (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
     (tmp_path / "mlx5_0/ports/1/state").write_text(state)
-    monkeypatch.setattr(transport, "_INFINIBAND", tmp_path)
-    assert transport.has_infiniband() is is_up
+    monkeypatch.setattr(probe, "_INFINIBAND", tmp_path)
+    assert probe.has_infiniband() is is_up

@@ -42,9 +42,14 @@ def test_two_ranks_on_two_cores_have_a_core_and_a_thread_each(here):
 
 
 def test_the_users_own_thread_count_outlasts_snakemakes(here):
-    rule = f"{sys.executable} -c 'import os; from shardbench.system import thread_counts as t; "
-    rule += 't.restore(); print(os.getenv("OMP_NUM_THREADS"), os.getenv("MKL_NUM_THREADS"))\' > out'
-    lines = ["from shardbench.system import thread_counts", "thread_counts.remember()", "rule a:"]
+    rule = f"{sys.executable} -c 'import os; from shardbench.system import variables; "
+    rule += "variables.restore_thread_counts(); "
+    rule += 'print(os.getenv("OMP_NUM_THREADS"), os.getenv("MKL_NUM_THREADS"))\' > out'
+    lines = [
+        "from shardbench.system import variables",
+        "variables.remember_thread_counts()",
+        "rule a:",
+    ]
     write(
         "\n".join([*lines, '    output: "out"', "    threads: 2", f"    shell: {rule!r}"]),
         "Snakefile",

@@ -396,7 +396,7 @@ def allow_no_trace(_phase):
 
 def put_each_rank_on_a_node(_phase):
     """Only for the probes of pairs. Rank 2's sends then take 0.1 s longer."""
-    from shardbench.jobs import health
+    from shardbench.jobs import probe
 
     def as_nodes(original, rank):
         settings = rank.settings.model_copy(update={"nodes": 3, "ranks_per_node": 1})
@@ -407,7 +407,7 @@ def put_each_rank_on_a_node(_phase):
         return original(operations)
 
     os.environ["SLURMD_NODENAME"] = f"node{os.environ['RANK']}"
-    _wrap(health, "_node_pairs", as_nodes)
+    _wrap(probe, "_node_pairs", as_nodes)
     _wrap(torch.distributed, "batch_isend_irecv", late)
 
 

@@ -31,7 +31,7 @@ _PLACEMENT = ("precision", "label", "nodes", "ranks_per_node", "checkpoint_dir")
 _START_SECONDS = 40
 _USABLE_DEVICE_SHARE = 0.92  # the rest goes to the allocator's gaps
 _PROBE_DISK_SAMPLES = 3  # as in jobs/probe.py
-_OVERHEAD_BLOCKS = 8  # jobs/overhead.py times so many blocks of `overhead_steps`
+_OVERHEAD_BLOCKS = 8  # jobs/steplog.py times so many blocks of `overhead_steps`
 
 # The margins of a request to Slurm.
 _MEMORY_MARGIN = 1.5

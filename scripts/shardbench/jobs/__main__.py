@@ -1,6 +1,7 @@
 """A rank's process: python -m shardbench.jobs <settings.json> <phase>."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardbench.jobs import attention, checkpoint, probe, resume, storage, train, transport
+from shardbench.jobs import attention, checkpoint, probe, resume, storage, train
 from shardbench.jobs.rank import Rank, join, report_binding, report_hardware
 from shardbench.models import from_file
 from shardbench.records.layout import RunFolder
@@ -31,12 +32,7 @@ PHASES = {
     "write": storage.write,
     "read": storage.read,
 }
-_OUT_OF_MEMORY = (
-    "out of memory",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "alloc_failed",
-)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|alloc_failed", re.IGNORECASE)
 
 
 def classify(error: BaseException) -> tuple[Status, str]:
@@ -55,9 +51,7 @@ def classify(error: BaseException) -> tuple[Status, str]:
     reason = " ".join(text.split())[:400]
     if place := from_file.their_line(error):
         reason = f"{place}: {reason}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return "out_of_memory", reason
-    if any(phrase in text.lower() for phrase in _OUT_OF_MEMORY):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
         return "out_of_memory", reason
     if any(phrase in text.lower() for phrase in attention.REFUSALS):
         return "unsupported", "this `attention` kernel does not run on this device and model"
@@ -70,7 +64,7 @@ def main(settings_file: str, phase: str) -> None:
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     try:
         run = folder.read_run()
-        transport.ask_nccl_to_log(run, folder)
+        probe.ask_nccl_to_log(run, folder)
         device = join(run.settings)
         rank = Rank(run, folder, device, folder.settings_in_steps(run))
         if phase != "second":  # which may have other ranks

@@ -23,10 +23,10 @@ _REASONS = {
     "power brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
     "hardware slowdown": pynvml.nvmlClocksEventReasonHwSlowdown,
 }
-_ROUTINE = _REASONS["power cap"]  # any GPU reaches it under large matrix products
+_ROUTINE = _REASONS["power cap"]  # any GPU reaches it under large matmuls
 
 
-class Reading(NamedTuple):
+class GpuState(NamedTuple):
     """One GPU's, over the timed steps. What NVML would not tell is None."""
 
     watts: float | None = None
@@ -58,7 +58,7 @@ class EnergyMeter:
         self._handle = handle
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
-        self._reading = Reading()
+        self._state = GpuState()
 
     def start(self) -> None:
         """Only the first call counts."""
@@ -66,11 +66,11 @@ class EnergyMeter:
             self._thread = threading.Thread(target=self._watch, name="energy", daemon=True)
             self._thread.start()
 
-    def stop(self) -> Reading:
+    def stop(self) -> GpuState:
         self._stopped.set()
         if self._thread:
             self._thread.join()
-        return self._reading
+        return self._state
 
     def _watch(self) -> None:
         handle, clocks, masks = self._handle, [], []
@@ -86,7 +86,7 @@ class EnergyMeter:
         masks = [mask for mask in masks if mask is not None]
         faults = sum(_REASONS.values()) & ~_ROUTINE
         has_energy = first is not None and last is not None and last > first
-        self._reading = Reading(
+        self._state = GpuState(
             watts=(last - first) / 1e3 / (end - start) if has_energy else None,  # from millijoules
             clock=statistics.fmean(clocks) if clocks else None,
             highest_clock=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
@@ -95,19 +95,18 @@ class EnergyMeter:
         )
 
 
-def columns(readings: Sequence[Reading]) -> dict[str, object]:
-    """From all ranks' readings: the power of all GPUs, and the state of the worst one."""
+def columns(states: Sequence[GpuState]) -> dict[str, object]:
+    """From all ranks' states: the power of all GPUs, and the state of the worst one."""
     found: dict[str, object] = {}
-    watts = [reading.watts for reading in readings if reading.watts]
-    if len(watts) == len(readings):
+    watts = [state.watts for state in states if state.watts]
+    if len(watts) == len(states):
         found["gpu_watts"] = sum(watts)
 
     def badness(index: int) -> tuple[float, float]:
-        reading = readings[index]
-        return reading.throttled_share or 0, -(reading.clock or float("inf"))
+        return states[index].throttled_share or 0, -(states[index].clock or float("inf"))
 
-    index = max(range(len(readings)), key=badness)
-    worst = readings[index]
+    index = max(range(len(states)), key=badness)
+    worst = states[index]
     found |= {"gpu_clock_mhz": worst.clock, "gpu_highest_clock_mhz": worst.highest_clock}
     found["throttled_share"] = worst.throttled_share
     found["throttle_reasons"] = ", ".join(worst.reasons) or None

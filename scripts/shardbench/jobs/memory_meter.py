@@ -28,14 +28,6 @@ def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
     rank.report(name, highest)
 
 
-def _sees_all_host_memory(rank: Rank) -> bool:
-    return not ENGINES[rank.settings.engine].has_state_in_another_process(rank.settings)
-
-
-def _sees_the_writers_memory(rank: Rank) -> bool:
-    return not WRITERS[rank.settings.writer].has_second_process
-
-
 def host_peak() -> int | None:
     """The most resident memory since the process began, or since `reset_peaks`."""
     # psutil has no peak of resident memory on Linux, and getrusage would include the peak of the
@@ -76,9 +68,10 @@ def report_peaks(
     rank: Rank, prefix: str = "", host: bool = True, in_warmup: Mapping[str, int] | None = None
 ) -> None:
     """Reports the peaks since the process began, or since `reset_peaks`."""
-    peaks = {}
+    settings, peaks = rank.settings, {}
     resident = host_peak()
-    if resident and host and _sees_all_host_memory(rank) and _sees_the_writers_memory(rank):
+    is_elsewhere = ENGINES[settings.engine].has_state_in_another_process(settings)
+    if resident and host and not is_elsewhere and not WRITERS[settings.writer].has_second_process:
         peaks["peak_host_bytes"] = resident
     if rank.device.type == "cuda":
         peaks |= _device_peaks(unseen=_held_by_cuda_graphs())
@@ -133,7 +126,7 @@ def report_kinds(rank: Rank, engine: Engine, step: Callable[[Mark], object]) -> 
     with saved_activations.watched(note_saved_tensor):
         step(count)
     highest.pop("host_activation_bytes", None)  # a kernel's seeds, at most
-    if not _sees_all_host_memory(rank):
+    if ENGINES[rank.settings.engine].has_state_in_another_process(rank.settings):
         highest.pop("host_optimizer_bytes", None)
     _report_highest(rank, "kinds", highest)
 

@@ -32,8 +32,12 @@ _STRAGGLING = 0.2  # of a step
 Parts = dict[str, float]
 
 
-def _say_why_not(error: object) -> None:
-    print(f"shardbench: no profile of these steps: {error}", file=sys.stderr, flush=True)
+@contextlib.contextmanager
+def _costing_only_the_profile() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        print(f"shardbench: no profile of these steps: {error}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -41,22 +45,17 @@ def recording(read: Callable[[profile], None]) -> Iterator[None]:
     """Profiles the block, and then calls `read`. If the profiler fails, the block still runs."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself in the log
     profiler = None
-    try:
-        profiler = profile()
-        profiler.start()
-    except Exception as error:  # such as another profiler that is running
-        profiler = None
-        _say_why_not(error)
+    with _costing_only_the_profile():  # as where another profiler is running
+        starting = profile()
+        starting.start()
+        profiler = starting
     yield
-    if profiler and not profiler_is_running():  # reading it now would crash the process
-        _say_why_not("the model's own profiler has ended ours")
-        return
-    try:
-        if profiler:
+    if profiler:
+        with _costing_only_the_profile():
+            if not profiler_is_running():  # reading it now would crash the process
+                raise RuntimeError("the model's own profiler has ended ours")
             profiler.stop()
             read(profiler)
-    except Exception as error:
-        _say_why_not(error)
 
 
 def report_profile(rank: Rank, step: Callable[[Mark], object], last_seconds: float) -> None:
@@ -85,8 +84,7 @@ def report_profile(rank: Rank, step: Callable[[Mark], object], last_seconds: flo
     columns: dict[str, object] = {}
     if rank.settings.profile_steps:
         all_steps = [parts for steps in by_rank for parts in steps]
-        means = {name: statistics.fmean(s[name] for s in all_steps) for name in traces.PARTS}
-        columns |= means
+        columns |= {name: statistics.fmean(s[name] for s in all_steps) for name in traces.PARTS}
     columns["profiled_step_seconds"] = statistics.fmean(sum(s.values()) for s in by_rank[0])
     if rank.settings.ranks > 1:
         columns["rank_waiting_seconds"] = [
@@ -130,19 +128,16 @@ def straggler(by_rank: Sequence[Sequence[Parts]]) -> tuple[int, float] | None:
 
     Its own work is all but waiting for other ranks and for data.
     """
-    extras = [_extra_work(step) for step in zip(*by_rank, strict=True)]
+    extras = []  # [step][rank]: the seconds of its own work beyond the usual rank's
+    for ranks in zip(*by_rank, strict=True):
+        own = []
+        for parts in ranks:
+            waiting = parts["exposed_communication_seconds"] + parts["data_wait_seconds"]
+            own.append(sum(parts.values()) - waiting)
+        usual = statistics.median_low(own)  # up to half of the ranks may be slow
+        extras.append([seconds - usual for seconds in own])
     index = max(range(len(by_rank)), key=lambda rank: min(step[rank] for step in extras))
     for step, parts in zip(extras, by_rank[index], strict=True):
         if step[index] < _STRAGGLING * sum(parts.values()):
             return None
     return index, statistics.median(step[index] for step in extras)
-
-
-def _extra_work(step: Sequence[Parts]) -> list[float]:
-    """For each rank, its own work beyond the usual rank's. Up to half of them may be slow."""
-    own = []
-    for parts in step:
-        waiting = parts["exposed_communication_seconds"] + parts["data_wait_seconds"]
-        own.append(sum(parts.values()) - waiting)
-    usual = statistics.median_low(own)
-    return [seconds - usual for seconds in own]

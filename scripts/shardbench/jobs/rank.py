@@ -1,5 +1,6 @@
 """One rank's place in a run: its device, its peers and its folder."""
 
+import contextlib
 import os
 import platform
 import signal
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
+import pynvml
 import torch
 import torch.distributed as dist
 
-from shardbench.jobs import binding
 from shardbench.records import parquet, provenance
 from shardbench.records.layout import RunFolder
 from shardbench.runs import catalog
@@ -24,7 +26,7 @@ from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
 from shardbench.system import gpus, host, topology
 from shardbench.system.errors import RunError
-from shardbench.system.variables import SIGTERM_IS_A_WARNING
+from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
 T = TypeVar("T")
 
@@ -126,9 +128,12 @@ def join(settings: Settings) -> torch.device:
     """Takes this rank's device and connects it to the other ranks."""
     device = _device(settings)
     os.environ["DS_ACCELERATOR"] = device.type
-    binding.bind(settings, device)
+    _bind(settings, device)
     if SIGTERM_IS_A_WARNING in os.environ:
-        _survive_sigterm()
+        # The node's launcher gets it too, and decides. A forked child must still end on it.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.siginterrupt(signal.SIGTERM, False)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # Longer than the watchdog's limit, so that a hang is reported as one, not as a timeout.
     timeout = timedelta(seconds=2 * settings.hang_seconds)
     if device.type == "cpu":
@@ -146,11 +151,24 @@ def join(settings: Settings) -> torch.device:
     return device
 
 
-def _survive_sigterm() -> None:
-    """The node's launcher gets it too, and decides. A forked child must still end on it."""
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.siginterrupt(signal.SIGTERM, False)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+def _bind(settings: Settings, device: torch.device) -> None:
+    """Binds the rank to the cores next to its GPU, before it allocates any buffer."""
+    if not settings.bind_cores or ENGINES[settings.engine].binds_cores_itself(settings):
+        return
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    near: list[set[int]] = [set()] * ranks
+    if device.type == "cuda" and torch.cuda.device_count() >= ranks:
+        properties = map(torch.cuda.get_device_properties, range(ranks))
+        near = [topology.cores_near(topology.pci_address(gpu)) for gpu in properties]
+    cores = topology.share_cores(os.sched_getaffinity(0), near)[int(os.environ["LOCAL_RANK"])]
+
+    # Each thread has its own mask, and the imports have started some.
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+    if THREADS_ARE_OUR_CHOICE in os.environ and torch.get_num_threads() > len(cores):
+        os.environ["OMP_NUM_THREADS"] = str(len(cores))
+        torch.set_num_threads(len(cores))
 
 
 def _device(settings: Settings) -> torch.device:
@@ -204,28 +222,23 @@ def report_hardware(rank: Rank) -> None:
             or gpus.peak_tflops(name, rank.settings.precision),
             "cuda_version": torch.version.cuda,
             "nccl_version": ".".join(map(str, torch.cuda.nccl.version())),
-            "driver_version": _driver_version(),
         }
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            columns["driver_version"] = str(pynvml.nvmlSystemGetDriverVersion())
     rank.report("hardware", columns)
     report_binding(rank)
 
 
 def report_binding(rank: Rank) -> None:
     """Call it again after the work, since some engines change the binding."""
-    threads, cores, memory_nodes = zip(*rank.gather(binding.in_force()), strict=True)
+    own_cores = os.sched_getaffinity(0)
+    own_nodes = topology.memory_nodes(own_cores)
+    own = torch.get_num_threads(), topology.as_list(own_cores), topology.as_list(own_nodes)
+    threads, cores, memory_nodes = zip(*rank.gather(own), strict=True)
     columns = {
         "threads_per_rank": min(threads),
         "bound_cores": " ".join(cores),
         "bound_memory_nodes": " ".join(memory_nodes) if all(memory_nodes) else None,
     }
     rank.report("binding", columns)
-
-
-def _driver_version() -> str | None:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return None

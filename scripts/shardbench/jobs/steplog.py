@@ -6,6 +6,7 @@ read one step later, when they are long complete.
 """
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from shardbench.jobs.feed import padding_share
 from shardbench.jobs.rank import Rank
 from shardbench.records.summary import real_tokens
 from shardbench.system.errors import RunError
-from shardbench.training.step import Phase, Update
+from shardbench.training.step import Mark, Phase, Update
 
 Stamp = Any  # a CUDA event, or the host's clock
 
@@ -164,3 +165,36 @@ class StepLog:
             rows += rows_of_rank
         rows.sort(key=lambda row: (row["phase"] != "train", row["step"], row["rank"]))
         self._rank.write_table("steps", rows)
+
+
+def report_overhead(
+    rank: Rank, step: Callable[[Mark], object], measured_step: Callable[[StepLog], None]
+) -> None:
+    """How much the timing and logging of steps slows them down.
+
+    It times blocks of further steps by the wall clock, with and without our instruments.
+    The order is bare, measured, measured, bare and so on, so that drift favours neither.
+    """
+    count = rank.settings.overhead_steps
+    log = StepLog(rank)  # a log of its own keeps these steps out of the run's table
+
+    def bare() -> None:
+        for _ in range(count):
+            step(lambda _: None)
+
+    def measured() -> None:
+        for _ in range(count):
+            measured_step(log)
+        log.pause()
+
+    seconds: dict[Callable[[], None], list[float]] = {bare: [], measured: []}
+    for block in (bare, measured, measured, bare) * 2:
+        log.start()
+        seconds[block].append(rank.time(block) / count)
+    bare_seconds = statistics.median(seconds[bare])
+    measured_seconds = statistics.median(seconds[measured])
+    columns = {
+        "bare_step_seconds": bare_seconds,
+        "measuring_overhead": measured_seconds / bare_seconds - 1,
+    }
+    rank.report("overhead", columns)

@@ -11,12 +11,11 @@ from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
 from shardbench.jobs.lr_schedules import learning_rate
 from shardbench.jobs.network_meter import NetworkMeter
-from shardbench.jobs.overhead import report_overhead
 from shardbench.jobs.profiling import report_profile
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.restart import Restarts
 from shardbench.jobs.save_model import save_model
-from shardbench.jobs.steplog import StepLog
+from shardbench.jobs.steplog import StepLog, report_overhead
 from shardbench.models import fp8
 from shardbench.models.factory import compiles
 from shardbench.records.provenance import filesystem

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from shardbench.launch import allocation, interruptions, placement, processes, supervisor
 from shardbench.records.layout import RunFolder
-from shardbench.system import thread_counts
-from shardbench.system.variables import CONDA
+from shardbench.system.variables import CONDA, restore_thread_counts
 
 
 def main(folder: RunFolder, cores: int) -> int:
@@ -17,7 +16,7 @@ def main(folder: RunFolder, cores: int) -> int:
         processes.end_with_parent()
     # In a job of its own a run starts without Snakemake's shell, unless it needs conda.
     if not allocation.is_own_job() or CONDA in os.environ:
-        thread_counts.restore()
+        restore_thread_counts()
     interruptions.stop_on_warnings(folder)
 
     run = folder.read_run()

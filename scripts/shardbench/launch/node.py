@@ -19,8 +19,7 @@ from shardbench.runs.run import Run
 from shardbench.runs.variants import resumed
 from shardbench.settings.common import Settings
 from shardbench.specs.writers import WRITERS
-from shardbench.system import thread_counts
-from shardbench.system.variables import SIGTERM_IS_A_WARNING
+from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
 _PHASES = {
     "train": ["train"],
@@ -89,7 +88,7 @@ def rank_environment(
     defaults = {}
     if "OMP_NUM_THREADS" not in users:
         defaults["OMP_NUM_THREADS"] = str(max(1, cores // settings.ranks_per_node))
-        defaults[thread_counts.IS_OUR_CHOICE] = "1"
+        defaults[THREADS_ARE_OUR_CHOICE] = "1"
     if settings.nodes == 1:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     elif interface := network.gloo_interface([rendezvous.host, *rendezvous.hosts]):

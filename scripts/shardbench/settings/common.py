@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from shardbench.data.sampling import Task
 from shardbench.settings.declaration import (
@@ -20,6 +19,7 @@ from shardbench.settings.layout import Layout
 from shardbench.settings.optimizers import OPTIMIZERS, OptimizerSpec
 from shardbench.settings.shapes import Shape
 from shardbench.settings.values import (
+    OFF_IS_ZERO,
     Betas,
     Count,
     Folder,
@@ -46,10 +46,6 @@ else:
     OptimizerName = Literal[*OPTIMIZERS]
 
 
-def _normalise_data(value: str) -> str:
-    return "builtin" if value.lower() == "builtin" else value
-
-
 def _normalise_tokenizer(value: str) -> str:
     if value.lower() in ("bytes", "words"):
         return value.lower()
@@ -65,44 +61,23 @@ def _sorted_names(value: str) -> str:
     return ",".join(sorted(set(value.replace(",", " ").split())))
 
 
-def _off_is_zero(value: object) -> object:
-    return 0 if str(value).lower() in ("none", "off", "no", "false") else value
-
-
 def _optimizer_takes(name: str) -> Callable[[Mapping[str, Any]], bool]:
     takers = [optimizer for optimizer, spec in OPTIMIZERS.items() if name in spec.settings]
     return lambda values: values["optimizer"] in takers
 
 
-def _degree_label(kind: str, ranks: int) -> str:
-    return "" if ranks == 1 else f"{kind} \N{MULTIPLICATION SIGN}{ranks}"
-
-
-def _replicas_label(replicas: int) -> str:
-    return "" if replicas == 1 else f"{replicas} replicas"
-
-
-def _lora_label(rank: int) -> str:
-    return f"LoRA of rank {rank}" if rank else ""
+def _labelled(text: str, unless: object) -> Callable[[Any], str]:
+    """The value in place of the text's {}, and no words at all for the usual value."""
+    return lambda value: "" if value == unless else text.format(value)
 
 
 def _env_label(variables: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in json.loads(variables).items())
 
 
-def _recompute_label(recompute: bool) -> str:
-    return "recomputed" if recompute else "not recomputed"
-
-
-def _tuned_label(tuned: bool) -> str:
-    return "tuned" if tuned else "stock"
-
-
-def _offload_label(state: str, place: str) -> str:
-    return "" if place == "none" else f"{state} on {place}"
-
-
-Data = Annotated[Text, AfterValidator(_normalise_data)]
+Data = Annotated[
+    Text, AfterValidator(lambda name: "builtin" if name.lower() == "builtin" else name)
+]
 Place = Annotated[
     Literal["none", "cpu", "nvme"], spelled(null="none", off="none", no="none", false="none")
 ]
@@ -152,7 +127,7 @@ class Settings(BaseModel):
         Switch,
         Setting(
             "gradient checkpointing: recompute each block's activations in the backward pass",
-            label=_recompute_label,
+            label=lambda on: "recomputed" if on else "not recomputed",
         ),
     ] = False
     compile: Annotated[
@@ -176,7 +151,7 @@ class Settings(BaseModel):
     dropout: Annotated[
         Real,
         Field(lt=1),
-        BeforeValidator(_off_is_zero),
+        OFF_IS_ZERO,
         Setting(
             "[the dropout probability](workloads.md#dropout)",
             engine_must_offer=True,
@@ -185,11 +160,11 @@ class Settings(BaseModel):
     ] = 0.0
     lora_rank: Annotated[
         Natural,
-        BeforeValidator(_off_is_zero),
+        OFF_IS_ZERO,
         Setting(
             "trains only [LoRA adapters](workloads.md#lora) of this rank; 0 is off",
             engine_must_offer=True,
-            label=_lora_label,
+            label=_labelled("LoRA of rank {}", unless=0),
             always_labelled=True,
         ),
     ] = 0
@@ -328,7 +303,7 @@ class Settings(BaseModel):
     ] = "adamw"
     weight_decay: Annotated[
         Real,
-        BeforeValidator(_off_is_zero),
+        OFF_IS_ZERO,
         Setting(
             "AdamW's weight decay, applied to all weights", used_if=_optimizer_takes("weight_decay")
         ),
@@ -349,9 +324,7 @@ class Settings(BaseModel):
         ),
     ] = "constant"
     clip: Annotated[
-        Real,
-        BeforeValidator(_off_is_zero),
-        Setting("gradient clipping: the largest global norm; 0 is off"),
+        Real, OFF_IS_ZERO, Setting("gradient clipping: the largest global norm; 0 is off")
     ] = 0.0
     seed: Annotated[
         Natural,
@@ -369,7 +342,7 @@ class Settings(BaseModel):
         Switch,
         Setting(
             "[our tuning](method.md#tuned-and-stock); false is the engine as its authors ship it",
-            label=_tuned_label,
+            label=lambda on: "tuned" if on else "stock",
         ),
     ] = True
     tensor_parallel: Annotated[
@@ -377,7 +350,7 @@ class Settings(BaseModel):
         Setting(
             "ranks that share each block's matrices; see [Layouts](layouts.md)",
             engine_must_offer=True,
-            label=partial(_degree_label, "tensor"),
+            label=_labelled("tensor \N{MULTIPLICATION SIGN}{}", unless=1),
             always_labelled=True,
         ),
     ] = 1
@@ -386,7 +359,7 @@ class Settings(BaseModel):
         Setting(
             "pipeline stages: ranks that each hold some of the blocks",
             engine_must_offer=True,
-            label=partial(_degree_label, "pipeline"),
+            label=_labelled("pipeline \N{MULTIPLICATION SIGN}{}", unless=1),
             always_labelled=True,
         ),
     ] = 1
@@ -395,7 +368,7 @@ class Settings(BaseModel):
         Setting(
             "whole copies of the state among the ranks that split the batch (hybrid sharding)",
             engine_must_offer=True,
-            label=_replicas_label,
+            label=_labelled("{} replicas", unless=1),
             always_labelled=True,
         ),
     ] = 1
@@ -403,7 +376,7 @@ class Settings(BaseModel):
         Place,
         Setting(
             "none, cpu or nvme; needs stage 3",
-            label=partial(_offload_label, "weights"),
+            label=_labelled("weights on {}", unless="none"),
             always_labelled=True,
         ),
     ] = "none"
@@ -411,7 +384,7 @@ class Settings(BaseModel):
         Place,
         Setting(
             "none, cpu (stage 1 or more) or nvme (stage 3)",
-            label=partial(_offload_label, "optimizer"),
+            label=_labelled("optimizer on {}", unless="none"),
             always_labelled=True,
         ),
     ] = "none"

@@ -60,13 +60,13 @@ def spelled(**aliases: str) -> BeforeValidator:
 
 def unset(*words: str) -> BeforeValidator:
     """Reads `none`, `null` and any further words as "not set"."""
-
-    def to_none(value: object) -> object:
-        return None if _lower(value) in ("none", "null", *words) else value
-
-    return BeforeValidator(to_none)
+    words = ("none", "null", *words)
+    return BeforeValidator(lambda value: None if _lower(value) in words else value)
 
 
+OFF_IS_ZERO = BeforeValidator(
+    lambda value: 0 if str(value).lower() in ("none", "off", "no", "false") else value
+)
 Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
@@ -78,8 +78,9 @@ Betas = Annotated[str, AfterValidator(_betas)]
 Folder = Annotated[Text, AfterValidator(local_path), AfterValidator(os.path.normpath)]
 
 
-def convert(adapter: TypeAdapter[Any], value: object) -> Any:
-    """The typed value, or an InputError that says what was expected."""
+def convert(kind: Any, value: object) -> Any:
+    """The value in a type, or in an adapter's. An InputError says what was expected."""
+    adapter = kind if isinstance(kind, TypeAdapter) else TypeAdapter(kind)
     try:
         return adapter.validate_python(value)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Atomic writes and digests."""
+"""Paths, atomic writes and digests."""
 
 import ctypes
 import json
@@ -32,6 +32,38 @@ def local_path(folder: str | os.PathLike[str]) -> Path:
 
 def user_cache(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardbench", name)
+
+
+def expanded(path: str) -> Path:
+    """With `~` and `$VARIABLE` as this node has them."""
+    return Path(os.path.expanduser(os.path.expandvars(path)))
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def text_or_empty(path: Path) -> str:
+    """For a log, or a file of the kernel's, that may be missing."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def size_or_none(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def link_package(folder: Path) -> None:
+    """Lets another environment import our code from `folder`. The folder around the package would
+    not do, since it may hold this host's libraries too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / PACKAGE.name).unlink(missing_ok=True)
+    (folder / PACKAGE.name).symlink_to(PACKAGE.resolve())
 
 
 def fsync(path: Path) -> None:

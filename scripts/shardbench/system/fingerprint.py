@@ -20,18 +20,14 @@ def reached_from(*folders: str) -> list[str]:
     to_visit = list(folders)
     while to_visit:
         folder = to_visit.pop()
-        if folder in reached:
-            continue
-        reached.add(folder)
-        for path in _files(folder):
-            to_visit += [name.decode() for name in _IMPORT.findall(path.read_bytes())]
+        if folder not in reached:
+            reached.add(folder)
+            for path in _files(folder):
+                to_visit += [name.decode() for name in _IMPORT.findall(path.read_bytes())]
     return sorted(reached)
 
 
 @cache
 def of_code(*folders: str) -> str:
     """A digest that changes with any code that these folders can run."""
-    files = []
-    for folder in reached_from(*folders):
-        files += _files(folder)
-    return digest_files(files)
+    return digest_files(path for folder in reached_from(*folders) for path in _files(folder))

@@ -75,7 +75,11 @@ def is_given_a_gpu() -> bool:
         allotted = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
         if not any(os.environ.get(name) for name in allotted):
             return False
-        return _has_nvidia_gpu() or Path("/dev/kfd").exists() or _has_gpu_on_pci()
+        if _has_nvidia_gpu() or Path("/dev/kfd").exists():
+            return True
+        # The PCI bus shows one of NVIDIA or AMD even if its driver has not loaded.
+        vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+        return any(path.read_text().strip() in ("0x10de", "0x1002") for path in vendors)
     # Outside Slurm only NVIDIA's driver counts: many laptops have AMD's, for their display.
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and _has_nvidia_gpu()
@@ -104,12 +108,6 @@ def _has_nvidia_gpu() -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return done.stdout.startswith(b"GPU ")
-
-
-def _has_gpu_on_pci() -> bool:
-    """One of NVIDIA or AMD, even if its driver has not loaded."""
-    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
-    return any(path.read_text().strip() in ("0x10de", "0x1002") for path in vendors)
 
 
 # In bytes/s. The first pattern that occurs in a device's name counts.

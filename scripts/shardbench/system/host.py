@@ -3,10 +3,11 @@
 import os
 import re
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from shardbench.system.files import text_or_empty
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -24,21 +25,15 @@ def name() -> str:
 
 def memory() -> int:
     """The bytes that this process's job may use on the node."""
-    return min(psutil.virtual_memory().total, *_slurm_limits(), *_cgroup_limits(), 2**63)
-
-
-def _slurm_limits() -> Iterator[int]:
+    limits = [psutil.virtual_memory().total]
     for size_variable, count_variable in _MEMORY_VARIABLES.items():
         size = os.environ.get(size_variable, "")
         count = os.environ.get(count_variable, "") if count_variable else "1"
         if size.isdigit() and count.isdigit() and int(size) * int(count):  # 0 asks for all
-            yield int(size) * int(count) * 2**20
+            limits.append(int(size) * int(count) * 2**20)
 
-
-def _cgroup_limits() -> Iterator[int]:
-    """Those of the process's memory cgroup and of the groups above it, which psutil lacks."""
-    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
-    for line in lines:
+    # The limits of the process's memory cgroup and of the groups above it, which psutil lacks.
+    for line in text_or_empty(_OWN_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:  # version 2
             root, file = _CGROUPS, "memory.max"
@@ -48,10 +43,10 @@ def _cgroup_limits() -> Iterator[int]:
             continue
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            try:
-                yield int((root / folder / file).read_text())
-            except (OSError, ValueError):  # a container hides the upper groups, and "max" is none
-                continue
+            limit = text_or_empty(root / folder / file).strip()
+            if limit.isdigit():  # a container hides the upper groups, and "max" is none
+                limits.append(int(limit))
+    return min(limits)
 
 
 def cpu_info(key: str) -> str | None:

@@ -1,24 +1,21 @@
 """Which of a node's cores lie next to which GPU, and how its ranks share them."""
 
+import re
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+from shardbench.system.files import text_or_empty
 
 _SYS = Path("/sys")
 
 
 def _read_list(path: Path) -> set[int]:
     """The kernel's `0-3,8`. Empty if the file is missing."""
-    try:
-        parts = path.read_text().strip().split(",")
-    except OSError:
-        return set()
     numbers: set[int] = set()
-    for part in parts:
-        if part:
-            first, _, last = part.partition("-")
-            numbers.update(range(int(first), int(last or first) + 1))
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text_or_empty(path)):
+        numbers.update(range(int(first), int(last or first) + 1))
     return numbers
 
 

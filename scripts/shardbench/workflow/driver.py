@@ -27,10 +27,10 @@ from shardbench.records.layout import (
 )
 from shardbench.records.schemas import SCHEMAS
 from shardbench.runs.run import Run
-from shardbench.system import fingerprint, secrets, thread_counts
+from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import PACKAGE, digest_value, write_text
-from shardbench.system.variables import APPTAINER, CONDA
+from shardbench.system.variables import APPTAINER, CONDA, remember_thread_counts
 from shardbench.workflow import display, locks, origin
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
 
@@ -49,7 +49,7 @@ class Driver:
         self._lock = locks.join_drivers()  # held for as long as Snakemake runs
         self._workflow = workflow
         self._display = display.install(workflow, self.plan)
-        thread_counts.remember()
+        remember_thread_counts()
         self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         if placement.is_needed():  # the runs then take nodes, and none of this host's cores
             self.cores = 1
