@@ -9,8 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardbench.experiment import deepspeed_keys, hf_presets, resources
+from shardbench.experiment import deepspeed_keys, hf_presets
 from shardbench.experiment.appearance import Look
+from shardbench.experiment.grid import RESOURCE_TYPES
 from shardbench.experiment.overlays import LISTS_OF_NAMES
 from shardbench.experiment.plan import SECTIONS
 from shardbench.experiment.sections import FIGURE_KEYS, Predictions
@@ -96,41 +97,34 @@ def _settings() -> dict[str, Schema]:
     return values
 
 
-def _meaning(name: str) -> str:
-    if name == "ds_config":
-        return "a DeepSpeed configuration file to take settings from"
-    return re.sub(r"\[(.*?)\]\(.*?\)", r"\1", SETTINGS[name].setting.meaning)  # without links
-
-
 def _block_of_settings(names: list[str], are_axes: bool) -> Schema:
     properties = {}
     for name in names:
         value = _one_or_several(_ref(name)) if are_axes else {"allOf": [_ref(name)]}
-        properties[name] = value | {"description": _meaning(name)}
+        meaning = "a DeepSpeed configuration file to take settings from"
+        if name != "ds_config":
+            meaning = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", SETTINGS[name].setting.meaning)  # no links
+        properties[name] = value | {"description": meaning}
     dotted = rf"^env\.|^deepspeed\.({'|'.join(map(re.escape, _deepspeed_keys('')))})$"
     return _mapping(properties) | {"patternProperties": {dotted: {}}}
 
 
-def _study() -> Schema:
-    parts = {
+def text() -> str:
+    settings = _settings()
+    study = {
         "job": {"enum": list(ALL_JOBS), "description": "what each run does; train by default"},
         "set": _ref("settings"),
         "grid": _ref("axes"),
         "exclude": _one_or_several(_ref("axes")),
         "include": _one_or_several(_ref("settings")),
         "repeats": {"type": "integer", "minimum": 1},
-        "resources": _mapping({name: {} for name in resources.KEYS}),
+        "resources": _mapping({name: {} for name in RESOURCE_TYPES}),
     }
-    return _mapping(parts)
-
-
-def schema() -> Schema:
-    settings = _settings()
     look: Schema = {name: {} for name in Look.model_fields}
     sections = {
         "name": _SCALAR | {"description": "the report's folder; by default the file's name"},
         "defaults": _ref("settings"),
-        "studies": _named(_study()),
+        "studies": _named(_mapping(study)),
         "trackers": _one_or_several({"enum": ["tensorboard", "wandb", None]}),
         "figures": _named(_mapping({name: {} for name in FIGURE_KEYS})),
         "appearance": _mapping(look | {"figures": _named(_mapping(look))}),
@@ -142,18 +136,14 @@ def schema() -> Schema:
         "settings": _block_of_settings(list(settings), are_axes=False),
         "axes": _block_of_settings(list(settings), are_axes=True),
     }
-    return {
+    schema = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A shardbench experiment",
         **_mapping({name: sections[name] for name in SECTIONS}),
         "definitions": settings | blocks,
     }
-
-
-def text() -> str:
-    return json.dumps(schema(), indent=1) + "\n"
+    return json.dumps(schema, indent=1) + "\n"
 
 
 if __name__ == "__main__":
-    PATH.parent.mkdir(exist_ok=True)
     PATH.write_text(text(), encoding="utf-8")

@@ -6,19 +6,18 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from shardbench.data.sources import Sources
 from shardbench.experiment import document
 from shardbench.experiment.document import Node, optional_items, optional_mapping
-from shardbench.experiment.overlays import typed
+from shardbench.experiment.overlays import typed, typed_items
 from shardbench.settings.units import UNITS
 from shardbench.settings.values import Switch, Text
 from shardbench.system.errors import unknown
 
-_TEXT: TypeAdapter[str] = TypeAdapter(Text)
-_INCHES: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=1, le=30)])
-_SWITCH: TypeAdapter[bool] = TypeAdapter(Switch)
+_INCHES = Annotated[float, Field(ge=1, le=30)]
+_SINGLE = {"title": Text, "baseline": Text, "width": _INCHES, "height": _INCHES, "remarks": Switch}
 _REFUSED_IN_A_STYLE = {
     "text.usetex": "LaTeX would run the labels as code. Name the paper's font under font.family",
     "backend": "it is no part of a style",
@@ -54,9 +53,8 @@ class Appearance(BaseModel):
         for pattern, own in self.figures.items():
             if matches(figure, pattern):
                 for key, value in own.items():
-                    options[key] = (
-                        options.get(key, {}) | value if isinstance(value, dict) else value
-                    )
+                    adds = isinstance(value, dict)
+                    options[key] = options.get(key, {}) | value if adds else value
         return Look(**options)
 
 
@@ -75,31 +73,24 @@ def read(node: Node | None, sources: Sources) -> Appearance:
 def _options(entries: dict[str, Node], sources: Sources) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, node in entries.items():
-        if key in ("title", "baseline"):
-            options[key] = typed(_TEXT, node)
+        if key in _SINGLE:
+            options[key] = typed(_SINGLE[key], node)
         elif key in ("order", "panels"):
-            options[key] = [typed(_TEXT, item) for item in optional_items(node)]
-        elif key in ("width", "height"):
-            options[key] = typed(_INCHES, node)
-        elif key == "remarks":
-            options[key] = typed(_SWITCH, node)
+            options[key] = typed_items(Text, node)
         elif key == "names":  # one without a value leaves the words out
             pairs = node.mapping().items()
-            options[key] = {old: typed(_TEXT, new) if new.value else "" for old, new in pairs}
+            options[key] = {old: typed(Text, new) if new.value else "" for old, new in pairs}
         elif key == "units":
-            options[key] = {old: _unit(old, new) for old, new in node.mapping(UNITS).items()}
+            options[key] = {}
+            for old, child in node.mapping(UNITS).items():
+                options[key][old] = new = typed(Text, child)
+                if new not in UNITS[old]:
+                    raise child.error(unknown("unit", new, UNITS[old]))
         else:
             options[key] = {}
             for item in optional_items(node):
                 options[key] |= _style(item, sources)
     return options
-
-
-def _unit(old: str, node: Node) -> str:
-    new: str = typed(_TEXT, node)
-    if new not in UNITS[old]:
-        raise node.error(unknown("unit", new, UNITS[old]))
-    return new
 
 
 def _style(node: Node, sources: Sources) -> dict[str, Any]:
@@ -109,7 +100,7 @@ def _style(node: Node, sources: Sources) -> dict[str, Any]:
     given: Any
     if isinstance(node.value, dict):
         given = node.plain()
-    elif (name := typed(_TEXT, node)) in matplotlib.style.library:
+    elif (name := typed(Text, node)) in matplotlib.style.library:
         given = matplotlib.style.library[name]
     elif path := sources.locate(name):
         given = _lines_of(path)

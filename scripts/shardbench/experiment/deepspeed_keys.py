@@ -8,10 +8,8 @@ except for ZeRO++'s two, whose runs are marked as not exact.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
-
 from shardbench.settings.values import Real, Switch, Whole, spelled
-from shardbench.system.errors import InputError, unknown
+from shardbench.system.errors import unknown
 
 _DTYPE = Annotated[Literal["fp32", "bf16", "fp16"], spelled()]
 # For each section's prefix: a type, and the names of the keys that have it.
@@ -60,16 +58,13 @@ _SECTIONS: dict[str, list[tuple[Any, str]]] = {
 }
 
 
-def _adapters_by_key() -> dict[str, TypeAdapter[Any]]:
-    adapters: dict[str, TypeAdapter[Any]] = {}
-    for section, groups in _SECTIONS.items():
-        for kind, names in groups:
-            for name in names.split():
-                adapters[section + name] = TypeAdapter(kind)
-    return adapters
-
-
-KEYS = _adapters_by_key()
+KEYS = {
+    section + name: kind
+    for section, groups in _SECTIONS.items()
+    for kind, names in groups
+    for name in names.split()
+}
+"""The type of each dotted key."""
 
 # The keys that one of our own settings decides, and that setting.
 OWNERS = {
@@ -91,22 +86,16 @@ OWNERS = {
 ALL = [*KEYS, *OWNERS]
 
 
-def adapter(key: str) -> TypeAdapter[Any]:
-    """The type of a dotted key, or an error that lists its valid neighbours."""
-    if key in KEYS:
-        return KEYS[key]
-    for owned, setting in OWNERS.items():
-        if key == owned or key.startswith(f"{owned}."):
-            raise InputError(f"DeepSpeed's {key} is set by the setting `{setting}`")
-    raise InputError(_why_invalid(key))
-
-
 def name_in(section: str, key: str) -> str:
     """The part of a dotted key that follows the section's prefix: `b` for `a.` and `a.b.c`."""
     return key.removeprefix(section).partition(".")[0]
 
 
-def _why_invalid(key: str) -> str:
+def why_invalid(key: str) -> str:
+    """For a dotted key that is not among `KEYS`. It lists the valid neighbours."""
+    for owned, setting in OWNERS.items():
+        if key == owned or key.startswith(f"{owned}."):
+            return f"DeepSpeed's {key} is set by the setting `{setting}`"
     enclosing = [section for section in _SECTIONS if key.startswith(section)]
     section = max(enclosing, key=len)  # the innermost
     name = name_in(section, key)

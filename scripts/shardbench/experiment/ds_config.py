@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import hjson
-from pydantic import TypeAdapter
 
 from shardbench.experiment import deepspeed_keys, document
 from shardbench.runs.catalog import SETTINGS
@@ -62,11 +61,9 @@ _OPTIMIZERS = {"adam": "adamw"} | {name: name for name in OPTIMIZERS}
 _ADAMW_ONLY = ("weight_decay", "betas", "eps")
 _HYPERPARAMETERS = {f"optimizer.params.{name}": name for name in ("lr", *_ADAMW_ONLY)}
 _IGNORED = "DeepSpeed would silently ignore"
-_SWITCH: TypeAdapter[bool] = TypeAdapter(Switch)
-_WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
 
-class Entry(NamedTuple):
+class FileValue(NamedTuple):
     """What the file says of one setting."""
 
     key: str
@@ -75,10 +72,14 @@ class Entry(NamedTuple):
 
 
 # What a file means by its silence, where that differs from our own defaults.
-_DEFAULTS = {"zero_stage": Entry("", 0), "clip": Entry("", 1.0), "tuned": Entry("", False)}
+_DEFAULTS = {
+    "zero_stage": FileValue("", 0),
+    "clip": FileValue("", 1.0),
+    "tuned": FileValue("", False),
+}
 
 
-def read(path: Path, notes: list[str]) -> dict[str, Entry]:
+def read(path: Path, notes: list[str]) -> dict[str, FileValue]:
     """The file's settings by name. Warnings about its other keys are appended to `notes`."""
     entries = dict(_DEFAULTS)
     warnings, left_out, automatic = [], [], []
@@ -86,23 +87,20 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
         key = _SPELLINGS.get(written_key, written_key)
         if warning := _warning(key, value):
             warnings.append(warning)
-            continue
-        if value == "auto":
+        elif value == "auto":
             automatic.append(key)
+        elif _asks_for_nothing(path, key, value):
             continue
-        if _asks_for_nothing(path, key, value):
-            continue
-        if key in _METHODS and isinstance(value, dict):  # a method runs with our own values
-            left_out += [f"{key}.{name}" for name in value]
-        setting = _as_setting(key, value)
-        if setting is None:
+        elif setting := _as_setting(key, value):
+            name, setting_value = setting
+            earlier = entries.get(name)
+            if earlier and earlier.key and earlier.value != setting_value:
+                raise InputError(f"{path}: {earlier.key} and {key} contradict each other")
+            entries[name] = FileValue(key, setting_value)
+            if key in _METHODS and isinstance(value, dict):  # a method runs with our own values
+                left_out += [f"{key}.{own}" for own in value]
+        else:
             left_out.append(key)
-            continue
-        name, setting_value = setting
-        earlier = entries.get(name)
-        if earlier and earlier.key and earlier.value != setting_value:
-            raise InputError(f"{path}: {earlier.key} and {key} contradict each other")
-        entries[name] = Entry(key, setting_value)
 
     is_torchs_decay = (
         "optimizer.params.torch_adam" in left_out or "optimizer.params.weight_decay" in automatic
@@ -112,7 +110,7 @@ def read(path: Path, notes: list[str]) -> dict[str, Entry]:
         unused = [name for name in _ADAMW_ONLY if name in entries and name not in spec.settings]
         left_out += [entries.pop(name).key for name in unused]
         if spec.is_adam and not is_torchs_decay:
-            entries.setdefault("weight_decay", Entry("", 0))  # as in DeepSpeed's own Adam
+            entries.setdefault("weight_decay", FileValue("", 0))  # as in DeepSpeed's own Adam
     warnings += _drop_what_the_stage_ignores(path, entries)
     warnings += _leave_to_the_experiment(automatic, entries)
     if left_out:
@@ -185,7 +183,7 @@ def _asks_for_nothing(path: Path, key: str, value: object) -> bool:
     if value is None:
         return True
     if key in _SWITCHES or key in QUANTISING_KEYS:
-        return not _typed(path, key, _SWITCH, value)
+        return not _typed(path, key, Switch, value)
     if key in (*_SECTIONS, *_METHODS) and not isinstance(value, dict):
         if value is not False:
             raise InputError(f"{path} ({key}): expected keys in braces, not {value!r}")
@@ -193,9 +191,9 @@ def _asks_for_nothing(path: Path, key: str, value: object) -> bool:
     return False
 
 
-def _typed(path: Path, key: str, adapter: TypeAdapter[Any], value: object) -> Any:
+def _typed(path: Path, key: str, kind: Any, value: object) -> Any:
     try:
-        return convert(adapter, str(value))
+        return convert(kind, str(value))
     except InputError as error:
         message = f"{path} ({key}): {error}"
         if str(value).endswith(","):  # a word without quotes runs to the end of its line
@@ -215,16 +213,15 @@ def _as_setting(key: str, value: object) -> tuple[str, object] | None:
         return "optimizer", _OPTIMIZERS[str(value).lower()]
     if key in _HYPERPARAMETERS:
         return _HYPERPARAMETERS[key], value
-    if key in ("optimizer", "scheduler"):  # sections, so a single value there means nothing
-        return None
-    if key in deepspeed_keys.OWNERS:
+    # The optimizer and the scheduler are sections, so a single value there means nothing.
+    if key in deepspeed_keys.OWNERS and key not in ("optimizer", "scheduler"):
         return deepspeed_keys.OWNERS[key], value
     return None
 
 
-def _drop_what_the_stage_ignores(path: Path, entries: dict[str, Entry]) -> list[str]:
+def _drop_what_the_stage_ignores(path: Path, entries: dict[str, FileValue]) -> list[str]:
     """Removes the offloads that the ZeRO stage ignores. Warns of them, and of stage 3's keys."""
-    stage = _typed(path, f"{_ZERO}stage", _WHOLE, entries["zero_stage"].value)
+    stage = _typed(path, f"{_ZERO}stage", Whole, entries["zero_stage"].value)
     warnings = []
     for name, least_stage in (("offload_param", 3), ("offload_optimizer", 1)):
         if stage < least_stage and name in entries and entries[name].value != "none":
@@ -236,7 +233,7 @@ def _drop_what_the_stage_ignores(path: Path, entries: dict[str, Entry]) -> list[
     return warnings
 
 
-def _leave_to_the_experiment(automatic: list[str], entries: dict[str, Entry]) -> list[str]:
+def _leave_to_the_experiment(automatic: list[str], entries: dict[str, FileValue]) -> list[str]:
     """Says what stands in for the keys that are "auto", which transformers' Trainer fills in.
 
     The precision and the micro-batch get entries instead, for `notes_on_auto`.
@@ -248,9 +245,9 @@ def _leave_to_the_experiment(automatic: list[str], entries: dict[str, Entry]) ->
             continue
         name = setting[0]
         if name == "precision":
-            entries.setdefault(name, Entry(key, "fp32"))
+            entries.setdefault(name, FileValue(key, "fp32"))
         elif name == "micro_batch":
-            entries[name] = Entry(key, "auto")
+            entries[name] = FileValue(key, "auto")
         elif name.startswith("deepspeed."):
             stand_ins.append(f"the default {key}")
         elif name not in ("global_batch", "accumulation"):

@@ -2,21 +2,31 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from pydantic import TypeAdapter
-
-from shardbench.experiment import ds_config, resources
+from shardbench.experiment import ds_config
 from shardbench.experiment.document import Node, optional_items, optional_mapping
-from shardbench.experiment.overlays import Overlay, read_overlay, read_setting, typed
+from shardbench.experiment.overlays import Overlay, read_overlay, read_setting, typed, typed_items
 from shardbench.runs.catalog import SETTINGS
 from shardbench.settings.declaration import Job
-from shardbench.settings.values import Count
+from shardbench.settings.values import Count, Switch, Text
 
 _LENGTHS = {"steps", "epochs"}
 Pattern = dict[str, list[Overlay]]
 """For each name, the values of which a cell must have one."""
+Resources = dict[str, Any]
+"""What a study's Slurm jobs ask for, in place of the profile's values."""
+# The profile's keys, without `submitit-`, and the two of its `default-resources`.
+RESOURCE_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("partition", "account", "qos", "constraint", "gpu_type"), Text),
+    **dict.fromkeys(("cpus_per_task", "mem_mb", "runtime"), Count),
+    "exclusive": Switch,
+    **dict.fromkeys(("sbatch", "omit", "srun", "setup"), list),
+}
+_UNITS = {"mem_mb": "MiB", "runtime": "minutes"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +39,7 @@ class Study:
     exclude: list[Pattern]
     include: list[Overlay]
     repeats: int
-    resources: resources.Resources
+    resources: Resources
 
     @property
     def size(self) -> int:
@@ -42,25 +52,18 @@ class Study:
 
         `complete` fills in a cell's defaults and derived values, so that `exclude` can match them.
         """
-        cells = self._grid_cells(complete) + self.include
+        cells = []
+        if self.axes or not self.include:  # beside `include`, `base` alone is no cell
+            for values in itertools.product(*self.axes.values()):
+                cell = merge(*values)
+                completed = complete(merge(self.base, cell)) if self.exclude else {}
+                if not any(_matches(completed, pattern) for pattern in self.exclude):
+                    cells.append(cell)
+        cells += self.include
         for cell in cells:
             for note in ds_config.notes_on_auto(self.base | cell):
                 self.node.note(f"{self.name}: {note}")
         return cells
-
-    def _grid_cells(self, complete: Callable[[Overlay], Overlay]) -> list[Overlay]:
-        if self.include and not self.axes:  # without a grid, `base` alone is then no cell
-            return []
-        cells = []
-        for values in itertools.product(*self.axes.values()):
-            cell = merge(*values)
-            if self.exclude and self._is_excluded(complete(merge(self.base, cell))):
-                continue
-            cells.append(cell)
-        return cells
-
-    def _is_excluded(self, cell: Overlay) -> bool:
-        return any(_matches(cell, pattern) for pattern in self.exclude)
 
 
 def merge(*overlays: Overlay) -> Overlay:
@@ -75,15 +78,12 @@ def merge(*overlays: Overlay) -> Overlay:
 
 
 def _matches(cell: Overlay, pattern: Pattern) -> bool:
-    for alternatives in pattern.values():
-        if not any(_contains(cell, wanted) for wanted in alternatives):
-            return False
-    return True
-
-
-def _contains(cell: Overlay, wanted: Overlay) -> bool:
     actual = _flatten_model(cell)
-    return all(actual.get(key) == value for key, value in _flatten_model(wanted).items())
+
+    def has(wanted: Overlay) -> bool:
+        return all(actual.get(key) == value for key, value in _flatten_model(wanted).items())
+
+    return all(any(map(has, alternatives)) for alternatives in pattern.values())
 
 
 def _flatten_model(overlay: Overlay) -> Overlay:
@@ -96,12 +96,16 @@ def _flatten_model(overlay: Overlay) -> Overlay:
 
 def read_study(name: str, node: Node, defaults: Overlay) -> Study:
     entries = node.mapping(("job", "set", "grid", "exclude", "include", "repeats", "resources"))
-    job: Job = typed(TypeAdapter(Job), entries["job"]) if "job" in entries else "train"
-    fixed = read_overlay(entries["set"]) if "set" in entries else {}
+    job: Job = typed(Job, entries["job"]) if "job" in entries else "train"
+    fixed = read_overlay(entries.get("set"))
     axes = _read_choices(entries.get("grid"))
     for axis, child in optional_mapping(entries.get("grid")).items():
-        if reason := _why_no_axis(axis, job):
-            raise child.error(reason)
+        if axis != "ds_config":  # which stands for several settings
+            setting = SETTINGS[axis.partition(".")[0]].setting
+            if setting.unmeasured_in == setting.jobs:
+                raise child.error(f"{axis} changes no measurement. Put it under `set`")
+            if job not in setting.jobs or job in setting.unmeasured_in:
+                raise child.error(f"{axis} has no effect on a {job} job")
         if axis in fixed:
             raise child.error(f"{axis} is both under `set` and under `grid`. Remove one")
         if axis in _LENGTHS and _LENGTHS.issubset(axes):
@@ -114,20 +118,9 @@ def read_study(name: str, node: Node, defaults: Overlay) -> Study:
         axes=axes,
         exclude=[_read_choices(item) for item in optional_items(entries.get("exclude"))],
         include=[read_overlay(item) for item in optional_items(entries.get("include"))],
-        repeats=typed(TypeAdapter(Count), entries["repeats"]) if "repeats" in entries else 1,
-        resources=resources.read(entries.get("resources")),
+        repeats=typed(Count, entries["repeats"]) if "repeats" in entries else 1,
+        resources=_read_resources(entries.get("resources")),
     )
-
-
-def _why_no_axis(name: str, job: Job) -> str | None:
-    if name == "ds_config":  # it stands for several settings
-        return None
-    setting = SETTINGS[name.partition(".")[0]].setting
-    if setting.unmeasured_in == setting.jobs:
-        return f"{name} changes no measurement. Put it under `set`"
-    if job not in setting.jobs or job in setting.unmeasured_in:
-        return f"{name} has no effect on a {job} job"
-    return None
 
 
 def _read_choices(node: Node | None) -> dict[str, list[Overlay]]:
@@ -138,3 +131,13 @@ def _read_choices(node: Node | None) -> dict[str, list[Overlay]]:
             raise child.error("the list of values is empty")
         choices[name] = [read_setting(name, item) for item in child.items()]
     return choices
+
+
+def _read_resources(node: Node | None) -> Resources:
+    resources: Resources = {}
+    for name, child in optional_mapping(node, RESOURCE_TYPES).items():
+        if name in _UNITS and re.search(r"\d *[a-df-z:]", str(child.value), re.IGNORECASE):
+            raise child.error(f"expected a plain number of {_UNITS[name]}")
+        kind = RESOURCE_TYPES[name]
+        resources[name] = typed_items(Text, child) if kind is list else typed(kind, child)
+    return resources

@@ -19,25 +19,17 @@ _KEYS = {
     "positions": "max_position_embeddings",
     "tied": "tie_word_embeddings",
 }
+_LLAMA3 = {"model_type": "llama", "rope_theta": 500000.0, "rms_norm_eps": 1e-5}
+_LLAMA3 |= {"vocab_size": 128256, "max_position_embeddings": 131072}
+_QWEN3 = {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1000000.0}
+_QWEN3 |= {"vocab_size": 151936, "max_position_embeddings": 40960}
 
 
-def _config(model_type: str, **values: Any) -> dict[str, Any]:
-    config = {"model_type": model_type}
-    for name, value in values.items():
-        config[_KEYS.get(name, name)] = value
-    return config
-
-
-def _llama3(layers: int, hidden: int, heads: int, mlp: int, **others: Any) -> dict[str, Any]:
-    sizes = {"layers": layers, "hidden": hidden, "heads": heads, "mlp": mlp}
-    usual = {"kv_heads": 8, "vocab": 128256, "positions": 131072, "tied": False}
-    return _config("llama", rope_theta=500000.0, rms_norm_eps=1e-5, **(usual | sizes | others))
-
-
-def _qwen3(layers: int, hidden: int, heads: int, mlp: int, **others: Any) -> dict[str, Any]:
-    sizes = {"layers": layers, "hidden": hidden, "heads": heads, "mlp": mlp}
-    usual = {"kv_heads": 8, "vocab": 151936, "positions": 40960, "tied": False}
-    return _config("qwen3", head_dim=128, rope_theta=1000000.0, **(usual | sizes | others))
+def _sized(family: dict[str, Any], *sizes: int, **others: Any) -> dict[str, Any]:
+    """`sizes` are the layers, the hidden size, the heads and the MLP's width."""
+    settings = dict(zip(("layers", "hidden", "heads", "mlp"), sizes, strict=True))
+    settings |= {"kv_heads": 8, "tied": False} | others
+    return family | {_KEYS[name]: value for name, value in settings.items()}
 
 
 def _with_experts(dense: dict[str, Any], width: int) -> dict[str, Any]:
@@ -46,19 +38,19 @@ def _with_experts(dense: dict[str, Any], width: int) -> dict[str, Any]:
 
 
 PRESETS = {
-    "llama3-1b": _llama3(16, 2048, 32, 8192, tied=True),
-    "llama3-3b": _llama3(28, 3072, 24, 8192, tied=True),
-    "llama3-8b": _llama3(32, 4096, 32, 14336),
-    "llama3-70b": _llama3(80, 8192, 64, 28672),
-    "llama3-405b": _llama3(126, 16384, 128, 53248),
-    "qwen3-0.6b": _qwen3(28, 1024, 16, 3072, tied=True),
-    "qwen3-1.7b": _qwen3(28, 2048, 16, 6144, tied=True),
-    "qwen3-4b": _qwen3(36, 2560, 32, 9728, tied=True),
-    "qwen3-8b": _qwen3(36, 4096, 32, 12288),
-    "qwen3-14b": _qwen3(40, 5120, 40, 17408),
-    "qwen3-32b": _qwen3(64, 5120, 64, 25600),
-    "qwen3-30b-a3b": _with_experts(_qwen3(48, 2048, 32, 6144, kv_heads=4), 768),
-    "qwen3-235b-a22b": _with_experts(_qwen3(94, 4096, 64, 12288, kv_heads=4), 1536),
+    "llama3-1b": _sized(_LLAMA3, 16, 2048, 32, 8192, tied=True),
+    "llama3-3b": _sized(_LLAMA3, 28, 3072, 24, 8192, tied=True),
+    "llama3-8b": _sized(_LLAMA3, 32, 4096, 32, 14336),
+    "llama3-70b": _sized(_LLAMA3, 80, 8192, 64, 28672),
+    "llama3-405b": _sized(_LLAMA3, 126, 16384, 128, 53248),
+    "qwen3-0.6b": _sized(_QWEN3, 28, 1024, 16, 3072, tied=True),
+    "qwen3-1.7b": _sized(_QWEN3, 28, 2048, 16, 6144, tied=True),
+    "qwen3-4b": _sized(_QWEN3, 36, 2560, 32, 9728, tied=True),
+    "qwen3-8b": _sized(_QWEN3, 36, 4096, 32, 12288),
+    "qwen3-14b": _sized(_QWEN3, 40, 5120, 40, 17408),
+    "qwen3-32b": _sized(_QWEN3, 64, 5120, 64, 25600),
+    "qwen3-30b-a3b": _with_experts(_sized(_QWEN3, 48, 2048, 32, 6144, kv_heads=4), 768),
+    "qwen3-235b-a22b": _with_experts(_sized(_QWEN3, 94, 4096, 64, 12288, kv_heads=4), 1536),
 }
 _ALIASES = {
     "llama3.2-1b": "llama3-1b",

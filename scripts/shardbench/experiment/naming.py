@@ -17,20 +17,22 @@ def normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def checked(name: object, node: Node) -> str:
-    if not isinstance(name, str) or not _is_valid(normalised(name)):
+def _checked(name: object, node: Node) -> str:
+    text = normalised(name) if isinstance(name, str) else ""
+    is_short = len(text) <= _MOST_LETTERS and len(text.encode(errors="replace")) <= _MOST_BYTES
+    if not (is_short and _may_start(text[:1]) and all(map(_may_follow, text))):
         raise node.error(
             f"the name {name!r} becomes a file name: use up to {_MOST_LETTERS} letters "
             f"({_MOST_BYTES} bytes), digits, spaces and _ . + -, starting with a letter or digit"
         )
-    return normalised(name)
+    return text
 
 
 def entries(node: Node | None) -> dict[str, Node]:
     """The entries of a mapping whose keys are names."""
     found: dict[str, Node] = {}
     for key, child in optional_mapping(node).items():
-        name = checked(key, child)
+        name = _checked(key, child)
         if name in found:
             raise child.error(
                 f"the name {name!r} is also on line {found[name].line}. The two differ only in "
@@ -40,8 +42,10 @@ def entries(node: Node | None) -> dict[str, Node]:
     return found
 
 
-def of_file(path: Path) -> str:
-    """The file's name, without the characters that a name may not have."""
+def of_experiment(given: Node | None, path: Path) -> str:
+    """The given `name`, or else the file's, without the characters that a name may not have."""
+    if given and given.value:
+        return _checked(given.plain(), given)
     words = [""]
     for character in normalised(path.stem):
         if _may_start(character) or (words[-1] and _may_follow(character)):
@@ -50,12 +54,6 @@ def of_file(path: Path) -> str:
             words.append("")
     name = "-".join(word.strip() for word in words if word)
     return name[:_MOST_LETTERS] or "experiment"
-
-
-def _is_valid(name: str) -> bool:
-    if not _may_start(name[:1]) or not all(map(_may_follow, name)):
-        return False
-    return len(name) <= _MOST_LETTERS and len(name.encode()) <= _MOST_BYTES
 
 
 def _may_start(character: str) -> bool:

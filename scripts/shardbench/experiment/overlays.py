@@ -1,20 +1,20 @@
 """Turns one block of settings (`defaults`, `set`, a grid value...) into typed, dotted keys."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import TypeAdapter
-
 from shardbench.data.sources import Sources
-from shardbench.experiment import deepspeed_keys, ds_config, environment, hf_presets
-from shardbench.experiment.document import Node
+from shardbench.experiment import deepspeed_keys, ds_config, hf_presets
+from shardbench.experiment.document import Node, optional_items, optional_mapping
 from shardbench.runs.catalog import SETTINGS
 from shardbench.settings.values import Text, convert, unset
 from shardbench.specs.architectures import OWN_ARCHITECTURES, PRESETS
 from shardbench.system.errors import InputError, unknown
+from shardbench.system.variables import why_reserved
 
 Overlay = dict[str, Any]
 """Typed values by name. `model` holds sizes, a `source`, `file` or `preset`. None unsets one."""
@@ -33,16 +33,12 @@ _SHAPE = {
 def within(name: str, overlay: Overlay) -> dict[str, Any]:
     """The dotted keys under `name`, without that prefix."""
     prefix = f"{name}."
-    entries = {}
-    for key, value in overlay.items():
-        if key.startswith(prefix):
-            entries[key.removeprefix(prefix)] = value
-    return entries
+    return {key.removeprefix(prefix): overlay[key] for key in overlay if key.startswith(prefix)}
 
 
-def read_overlay(node: Node) -> Overlay:
+def read_overlay(node: Node | None) -> Overlay:
     overlay: Overlay = {}
-    for name, child in node.mapping().items():
+    for name, child in optional_mapping(node).items():
         for key, value in read_setting(name, child).items():
             if key in overlay:
                 raise child.error(f"duplicate key {key!r}")
@@ -55,8 +51,11 @@ def read_setting(name: str, node: Node) -> Overlay:
     head, _, rest = name.partition(".")
     if head == "deepspeed":
         return dict(_read_deepspeed(rest, node))
+    if head == "env" and rest:
+        return {name: _read_variable(rest, node)}
     if head == "env":
-        return dict(environment.read(rest, node))
+        variables = {} if str(node.value).lower() == "none" else node.mapping()
+        return {f"env.{key}": _read_variable(key, child) for key, child in variables.items()}
     if name == "model":
         return {name: _read_model(node)}
     if head == "model":
@@ -68,13 +67,15 @@ def read_setting(name: str, node: Node) -> Overlay:
     if name not in _SETTINGS:
         raise node.error(unknown("setting", name, [*_SETTINGS, "ds_config"]))
     if name in LISTS_OF_NAMES and isinstance(node.value, list):
-        return {name: _read_list(node)}
+        names = typed_items(Text, node)
+        if not names:
+            raise node.error("the list is empty")
+        # Several become JSON, since a setting is one cell of a table.
+        return {name: names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)}
     if name == "betas" and isinstance(node.value, list):
-        pair = ", ".join(str(item.plain()) for item in node.items())
-        return {name: typed(_SETTINGS[name], replace(node, value=pair))}
+        node = replace(node, value=", ".join(str(item.plain()) for item in node.items()))
     if name == "lora_targets" and isinstance(node.value, list):
-        names = ",".join(typed(TypeAdapter(Text), item) for item in node.items())
-        return {name: typed(_SETTINGS[name], replace(node, value=names))}
+        node = replace(node, value=",".join(typed_items(Text, node)))
     if name == "micro_batch" and str(node.value).lower() == LARGEST:
         return {name: LARGEST}
     if name in _DERIVED and str(node.value).lower() in ("none", "auto"):
@@ -82,22 +83,18 @@ def read_setting(name: str, node: Node) -> Overlay:
     return {name: typed(_SETTINGS[name], node)}
 
 
-def _read_list(node: Node) -> str:
-    """Several names as one value. It is JSON, since a setting is one cell of a table."""
-    names = [typed(TypeAdapter(Text), item) for item in node.items()]
-    if not names:
-        raise node.error("the list is empty")
-    return names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
-
-
-def typed(adapter: TypeAdapter[Any], node: Node) -> Any:
-    """The node's single value in the adapter's type. An error names the node's line."""
+def typed(kind: Any, node: Node) -> Any:
+    """The node's single value in a type, or in an adapter's. An error names the node's line."""
     if isinstance(node.value, list):
         raise node.error("expected one value. Lists of values go under `grid`")
     try:
-        return convert(adapter, node.plain())
+        return convert(kind, node.plain())
     except InputError as error:
         raise node.error(str(error)) from None
+
+
+def typed_items(kind: Any, node: Node) -> list[Any]:
+    return [typed(kind, item) for item in optional_items(node)]
 
 
 def with_ds_config(cell: Overlay) -> Overlay:
@@ -116,7 +113,7 @@ def with_ds_config(cell: Overlay) -> Overlay:
 
 
 def _read_ds_config(node: Node) -> Overlay | None:
-    name = typed(TypeAdapter(Annotated[Text | None, unset()]), node)
+    name = typed(Annotated[Text | None, unset()], node)
     if name is None:
         return None
     overlay: Overlay = {}
@@ -142,7 +139,9 @@ def _read_model(node: Node) -> dict[str, Any]:
         return {"file": name[3:].strip()}
     if hf_preset := hf_presets.find(name):
         return {"preset": hf_preset}
-    preset = _preset_name(name)
+    preset = name.strip().lower()
+    for spec in OWN_ARCHITECTURES.values():
+        preset = spec.preset_spellings.get(preset, preset)
     if preset not in PRESETS:
         valid = [*PRESETS, *hf_presets.PRESETS, "hf:<id or folder>", "py:<file>:<function>"]
         raise node.error(unknown("model preset", name, valid))
@@ -151,22 +150,28 @@ def _read_model(node: Node) -> dict[str, Any]:
     return fields
 
 
-def _preset_name(spelling: str) -> str:
-    name = spelling.strip().lower()
-    for spec in OWN_ARCHITECTURES.values():
-        if name in spec.preset_spellings:
-            return spec.preset_spellings[name]
-    return name
-
-
 def _read_deepspeed(key: str, node: Node) -> Iterator[tuple[str, Any]]:
     """The typed values under a dotted DeepSpeed key, which is empty for the whole setting."""
     if key and not isinstance(node.value, dict):
-        try:
-            adapter = deepspeed_keys.adapter(key)
-        except InputError as error:
-            raise node.error(str(error)) from None
-        yield f"deepspeed.{key}", typed(adapter, node)
+        if key not in deepspeed_keys.KEYS:
+            raise node.error(deepspeed_keys.why_invalid(key))
+        yield f"deepspeed.{key}", typed(deepspeed_keys.KEYS[key], node)
     elif str(node.value).lower() != "none":  # `deepspeed: none` sets no key
         for name, child in node.mapping().items():
             yield from _read_deepspeed(f"{key}.{name}" if key else name, child)
+
+
+def _read_variable(name: str, node: Node) -> str | None:
+    """A variable that the launcher gives to a run's ranks. None unsets it again."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise node.error(f"{name!r} is no name of a variable: use letters, digits and _")
+    if reason := why_reserved(name):
+        raise node.error(f"env cannot set {name}: {reason}")
+    if isinstance(node.value, list | dict):
+        raise node.error(
+            "expected one value. Lists of values go under `grid`, and a value with a comma or a "
+            "colon goes in quotes"
+        )
+    if node.value is not None and not node.value.isprintable():
+        raise node.error("expected one line of text")
+    return node.value

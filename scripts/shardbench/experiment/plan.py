@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from shardbench.data.corpus import WEIGHTS, Corpus
 from shardbench.data.layouts import Options
@@ -12,10 +12,9 @@ from shardbench.data.sources import Sources
 from shardbench.experiment import appearance, describer, document, naming, sections
 from shardbench.experiment.appearance import Appearance
 from shardbench.experiment.document import Node, optional_items
-from shardbench.experiment.grid import Study, merge, read_study
+from shardbench.experiment.grid import Resources, Study, merge, read_study
 from shardbench.experiment.overlays import Overlay, read_overlay, typed
 from shardbench.experiment.resolve import completed, resolve
-from shardbench.experiment.resources import Resources
 from shardbench.experiment.sections import DeclaredFigure, Predictions
 from shardbench.runs.catalog import SETTINGS
 from shardbench.runs.run import Run
@@ -38,7 +37,6 @@ SECTIONS = (
 )
 MAX_RUNS = 100_000
 USUAL_IMAGE = "envs/shardbench.sif"
-_TRACKER: TypeAdapter[str] = TypeAdapter(Annotated[Literal["tensorboard", "wandb"], spelled()])
 
 
 class Plan(BaseModel):
@@ -70,45 +68,54 @@ def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:
 def load(path: Path) -> Plan:
     root = document.read(path)
     entries = root.mapping(SECTIONS)
-    name = _experiment_name(entries.get("name"), path)
-    defaults = read_overlay(entries["defaults"]) if "defaults" in entries else {}
+    name = naming.of_experiment(entries.get("name"), path)
+    defaults = read_overlay(entries.get("defaults"))
     studies = []
     for key, node in naming.entries(entries.get("studies")).items():
         studies.append(read_study(key, node, defaults))
     if not studies:
         raise root.error("an experiment needs `studies`, with at least one study")
-    _check_size(studies)
+
+    # Refuse a huge grid before any time goes into expanding it.
+    total = sum(study.size for study in studies)
+    if total > MAX_RUNS:
+        raise max(studies, key=lambda study: study.size).node.error(
+            f"the grids hold {total:,} runs before exclusions; the limit is {MAX_RUNS:,}"
+        )
 
     sources = Sources(path.parent)
+    runs, ids_by_study, model_notes = {}, {}, []
     try:
-        runs_by_study = {study.name: _study_runs(study, sources) for study in studies}
+        for study in studies:
+            own = {}
+            for run in _study_runs(study, sources):
+                own[run.id] = run
+                model_notes += _model_notes(run)
+            runs |= own
+            ids_by_study[study.name] = list(own)
     finally:
         describer.stop()
 
-    runs = {}
-    ids_by_study = {}
-    notes = list(root.notes)
-    for study_name, study_runs in runs_by_study.items():
-        ids_by_study[study_name] = list(dict.fromkeys(run.id for run in study_runs))
-        for run in study_runs:
-            runs[run.id] = run
-            notes += _model_notes(run)
+    container = USUAL_IMAGE
+    if "container" in entries:
+        image = typed(Text, entries["container"])
+        container = str(sources.locate(image) or image)
     return Plan.model_construct(
         name=name,
         runs=runs,
         studies=ids_by_study,
         resources=_resources_by_run(studies, ids_by_study),
-        container=_container(entries.get("container"), sources),
+        container=container,
         trackers=_trackers(entries.get("trackers")),
-        figures=_figures(entries.get("figures"), list(runs_by_study)),
+        figures=sections.figures(entries.get("figures"), list(ids_by_study)),
         appearance=appearance.read(entries.get("appearance"), sources),
         predictions=sections.predictions(entries.get("predictions")),
-        notes=list(dict.fromkeys(notes)),
+        notes=list(dict.fromkeys(root.notes + model_notes)),
     )
 
 
 def name_of(path: Path) -> str:
-    return _experiment_name(document.read(path).mapping(SECTIONS).get("name"), path)
+    return naming.of_experiment(document.read(path).mapping(SECTIONS).get("name"), path)
 
 
 def load_figures(
@@ -116,7 +123,7 @@ def load_figures(
 ) -> tuple[dict[str, DeclaredFigure] | None, Appearance]:
     """A file's `figures`, if it has that section, and its `appearance`. It needs no others."""
     entries = document.read(path).mapping(SECTIONS)
-    figures = _figures(entries["figures"], studies) if "figures" in entries else None
+    figures = sections.figures(entries["figures"], studies) if "figures" in entries else None
     return figures, appearance.read(entries.get("appearance"), Sources(path.parent))
 
 
@@ -137,16 +144,6 @@ def _resources_by_run(
     return {run_id: study.resources for run_id, study in first_study.items() if study.resources}
 
 
-def _check_size(studies: list[Study]) -> None:
-    """Refuses a huge grid before any time goes into expanding it."""
-    total = sum(study.size for study in studies)
-    if total > MAX_RUNS:
-        largest = max(studies, key=lambda study: study.size)
-        raise largest.node.error(
-            f"the grids hold {total:,} runs before exclusions; the limit is {MAX_RUNS:,}"
-        )
-
-
 def _model_notes(run: Run) -> list[str]:
     shape = run.settings.model
     if not shape.hf:
@@ -159,36 +156,15 @@ def _model_notes(run: Run) -> list[str]:
     return [f"{model_label(shape)}: {note}" for note in notes]
 
 
-def _container(node: Node | None, sources: Sources) -> str:
-    if node is None:
-        return USUAL_IMAGE
-    name = typed(TypeAdapter(Text), node)
-    return str(sources.locate(name) or name)
-
-
 def _trackers(node: Node | None) -> list[str]:
     names = []
     for item in optional_items(node):
-        name = typed(_TRACKER, item)
+        name = typed(Annotated[Literal["tensorboard", "wandb"], spelled()], item)
         if reason := why_not_installed(name, extra=name):
             raise item.error(reason)
         if name not in names:
             names.append(name)
     return names
-
-
-def _figures(node: Node | None, studies: list[str]) -> dict[str, DeclaredFigure]:
-    figures = {}
-    for name, child in naming.entries(node).items():
-        figures[name] = sections.figure(name, child, studies)
-    return figures
-
-
-def _experiment_name(node: Node | None, path: Path) -> str:
-    """The given `name`, or else the file's, without the characters that a name may not have."""
-    if node and node.value:
-        return naming.checked(node.plain(), node)
-    return naming.of_file(path)
 
 
 def _study_runs(study: Study, sources: Sources) -> list[Run]:
@@ -202,19 +178,12 @@ def _study_runs(study: Study, sources: Sources) -> list[Run]:
     reasons = [why_layout_is_impossible(run.settings) for run in runs]
     if all(reasons):
         raise study.node.error(str(reasons[0]))
-    for name in _unused_settings(study, cells, runs):
-        study.node.note(f"{study.name}: {name} is set, and has no effect on any of its runs")
-    return runs
-
-
-def _unused_settings(study: Study, cells: list[Overlay], runs: list[Run]) -> list[str]:
-    """Those that need another to be set, as `lora_targets` needs `lora_rank`."""
-    unused = []
+    # Some settings need another to be set, as `lora_targets` needs `lora_rank`.
     for name in sorted(set(study.base).union(*cells) & set(SETTINGS)):
         setting = SETTINGS[name].setting
         if study.job in setting.jobs and not any(setting.used_if(vars(r.settings)) for r in runs):
-            unused.append(name)
-    return unused
+            study.node.note(f"{study.name}: {name} is set, and has no effect on any of its runs")
+    return runs
 
 
 def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
