@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from shardbench.settings.values import Size, convert
 from shardbench.system import model_folder
 from shardbench.system.errors import RunError
 from shardbench.system.files import local_path
+from shardbench.training import export
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.training.checkpointing.direct.manifest import MANIFEST
 from shardbench.training.contract import SplitModel, split
@@ -173,16 +175,25 @@ class Mobius:
         trainer = self._trainer
         trainer.require_whole_step()
         path = model_folder.check(local_path(folder))
+
+        def save(weights: Mapping[Tensor, Tensor]) -> None:
+            model = self._model
+            with ExitStack() as stack:  # PEFT computes a tuned prompt from the parameters
+                for parameter in model.parameters():
+                    stack.callback(setattr, parameter, "data", parameter.data)
+                    # With a storage of its own, or transformers would take the slab's views for
+                    # tied weights, and copy them all.
+                    parameter.data = from_dlpack(weights.get(parameter, parameter.data))
+                export.save_pretrained(model, model.state_dict(), model.dtype, path)
+
         if self._is_closed:  # the model has its weights on every rank
             arguments.check_same_parameters(self._model, self._parameters)
-            trainer.peers.run_on_first(lambda: whole_model.save_pretrained(self._model, {}, path))
+            trainer.peers.run_on_first(lambda: save({}))
             return
         with self._in_charge():
             weights = self._access.weights_to_save()
             trainer.share_buffers()
-            trainer.peers.run_on_first(
-                lambda: whole_model.save_pretrained(self._model, weights, path)
-            )
+            trainer.peers.run_on_first(lambda: save(weights))
 
     def _saver(self) -> Checkpointer:
         if self._checkpointer is None:

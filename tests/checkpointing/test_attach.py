@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing.direct import export, store
+from shardbench.training import export
+from shardbench.training.checkpointing.direct import store
 from support import hooks, plain, ranks, user
 from support.workflow import SHARDBENCH, call
 

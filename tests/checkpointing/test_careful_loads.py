@@ -17,9 +17,9 @@ from shardbench.direct import CheckpointError, Saver
 from shardbench.system.errors import InputError
 from shardbench.training.checkpointing import optimizers
 from shardbench.training.checkpointing.direct import reader, store
-from shardbench.training.checkpointing.direct.export import export
 from shardbench.training.checkpointing.direct.saver import check_model
 from shardbench.training.checkpointing.direct.torch_checkpointer import TorchCheckpointer
+from shardbench.training.export import export
 from support import own_trainer
 from support.drawn_saves import Training, assert_equal
 from support.experiments import one_run

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from shardbench.direct import CheckpointError, Saver
-from shardbench.training.checkpointing.direct import export, placeholder
+from shardbench.training import export
+from shardbench.training.checkpointing.direct import placeholder
 from support import own_trainer
 
 OWN = {"config.json", "generation_config.json", "model.safetensors"}

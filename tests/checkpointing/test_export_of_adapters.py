@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardbench.direct import Saver
-from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.export import export
 from support import own_trainer, ranks
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from shardbench.training.checkpointing.direct import export
+from shardbench.training import export
 from support import data, hooks, plain, ranks
 
 

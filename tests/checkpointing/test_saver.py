@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 
 from shardbench.direct import CheckpointError, Saver
-from shardbench.training.checkpointing.direct import export, store
+from shardbench.training import export
+from shardbench.training.checkpointing.direct import store
 from support import own_saver, ranks
 
 pytestmark = pytest.mark.usefixtures("here")

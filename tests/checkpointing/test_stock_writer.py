@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from shardbench.direct import CheckpointError, Saver
-from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.export import export
 from support import odd_state, ranks
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore:.*torch.save")]

@@ -16,7 +16,7 @@ from shardbench.mobius import Mobius
 from shardbench.system import host
 from shardbench.training.checkpointing import restoring
 from shardbench.training.checkpointing.direct import manifest
-from shardbench.training.checkpointing.direct.export import export
+from shardbench.training.export import export
 from shardbench.training.mobius import planning
 from support import data, mobius, ranks
 from support import fine_tuning as tuning

@@ -212,8 +212,8 @@ def test_a_failed_save_pretrained_leaves_the_earlier_model(monkeypatch):
     before = {path: path.read_bytes() for path in Path("trained").iterdir()}
     save = model.save_pretrained
 
-    def save_and_fail(folder):
-        save(folder)
+    def save_and_fail(folder, **options):
+        save(folder, **options)
         raise OSError("the disk is full")
 
     with closing(Mobius(model, STEP)) as engine:

@@ -1,6 +1,7 @@
 """docs/architecture.md's "Extending it", followed in a copy of the package with toy/'s modules."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -67,18 +68,9 @@ def test_a_toy_engine_and_writer_are_planned_run_and_drawn(extended):
 def test_a_toy_optimizer_trains_saves_and_resumes_from_one_entry(extended):
     entry = '"adamax": OptimizerSpec("torch.optim:Adamax", "adamax", ("exp_avg", "exp_inf")),'
     edit("settings/optimizers.py", "OPTIMIZERS = {", "OPTIMIZERS = {" + entry)
-    defaults = TINY | {"optimizer": "adamax", "writer": "direct", "ranks_per_node": 2, "clip": 1}
-    study = {"job": "resume", "grid": {"engine": ["deepspeed", "fsdp2", "mobius"]}}
-    write(json.dumps({"defaults": defaults, "studies": {"resuming": study}}))
-    call(SHARDBENCH, "run", "experiment.yaml")
-
-    runs, saves = table("runs"), table("checkpoints")
-    assert list(runs["status"]) == ["ok", "ok", "unsupported"]
-    assert "none for adamax" in runs["reason"][2]
-    assert list(runs["optimizer_class"][:2]) == ["Adamax"] * 2
-    assert list(runs["resume_loss_error"][:2]) == [0, 0]
-    assert runs["final_loss"][0] == pytest.approx(runs["final_loss"][1], abs=1e-5)
-    assert list(saves["bytes"]) == pytest.approx([12 * runs["parameters"][0]] * 2, rel=0.15)
+    script = Path(__file__).with_name("toy_optimizer.py")
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(script.parent.parent)])
+    call(sys.executable, script, PYTHONPATH=paths)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import transformers
 
-from shardbench.training.checkpointing.direct import export, store
+from shardbench.training import export
+from shardbench.training.checkpointing.direct import store
 from support import other_trainers, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here")]

@@ -11,7 +11,8 @@ import transformers
 
 from shardbench.direct import CheckpointError
 from shardbench.trainer import Trainer
-from shardbench.training.checkpointing.direct import export, store
+from shardbench.training import export
+from shardbench.training.checkpointing.direct import store
 from support import own_trainer, ranks
 
 pytestmark = pytest.mark.usefixtures("here")

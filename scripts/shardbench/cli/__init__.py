@@ -165,7 +165,7 @@ def export(
     to: Annotated[Format, typer.Option(help="Weights only, or all state.")] = Format.SAFETENSORS,
 ) -> None:
     """Convert a checkpoint of the direct writer for other tools."""
-    module = "shardbench.training.checkpointing.direct.export"  # it imports torch
+    module = "shardbench.training.export"  # it imports torch
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, to, str(checkpoint), str(output)])
 
 

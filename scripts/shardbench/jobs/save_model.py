@@ -2,16 +2,14 @@
 
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, cast
 
 from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
 from shardbench.models.from_file import PREFIX
-from shardbench.training.checkpointing import model_files
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
-from shardbench.training.checkpointing.direct.export import export
 from shardbench.training.checkpointing.state import Source, Unit
+from shardbench.training.export import TOKENIZER, copy_files, export
 
 _WRITER_MEMORY = 1 << 28
 
@@ -44,13 +42,7 @@ def save_model(rank: Rank, engine: Engine) -> None:
         # An attempt that was interrupted after this point has left one.
         shutil.rmtree(rank.folder.model, ignore_errors=True)
         export("safetensors", scratch, rank.folder.model)
-        _copy_tokenizer(rank, rank.folder.model)
+        model = rank.settings.model.hf
+        if model and rank.settings.tokenizer == f"hf:{model.source}":  # it was trained with its own
+            copy_files(model.config.parent, TOKENIZER, rank.folder.model)
     rank.barrier()
-
-
-def _copy_tokenizer(rank: Rank, folder: Path) -> None:
-    """If the model was trained with its own."""
-    model = rank.settings.model.hf
-    if not model or rank.settings.tokenizer != f"hf:{model.source}":
-        return
-    model_files.copy(model.config.parent, model_files.TOKENIZER, folder)

@@ -1,17 +1,14 @@
-"""A person's transformers or PEFT model under Mobius: its batches, its loss and its save."""
+"""A person's transformers or PEFT model under Mobius: its batches and its loss."""
 
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import from_dlpack
 
-from shardbench.system import model_folder
 from shardbench.training.contract import Call, SplitError, SplitModel
 from shardbench.training.tuning import causal_lm, fallbacks
 
@@ -131,18 +128,3 @@ def _from_pair(batch: Any) -> dict[str, Tensor]:
 def require_labels(call: Call) -> None:
     if call.kwargs.get("labels") is None:
         raise ValueError("a micro-batch has no labels, so the model gives no loss")
-
-
-def save_pretrained(model: Any, weights: Mapping[Tensor, Tensor], folder: Path) -> None:
-    """The model saves itself, with these values in its parameters."""
-    in_training = {parameter: parameter.data for parameter in model.parameters()}
-    try:
-        for parameter, value in in_training.items():
-            # With a storage of its own, or transformers would take the slab's views for tied
-            # weights, and copy them all.
-            parameter.data = from_dlpack(weights.get(parameter, value))
-        with model_folder.replacing(folder) as staged:
-            model.save_pretrained(staged)
-    finally:
-        for parameter, value in in_training.items():
-            parameter.data = value

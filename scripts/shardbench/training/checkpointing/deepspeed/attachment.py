@@ -14,7 +14,7 @@ from shardbench.training.checkpointing.deepspeed import accelerate_state
 from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
 from shardbench.training.checkpointing.direct import latest
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, Loaded
-from shardbench.training.checkpointing.direct.whole import Checkpoint
+from shardbench.training.checkpointing.direct.unsharded import Checkpoint
 from shardbench.training.internals import private_deepspeed
 
 

@@ -1,17 +1,21 @@
-"""Whole tensors from a checkpoint, without an engine."""
+"""A checkpoint's tensors in their full shapes, without an engine."""
 
 import math
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing.cuts import Cut, part_name
 from shardbench.training.checkpointing.direct import manifest
 from shardbench.training.checkpointing.direct.reader import Reader
 from shardbench.training.checkpointing.direct.transfers import Transfers
 from shardbench.training.checkpointing.state import WEIGHT, Piece
+
+_TAG = "exported"
 
 
 class Checkpoint:
@@ -35,9 +39,10 @@ class Checkpoint:
         dtype: torch.dtype = getattr(torch, self.catalogue[name]["dtypes"][kind])
         return dtype
 
-    def weight_bytes(self, name: str) -> int:
+    def size(self, name: str, kind: str = WEIGHT) -> int:
+        """In bytes."""
         elements: int = math.prod(self.catalogue[name]["shape"])
-        return elements * self.dtype(name).itemsize
+        return elements * self.dtype(name, kind).itemsize
 
     def tensors(self, names: list[str], kind: str = WEIGHT) -> dict[str, Tensor]:
         tensors = {}
@@ -66,3 +71,46 @@ class Checkpoint:
 
     def __exit__(self, *_: object) -> None:
         self._transfers.close()
+
+
+def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
+    """DeepSpeed's universal format, which ZeRO stages 1 to 3 load on any number of ranks."""
+    if manifest.uses_torch_save(checkpoint.path):
+        raise CheckpointError("torch.save wrote a part of its state, so only its weights export")
+    header, tagged = checkpoint.header, folder / _TAG
+    groups = [group | {"params": [number]} for number, group in enumerate(header["groups"])]
+    step = 0.0
+    for name, entry in checkpoint.catalogue.items():
+        parameter_folder = tagged / "zero" / name
+        parameter_folder.mkdir(parents=True)
+        for kind in entry["dtypes"]:
+            tensor = checkpoint.tensors([name], kind)[name]
+            stem = "fp32" if kind == WEIGHT else kind
+            torch.save({"param": tensor}, parameter_folder / f"{stem}.pt")
+        if "step" in entry["scalars"]:
+            step = entry["scalars"]["step"]
+            torch.save(step, parameter_folder / "step.pt")
+    version = metadata.version("deepspeed")
+    optimizer: dict[str, Any] = {
+        "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": groups},
+        "param_groups": groups,
+        "ds_version": version,
+    }
+    if header.get("loss_scaler", {}).get("dynamic"):  # DeepSpeed pickles the scaler itself
+        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+        scaler = DynamicLossScaler.__new__(DynamicLossScaler)
+        vars(scaler).update(header["loss_scaler"], dtype=torch.float16)
+        optimizer |= {"loss_scaler": scaler, "dynamic_loss_scale": True}
+    torch.save(optimizer, tagged / "zero" / "optimizer_state.pt")
+    model = checkpoint.extra | {
+        "module": checkpoint.tensors(header.get("buffers", [])),
+        "lr_scheduler": header.get("lr_scheduler"),
+        "dp_world_size": 1,
+        "mp_world_size": 1,
+        "ds_version": version,
+    }
+    model |= {"global_steps": 0, "skipped_steps": 0} | header.get("counters", {})
+    for prefix in ("", "zero_pp_rank_0_"):  # below stage 3, and at it
+        torch.save(model, tagged / f"{prefix}mp_rank_00_model_states.pt")
+    (folder / "latest_universal").write_text(_TAG)
