@@ -68,9 +68,9 @@ class ZeroBundle:
             self._fill(self.memory)
         if not missing:
             return
-        unsharded = self.memory.unsharded if self.memory else self._views_of_partitions()
+        tensors = self.memory.unsharded if self.memory else self._views_of_partitions()
         for index in missing:
-            parameter, unsharded = self.parameters[index], unsharded[index]
+            parameter, unsharded = self.parameters[index], tensors[index]
             parameter.data, parameter.ds_status = unsharded, ZeroParamStatus.AVAILABLE
             self._given.append((parameter, unsharded))
 
