@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardbench.data import queries, text
+from shardbench.data import text
 from shardbench.system.errors import InputError
 from support.data import corpus, json_lines, save, text_of, tokenised
 from support.experiments import one_run
@@ -68,7 +68,8 @@ FORMS = {
     "title.csv": "Content,\n\n" + table(),
     "bare title.csv": "Document\nExported today\n" + table(delimiter=";"),
     "title of one column.csv": "Content\n\n" + table(["text"], [[line] for line in LINES]),
-    "windows.csv": table(delimiter=";").encode("cp1252"),
+    "windows.csv": table(delimiter=";").encode("utf-8-sig"),
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('",', '"  ,').replace('"\r', '" \r'),
     "rows.jsonlines": JSONL,
     "lines.txt": JSONL,
     "lines.csv": JSONL,
@@ -233,12 +234,12 @@ WRITERS = {
     st.sampled_from(sorted(WRITERS)),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from([bytes, *COMPRESSIONS.values()]),
-    st.sampled_from([1, 20, 9999]),
+    st.sampled_from([8, 20, 9999]),
 )
-def test_what_a_writer_wrote_is_read_back(here, texts, name, encoding, compress, part):
+def test_what_a_writer_wrote_is_read_back(here, texts, name, encoding, compress, block):
     path = save(name, compress(WRITERS[name](texts).encode(encoding)))
-    # With tiny parts, a cut between them falls inside cells too.
-    with mock.patch.object(queries, "PART", part), mock.patch.object(text, "_BLOCK", max(part, 8)):
+    # With tiny blocks, a cut between them falls inside cells too.
+    with mock.patch.object(text, "_BLOCK", block):
         assert list(corpus(path).read()) == [f"{line}\n" for line in texts]
 
 

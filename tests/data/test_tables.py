@@ -15,9 +15,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardbench.data import cache, columns, hub, queries, tokenizers
-from shardbench.data.contents import Contents
-from shardbench.data.reading import Reading
+from shardbench.data import cache, columns, hub, tokenizers
+from shardbench.data.contents import CorpusReader
+from shardbench.data.reading import DataSummary
 from shardbench.data.sources import Sources
 from shardbench.system.errors import InputError
 from support.data import corpus, save, text_of, tokenised
@@ -53,7 +53,7 @@ def tokens(name, tokenizer="bytes", pair_length=None):
 
 
 def pairs(path, reading=None):
-    return list(Contents((path,), (columns.PAIRS,), reading or Reading()).pairs())
+    return list(CorpusReader((path,), (columns.PAIRS,), reading or DataSummary()).pairs())
 
 
 FORMS = {
@@ -82,7 +82,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_pairs(here, name):
-    reading = Reading()
+    reading = DataSummary()
     assert pairs(save(name, FORMS[name]), reading) == PAIRS
     assert (reading.rows, reading.left_out) == (3, 0)
     assert tokens(name, "words", 32) == tokens(save("clean.csv", delimited()), "words", 32)
@@ -133,7 +133,6 @@ def test_half_of_a_surrogate_pair_costs_its_row(here):
 
 
 def test_rows_after_a_late_surprise_are_read_once_each(here):
-    """DuckDB stops at a stray quote or a wider row, and is started again there."""
     texts = [f"row {number}" for number in range(9000)]
     texts[5000], texts[7000] = "a\tb" * 30, '"Open, and never closed'
     texts[8000] = '"Quoted" words'
@@ -154,7 +153,6 @@ def test_rows_after_a_late_surprise_are_read_once_each(here):
         ("a.csv", delimited(ROWS[:1]) + "x\ny\n", "2 row.* only 1 can"),
         ("a.csv", delimited() + '"3,open,b,1\n4,c,d,0\n', "line 5: a quote is not closed"),
         ("a.csv", delimited() + '3,"a\nb",c,1\n\n4,"d"e,f,0\n', "line 8: a quote is not closed"),
-        ("a.csv", delimited() + "3" + "," * 5000 + "\n", "line 5: over 1,000 cells more"),
         ("a.json", json.dumps([{"question1": "a"}], indent=1), "has 'question1'"),
         ("a.json", FORMS["array.json"][:-30], "not valid JSON, or is cut short"),
         ("a.jsonl", '{"text": "a"}', "has 'text'"),
@@ -221,21 +219,21 @@ def test_a_data_set_comes_from_the_hub_or_from_where_the_message_says(here):
         assert one_run(data="wikitext-2").corpus.key == downloaded.corpus.key
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
 def test_memory_does_not_grow_with_the_corpus(here, monkeypatch, name):
     """Every word but two is new."""
     monkeypatch.setattr(tokenizers, "_MOST_WORDS_COUNTED", 1000)
     monkeypatch.setattr(tokenizers, "_PIECES_AT_ONCE", 1)
-    monkeypatch.setattr(queries, "PART", 1 << 16)
     peaks = []
     for count in (400, 1600):
         rows = [
             ["the end " + " ".join(f"{n}-{m}".zfill(99) for m in range(20))] for n in range(count)
         ]
-        save(name, (json_lines if name == "a.jsonl" else delimited)(rows, ["text"]))
+        content = (json_lines if "json" in name else delimited)(rows, ["text"])
+        save(name, f"[{','.join(content.splitlines())}]" if name == "a.json" else content)
         source = Sources(Path()).corpus(name, "words", 4)
         tracemalloc.start()
-        known = sum((piece > 0).sum() for piece in cache.encode(source, Reading()))
+        known = sum((piece > 0).sum() for piece in cache.encode(source, DataSummary()))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert known >= 3 * count
@@ -245,7 +243,7 @@ def test_memory_does_not_grow_with_the_corpus(here, monkeypatch, name):
 @pytest.mark.needs("data")
 def test_the_real_pairs(real_data):
     for name, count in (("train", 8999), ("dev", 1000), ("glue-sample", 32)):
-        reading, path = Reading(), real_data / f"qqp/{name}.tsv"
+        reading, path = DataSummary(), real_data / f"qqp/{name}.tsv"
         with path.open(newline="") as file:
             rows = list(csv.DictReader(file, delimiter="\t"))
         found = pairs(path, reading)

@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.data import cache, text, tokenizer_files, tokenizers
+from shardbench.data import cache, corpus, sources, text, tokenizer_files, tokenizers
 from shardbench.data.sampling import Samples
 from shardbench.data.sources import Sources
 from shardbench.system.errors import InputError
+from support.data import save, text_of, tokenised
+from support.experiments import one_run
 
 TEXT = "The café is open.\n\nThe 東京 café is not.\n"
 
@@ -64,35 +66,44 @@ def test_what_cannot_be_read_is_refused(here, content, name, message):
     ("sentence", "encoding"),
     [
         ("Öğrenciler güneşli bir günde şehrin eski köprüsünden geçti.", "cp1254"),
-        ("A győztes csapat előző nap gyönyörű hűvös időben edzett.", "cp1250"),
-        ("Učenici su jučer došli u školu i pričali o budućnosti.", "cp1250"),
-        ("Fetiţa a învăţat să citească şi să scrie în această toamnă.", "cp1250"),
-        ("Vaikai žaidė kieme, o jų tėvai ruošė vakarienę.", "cp1257"),
+        ("Dobrý večer", "Windows-1250"),
+        ("Номер был чистый.", "cp1251"),
+        ("Größe: 5 €", "windows-1252"),
+        ("Perché è così? Non lo so più.", "latin1"),
+        ("これは日本語のテキストです。", "Shift_JIS"),
     ],
 )
-def test_another_latin_code_page_is_never_read_as_western(here, sentence, encoding):
-    with pytest.raises(InputError, match="Save the file as UTF-8"):
-        tokens_of(sentence.encode(encoding))
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_a_code_page_is_read_if_it_is_named_and_never_guessed(here, sentence, encoding, name):
+    lines = ["Plain words."] * 30 + [sentence]
+    whole = "".join(f"{line}\n" for line in lines)
+    forms = {"a.txt": whole, "a.csv": f"text\n{whole}"}
+    forms["a.jsonl"] = "".join(f'{{"text": "{line}"}}\n' for line in lines)
+    save(name, forms[name].encode(encoding))
+    with mock.patch.object(text, "_BLOCK", 33):
+        run = one_run(data=name, encoding=encoding, seq_len=4)
+        assert bytes(tokenised(run.corpus)[0]).decode() == whole
+        with pytest.raises(InputError, match=r"line 3[12]: not UTF-8 text .*`encoding`"):
+            text_of(name)
 
 
-@pytest.mark.parametrize(
-    "sentence",
-    [
-        "El niño pequeño salió por la mañana, ¿adónde iría?",
-        "As crianças não estão na estação, mas já vêm.",
-        "Les élèves sont allés à la forêt près du château.",
-    ],
-)
-def test_western_languages_are_read_from_their_code_page(here, sentence):
-    assert tokens_of(sentence.encode("cp1252")) == list(sentence.encode())
+def test_each_reading_of_a_file_has_its_own_id_and_tokens(here):
+    save("a.txt", "Dobrý večer".encode("cp1250"))
+    names = ("cp1250", "Windows-1250", "cp1252", "cp1251")
+    runs = [one_run(data="a.txt", encoding=name, seq_len=4) for name in names]
+    assert runs[0].id == runs[1].id
+    assert len({run.id for run in runs}) == len({run.corpus.key for run in runs}) == 3
+    with pytest.raises(InputError, match="expected an encoding"):
+        one_run(data="a.txt", encoding="base64")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("ascii_lines", [0, 1, 2, 30])
-def test_the_first_accent_may_come_anywhere(here, encoding, ascii_lines):
-    whole = "Plain words.\n" * ascii_lines + "Die Größe: 5 € im “Café”.\n"
-    with mock.patch.object(text, "_BLOCK", 32):
-        assert tokens_of(whole.encode(encoding)) == list(whole.encode())
+def test_a_code_page_garbles_no_unicode_file_beside_the_one_that_it_is_meant_for(here):
+    settings = {"data": str(save("a.txt", "Un café".encode("cp1252"))), "encoding": "cp1252"}
+    for content in ("Un café".encode("utf-16"), "Un café".encode("utf-8-sig")):
+        run = one_run(**settings, eval_data=str(save("b.txt", content)), seq_len=4)
+        assert [bytes(tokenised(part)[0]).decode() for part in run.corpora] == ["Un café"] * 2
+    with pytest.raises(InputError, match=r"b\.txt is UTF-8, which `encoding: cp1252` would garble"):
+        one_run(**settings, eval_data=str(save("b.txt", "Un café")), seq_len=4)
 
 
 def test_words_are_numbered_by_frequency_and_the_rarest_share_zero(here):
@@ -118,13 +129,13 @@ def test_a_path_may_start_at_the_experiment_unless_that_is_ambiguous(here):
 
 
 def test_the_builtin_text_repeats_no_paragraph():
-    paragraphs = text.builtin(text.builtin_file()).strip().split("\n\n")
+    paragraphs = corpus.builtin_text(corpus.builtin_file()).strip().split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
 def test_the_builtin_text_is_that_of_the_python_that_planned(here):
     Path("topics.py").write_text("topics = {'b': 'two\\n\\none', 'a': 'one'}")
-    with mock.patch.object(text, "builtin_file", return_value=Path("topics.py")):
+    with mock.patch.object(sources, "builtin_file", return_value=Path("topics.py")):
         corpus = Sources(Path()).corpus("builtin", "bytes", 256)
     cache.build(corpus, Path("tokens"))
     assert bytes(cache.load(Path("tokens"), 1).tolist()) == b"one\n\ntwo\n"

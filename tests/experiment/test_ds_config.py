@@ -175,7 +175,7 @@ def test_the_stage_is_a_number_however_it_is_spelled(here, stage):
     assert (found.zero_stage, found.offload_param, note[-10:]) == (2, "none", "at stage 2")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
 def test_windows_encodings_change_nothing(here, encoding):
     text = CONFIG.removeprefix("\ufeff").replace("comments", "comments: \u201cgro\u00df\u201d")
     clean = based(text)

@@ -136,6 +136,7 @@ def test_an_impossible_combination_is_refused_with_its_cell(settings, message):
         ("studies: {a: {grid: {lr: 1}, exclude: {lr: 1}}}", "removes every cell"),
         ("studies: {a: {exclude: {offload_param: cpuu}}}", "'none', 'cpu' or 'nvme'"),
         ("studies: {a: {repeats: 1e9}}", "the limit is 100,000"),
+        ("studies: {a: {set: {label: večer}}}".encode("cp1250"), "line 1: not UTF-8 text"),
         (b"studies: \x81\x8d\x8f\x90", "Save it as UTF-8"),
         ("studies: {a: }".encode("utf-16-le"), "Save it as UTF-8"),  # without a byte order mark
     ],
@@ -151,7 +152,7 @@ def test_a_bom_and_crlf_change_nothing():
     assert load(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()) == load(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
 @pytest.mark.parametrize(
     "label",
     ["plain", "caf\u00e9", "Gr\u00f6\u00dfe \u2013 5 \u20ac", "\u00b5", "\u00c4\u00d6\u00dc"],

@@ -6,8 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from shardbench.data import cache
-from shardbench.data.layouts import Options
-from shardbench.data.sources import Sources
+from shardbench.data.sources import Options, Sources
 from shardbench.experiment import describer
 
 SIZES = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from shardbench.data.corpus import Corpus, digest_text
-from shardbench.data.reading import Reading
+from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import (
     AnswerSamples,
     MaskedSamples,
@@ -30,8 +30,8 @@ _PAIRS_AT_ONCE = 1024
 _CHATS_AT_ONCE = 256
 
 
-def build(corpus: Corpus, path: Path) -> Reading:
-    reading = Reading()
+def build(corpus: Corpus, path: Path) -> DataSummary:
+    reading = DataSummary()
     digest = xxhash.xxh3_64()
     with atomic(path) as temporary, temporary.open("wb") as file:
         for tokens in encode(corpus, reading):
@@ -51,16 +51,16 @@ def _require_unchanged(corpus: Corpus) -> None:
         raise InputError(f"{corpus.name} has changed since the experiment was planned")
 
 
-def reading_of(path: Path) -> Reading | None:
+def reading_of(path: Path) -> DataSummary | None:
     """What was read into the cache's file. None unless the file is as long as it was written."""
     try:
-        reading = Reading(**json.loads(path.with_suffix(".json").read_bytes()))
+        reading = DataSummary(**json.loads(path.with_suffix(".json").read_bytes()))
         return reading if reading.cache_bytes == path.stat().st_size else None
     except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
-def checked_or_built(corpus: Corpus, path: Path) -> Reading:
+def checked_or_built(corpus: Corpus, path: Path) -> DataSummary:
     """It reads the whole file, since other tokens would give other losses without an error."""
     reading = reading_of(path)
     if reading and reading.cache_digest == digest_files([path]):
@@ -68,7 +68,7 @@ def checked_or_built(corpus: Corpus, path: Path) -> Reading:
     return build(corpus, path)
 
 
-def encode(corpus: Corpus, reading: Reading) -> Iterator[Tokens]:
+def encode(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
     if corpus.pair_length:
         yield from _encode_pairs(corpus, corpus.pair_length, reading)
         return
@@ -81,7 +81,7 @@ def encode(corpus: Corpus, reading: Reading) -> Iterator[Tokens]:
         yield tokens
 
 
-def _encode_chats(corpus: Corpus, reading: Reading) -> Iterator[Tokens]:
+def _encode_chats(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
     """Chats follow each other without padding. Each is encoded by itself, as a model sees it."""
     encoder = corpus.encoder()
     for chats in batches(corpus.chats(reading), _CHATS_AT_ONCE):
@@ -94,7 +94,7 @@ def _encode_chats(corpus: Corpus, reading: Reading) -> Iterator[Tokens]:
     reading.met_format("chat template" if corpus.chat_template else "chats without a template")
 
 
-def _encode_pairs(corpus: Corpus, length: int, reading: Reading) -> Iterator[Tokens]:
+def _encode_pairs(corpus: Corpus, length: int, reading: DataSummary) -> Iterator[Tokens]:
     encoder = corpus.encoder()
     for pairs in batches(corpus.contents(reading).pairs(), _PAIRS_AT_ONCE):
         firsts = encoder.each([f"{pair.first}\n" for pair in pairs])

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from shardbench.data import chats
 from shardbench.data.chats import Chat, Message, UnusableError, is_answer, is_bare_call
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
 FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
@@ -314,7 +315,7 @@ def load(files: dict[str, Path]) -> ChatTemplate | None:
     if isinstance(source, list):  # several, by name
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     if file := files.get("chat_template.jinja"):
-        source = file.read_text(encoding="utf-8-sig", errors="replace")
+        source = InputFile(file).read()
     if not source:
         return None
     source = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), source)
@@ -329,6 +330,6 @@ def load(files: dict[str, Path]) -> ChatTemplate | None:
 
 def read_config(file: Path | None) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes())) if file else {}
-    except (OSError, ValueError, TypeError) as error:
+        return dict(json.loads(InputFile(file).read())) if file else {}
+    except (ValueError, TypeError) as error:
         raise InputError(f"cannot read {file} as a JSON object: {error}") from None

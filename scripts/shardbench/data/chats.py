@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shardbench.data import labels
+from shardbench.data import columns
 from shardbench.data.columns import Row
 
 Message = dict[str, Any]
@@ -99,7 +99,7 @@ def weight_of(message: Message) -> float | None:
     if str(message.get("train")).strip().lower() in ("false", "0", "0.0"):  # Axolotl's form
         return 0
     weight = message.get("weight")
-    return 1 if _is_empty(weight) else labels.number(weight)
+    return 1 if _is_empty(weight) else columns.number(weight)
 
 
 def _asked(prompt: object, context: object, history: object) -> list[Message]:

@@ -1,6 +1,7 @@
 """The columns that each kind of record needs, and how they are found among a table's headings."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -56,6 +57,11 @@ CHATS = (
     ),
     Columns("messages", (("chosen",),), (*_AROUND_MESSAGES, (), ())),
 )
+
+_LABELS = {
+    **dict.fromkeys(("false", "no", "not_duplicate", "not duplicate"), 0),
+    **dict.fromkeys(("true", "yes", "duplicate"), 1),
+}
 
 Wanted = tuple[Columns, ...]
 """Alternatives, in order of preference."""
@@ -155,3 +161,15 @@ def missing(wanted: Wanted, path: Path, headings: Sequence[str]) -> MissingError
         f"{path}: this task needs the column(s) {'; or '.join(needs)}, and the file has {has}. "
         "`data_column` names others, and `data_as_text: true` reads a file as plain text"
     )
+
+
+def number(value: object) -> float | None:
+    """The number that a label or a weight stands for, or None."""
+    word = str(value).strip().lower()
+    if word in _LABELS:
+        return _LABELS[word]
+    try:
+        found = float(word.replace(",", "."))  # a spreadsheet may write a decimal comma
+    except ValueError:
+        return None
+    return None if math.isnan(found) else found  # NaN is pandas' empty cell

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import chats, compression, formats, labels, table_files, text
+from shardbench.data import chats, columns, delimited, formats, table_files, text
 from shardbench.data.chat_template import Rendered, Renderer
 from shardbench.data.columns import Row, Wanted
-from shardbench.data.reading import Reading
+from shardbench.data.reading import DataSummary
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
 _ROWS_JUDGED = 100
@@ -24,10 +25,11 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contents:
+class CorpusReader:
     files: tuple[Path, ...]
     wanted: Wanted
-    reading: Reading
+    reading: DataSummary
+    encoding: str | None = None
 
     def prose(self) -> Iterator[str]:
         """Plain files' text. Each file starts a new line."""
@@ -35,12 +37,14 @@ class Contents:
         reading.met_format("plain text")
         last = "\n"
         for path in self.files:
-            self._note_compression(path)
+            file = InputFile(path, self.encoding)
+            self._note_storage(file, is_text=True)
             if not last.endswith("\n"):
                 last = "\n"
                 reading.rows += 1
                 yield last
-            for last in text.whole_words(path, reading):
+            # Prose may be one line of any length, as text8 is.
+            for last in file.pieces_ending_at(" \n", "a line without a space"):
                 reading.rows += last.count("\n")
                 reading.met_prose(last)
                 yield last
@@ -94,7 +98,7 @@ class Contents:
             for row in rows:
                 try:
                     rendered = renderer.render(chats.of_row(row))
-                    if not _is_unicode(rendered.text):
+                    if not text.is_unicode(rendered.text):
                         raise chats.UnusableError("no text")
                 except chats.UnusableError as error:
                     self.reading.leave_out(row.where, str(error))
@@ -109,7 +113,7 @@ class Contents:
         for path, rows in self._tables():
             for where, _, (*questions, value) in rows:
                 first, second = map(_question, questions)
-                label = labels.number(value)
+                label = columns.number(value)
                 if label is None:
                     why = f"the label is {str(value)[:20]!r}" if value else "no label"
                     reading.leave_out(where, why)
@@ -143,21 +147,31 @@ class Contents:
         total = self.reading
         for path in self.files:
             used, left_out, shown = total.rows, total.left_out, len(total.examples)
-            file_format = formats.detect(path, self.wanted)
-            yield path, table_files.read(path, file_format, self.wanted, total)
-            self._note_compression(path)
+            file = InputFile(path, self.encoding)
+            file_format = formats.detect(file, self.wanted)
+            if file_format == "CSV":
+                yield path, delimited.read(file, self.wanted, total)
+            elif file_format == "JSON":
+                yield path, table_files.json_rows(file, self.wanted, total)
+            else:
+                yield path, table_files.arrow_rows(file, file_format, self.wanted, total)
+            self._note_storage(file, is_text=file_format in ("CSV", "JSON"))
             if len(self.files) > 1:
                 total.examples[shown:] = [f"{path.name}, {why}" for why in total.examples[shown:]]
             if total.left_out - left_out > total.rows - used:
-                own = Reading(left_out=total.left_out - left_out, examples=total.examples[shown:])
+                own = DataSummary(
+                    left_out=total.left_out - left_out, examples=total.examples[shown:]
+                )
                 raise InputError(
                     f"{path}: {own.why_left_out()}, and only {total.rows - used:,} can. "
                     "Check its columns"
                 )
 
-    def _note_compression(self, path: Path) -> None:
-        if codec := compression.codec(path):
-            self.reading.met_format(codec)
+    def _note_storage(self, file: InputFile, is_text: bool) -> None:
+        if is_text and not file.encoding_in_force.startswith("utf-8"):
+            self.reading.met_format(file.encoding_in_force)
+        if file.compression:
+            self.reading.met_format(file.compression)
 
 
 def _why_no_text(value: object) -> str:
@@ -171,12 +185,3 @@ def _question(value: object) -> str:
     if not isinstance(value, str | int):
         return ""
     return " ".join(str(value).split())
-
-
-def _is_unicode(value: str) -> bool:
-    """False for half of a surrogate pair, which a cell's JSON can spell and UTF-8 cannot encode."""
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

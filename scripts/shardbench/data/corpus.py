@@ -1,16 +1,17 @@
 """Data files, and the way to read and tokenise them."""
 
+import runpy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from shardbench.data import columns, text
+from shardbench.data import columns
 from shardbench.data.chat_template import ChatTemplate, Rendered, Renderer
 from shardbench.data.columns import Wanted
-from shardbench.data.contents import Contents
-from shardbench.data.reading import Reading
+from shardbench.data.contents import CorpusReader
+from shardbench.data.reading import DataSummary
 from shardbench.data.tokenizers import Encoder, Tokenizer
 from shardbench.system.files import digest_files, digest_value
 
@@ -24,7 +25,7 @@ Content = Literal["prose", "texts", "chats", "pairs"]
 """Plain text, or what a table's rows hold."""
 
 
-class Layout(BaseModel, frozen=True):
+class DataLayout(BaseModel, frozen=True):
     """What planning found in the files."""
 
     content: Content
@@ -48,8 +49,9 @@ class Corpus(BaseModel, frozen=True):
     """The shards after the first."""
     builtin: bool
     digest: str
-    layout: Layout | None = None
+    layout: DataLayout | None = None
     """None in the stored runs of release 0.1.0, which went by a file's suffix."""
+    encoding: str | None = None
     tokenizer: Tokenizer
     vocab: int
     pair_length: int | None = None
@@ -105,6 +107,8 @@ class Corpus(BaseModel, frozen=True):
             parts.append(self.layout.named_columns)
         if self.layout and self.layout.below_title:
             parts.append("below a title")
+        if self.encoding not in (None, "utf-8", "cp1252"):  # ids have always stood for these two
+            parts.append(self.encoding)
         return [*parts, *self.corrections]
 
     @property
@@ -119,18 +123,18 @@ class Corpus(BaseModel, frozen=True):
             parts.append("answers only")
         return digest_value(parts)
 
-    def contents(self, reading: Reading) -> Contents:
-        layout = self.layout or Layout(content=self.content)
-        return Contents(self.files, layout.wanted, reading)
+    def contents(self, reading: DataSummary) -> CorpusReader:
+        layout = self.layout or DataLayout(content=self.content)
+        return CorpusReader(self.files, layout.wanted, reading, self.encoding)
 
-    def chats(self, reading: Reading) -> Iterator[Rendered]:
+    def chats(self, reading: DataSummary) -> Iterator[Rendered]:
         return self.contents(reading).chats(Renderer(self.chat_template, self.answers_only))
 
-    def read(self, reading: Reading | None = None) -> Iterable[str]:
+    def read(self, reading: DataSummary | None = None) -> Iterable[str]:
         """All its text, in pieces."""
-        reading = reading or Reading()
+        reading = reading or DataSummary()
         if self.builtin:
-            whole = text.builtin(self.file)
+            whole = builtin_text(self.file)
             reading.met_format("built-in text")
             reading.met_text(whole)
             reading.rows = whole.count("\n")
@@ -148,8 +152,26 @@ class Corpus(BaseModel, frozen=True):
         return Encoder(self.tokenizer, self.vocab, vocabulary_source.read)
 
 
+def builtin_file() -> Path:
+    """A job may run under another Python, with another text, so the plan names this one's file."""
+    from pydoc_data import topics
+
+    return Path(topics.__file__)
+
+
+def builtin_text(file: Path) -> str:
+    """Python's language reference, without the paragraphs that its topics repeat."""
+    topics: dict[str, str] = runpy.run_path(str(file))["topics"]
+    paragraphs = []
+    for name in sorted(topics):
+        for paragraph in topics[name].split("\n\n"):
+            if paragraph.strip():
+                paragraphs.append(paragraph.strip("\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs)) + "\n"
+
+
 def digest_text(files: Sequence[Path], builtin: bool = False) -> str:
     if builtin:
-        return digest_value(text.builtin(files[0]))
+        return digest_value(builtin_text(files[0]))
     digests = [digest_files([file]) for file in files]
     return digests[0] if len(digests) == 1 else digest_value(digests)

@@ -11,7 +11,7 @@ from shardbench.data import chats
 from shardbench.data.chat_template import ChatTemplate, Renderer, form_of
 from shardbench.data.columns import Row
 from shardbench.data.corpus import WEIGHTS, Corpus
-from shardbench.data.reading import Reading
+from shardbench.data.reading import DataSummary
 from shardbench.system.errors import InputError
 from shardbench.system.files import cached_json
 
@@ -29,7 +29,7 @@ def find(corpus: Corpus) -> tuple[str, ...]:
         renderer = Renderer(corpus.chat_template, corpus.answers_only)
         found: set[str] = set()
         forms: set[int] = set()
-        for row in corpus.contents(Reading()).all_rows():
+        for row in corpus.contents(DataSummary()).all_rows():
             chat = _usable(row)
             found.update(_in_messages(row, corpus.answers_only), _in_chat(row, chat, renderer))
             if chat and corpus.answers_only:

@@ -1,22 +1,22 @@
 """Tells what a file is, from its name and its start, so that only prose is read as prose."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
-from shardbench.data import columns, compression, header, text
+from shardbench.data import columns, header, text
 from shardbench.data.columns import Wanted
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
 Format = Literal["plain text", "CSV", "JSON", "Parquet", "Arrow"]
 
-_BY_SUFFIX: dict[str, Format] = {
+BY_SUFFIX: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "JSON"),
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
     **dict.fromkeys((".arrow", ".feather"), "Arrow"),
 }
-_PROSE_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
+PROSE_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
 _ANY_COLUMNS = (columns.TEXT, columns.PAIRS, *columns.CHATS)
 _POINTERS = {
     "version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data: `git lfs pull`",
@@ -39,84 +39,84 @@ _SEPARATOR = re.compile(r"[\x01\x1f]")  # Hive's, and ASCII's own
 _AS_TEXT = "To train on it as it is, set `data_as_text: true`"
 
 
-def detect(path: Path, wanted: Wanted, as_text: bool = False) -> Format:
+def detect(file: InputFile, wanted: Wanted, as_text: bool = False) -> Format:
     """The file's format, or an InputError that names what it is instead."""
-    with compression.opened(path) as file:
-        start = file.read(8192)
-    if start.startswith(b"PAR1\x15"):
+    if file.start.startswith(b"PAR1\x15"):
         return "Parquet"
-    if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+    if file.start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return "Arrow"
     try:
-        head = text.head(path)
+        head = file.head
     except InputError as error:
-        raise _binary(path, start) or error from None
+        raise _binary(file) or error from None
 
     content = head.lstrip()
     for signature, meaning in _POINTERS.items():
         if content.startswith(signature):
-            raise InputError(f"{path} is {meaning} fetches that")
+            raise InputError(f"{file} is {meaning} fetches that")
     if as_text:
         return "plain text"
     for meaning, signature in _DOCUMENTS.items():
         if re.match(signature, content, re.IGNORECASE):
-            raise InputError(f"{path} is {meaning}, not plain text or a table. {_AS_TEXT}")
+            raise InputError(f"{file} is {meaning}, not plain text or a table. {_AS_TEXT}")
     if _JSON_START.match(content):
         return "JSON"
-    return _BY_SUFFIX.get(compression.suffix(path)) or _by_content(path, head, wanted)
+    return BY_SUFFIX.get(text.suffix(file.path)) or _by_content(file, wanted)
 
 
-def _binary(path: Path, start: bytes) -> InputError | None:
+def _binary(file: InputFile) -> InputError | None:
     import filetype
 
-    by_name = _BY_SUFFIX.get(compression.suffix(path))
+    by_name = BY_SUFFIX.get(text.suffix(file.path))
     if by_name in ("Parquet", "Arrow"):
-        return InputError(f"cannot read {path} as {by_name}: its start is damaged")
+        return InputError(f"cannot read {file} as {by_name}: its start is damaged")
     # Some signatures are two letters, so they are asked only of what is not text.
-    kind = filetype.guess(start) if b"\0" in start or start.startswith(b"%PDF") else None
+    is_binary = b"\0" in file.start or file.start.startswith(b"%PDF")
+    kind = filetype.guess(file.start) if is_binary else None
     if kind is None:
         return None
-    name, suffix = kind.extension, path.suffix.lower().removeprefix(".")
+    name, suffix = kind.extension, file.path.suffix.lower().removeprefix(".")
     if suffix in ("xlsx", "xlsm", "xls", "ods") or name in ("xlsx", "xls", "ods"):
-        return InputError(f"{path} is a spreadsheet ({suffix or name}). Save its sheet as CSV")
+        return InputError(f"{file} is a spreadsheet ({suffix or name}). Save its sheet as CSV")
     if name in ("zip", "tar", "7z", "rar"):
-        return InputError(f"{path} is a {name} archive. Unpack it, and name the folder")
+        return InputError(f"{file} is a {name} archive. Unpack it, and name the folder")
     return InputError(
-        f"{path} is a file of the format {name} ({kind.mime}). Valid: plain text, CSV, TSV, JSON, "
+        f"{file} is a file of the format {name} ({kind.mime}). Valid: plain text, CSV, TSV, JSON, "
         "Parquet and Arrow"
     )
 
 
-def _by_content(path: Path, head: str, wanted: Wanted) -> Format:
+def _by_content(file: InputFile, wanted: Wanted) -> Format:
     """For a text file whose suffix says nothing."""
+    head = file.head
     lines = head.split("\n")
     filled_lines = [line for line in lines[:100] if line.strip()]
     if sum(bool(_JSON_LINE.fullmatch(line)) for line in filled_lines) > len(filled_lines) / 2:
         return "JSON"
-    if wanted[0].is_named or wanted[0].kind == "pairs" or _has_header(path, head):
+    if wanted[0].is_named or wanted[0].kind == "pairs" or _has_header(file):
         return "CSV"
     if header.regular_rows(lines):  # its reader will say which columns it lacks
         return "CSV"
     if len(filled_lines) > 2 and all(_SEPARATOR.search(line) for line in filled_lines[:-1]):
-        raise InputError(f"{path} separates its cells with a control character. Save it as CSV")
+        raise InputError(f"{file} separates its cells with a control character. Save it as CSV")
     if len(_CONTROL.findall(head)) > len(head) / 20:
-        raise InputError(f"{path} is full of control characters, so it is not text. {_AS_TEXT}")
+        raise InputError(f"{file} is full of control characters, so it is not text. {_AS_TEXT}")
     if filled_lines and not has_words(head):
-        raise InputError(f"{path} holds only numbers and signs, not words. {_AS_TEXT}")
+        raise InputError(f"{file} holds only numbers and signs, not words. {_AS_TEXT}")
     return "plain text"
 
 
-def _has_header(path: Path, head: str) -> bool:
+def _has_header(file: InputFile) -> bool:
     try:
-        found = header.find(path, head, _ANY_COLUMNS)
+        found = header.find(file, _ANY_COLUMNS)
     except InputError:  # two columns for one purpose, or a sentence such as "Text, content, form"
         return False
     if found is None:
         return False
     if header.filled(found.headings) > 1:
-        return header.has_rows(found, head.split("\n"))
+        return header.has_rows(found, file.head.split("\n"))
     # A book may begin with the line "Content", but a table of one column says "text".
-    if compression.suffix(path) in _PROSE_SUFFIXES:
+    if text.suffix(file.path) in (*PROSE_SUFFIXES, ""):
         return found.line == 1 and found.match.headings == ["text"]
     return found.line == 1
 

@@ -3,11 +3,11 @@
 import csv
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from shardbench.data import columns
 from shardbench.data.columns import Match, Wanted
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
 _DELIMITERS = "\t,;|"
@@ -26,13 +26,21 @@ class Header(NamedTuple):
     """Whether a line above it has the wanted columns too."""
 
 
-def find(path: Path, head: str, wanted: Wanted) -> Header | None:
-    """The first line of `head` that has the wanted columns and is no title."""
-    lines = head.split("\n")
+def find(file: InputFile, wanted: Wanted) -> Header | None:
+    """The first line that has the wanted columns and is no title."""
+    lines = file.head.split("\n")
     candidates: list[Header] = []
     for number, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
-        if candidate := _as_header(path, number, line, wanted, is_first=not candidates):
-            candidates.append(candidate)
+        for delimiter, cells in _splits(file, line):
+            try:
+                match = columns.find(wanted, cells, f"{file}, line {number}")
+            except InputError:
+                if not candidates:
+                    raise
+                break  # a row that happens to name a column twice
+            if match:
+                candidates.append(Header(number, delimiter, cells, match))
+                break
     if not candidates:
         return None
     first, *others = candidates
@@ -45,25 +53,12 @@ def find(path: Path, head: str, wanted: Wanted) -> Header | None:
     return None
 
 
-def _splits(path: Path, line: str) -> list[tuple[str, list[str]]]:
+def _splits(file: InputFile, line: str) -> list[tuple[str, list[str]]]:
     """The line's cells under each delimiter, with the most first. In a tie the usual one leads."""
-    usual = "," if ".csv" in path.name.lower() else "\t"
+    usual = "," if ".csv" in file.path.name.lower() else "\t"
     delimiters = usual + _DELIMITERS.replace(usual, "")
     splits = [(delimiter, split(line, delimiter)) for delimiter in delimiters]
     return sorted(splits, key=lambda pair: len(pair[1]), reverse=True)
-
-
-def _as_header(path: Path, number: int, line: str, wanted: Wanted, is_first: bool) -> Header | None:
-    for delimiter, cells in _splits(path, line):
-        try:
-            match = columns.find(wanted, cells, f"{path}, line {number}")
-        except InputError:
-            if is_first:
-                raise
-            return None  # a row that happens to name a column twice
-        if match:
-            return Header(number, delimiter, cells, match)
-    return None
 
 
 def _is_title(upper: Header, lower: Header, lines: list[str]) -> bool:
@@ -133,10 +128,10 @@ def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
     return rows
 
 
-def likely_headings(path: Path, head: str) -> list[str]:
+def likely_headings(file: InputFile) -> list[str]:
     """For a message: the first line with several cells, or else the first line."""
-    lines = [line for line in head.split("\n")[:_LINES_ABOVE_HEADER] if line.strip()]
-    rows = [_splits(path, line)[0][1] for line in lines[:3]]
+    lines = [line for line in file.head.split("\n")[:_LINES_ABOVE_HEADER] if line.strip()]
+    rows = [_splits(file, line)[0][1] for line in lines[:3]]
     for cells in rows:
         if filled(cells) > 1:
             return cells

@@ -7,7 +7,7 @@ _SAMPLE_LENGTH = 200
 
 
 @dataclass
-class Reading:
+class DataSummary:
     """The readers fill it in as they go."""
 
     formats: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from shardbench.data import compression
+from shardbench.data import formats, text
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files
 
@@ -28,10 +28,7 @@ _SPLITS = {
 }
 _WHOLE = ("all", "full", "data", "dataset", "combined", "merged")
 _FILLERS = ("of", "part", "shard", "set", "split", "data", "out")
-_FORMATS = (
-    *(".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".jsonlines", ".parquet", ".pq"),
-    *(".arrow", ".feather", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
-)
+_SUFFIXES = (*text.COMPRESSED_SUFFIXES, *formats.BY_SUFFIX, *formats.PROSE_SUFFIXES)
 # How file managers, browsers and people name a copy.
 _COPY = re.compile(r"^copy of |[ _-]+(copy|backup|bak|old)( ?\(?\d+\)?)?$", re.IGNORECASE)
 _BACKUP = re.compile(r"\.(bak|backup|orig|old|tmp|part)$", re.IGNORECASE)
@@ -117,7 +114,7 @@ def _words(name: str) -> list[str]:
 def _telling_words(path: Path, shared: set[str]) -> set[str]:
     """Those of a file's folders and name that may name its split."""
     in_name = [word for word in _words(_name(path)) if word not in shared]
-    if compression.suffix(path) in (".txt", ".md", ".rst") and len(in_name) > 2:
+    if text.suffix(path) in (".txt", ".md", ".rst") and len(in_name) > 2:
         # It may be a title, such as "A test of courage".
         in_name = [word for word in in_name if word not in _FILLERS][-1:]
     return {*_words(str(path.parent)), *in_name} - shared
@@ -125,7 +122,7 @@ def _telling_words(path: Path, shared: set[str]) -> set[str]:
 
 def _name(path: Path) -> str:
     """Without the suffixes of its format and its compression."""
-    while path.suffix.lower() in (*compression.SUFFIXES, *_FORMATS):
+    while path.suffix.lower() in _SUFFIXES:
         path = path.with_suffix("")
     return path.name
 
@@ -137,7 +134,7 @@ def _refuse_copies(folder: Path, files: list[Path]) -> None:
         name = _COPY.sub("", _name(file.with_name(_BACKUP.sub("", file.name) or file.name)))
         # Folders may have shards of one name, but hardly in different formats.
         for other in by_name[name]:
-            if other.parent == file.parent or compression.suffix(other) != compression.suffix(file):
+            if other.parent == file.parent or text.suffix(other) != text.suffix(file):
                 raise _copies(folder, other, file)
         by_name[name] = [*by_name[name][:1], file]  # the first, and the last folder's
 
@@ -167,7 +164,7 @@ def _copies(folder: Path, first: Path, second: Path) -> InputError:
 
 def _refuse_strays(folder: Path, files: list[Path]) -> None:
     """Such as the script that fetched the texts, beside them."""
-    if not any(compression.suffix(file) == ".txt" for file in files):
+    if not any(text.suffix(file) == ".txt" for file in files):
         return
     for file in files:
         if file.suffix.lower() in _SCRIPTS_AND_LOGS:

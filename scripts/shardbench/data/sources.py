@@ -5,25 +5,30 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import (
-    columns,
-    corrections,
-    hub,
-    hub_data,
-    layouts,
-    shards,
-    text,
-    tokenizer_files,
-)
-from shardbench.data.corpus import Corpus, Layout, digest_text
-from shardbench.data.layouts import Options
+from shardbench.data import chats, columns, corrections, formats, hub, shards, tokenizer_files
+from shardbench.data.contents import CorpusReader
+from shardbench.data.corpus import Corpus, DataLayout, builtin_file, digest_text
+from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import Task, require_a_sample
+from shardbench.data.text import InputFile
 from shardbench.data.tokenizers import Tokenizer
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files, digest_value
 
 _MANY_CHARACTERS_PER_TOKEN = 32
 _NEVER_IN_UTF8 = 0xFF  # so this byte is free to be the mask token
+_ROWS_LOOKED_AT = 20
+
+
+class Options(NamedTuple):
+    """The settings that bear on reading."""
+
+    column: str | None = None
+    as_text: bool = False
+    answers_only: bool = False
+    encoding: str | None = None
+
+
 _NO_OPTIONS = Options()
 
 
@@ -56,7 +61,7 @@ class Sources:
         self.corpus = cache(self._corpus)
         self._long_enough: set[tuple[str, int]] = set()
         self._data = cache(self._find_data)
-        self._layout = cache(layouts.find)
+        self._layout = cache(_find_layout)
         self._tokenizer = cache(self._find_tokenizer)
 
     def vocab(self, tokenizer: str, task: Task = "lm") -> int | None:
@@ -93,7 +98,7 @@ class Sources:
         if data == "builtin" and not trained_on and (options.column or options.answers_only):
             raise InputError("the built-in text has no columns and no answers. Set `data`")
         files, digest, empty_row = self._data(data, setting)
-        layout = Layout(content="prose")
+        layout = DataLayout(content="prose")
         if data != "builtin":
             layout = self._layout(files, bool(pair_length), options, for_training=not trained_on)
         found = self._tokenizer(tokenizer)
@@ -106,6 +111,7 @@ class Sources:
             builtin=data == "builtin",
             digest=digest,
             layout=layout,
+            encoding=None if data == "builtin" else options.encoding,
             tokenizer=found,
             vocab=found.vocab or vocab,
             pair_length=pair_length,
@@ -136,7 +142,7 @@ class Sources:
 
     def _find_data(self, data: str, setting: str) -> _Data:
         if data == "builtin":
-            builtin = (text.builtin_file(),)
+            builtin = (builtin_file(),)
             return _Data(builtin, digest_text(builtin, builtin=True))
         files: list[Path] = []
         empty_row = "\n"
@@ -165,7 +171,7 @@ class Sources:
         if found and found.is_file():
             return [found]
         if item.lower().startswith("hf:"):
-            return hub_data.files(item[3:], _usual_split(setting))
+            return hub.split_files(item[3:], _usual_split(setting))
         pattern = os.path.expanduser(os.path.expandvars(item))
         here, beside = (shards.matching(pattern, start) for start in (Path(), self._folder))
         if here and beside and here != beside:
@@ -199,3 +205,66 @@ class Sources:
             file=file,
             mask=ids.get("[MASK]", ids.get("<mask>")),
         )
+
+
+def _find_layout(
+    files: tuple[Path, ...], pairs: bool, options: Options, for_training: bool
+) -> DataLayout:
+    """Evaluation data may be of another kind, so options apply to it only where they can."""
+    names = tuple(columns.listed(options.column)) if options.column else ()
+    if names and pairs and len(names) != 3:
+        raise InputError("for the task qqp, `data_column` lists two questions and their label")
+    if len(names) > 2 and not pairs:
+        raise InputError("`data_column` names one column, or lists a prompt's and its answer's")
+    if len(set(names)) < len(names):
+        raise InputError("`data_column` lists a column twice")
+    if options.as_text and (pairs or names or options.answers_only):
+        raise InputError("`data_as_text` excludes the task qqp, `data_column` and `answers_only`")
+    try:
+        layout = _look_into(files, pairs, options, names)
+    except columns.MissingError:
+        if for_training or not names:
+            raise
+        layout = _look_into(files, pairs, options, ())
+    if for_training and options.answers_only and layout.content != "chats":
+        raise InputError(
+            f"`answers_only` needs chats, prompts with completions or Alpaca records, and "
+            f"{files[0]} has only text"
+        )
+    return layout
+
+
+def _look_into(
+    files: tuple[Path, ...], pairs: bool, options: Options, names: tuple[str, ...]
+) -> DataLayout:
+    layout = DataLayout(content="pairs" if pairs else "texts", named_columns=names)
+    wanted = layout.wanted
+    if not pairs and not names:
+        # A table with both, such as Alpaca's, has its records laid out in the text column.
+        wanted = columns.CHATS + wanted if options.answers_only else wanted + columns.CHATS
+
+    is_prose = {}
+    for path in files:
+        file = InputFile(path, options.encoding)
+        file_format = formats.detect(file, wanted, options.as_text)
+        if file_format not in ("Parquet", "Arrow"):
+            file.refuse_wrong_encoding()
+        is_prose[path] = file_format == "plain text"
+    if all(is_prose.values()):
+        return DataLayout(content="prose")
+    if any(is_prose.values()):
+        prose = next(path for path in files if is_prose[path])
+        table = next(path for path in files if not is_prose[path])
+        raise InputError(
+            f"{prose} is plain text, and {table} is a table. Name the files of one kind, as in "
+            f"{table.parent}/*{''.join(table.suffixes[-1:])}"
+        )
+
+    reading = DataSummary()
+    rows = CorpusReader(files, wanted, reading, options.encoding).first_rows(_ROWS_LOOKED_AT)
+    if not rows and len(files) == 1:
+        raise InputError(f"{files[0]} is empty below its header")
+    content = layout.content
+    if not pairs and sum(map(chats.is_chat, rows)) > len(rows) / 2:
+        content = "chats"
+    return DataLayout(content=content, named_columns=names, below_title=reading.below_title)

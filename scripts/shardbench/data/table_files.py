@@ -1,4 +1,4 @@
-"""Reads the wanted columns of a table in any format, a row at a time."""
+"""Reads the wanted columns of JSON, Parquet and Arrow files, a row at a time."""
 
 import json
 import re
@@ -6,26 +6,19 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
-from shardbench.data import columns, compression, delimited, queries, text
+from shardbench.data import columns, text
 from shardbench.data.columns import Match, Row, Wanted
-from shardbench.data.formats import Format
-from shardbench.data.reading import Reading
+from shardbench.data.reading import DataSummary
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
 _ROWS_AT_ONCE = 256
 _ROWS_SEARCHED = 1000  # for the first JSON record that has the wanted keys
 _MOST_KEY_ORDERS = 1000
-
-
-def read(path: Path, file_format: Format, wanted: Wanted, reading: Reading) -> Iterator[Row]:
-    if file_format == "CSV":
-        return delimited.read(path, wanted, reading)
-    if file_format == "JSON":
-        return _json(path, wanted, reading)
-    return _columnar(path, file_format, wanted, reading)
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class _Object(dict[str, Any]):
@@ -38,29 +31,26 @@ class _Object(dict[str, Any]):
             self.headings = tuple(key for key, _ in pairs)
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_Object).decode
+_DECODER = json.JSONDecoder(object_pairs_hook=_Object)
 
 
-def _record(source: str) -> Any:
-    record = _decode(source)
-    if isinstance(record, str) and record.startswith('{"'):  # it was encoded twice
-        with suppress(ValueError):
-            return _decode(record)
-    return record
-
-
-def _json(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Row]:
+def json_rows(file: InputFile, wanted: Wanted, reading: DataSummary) -> Iterator[Row]:
+    is_lines = _is_json_lines(file.head)
+    reading.met_format("JSON Lines" if is_lines else "JSON")
+    records = _json_lines(file) if is_lines else _json_values(file)
+    # Whether a record may be a text or a list of messages by itself, without a key.
+    may_be_bare = not wanted[0].is_named and wanted[0].kind != "pairs"
     matches: dict[tuple[str, ...], Match | None] = {}  # most records have the same keys
     first: Any = None
     any_found = False
-    for number, (where, record) in enumerate(_json_records(path, reading)):
+    for number, (where, record) in enumerate(records):
         first = record if first is None else first
         if isinstance(record, _Object):
             keys = record.headings
             if keys not in matches:
                 if len(matches) > _MOST_KEY_ORDERS:
                     matches.clear()
-                matches[keys] = columns.find(wanted, keys, f"{path}, {where}")
+                matches[keys] = columns.find(wanted, keys, f"{file}, {where}")
                 if new := matches[keys]:
                     reading.met_columns(new.headings)
             if match := matches[keys]:
@@ -68,7 +58,7 @@ def _json(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Row]:
                 yield match.row(where, [record[key] for key in keys])
             else:
                 reading.leave_out(where, "a key is missing")
-        elif isinstance(record, str | list) and type(first) is type(record) and _is_bare(wanted):
+        elif isinstance(record, str | list) and type(first) is type(record) and may_be_bare:
             any_found = True
             reading.met_columns(["(the whole record)"])
             yield Row(where, "text", [record])
@@ -80,129 +70,123 @@ def _json(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Row]:
         return
     if reading.left_out and not isinstance(first, _Object):
         raise InputError(
-            f"{path} holds no JSON object that can be read. Save it as JSON Lines, with one whole "
+            f"{file} holds no JSON object that can be read. Save it as JSON Lines, with one whole "
             "object on each line, or as one array"
         )
-    raise columns.missing(wanted, path, list(first or ()))
+    raise columns.missing(wanted, file.path, list(first or ()))
 
 
-def _is_bare(wanted: Wanted) -> bool:
-    """Whether a record may be a text or a list of messages by itself, without a key."""
-    return not wanted[0].is_named and wanted[0].kind != "pairs"
-
-
-def _json_records(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    """Each record's place and value. The value of a damaged line is None."""
-    layout = _json_layout(text.head(path))
-    is_lines = layout == "newline_delimited"
-    reading.met_format("JSON Lines" if is_lines else "JSON")
-    if is_lines:
-        rows = _json_lines(path, reading)
-    else:  # a whole array may stand on one line, so here the limit is on each record
-        pieces = text.read(path, reading)
-        limit = text.LONGEST_LINE
-        rows = queries.rows("read_json_objects", pieces, format=layout, maximum_object_size=limit)
-    unit = "line" if is_lines else "record"
-    try:
-        for number, (source,) in enumerate(rows, 1):
-            if source == "null":
-                continue
-            if source and len(source) > text.LONGEST_LINE:  # DuckDB's own limit is loose
-                raise text.too_long(path, "a record")
-            try:
-                yield f"{unit} {number}", source and _record(source)
-            except (ValueError, RecursionError):  # DuckDB allows a trailing comma
-                yield f"{unit} {number}", None
-    except queries.ParseError as error:
-        if "maximum_object_size" in str(error):
-            raise text.too_long(path, "a record") from None
-        cause = re.sub(r'.*? in file "[^"]*",? ', "", str(error)).splitlines()[0]
-        raise InputError(f"{path} is not valid JSON, or is cut short: {cause.strip()}") from None
-
-
-def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[str | None]]:
-    pieces = text.whole_lines(path, reading)
-    while part := queries.take(pieces, queries.PART):
-        if "\ufeff" in part:  # of files that were joined
-            part = re.sub(r"(?m)^\ufeff", "", part)
-        # DuckDB would skip blank lines, which shifts the line numbers.
-        if part[0].isspace() or re.search(r"\n\s", part):
-            part = re.sub(r"(?m)^[^\S\n]*\n", "null\n", part)
-        yield from queries.rows(
-            "read_json_objects",
-            [part],
-            format="newline_delimited",
-            ignore_errors=True,
-            maximum_object_size=4 * len(part),  # in bytes
-        )
-
-
-def _json_layout(head: str) -> str:
-    """DuckDB's name for how the records follow each other."""
+def _is_json_lines(head: str) -> bool:
+    """Otherwise the file is one array, or indented objects as jq prints them."""
     first_line, _, rest = head.strip().partition("\n")
-    first_line = first_line.strip()
+    first_line, rest = first_line.strip(), rest.lstrip()
     if first_line.startswith("["):
-        is_a_record = first_line.endswith("]") and rest.lstrip().startswith("[")
-        return "newline_delimited" if is_a_record else "array"
-    is_indented = first_line.startswith("{") and rest.lstrip().startswith(('"', "}"))
-    return "unstructured" if is_indented and not first_line.endswith("}") else "newline_delimited"
+        return first_line.endswith("]") and rest.startswith("[")
+    is_indented = first_line.startswith("{") and rest.startswith(('"', "}"))
+    return first_line.endswith("}") or not is_indented
 
 
-def _columnar(path: Path, file_format: Format, wanted: Wanted, reading: Reading) -> Iterator[Row]:
-    """Parquet and Arrow, through Arrow's own library, which holds one batch at a time."""
+def _json_lines(file: InputFile) -> Iterator[tuple[str, Any]]:
+    """Each record's place and value. The value of a damaged line is None."""
+    for number, line in enumerate(file.lines(), 1):
+        source = line.removeprefix("\ufeff").strip()  # the BOM of files that were joined
+        if source in ("", "null"):
+            continue
+        try:
+            record = _checked(_DECODER.decode(source), source)
+        except (ValueError, RecursionError):
+            record = None
+        yield f"line {number}", record
+
+
+def _json_values(file: InputFile) -> Iterator[tuple[str, Any]]:
+    """The same for an array or indented objects, which may be larger than the memory."""
+    pieces = file.pieces()
+    is_array = file.head.lstrip().startswith("[")
+    buffer = ""
+    at = file.head.index("[") + 1 if is_array else 0
+    number = 1
+    while True:
+        # Doubling what is left has a long record parsed only a few times.
+        length = len(buffer)
+        for piece in pieces:
+            buffer += piece
+            if len(buffer) > max(at, 2 * length):
+                break
+        is_last = len(buffer) == length
+        try:
+            while True:
+                at = _BETWEEN_RECORDS.match(buffer, at).end()  # type: ignore[union-attr]
+                record, end = _DECODER.raw_decode(buffer, at)
+                if end == len(buffer) and not is_last:  # a number may go on in the next piece
+                    break
+                if record is not None:
+                    yield f"record {number}", _checked(record, buffer[at:end])
+                number, at = number + 1, end
+        except (ValueError, RecursionError) as error:
+            if is_last and buffer[at:].strip() == ("]" if is_array else ""):
+                return
+            cause = f"record {number}: {getattr(error, 'msg', error)}"
+            if is_last:
+                raise InputError(f"{file} is not valid JSON, or is cut short: {cause}") from None
+            if len(buffer) - at > text.LONGEST_LINE:
+                raise file.too_long(f"invalid JSON ({cause}), or a record") from None
+        buffer, at = buffer[at:], 0
+
+
+def _checked(record: Any, source: str) -> Any:
+    """None for a record with half of a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    if isinstance(record, str) and record.startswith('{"'):  # it was encoded twice
+        with suppress(ValueError, RecursionError):
+            record = _DECODER.decode(record)
+    if _SURROGATE.search(source) and not text.is_unicode(json.dumps(record, ensure_ascii=False)):
+        return None
+    return record
+
+
+def arrow_rows(file: InputFile, name: str, wanted: Wanted, reading: DataSummary) -> Iterator[Row]:
+    """`name` is the format's: Parquet or Arrow. One batch is held at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    reading.met_format(file_format)
+    reading.met_format(name)
     try:
         with ExitStack() as stack:
-            source = stack.enter_context(compression.opened(path))
-            if compression.codec(path):  # both formats are read from their end
+            source = stack.enter_context(file.opened())
+            if file.compression:  # both formats are read from their end
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(source, copy)
                 copy.seek(0)
                 source = copy
-            if file_format == "Parquet":
-                file = pq.ParquetFile(
+            if name == "Parquet":
+                table = pq.ParquetFile(
                     source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
-                names = file.schema_arrow.names
-            else:
-                names, batches = _arrow_batches(source)
-            match = columns.find(wanted, names, str(path))
+                headings = table.schema_arrow.names
+            elif file.start.startswith(b"ARROW1"):  # Feather, with an index at its end
+                table = pa.ipc.open_file(source)
+                headings = table.schema.names
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:  # a stream, as `datasets` writes
+                batches = pa.ipc.open_stream(source)
+                headings = batches.schema.names
+
+            match = columns.find(wanted, headings, str(file))
             if not match:
-                raise columns.missing(wanted, path, names)
+                raise columns.missing(wanted, file.path, headings)
             reading.met_columns(match.headings)
-            needed = [names[position] for position in match.positions if position is not None]
-            if file_format == "Parquet":
-                batches = file.iter_batches(_ROWS_AT_ONCE, columns=needed, use_threads=False)
-            yield from _rows_of_batches(batches, names, match)
+            needed = [headings[position] for position in match.positions if position is not None]
+            if name == "Parquet":
+                batches = table.iter_batches(_ROWS_AT_ONCE, columns=needed, use_threads=False)
+
+            number = 0
+            for batch in batches:
+                for start in range(0, len(batch), _ROWS_AT_ONCE):
+                    for cells in batch.slice(start, _ROWS_AT_ONCE).select(needed).to_pylist():
+                        number += 1
+                        values = [
+                            at if at is None else cells[headings[at]] for at in match.positions
+                        ]
+                        yield Row(f"row {number}", match.columns.kind, values)
     except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path} as {file_format}: {error}") from None
-
-
-def _arrow_batches(source: Any) -> tuple[list[str], Iterator[Any]]:
-    """Feather files have an index at their end. Those of `datasets` are streams, without one."""
-    import pyarrow as pa
-
-    has_index = source.read(6) == b"ARROW1"
-    source.seek(0)
-    if not has_index:
-        stream = pa.ipc.open_stream(source)
-        return stream.schema.names, iter(stream)
-    file = pa.ipc.open_file(source)
-    return file.schema.names, map(file.get_batch, range(file.num_record_batches))
-
-
-def _rows_of_batches(batches: Iterator[Any], names: list[str], match: Match) -> Iterator[Row]:
-    number = 0
-    for batch in batches:
-        for start in range(0, len(batch), _ROWS_AT_ONCE):
-            part = batch.slice(start, _ROWS_AT_ONCE)
-            absent = [None] * len(part)
-            cells = [
-                absent if at is None else part[names[at]].to_pylist() for at in match.positions
-            ]
-            for values in zip(*cells, strict=True):
-                number += 1
-                yield Row(f"row {number}", match.columns.kind, list(values))
+        raise InputError(f"cannot read {file} as {name}: {error}") from None

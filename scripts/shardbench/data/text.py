@@ -1,147 +1,199 @@
-"""Reads text as people save it, a piece at a time."""
+"""Opens a user's file, compressed or not, and turns its bytes into text, a piece at a time.
 
+No code page is guessed. Nearly any bytes are valid in each of them, so a wrong guess would garble
+the text without an error.
+"""
+
+import bz2
 import codecs
-import runpy
-from collections.abc import Iterator
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 from io import IncrementalNewlineDecoder
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from shardbench.data import compression
-from shardbench.data.reading import Reading
 from shardbench.system.errors import InputError
 
 LONGEST_LINE = 1 << 26
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 _BLOCK = 1 << 18
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins like UTF-16's, so it comes first
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # begins like UTF-16's, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_ADVICE = (
+    "Save it as UTF-8. For a data file you may instead set `encoding` to the one that it has, "
+    "such as cp1252 for Western Windows"
 )
 
 
-def builtin_file() -> Path:
-    """A job may run under another Python, with another text, so the plan names this one's file."""
-    from pydoc_data import topics
-
-    return Path(topics.__file__)
-
-
-def builtin(file: Path) -> str:
-    """Python's language reference, without the paragraphs that its topics repeat."""
-    topics: dict[str, str] = runpy.run_path(str(file))["topics"]
-    paragraphs = []
-    for name in sorted(topics):
-        for paragraph in topics[name].split("\n\n"):
-            if paragraph.strip():
-                paragraphs.append(paragraph.strip("\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs)) + "\n"
-
-
-def _encoding(sample: bytes) -> str:
-    """UTF-8, unless a byte-order mark says otherwise or the sample is clearly Windows-1252."""
-    for bom, encoding in _BOMS:
-        if sample.startswith(bom):
-            return encoding
-    # UTF-8 with a damaged byte stays UTF-8, and is refused. A code page would garble all of it.
-    decoded = sample.decode("utf-8", "ignore")
-    multibyte = len(decoded) - len(decoded.encode("ascii", "ignore"))
-    if multibyte >= len(sample.decode("utf-8", "replace")) - len(decoded):
-        return "utf-8"
-
-    import chardet
-
-    # Turkish or Czech bytes are valid Windows-1252 too, and only their language gives them away,
-    # which charset_normalizer does not tell reliably. Code pages overlap, so the letters decide.
-    accented = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    likeliest = chardet.detect(accented)["encoding"] or "utf-8"
-    is_western = accented.decode(likeliest, "replace") == accented.decode("cp1252", "replace")
-    return "windows-1252" if is_western else "utf-8"
-
-
-def _decoded(file: IO[bytes], reading: Reading) -> Iterator[str]:
-    """ASCII is the same in UTF-8 and in Windows-1252, so the first other block decides."""
-    previous, block = b"", file.read(_BLOCK)
-    while block and block.isascii():
-        yield block.decode()
-        previous, block = block, file.read(_BLOCK)
-    block += file.read(_BLOCK)  # the first character that is not ASCII may end in the next block
-    encoding = _encoding(previous + block)  # its line may begin in the previous one
-    if not encoding.startswith("utf-8"):
-        reading.met_format(encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    while block:
-        yield decoder.decode(block)
-        block = file.read(_BLOCK)
-    yield decoder.decode(b"", final=True)
-
-
-def read(path: Path, reading: Reading) -> Iterator[str]:
-    """The file's text in pieces: uncompressed, without a BOM, and with every line ending as \\n."""
-    line = 1
+def decode(blocks: Iterator[bytes], path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The one place where a user's bytes become text, with every line ending as \\n."""
+    first = next(blocks, b"")
+    encoding = _encoding_of(first, encoding)
     newlines = IncrementalNewlineDecoder(None, translate=True)
+    line = 1
     try:
-        with compression.opened(path) as file:
-            for piece in _decoded(file, reading):
-                text = newlines.decode(piece)
-                if "\0" in text:
-                    line += text[: text.index("\0")].count("\n")
-                    raise InputError(
-                        f"{path}, line {line}: a NUL byte. The file is not text, or is UTF-16 "
-                        "without a byte-order mark. Save it as UTF-8"
-                    )
-                line += text.count("\n")
-                yield text
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].count(b"\n")
-        encoding = "Windows-1252" if error.encoding == "charmap" else error.encoding.upper()
-        raise InputError(
-            f"{path}, line {line}: not {encoding} text (byte "
-            f"0x{error.object[error.start]:02x}). Save the file as UTF-8"
-        ) from None
+        for piece in codecs.iterdecode(chain([first], blocks), encoding):
+            text = newlines.decode(piece)
+            if "\0" in text:
+                line += text[: text.index("\0")].count("\n")
+                raise InputError(
+                    f"{path}, line {line}: a NUL byte. The file is not text, or is UTF-16 "
+                    f"without a byte-order mark. {_ADVICE}"
+                )
+            line += text.count("\n")
+            yield text
+    except UnicodeError as error:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+            cause = f"byte 0x{error.object[error.start]:02x}"
+        name = encoding.removesuffix("-sig").upper()
+        raise InputError(f"{path}, line {line}: not {name} text ({cause}). {_ADVICE}") from None
     yield newlines.decode("", final=True)
 
 
-def whole_lines(path: Path, reading: Reading) -> Iterator[str]:
-    """The same in pieces of whole lines. Other breaks, such as U+2028, are part of a line."""
-    return _ending_at("\n", "a line", path, reading)
+def _encoding_of(start: bytes, setting: str | None) -> str:
+    """A byte-order mark says more about its file than a setting for all files does."""
+    for bom, encoding in _BOMS.items():
+        if start.startswith(bom):
+            return encoding
+    return setting or "utf-8"
 
 
-def whole_words(path: Path, reading: Reading) -> Iterator[str]:
-    """The same in pieces of whole words. Prose may be one line of any length, as text8 is."""
-    return _ending_at(" \n", "a line without a space", path, reading)
+def _open_with_arrow(codec: str, path: Path) -> Any:
+    import pyarrow as pa
+
+    return pa.input_stream(path.open("rb"), compression=codec)
 
 
-def _ending_at(breaks: str, unit: str, path: Path, reading: Reading) -> Iterator[str]:
-    unfinished: list[str] = []
-    length = 0
-    for piece in read(path, reading):
-        end = 1 + max(map(piece.rfind, breaks))
-        if end:
-            yield "".join([*unfinished, piece[:end]])
-            unfinished, length = [], 0
-        unfinished.append(piece[end:])
-        length += len(piece) - end
-        if length > LONGEST_LINE:
-            raise too_long(path, unit)
-    if length:
-        yield "".join(unfinished)
+# A file's first bytes tell its compression, since names can lie.
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Path], Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+    "Zstandard": (rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", partial(_open_with_arrow, "zstd")),
+    "LZ4": (rb"\x04\x22\x4d\x18", partial(_open_with_arrow, "lz4")),
+}
 
 
-def too_long(path: Path, unit: str) -> InputError:
-    return InputError(
-        f"{path} has {unit} that is longer than the limit of {LONGEST_LINE >> 20} MiB. "
-        "Split it into several"
-    )
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    encoding: str | None = None
+    """The setting of that name."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def compression(self) -> str | None:
+        with self.path.open("rb") as file:
+            start = file.read(16)
+        for name, (signature, _) in _COMPRESSIONS.items():
+            if re.match(signature, start):
+                return name
+        return None
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        """The uncompressed bytes. A file that is damaged or cut short raises an InputError."""
+        try:
+            name = self.compression
+            with _COMPRESSIONS[name][1](self.path) if name else self.path.open("rb") as file:
+                yield file
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"cannot read {self}: {error}") from None
+
+    @cached_property
+    def start(self) -> bytes:
+        with self.opened() as file:
+            return file.read(8192)
+
+    @property
+    def encoding_in_force(self) -> str:
+        return _encoding_of(self.start, self.encoding)
+
+    def pieces(self) -> Iterator[str]:
+        with self.opened() as file:
+            yield from decode(iter(partial(file.read, _BLOCK), b""), self.path, self.encoding)
+
+    def read(self) -> str:
+        return "".join(self.pieces())
+
+    @cached_property
+    def head(self) -> str:
+        """The start of the text, enough to tell what it is."""
+        head = ""
+        for piece in self.pieces():
+            head += piece
+            if len(head) >= 1 << 16:
+                break
+        return head
+
+    def lines(self) -> Iterator[str]:
+        """Without their ends. Other breaks than \\n, such as U+2028, are part of a line."""
+        for piece in self.pieces_ending_at("\n", "a line"):
+            yield from piece.removesuffix("\n").split("\n")
+
+    def pieces_ending_at(self, breaks: str, unit: str) -> Iterator[str]:
+        """The text, cut only after one of `breaks`. `unit` names what lies between two."""
+        unfinished: list[str] = []
+        length = 0
+        for piece in self.pieces():
+            end = 1 + max(map(piece.rfind, breaks))
+            if end:
+                yield "".join([*unfinished, piece[:end]])
+                unfinished, length = [], 0
+            unfinished.append(piece[end:])
+            length += len(piece) - end
+            if length > LONGEST_LINE:
+                raise self.too_long(unit)
+        if length:
+            yield "".join(unfinished)
+
+    def too_long(self, unit: str) -> InputError:
+        return InputError(
+            f"{self} has {unit} that is longer than the limit of {LONGEST_LINE >> 20} MiB. "
+            "Split it into several"
+        )
+
+    def refuse_wrong_encoding(self) -> None:
+        """`encoding` holds for all data files of a run, and would garble one that is UTF-8."""
+        if self.encoding_in_force.startswith("utf"):
+            return
+        try:
+            other_than_ascii = sum(not piece.isascii() for piece in InputFile(self.path).pieces())
+        except InputError:
+            return
+        if other_than_ascii:
+            raise InputError(
+                f"{self} is UTF-8, which `encoding: {self.encoding}` would garble. Save all data "
+                "files as UTF-8, and leave that setting out"
+            )
 
 
-def head(path: Path) -> str:
-    """The start of the file's text, enough to tell what it is."""
-    start = ""
-    for piece in read(path, Reading()):
-        start += piece
-        if len(start) >= 1 << 16:
-            break
-    return start
+def suffix(path: Path) -> str:
+    """The suffix before a compression's, in lower case."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+
+
+def is_unicode(value: str) -> bool:
+    """False for half of a surrogate pair, which JSON can spell and UTF-8 cannot encode."""
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardbench.data import chat_template, hub, text
+from shardbench.data import chat_template, hub
 from shardbench.data.chat_template import ChatTemplate
-from shardbench.data.reading import Reading
+from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 from shardbench.system.files import cached_json
 
@@ -80,7 +80,7 @@ def lowercases(source: str, locate: Locate, file: Path) -> bool:
 
 def _vocabulary(file: Path) -> dict[str, int]:
     """A token's id is the number of its line, from 0."""
-    lines = "".join(text.read(file, Reading())).rstrip(" \t\n").split("\n")
+    lines = InputFile(file).read().rstrip(" \t\n").split("\n")
     tokens = [line.strip(" \t") for line in lines]
     if "[UNK]" not in tokens:
         raise InputError(f"{file} is not a WordPiece vocabulary: no line holds just [UNK]")

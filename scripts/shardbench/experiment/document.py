@@ -4,20 +4,17 @@ Scalars stay text. The setting that receives one decides what it means, so YAML 
 (`1e-4` is a string, `010` is eight, `no` is false) never apply.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import charset_normalizer
 import yaml
 
+from shardbench.data.text import decode
 from shardbench.experiment import split_numbers
 from shardbench.system.errors import InputError, unknown
 
 MAX_NODES = 500_000
-# A short file says too little to tell one code page from the next, so there is only one here.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
 
@@ -92,19 +89,7 @@ def read_text(path: Path, kind: str) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {kind} {path}: {error.strerror}") from None
-    # Settings are no prose, and by the look of them UTF-8 can pass for Windows-1252. A sample of
-    # one byte leaves the choice to the byte order mark and to what is valid, with UTF-8 first.
-    decoded = charset_normalizer.from_bytes(
-        content,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,
-    ).best()
-    if decoded is None or "\0" in str(decoded):
-        raise InputError(f"{path} is not text in an encoding that can be told. Save it as UTF-8")
-    return str(decoded)
+    return "".join(decode(iter([content]), path))
 
 
 def parse(text: str, file: str) -> Node:

@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel
 
 from shardbench.data.corpus import WEIGHTS, Corpus
-from shardbench.data.layouts import Options
-from shardbench.data.sources import Sources
+from shardbench.data.sources import Options, Sources
 from shardbench.experiment import appearance, describer, document, naming, sections
 from shardbench.experiment.appearance import Appearance
 from shardbench.experiment.document import Node, optional_items
@@ -218,7 +217,9 @@ def _corpus(
     pair_length = settings.seq_len if settings.task == "qqp" else None
     if settings.answers_only and settings.task != "lm":
         raise InputError(f"`answers_only` is for the task lm, not {settings.task}")
-    options = Options(settings.data_column, settings.data_as_text, settings.answers_only)
+    options = Options(
+        settings.data_column, settings.data_as_text, settings.answers_only, settings.encoding
+    )
     corpus = sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on, options)
     has_encoder = settings.model.hf and settings.model.hf.has_encoder
     if WEIGHTS in corpus.corrections and (settings.task != "lm" or has_encoder):

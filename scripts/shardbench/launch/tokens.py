@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardbench.data import cache
-from shardbench.data.reading import Reading
+from shardbench.data.reading import DataSummary
 from shardbench.records import summary
 from shardbench.records.layout import RunFolder, tokens_file
 from shardbench.runs.run import Run
@@ -33,7 +33,7 @@ def prepare(folder: RunFolder, run: Run) -> dict[str, Any]:
     return columns
 
 
-def _columns(reading: Reading) -> dict[str, Any]:
+def _columns(reading: DataSummary) -> dict[str, Any]:
     return {
         "read_format": ", ".join(reading.formats),
         "read_columns": ", ".join(reading.columns) or None,

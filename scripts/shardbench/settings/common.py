@@ -1,5 +1,6 @@
 """The settings that belong to no one engine or writer. Each spec declares its own in a subclass."""
 
+import codecs
 import json
 from collections.abc import Callable, Mapping
 from operator import itemgetter
@@ -54,6 +55,15 @@ def _normalise_tokenizer(value: str) -> str:
     if value.lower().endswith(".txt"):
         return f"hf:{value}"
     raise ValueError("expected 'bytes', 'words', 'hf:<id or folder>' or the path of a vocab.txt")
+
+
+def _codec_name(value: str) -> str:
+    """One name for each encoding, so that Windows-1252 and cp1252 give one run."""
+    try:
+        "".encode(value)  # unlike the look-up, it refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding, such as cp1252, cp1251 or shift_jis") from None
+    return codecs.lookup(value).name
 
 
 def _sorted_names(value: str) -> str:
@@ -223,6 +233,15 @@ class Settings(BaseModel):
             "read the files as plain text, even if they look like tables or markup", in_id=False
         ),
     ] = False
+    encoding: Annotated[
+        Annotated[Text, AfterValidator(_codec_name)] | None,
+        unset(),
+        Setting(
+            "[of the data files](data.md#encodings), such as `cp1252`",
+            default_text="UTF-8, or as a BOM says",
+            in_id=False,
+        ),
+    ] = None
     answers_only: Annotated[
         Switch, Setting("take the loss of [chats](data.md#chats) on the assistant's tokens alone")
     ] = False
