@@ -74,6 +74,7 @@ def test_every_setting_preset_and_column_is_described():
         "lora-and-fp8",
         "mobius",
         "resume",
+        "shape-b",
         "shape-q",
         "writers",
         "zero3-tuning",

@@ -12,7 +12,7 @@ from shardbench.advice import goodput
 from shardbench.analysis import cells, noise, tables
 from shardbench.cli import app
 from shardbench.system.errors import InputError
-from support.experiments import ROOT
+from support.experiments import MEASURED, ROOT
 from support.results import made_up
 
 SWEEP = """
@@ -115,7 +115,7 @@ def test_recommend_gives_the_interval_and_marks_its_projection(here):
 
 
 def test_recommend_writes_a_config_for_one_workload_and_overwrites_nothing(here):
-    reference = ROOT / "results/reference/mobius"
+    reference = MEASURED / "mobius"
     with pytest.raises(InputError, match="there are 3"):
         say("recommend", reference, "-o", "ds_config.json")
     text = say("recommend", reference, "--study=shape-b", "-o", "ds_config.json")
@@ -175,7 +175,7 @@ def test_a_comma_inside_an_options_number_is_refused(here):
 
 def test_compare_refuses_sets_with_nothing_in_common(here):
     with pytest.raises(InputError, match="no configuration in common"):
-        say("compare", *(ROOT / "results/reference" / name for name in ("mobius", "workloads")))
+        say("compare", MEASURED / "mobius", ROOT / "results/reference/workloads")
 
 
 def test_lora_is_a_workload_of_its_own_and_the_winners_layout_is_named(here):

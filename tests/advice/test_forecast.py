@@ -14,8 +14,8 @@ from shardbench.specs import costs, memory
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from shardbench.system.errors import InputError
-from support import data, published
-from support.experiments import ROOT, load, one_run
+from support import data
+from support.experiments import MEASURED, ROOT, load, one_run
 from support.ranks import measure
 from support.results import made_up, run_folders
 
@@ -24,12 +24,13 @@ SHAPE_A |= {"seq_len": 2048, "precision": "bf16"}
 
 
 def on_an_h100(**options):
-    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
+    probes = forecast.probes_in([MEASURED / "zero3-tuning"])
     return forecast.Forecast(Predictions(**options), probes)
 
 
 def test_no_measured_run_would_have_been_skipped_and_its_request_would_have_held_it():
-    for run in published.gpu_runs():
+    runs = [run for report in MEASURED.iterdir() for run in tables.read(report).runs]
+    for run in (run for run in runs if run["peak_device_bytes"]):
         settings, machine = rows.settings_of(run), rows.machine_of(run)
         device, host = ENGINES[settings.engine].least_bytes(settings, machine)
         assert device <= run["peak_device_bytes"]
@@ -38,7 +39,7 @@ def test_no_measured_run_would_have_been_skipped_and_its_request_would_have_held
             <= run["peak_host_bytes"]
             < 1.5 * footprint.host_bytes(run["job"], settings, machine)
         )
-    lost = published.study("mobius", "gptj-6b")[-1]
+    lost = tables.read(MEASURED / "mobius").studies()["gptj-6b"][-1]
     assert "on a GPU of 24 GiB" in footprint.why_it_cannot_fit(rows.settings_of(lost), machine)
 
 
@@ -169,8 +170,8 @@ def test_measured_runs_correct_those_of_their_kind_and_give_an_interval(here, de
 
 
 def test_a_run_that_is_almost_the_same_outweighs_distant_ones(here):
-    corrected = forecast.from_reports(Predictions(), [ROOT / "results/reference/zero3-tuning"])
-    for measured in published.study("zero3-tuning", "shape-a"):
+    corrected = forecast.from_reports(Predictions(), [MEASURED / "zero3-tuning"])
+    for measured in tables.read(MEASURED / "zero3-tuning").studies()["shape-a"]:
         run = one_run(**SHAPE_A, micro_batch=8, accumulation=3, tuned=measured["tuned"])
         seconds = corrected.of(run)["predicted_step_seconds"]
         assert seconds == pytest.approx(3 / 4 * measured["step_seconds"], rel=0.04)

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from support.experiments import ROOT
+from support.experiments import MEASURED
 from support.releases import RELEASES, plan_of_the_grid, read_packed
 
 PIN = Path(__file__).with_name("predictions.json.xz")
-MEASURED = ROOT / "results/reference/engines"  # its runs correct the step times of similar ones
+ENGINES = MEASURED / "engines"  # its runs correct the step times of similar ones
 
 
 def predictions(release):
     """For each run, in the plan's order. An id would not do as the key, since it may change."""
     with contextlib.chdir(release):
-        entries = plan_of_the_grid(MEASURED)
+        entries = plan_of_the_grid(ENGINES)
     kept = ("study", "engine", "model", "cannot_fit", "predicted_")
     return [
         {key: value for key, value in entry.items() if key.startswith(kept) and "." not in key}

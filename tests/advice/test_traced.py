@@ -10,7 +10,7 @@ from shardbench.experiment.sections import Predictions
 from shardbench.runs import catalog, footprint
 from shardbench.specs import memory
 from support import data, published
-from support.experiments import ROOT, one_run
+from support.experiments import MEASURED, ROOT, one_run
 from support.families import FAMILIES
 from support.ranks import measure
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("here", "described")
 
 
 def predicted(**settings):
-    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
+    probes = forecast.probes_in([MEASURED / "zero3-tuning"])
     run = one_run(**{"precision": "bf16", "seq_len": 1024, "micro_batch": 4} | settings)
     return forecast.Forecast(Predictions(), probes).of(run)
 

@@ -12,7 +12,7 @@ from shardbench.analysis import diagnosis, health, tables
 from shardbench.analysis.cells import cells
 from shardbench.records.traces import PARTS
 from shardbench.report import build
-from support.experiments import ROOT
+from support.experiments import MEASURED, ROOT
 from support.results import made_up
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -92,7 +92,7 @@ def test_the_page_and_recommend_give_the_finding_and_the_figure_falls_to_the_spe
 
 
 def test_of_the_stored_runs_only_the_offloaded_ones_have_a_finding():
-    results = tables.read(ROOT / "results/reference/engines")
+    results = tables.read(MEASURED / "engines")
     causes = {"none": set(), "cpu": set()}
     for cell in cells(results.runs):
         causes[cell.key["offload_optimizer"]] |= {f.cause for f in diagnosis.of_cell(cell, results)}

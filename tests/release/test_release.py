@@ -13,13 +13,14 @@ from shardbench.records import parquet
 from shardbench.records.layout import RunFolder
 from shardbench.records.schemas import SCHEMAS
 from support import interface
-from support.experiments import ROOT
+from support.experiments import MEASURED, ROOT
 from support.ranks import Result, measure_run
 from support.releases import RELEASES, plan_of_the_grid, read_packed
 from support.workflow import SHARDBENCH, call
 
 STORED_REPORTS = [
     *sorted(ROOT.glob("results/reference/*")),
+    *sorted(MEASURED.iterdir()),
     *(release / "results/reports/stored" for release in RELEASES),
 ]
 # The studies of the grids whose meaning has been corrected. All their runs have new ids, and no

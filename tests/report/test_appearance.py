@@ -157,15 +157,15 @@ def test_a_bad_option_is_refused_with_its_line(here, appearance, message):
 @pytest.mark.parametrize(
     ("report", "name"),
     [
-        ("mobius", "shape-b-throughput"),
-        ("mobius", "gptj-6b-loss"),
-        ("network", "training-step-time"),
-        ("layouts-small", "layout-memory"),
-        ("writers", "writers-checkpoint-bandwidth"),
+        ("tests/measured/mobius", "shape-b-throughput"),
+        ("tests/measured/mobius", "gptj-6b-loss"),
+        ("results/reference/network", "training-step-time"),
+        ("results/reference/layouts-small", "layout-memory"),
+        ("results/reference/writers", "writers-checkpoint-bandwidth"),
     ],
 )
 def test_no_label_is_cut_or_overlaps_in_one_column(report, name):
-    figure = Report(ROOT / "results/reference" / report).figure(name, drawing.ONE_COLUMN)
+    figure = Report(ROOT / report).figure(name, drawing.ONE_COLUMN)
     texts = [*figure.texts, *(text for legend in figure.legends for text in legend.get_texts())]
     for axes in figure.axes:
         texts += [axes.xaxis.label, axes.yaxis.label, *axes.texts]

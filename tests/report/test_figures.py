@@ -13,13 +13,13 @@ from shardbench.report import figures
 from shardbench.report.charts import drawing
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import InputError
-from support.experiments import ROOT, load
+from support.experiments import MEASURED, ROOT, load
 from support.results import made_up
 
 
 @pytest.fixture
 def found():
-    return tables.read(ROOT / "results/reference/zero3-tuning")
+    return tables.read(MEASURED / "zero3-tuning")
 
 
 def charts(found):
@@ -66,7 +66,7 @@ def test_throughput_bars_are_the_tables_numbers_beside_their_ceilings(found):
 
 
 def test_phases_add_up_to_the_mean_step_and_kinds_are_the_columns():
-    found = tables.read(ROOT / "results/reference/engines")
+    found = tables.read(MEASURED / "engines")
     run, made = found.studies()["offloaded"][0], charts(found)
     phases, memory = (next(made[f"offloaded-{name}"].data()) for name in ("phases", "memory"))
     parts = [value for name, value in phases.items() if name.startswith("mean_step_seconds: ")]

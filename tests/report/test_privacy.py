@@ -15,7 +15,7 @@ from shardbench.report.charts import output
 from shardbench.system import secrets
 from shardbench.workflow import verdict
 from support.data import save
-from support.experiments import ROOT
+from support.experiments import MEASURED, ROOT
 from support.results import made_up, run_folders
 
 TEXT = "CANARY has a rash"
@@ -150,7 +150,10 @@ def test_a_variable_is_shown_only_if_it_is_known_to_be_harmless():
     assert secrets.private_variables(harmless | private) == private
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("results/reference/*/runs.parquet")))
+@pytest.mark.parametrize(
+    "path",
+    sorted([*ROOT.glob("results/reference/*/runs.parquet"), *MEASURED.glob("*/runs.parquet")]),
+)
 def test_the_reference_results_hold_nothing_private(path):
     runs = parquet.read(path, "runs")
     assert privacy.public(runs).select(privacy.COLUMNS).equals(runs.select(privacy.COLUMNS))

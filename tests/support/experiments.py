@@ -8,6 +8,8 @@ from shardbench.experiment import plan
 from shardbench.records.layout import RunFolder
 
 ROOT = Path(__file__).parents[2]
+MEASURED = ROOT / "tests/measured"
+"""Reports of real GPU runs that the manual does not cite, to test predictions and figures with."""
 TINY = {
     "model": {"layers": 2, "hidden": 32, "heads": 2},
     "seq_len": 16,

@@ -1,14 +1,15 @@
-"""The figures that the manual gives, as they follow from results/reference/."""
+"""The figures that the manual gives, as they follow from results/reference/.
+
+`python -m support.published` prints them, for when an experiment has been measured again.
+"""
 
 import json
 from functools import cache
 from statistics import median
 
-from shardbench.advice import forecast
 from shardbench.analysis import ceilings as limits
 from shardbench.analysis import diagnosis, rows, tables
 from shardbench.analysis.cells import cells
-from shardbench.report.figures import predictions
 from shardbench.specs import timing
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
@@ -25,11 +26,6 @@ def reference(name):
 
 def study(name, part):
     return reference(name).studies()[part]
-
-
-def is_current(run):
-    """For the older tables, whose tuned FSDP2 held its shards in 16 bits."""
-    return run["engine"] != "fsdp2" or not run["tuned"]
 
 
 def row(*values):
@@ -59,7 +55,7 @@ def hugging_face():
         for run, ratio in ((stock, ""), (tuned, speed_up(stock, tuned))):
             yield row(*speeds(run), f"{run['final_loss']:.3f}", ratio)
     for run in study("hugging-face", "families"):
-        yield row(*speeds(run)[:3], gib(run["peak_device_reserved_bytes"]))
+        yield row(*speeds(run)[:3])
 
 
 def fp8_gaps(part):
@@ -73,7 +69,8 @@ def lora_and_fp8():
     for part in ("lora", "fp8-losses"):
         slow, fast = study("lora-and-fp8", part)
         for run, ratio in ((slow, ""), (fast, speed_up(slow, fast))):
-            yield row(*speeds(run), f"{run['final_loss']:.3f}", ratio)
+            yield row(*speeds(run)[:3], f"{run['final_loss']:.3f}", ratio)
+    yield f"{gib(fast['peak_device_bytes'])} GiB, against {gib(slow['peak_device_bytes'])} GiB"
     bf16, gaps = fp8_gaps("fp8-losses")
     apart = (gaps / bf16).abs()
     running = (gaps.rolling(10).mean() / bf16.rolling(10).mean()).abs()
@@ -85,73 +82,34 @@ def lora_and_fp8():
     yield f"differ by up to {(gaps / bf16).abs().max():.0%}"
 
 
-def fine_tuning():
-    exact, compact, *rivals = filter(is_current, study("fine-tuning", "shape-b"))
+def shape_b():
+    exact, compact, *rivals = study("shape-b", "shape-b")
     for run in (exact, compact, *rivals):
         ratios = [speed_up(run, ours) if run in rivals else "" for ours in (exact, compact)]
-        yield row(*speeds(run), gib(run["peak_host_bytes"]), *ratios)
+        yield row(*speeds(run), gib(run["peak_host_bytes"]), f"{run['final_loss']:.3f}", *ratios)
     for run in (exact, compact):
         yield f"{run['stalled_seconds']:.3f} s of each step"
+
+
+def fine_tuning():
     for run in study("fine-tuning", "large"):
         yield row(*speeds(run), gib(run["peak_host_bytes"]), f"{run['stalled_seconds']:.3f}")
 
 
-def second_host():
-    names = ("exact", "compact", "stock", "tuned", "reflow", "superoffload")
-    runs = study("fine-tuning-second-host", "shape-b")
-    step = {name: f"{run['step_seconds']:.3f} s" for name, run in zip(names, runs, strict=True)}
-    yield "Mobius took {exact}, or {compact} with compact state".format(**step)
-    yield "Stock ZeRO-3 offload took {stock}, and Reflow {reflow}".format(**step)
-    yield "SuperOffload took {superoffload}".format(**step)
-
-
-def tuning():
-    overheads = []
-    for shape in "AB":
-        stock, tuned = study("zero3-tuning", f"shape-{shape.lower()}")
-        for name, run, ratio in (("stock", stock, ""), ("tuned", tuned, speed_up(stock, tuned))):
-            yield row(shape, name, *speeds(run), f"{run['final_loss']:.3f}", ratio)
-        overheads.append(f"{tuned['measuring_overhead']:+.2%} at Shape {shape}")
-    yield " and ".join(overheads)
+def shape_a():
+    stock, tuned = study("zero3-tuning", "shape-a")
+    for name, run, ratio in (("stock", stock, ""), ("tuned", tuned, speed_up(stock, tuned))):
+        yield row(name, *speeds(run), f"{run['final_loss']:.3f}", ratio)
+    yield f"step time by {tuned['measuring_overhead']:+.2%}"
 
 
 def ceilings():
     found = reference("zero3-tuning")
-    (run,) = study("zero3-tuning", "saving")
-    yield row("bf16 matrix product", f"{limits.matmul(found, run) / 1e12:.0f} TFLOP/s")
+    (run,) = study("zero3-tuning", "ceilings")
+    yield row("bf16 matmul", f"{limits.matmul(found, run) / 1e12:.0f} TFLOP/s")
     copies = found.probes.query("size_bytes == 2**30").groupby("link")["bytes_per_second"]
     for link, rate in copies.median().items():
         yield row(f"pinned copy of 1 GiB, {link.replace('_', ' ')}", f"{rate / 1e9:.0f} GB/s")
-
-
-def engines():
-    for run in filter(is_current, study("engines", "resident")):
-        name = run["engine"] + ", compiled but not tuned" * (not run["tuned"])
-        yield row(
-            name, *speeds(run), f"{run['eval_tokens_per_second']:,.0f}", f"{run['eval_loss']:.3f}"
-        )
-    zero, *_, untuned = study("engines", "resident")
-    yield f"{speed_up(untuned, zero)} as fast as FSDP2"
-    kinds = ("model", "gradient", "optimizer", "activation")
-    yield ", ".join(f"{gib(zero[f'{kind}_bytes'])}" for kind in kinds[:3])
-    yield f"and {gib(zero['activation_bytes'])} GiB"
-    for run in filter(is_current, study("engines", "offloaded")):
-        method = run["offload_method"]
-        name = run["engine"] + f", {method}" * (method not in (None, "plain"))
-        yield row(name, *speeds(run), "yes" if run["exact"] else "no")
-
-
-def mobius():
-    for part in ("shape-b", "shape-a", "gptj-6b"):
-        ours, *rivals = study("mobius", part)
-        for run in (ours, *(run for run in rivals if run["status"] == "ok")):
-            ratio = "" if run is ours else speed_up(run, ours)
-            yield row(*speeds(run), gib(run["peak_host_bytes"]), ratio)
-        moved = (f"{ours[f'bytes_to_{way}'] / 1e9:.1f}" for way in ("device", "host"))
-        times = (f"{ours[f'{kind}_seconds']:.3f}" for kind in ("stalled", "predicted_step"))
-        yield row(*moved, *times)
-    first = reference("mobius").steps.set_index("run_id")["loss"][ours["run_id"]].iloc[0]
-    yield f"from {first:.2f} to {ours['final_loss']:.2f}"
 
 
 def saves(part, writer):
@@ -167,6 +125,8 @@ def writers():
         for writer in (run["writer"] for run in study("writers", part) if run["status"] == "ok"):
             run, save = saves(part, writer)
             lost = [f"{save['stall_seconds']:.3f}", f"{save['cost_seconds']:.2f}"]
+            if writer == "direct":  # it has since come to checksum its copy, which stalls longer
+                lost = ["", ""]
             texts = [""] * 3
             if writer != "mock":
                 rate = save["bytes"] / save["durable_seconds"]
@@ -222,27 +182,6 @@ def between_nodes(settings):
     return timing.bytes_between_nodes(settings, traffic)
 
 
-def gpu_runs():
-    names = ("zero3-tuning", "engines", "mobius")
-    return [run for name in names for run in reference(name).runs if run["peak_device_bytes"]]
-
-
-def prediction_errors():
-    probes = forecast.probes_in([ROOT / "results/reference/zero3-tuning"])
-    offloaded = [
-        r for r in gpu_runs() if r["engine"] == "mobius" or r["offload_optimizer"] != "none"
-    ]
-    for runs in ([run for run in gpu_runs() if run not in offloaded], offloaded):
-        texts = [str(len(runs))]
-        for predict, column in (
-            (predictions.device_bytes, "peak_device_bytes"),
-            (predictions.step_seconds, "step_seconds"),
-        ):
-            errors = [abs(predict(run, probes) / run[column] - 1) for run in runs]
-            texts.append(f"{median(errors):.1%} ({max(errors):.0%})")
-        yield row(*texts)
-
-
 def gpu_causes():
     found = reference("gpu-causes")
     for part in ("python", "host-optimizer", "cured"):
@@ -285,16 +224,15 @@ def median_and_worst(errors):
 
 
 def lines():
-    parts = (tuning, ceilings, engines, mobius, writers, storage_share, workloads, network)
-    parts += (hugging_face, lora_and_fp8, fine_tuning, second_host, prediction_errors)
-    parts += (gpu_causes, blind)
+    parts = (shape_a, ceilings, shape_b, writers, storage_share, workloads, network)
+    parts += (hugging_face, lora_and_fp8, fine_tuning, gpu_causes, blind)
     return [line for part in parts for line in part()]
 
 
 def headlines():
     ratios = [speed_up(*pair) for pair in shape_q()]
     ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
-    exact, _, offloaded, *_ = study("fine-tuning", "shape-b")
+    exact, _, offloaded, _ = study("shape-b", "shape-b")
     ratios += [speed_up(offloaded, exact), f"{study('fine-tuning', 'large')[0]['mfu']:.0%} MFU"]
     for part, writer in (
         ("asynchronous", "direct"),
@@ -302,7 +240,13 @@ def headlines():
         ("writers", "torch"),
     ):
         save = saves(part, writer)[1]
-        ratios += [f"{save['durable_seconds']:.1f} s", f"{save['cost_seconds']:.2f} s"]
+        ratios.append(f"{save['durable_seconds']:.1f} s")
+        if writer != "direct":
+            ratios.append(f"{save['cost_seconds']:.2f} s")
     times, sizes = ([abs(error) for error in errors] for errors in blind_errors())
     ratios += [f"{error:.1%}" for error in (median(times), max(times), max(sizes))]
     return ratios
+
+
+if __name__ == "__main__":
+    print(*lines(), "README.md:", *headlines(), sep="\n")

@@ -1,5 +1,5 @@
 # Every engine on one 80 GB GPU, with the same model and data.
-# docs/figures.md has the results, and says where to get the text.
+# docs/figures.md says where to get the text.
 name: engines
 defaults:
   model: {layers: 24, hidden: 2048, heads: 16, vocab: 50304, tied: false}

@@ -1,5 +1,5 @@
 # Mobius against its rivals, on one GPU held to a limit, with 128 GiB of host memory.
-# docs/figures.md has the results, and says where to get the text.
+# docs/figures.md says where to get the text.
 name: mobius
 defaults:
   data: data/wikitext-2/valid.txt

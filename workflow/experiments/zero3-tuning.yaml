@@ -1,4 +1,4 @@
-# Tuned against stock ZeRO-3 on one 80 GB GPU, with a checkpoint and the machine's ceilings.
+# Tuned against stock ZeRO-3 with large micro-batches on one 80 GB GPU, and the machine's ceilings.
 # docs/figures.md has the results, and says where to get the text.
 name: zero3-tuning
 defaults:
@@ -17,15 +17,6 @@ studies:
       seq_len: 2048
       micro_batch: 8
     include: [{tuned: false}, {tuned: true, overhead_steps: 2}]
-  shape-b:
-    set:
-      model: {layers: 32, hidden: 2560, heads: 32, vocab: 50304, tied: false}
-      seq_len: 512
-      micro_batch: 4
-    include: [{tuned: false}, {tuned: true, overhead_steps: 5}]
-  saving:
-    job: checkpoint
-    set: {model: gpt2-medium, seq_len: 512, compile: false, steps: 4, checkpoint_every: 2}
   ceilings:
     job: probe
     set: {probe_bytes: 4GiB}
