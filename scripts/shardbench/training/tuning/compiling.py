@@ -48,7 +48,7 @@ class Compiled:
             function, fullgraph=True, dynamic=dynamic, options=with_graphs
         )
         self._pieces = torch.compile(function, dynamic=dynamic, options=options)
-        self.state: Literal["whole", "pieces", "eager"] = "full graph"
+        self.state: Literal["whole", "pieces", "eager"] = "whole"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.state == "whole":
