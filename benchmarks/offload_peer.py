@@ -14,7 +14,7 @@ from torch import nn
 
 from shardbench.jobs.memory_meter import host_peak
 from shardbench.mobius import Mobius
-from shardbench.models import cross_entropy, factory
+from shardbench.models import attention, factory
 from shardbench.training.optim.clipping import squared_norms
 from support.experiments import one_run
 
@@ -23,6 +23,27 @@ BATCH = 16, 512
 LIMIT = 12 << 30
 LR, CLIP = 1e-4, 1.0
 WARM_UP, STEPS = 3, 11
+
+
+class Positioned(nn.Module):
+    """A layer of the model, as one from a tensor to a tensor."""
+
+    def __init__(self, layer, is_block):
+        super().__init__()
+        self.layer, self.is_block = layer, is_block
+
+    def forward(self, values):
+        places = attention.places(values, None)
+        return self.layer(values, places if self.is_block else places.positions)
+
+
+def mean_loss(logits, labels):
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+class Loss(nn.Sequential):
+    def forward(self, hidden, labels):
+        return mean_loss(super().forward(hidden), labels)
 
 
 def build():
@@ -34,7 +55,11 @@ def build():
     torch.cuda.reset_peak_memory_stats()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(LIMIT / total)
-    return model, *torch.randint(SHAPE["vocab"], (2, *BATCH))
+    body = [
+        Positioned(model.embedding, False),
+        *(Positioned(block, True) for block in model.blocks),
+    ]
+    return body, (model.head.norm, model.head.logits), *torch.randint(SHAPE["vocab"], (2, *BATCH))
 
 
 def time_steps(name, step):
@@ -53,9 +78,11 @@ def time_steps(name, step):
 
 
 def with_mobius():
-    model, inputs, targets = build()
+    body, head, inputs, targets = build()
     batches = list(zip(inputs.chunk(2), targets.chunk(2), strict=True))
-    engine = Mobius(model.layers(), batches, dtype=torch.bfloat16, memory_limit=LIMIT, clip=CLIP)
+    engine = Mobius(
+        [*body, Loss(*head)], batches, dtype=torch.bfloat16, memory_limit=LIMIT, clip=CLIP
+    )
     time_steps("Mobius", lambda: engine.step(batches, lr=LR))
     engine.close()
 
@@ -63,10 +90,9 @@ def with_mobius():
 def with_roundpipe():
     import roundpipe
 
-    model, inputs, targets = build()
-    *body, head = model.layers()
+    body, head, inputs, targets = build()
     piped = roundpipe.RoundPipe(
-        nn.Sequential(*body, nn.Sequential(head.norm, head.logits)), optim_dtype=torch.float32
+        nn.Sequential(*body, nn.Sequential(*head)), optim_dtype=torch.float32
     )
     masters = list(piped.optim_parameters())
     adamw = roundpipe.optim.Adam(masters, lr=LR, weight_decay=0.01, decoupled_weight_decay=True)
@@ -83,7 +109,7 @@ def with_roundpipe():
         loss = piped.forward_backward(
             (inputs,),
             label=targets,
-            loss_fn=lambda logits, labels: cross_entropy.plain(logits, labels) / 2,
+            loss_fn=lambda logits, labels: mean_loss(logits, labels) / 2,
             run_config=config,
         )
         piped.step(update, is_async=False)  # its default trains on weights that are one step old

@@ -163,9 +163,9 @@ def test_wikitext_in_pieces_has_the_tokens_of_the_whole(here, real_data):
 @given(st.integers(1, 9), st.integers(1, 20), st.integers(0, 99), st.data())
 def test_an_epoch_holds_every_window_once_however_it_is_taken(seq_len, windows, seed, data):
     samples = Samples(np.arange(windows * seq_len + 1, dtype=np.uint32), seq_len, seed)
-    inputs, targets = samples.take(0, 2 * windows)
+    inputs, targets = samples.take(0, 2 * windows).values()
     assert (targets == inputs + 1).all()
     for epoch in np.split(inputs, 2):
         assert sorted(epoch.flatten()) == list(range(windows * seq_len))
     start = data.draw(st.integers(0, 2 * windows - 1))
-    assert (samples.take(start, 1)[0] == inputs[start]).all()
+    assert (samples.take(start, 1)["input_ids"] == inputs[start]).all()

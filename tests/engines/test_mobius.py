@@ -120,8 +120,7 @@ def test_every_model_trains_and_evaluates(settings):
     run = result.folder.read_run()
     losses, network = plain.train(run)
     assert result.losses == pytest.approx(losses, abs=1e-5)
-    everything = map(torch.tensor, plain.samples(run, run.eval_corpus).in_order(range(17)))
-    assert result.row["eval_loss"] == pytest.approx(network(*everything).item(), abs=1e-5)
+    assert result.row["eval_loss"] == pytest.approx(plain.evaluation(network, run)[0], abs=1e-5)
 
 
 @pytest.mark.ranks

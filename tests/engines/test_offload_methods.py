@@ -40,7 +40,7 @@ def test_superoffload_undoes_the_updates_that_clipping_changes(here):
 def test_reflow_leaves_most_of_a_ranks_cores_to_the_update(here, monkeypatch, cores, reserved):
     settings = one_run(offload_method="reflow", precision="bf16", ranks_per_node=2).settings
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2 * cores)))
-    keys = flat_config(Setup(settings=settings, device=torch.device("cpu"), swap_folder=here))
+    keys = flat_config(Setup(settings, torch.device("cpu"), here, {}, packs_records=False))
     assert keys["zero_optimization.reflow"] == {"main_thread_cores": reserved}
 
 

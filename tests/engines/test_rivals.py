@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.engines.composed.stage import stage_layers
+from shardbench.engines.mesh.pipeline import stage_blocks
 from shardbench.runs.catalog import AllSettings
 from shardbench.settings.shapes import Shape
 from support import plain
@@ -94,7 +94,7 @@ def test_another_engines_setting_does_not_multiply_the_runs(here):
 @given(st.integers(1, 16), st.integers(0, 40), st.integers(2, 100_000))
 def test_stages_hold_every_block_once_and_none_is_empty(stages, more, vocab):
     shape = Shape(layers=stages + more, vocab=vocab)
-    parts = stage_layers(AllSettings(model=shape), stages)
+    parts = stage_blocks(AllSettings(model=shape), stages)
     assert [layer for part in parts for layer in part] == list(range(shape.layers))
     assert len(parts) == stages
     assert all(parts)

@@ -184,7 +184,7 @@ def test_loras_flops_are_those_that_torch_counts(family):
     with data.described_here():
         settings = one_run(model=model, lora_rank=4, tuned=False).settings
     network = factory.build(settings.model)
-    factory.prepare(network, settings, torch.device("cpu"))
+    factory.prepare(network, settings, torch.device("cpu"), packs_records=False)
     # The convention counts the gradient of the first block's input too.
     network.vocabulary()[0].register_forward_hook(lambda *call: call[2].requires_grad_())
     expected = counted_by_torch(network, settings.seq_len)

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 from support import data, plain
@@ -20,11 +19,18 @@ def task_settings(task):
     return {"eval_data": data.text("test.txt", COUNT)}
 
 
+def logits_and_labels(run, network):
+    """Of all samples at once, where there is a label."""
+    samples = plain.samples(run, run.eval_corpus)
+    batch, logits = plain.tensors(samples.in_order(range(samples.per_epoch))), []
+    network.head.logits.register_forward_hook(lambda *io: logits.append(io[-1]))
+    network(**batch)
+    has_label = batch["labels"] != -100
+    return logits[0][has_label], batch["labels"][has_label]
+
+
 def expected(run, network):
-    """From the logits of all samples at once."""
-    inputs, targets = map(torch.tensor, plain.samples(run, run.eval_corpus).in_order(range(COUNT)))
-    network.head.loss = lambda logits, labels: (logits.flatten(0, 1), labels.flatten())
-    logits, labels = network(inputs, targets)
+    logits, labels = logits_and_labels(run, network)
     loss, guesses = F.cross_entropy(logits, labels).item(), logits.argmax(1)
     found = {"eval_loss": loss, "eval_accuracy": (guesses == labels).float().mean().item()}
     if run.settings.task != "qqp":
@@ -88,18 +94,13 @@ def test_losses_and_metrics_are_those_of_plain_pytorch(here, task, settings):
     ids=str,
 )
 def test_the_loss_on_answers_does_not_depend_on_how_the_batch_is_split(here, settings):
-    """tests/data/test_chats.py checks the unsplit loss against torch's `ignore_index`."""
     files = {"data": data.chats("train.jsonl", 30), "eval_data": data.chats("dev.jsonl", 9)}
     batch = {"ranks_per_node": 2, "micro_batch": 2, "global_batch": 12, "steps": 3}
     result = measure(answers_only=True, **batch | files | settings)
     run = result.folder.read_run()
     losses, network = plain.train(run)
     assert result.losses == pytest.approx(losses, abs=1e-5)
-    samples = plain.samples(run, run.eval_corpus)
-    inputs, targets = map(torch.tensor, samples.in_order(range(samples.per_epoch)))
-    network.head.loss = lambda logits, *_: logits
-    is_answer = targets[:, 1] > 0
-    logits, labels = network(inputs, targets)[is_answer], targets[:, 0][is_answer]
+    logits, labels = logits_and_labels(run, network)
     assert result.row["eval_loss"] == pytest.approx(
         F.cross_entropy(logits, labels).item(), rel=2e-5
     )

@@ -4,10 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardbench.engines.native.tensor import TensorEngine
-from shardbench.engines.protocol import Setup
 from shardbench.jobs.rank import Rank
-from shardbench.models import factory, llama
+from shardbench.models import factory, llama, tensor_plan
 from shardbench.records.layout import RunFolder
 from shardbench.system.errors import RunError
 from support.experiments import one_run
@@ -28,19 +26,16 @@ def llama_with(monkeypatch, change):
     return one_run(model=model, engine="tensor", ranks_per_node=2).settings
 
 
-def test_tensor_parallelism_refuses_a_parameter_that_the_heads_share(here, monkeypatch):
+def test_a_plan_that_leaves_out_a_parameter_of_the_heads_is_not_followed(here, monkeypatch):
     settings = llama_with(monkeypatch, lambda block: block.add_module("q_norm", nn.RMSNorm(8)))
-    with pytest.raises(RunError, match=r"cannot train the block's parameter q_norm\.weight") as end:
-        TensorEngine(Setup(settings=settings, device=CPU, swap_folder=here))
-    assert end.value.status == "unsupported"
+    with pytest.raises(tensor_plan.NoPlanError, match=r"how to split blocks\.\*\.q_norm\.weight"):
+        tensor_plan.declared(factory.build(settings.model), settings.model.hidden)
 
 
 def test_a_buffer_in_a_block_is_refused(here, monkeypatch):
     settings = llama_with(monkeypatch, lambda block: block.register_buffer("mask", torch.ones(2)))
     with pytest.raises(RunError, match=r"llama has the buffer blocks\.0\.mask"):
-        factory.build_on_meta(settings, CPU)
-    with pytest.raises(RunError, match="has the buffer"):
-        factory.flat_layout(settings.model, 1)
+        factory.build_on_meta(settings, CPU, packs_records=False)
 
 
 def test_an_undeclared_column_is_named(here):

@@ -163,7 +163,7 @@ def use_dropout(_phase):
     """So that the losses depend on the random state."""
     from shardbench.models.network import Head
 
-    _wrap(Head, "forward", lambda f, head, hidden, y: f(head, torch.dropout(hidden, 0.1, True), y))
+    _wrap(Head, "forward", lambda f, head, x, *y: f(head, torch.dropout(x, 0.1, True), *y))
 
 
 def record_dropout(_phase):
@@ -362,7 +362,7 @@ def hold_three_samples(_phase):
 
     def step(original, engine, batches, *rest):
         steps.append(None)
-        if len(steps) > 1 and len(batches[0][0]) > 3:
+        if len(steps) > 1 and len(batches.micro_batches[0]["labels"]) > 3:
             torch.empty(2**60, dtype=torch.uint8)
         return original(engine, batches, *rest)
 

@@ -59,9 +59,7 @@ def assert_as_on_one_rank(result):
     torch.testing.assert_close(
         saved_weights(result), dict(network.named_parameters()), atol=1e-5, rtol=0
     )
-    samples = plain.samples(run, run.eval_corpus)
-    batch = map(torch.tensor, samples.in_order(range(samples.per_epoch)))
-    loss, accuracy, _ = network.eval()(*batch).mean(0).tolist()
+    loss, accuracy = plain.evaluation(network, run)
     assert result.row["eval_loss"] == pytest.approx(loss, abs=1e-5)
     assert result.row["eval_accuracy"] == pytest.approx(accuracy, abs=1e-6)
 

@@ -27,6 +27,18 @@ def samples(run, corpus):
     return cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
 
 
+def tensors(arrays, device="cpu"):
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def evaluation(network, run):
+    """The loss and the accuracy over all of `eval_data`."""
+    held_out = samples(run, run.eval_corpus)
+    scores = network.eval()(**tensors(held_out.in_order(range(held_out.per_epoch))))
+    summed_loss, correct, labels, _ = scores.double().sum(0).tolist()
+    return summed_loss / labels, correct / labels
+
+
 def losses(run, device="cpu", **optimizer_options):
     return train(run, device, **optimizer_options)[0]
 
@@ -42,7 +54,7 @@ def train(run, device="cpu", **optimizer_options):
     for step in range(settings.steps):
         optimizer.param_groups[0]["lr"] = learning_rate(settings, step)
         batch = stream.take(step * settings.global_batch, settings.global_batch)
-        loss = network(*(torch.tensor(part, device=device) for part in batch))
+        loss = network(**tensors(batch, device)) / (batch["labels"] != -100).sum()
         loss.backward()
         if settings.clip:
             torch.nn.utils.clip_grad_norm_(network.parameters(), settings.clip)
@@ -58,7 +70,7 @@ def their_losses(model, run):
     optimizer = torch.optim.AdamW(model.parameters(), settings.lr)
     for step in range(settings.steps):
         batch = stream.take(step * settings.global_batch, settings.global_batch)
-        inputs, targets = map(torch.tensor, batch)
+        inputs, targets = tensors(batch).values()
         output = model(inputs)
         loss = F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), targets.flatten())
         loss.backward()

@@ -1,7 +1,6 @@
 """Follows the lines that `recommend` prints, in a loop of one's own."""
 
 import deepspeed
-import torch
 import transformers
 
 from support import plain
@@ -19,9 +18,8 @@ def train(lines, folder, run):
     assert model.is_gradient_checkpointing == settings.recompute
     samples, losses = plain.samples(run, run.corpus), []
     for step in range(settings.steps):
-        inputs, targets = map(
-            torch.tensor, samples.take(step * settings.global_batch, settings.global_batch)
-        )
+        batch = samples.take(step * settings.global_batch, settings.global_batch)
+        inputs, targets = plain.tensors(batch).values()
         loss = names.get("engine", model)(inputs, labels=targets, shift_labels=targets).loss
         if "engine" in names:
             names["engine"].backward(loss)

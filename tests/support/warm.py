@@ -11,9 +11,7 @@ del sys.modules["kernels"]
 for name in (
     "shardbench.jobs.__main__",
     "shardbench.engines.deepspeed.engine",
-    "shardbench.engines.native.fsdp2",
-    "shardbench.engines.native.pipeline",
-    "shardbench.engines.native.tensor",
+    "shardbench.engines.mesh.engine",
     "shardbench.writers.dcp",
     "shardbench.direct",
     "shardbench.mobius",

@@ -5,10 +5,10 @@ import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.loss import LeanLoss
+from shardbench.training.tuning.loss import ChunkedLoss
 
 VOCAB = 11
-LEAN = LeanLoss(compiled=False, fallbacks=Fallbacks()).for_causal_lm
+LEAN = ChunkedLoss(compiled=False, fallbacks=Fallbacks()).for_causal_lm
 LOGITS = torch.randn(2, 6, VOCAB, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(12).view(2, 6) % (VOCAB - 1)
 CASES = {

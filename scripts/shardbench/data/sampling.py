@@ -11,8 +11,15 @@ from shardbench.data.tokenizers import PROMPT, Tokens
 from shardbench.system.errors import InputError
 
 Array = NDArray[np.int64]
+Arrays = dict[str, Array]
+"""A model's arguments: `input_ids`, and `labels` for what each position predicts.
+
+With `label_positions` only those positions have a label. `position_ids` start again with each
+record, and `is_token` is 0 on padding.
+"""
 Task = Literal["lm", "mlm", "qqp"]
-_TOKENS_AT_ONCE = 1 << 22
+IGNORED = -100
+"""In place of a label, as in torch and transformers."""
 
 
 def require_a_sample(tokens: int, seq_len: int) -> None:
@@ -21,16 +28,12 @@ def require_a_sample(tokens: int, seq_len: int) -> None:
 
 
 def predictions_per_sample(task: Task, seq_len: int) -> int:
-    """The same for every sample, so that a mean of micro-batches' means is the batch's mean."""
+    """The positions that get logits."""
     return {"lm": seq_len, "mlm": max(1, round(0.15 * seq_len)), "qqp": 1}[task]
 
 
 class Samples:
-    """Windows of `seq_len` tokens, with the next token as each position's target.
-
-    The other tasks have targets at chosen positions only: for each sample, a row of those positions
-    and a row of their labels.
-    """
+    """Windows of `seq_len` tokens, with the next token as each position's label."""
 
     def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
         self._tokens = tokens
@@ -52,35 +55,33 @@ class Samples:
             epoch, position = divmod(number, self.per_epoch)
             yield epoch, self._order(epoch)[position]
 
-    def take(self, start: int, count: int, batch: range | None = None) -> tuple[Array, Array]:
-        """Inputs and targets from an endless stream, in which each epoch has every sample once.
-
-        `batch` is the global batch that they are part of, if they are not all of it.
-        """
+    def take(self, start: int, count: int) -> Arrays:
+        """From an endless stream, in which each epoch has every sample once."""
         samples = []
         for epoch, index in self._places(range(start, start + count)):
             samples.append(self._sample(index, seeds=[self._seed, epoch]))
         return _stacked(samples)
 
-    @property
-    def weights(self) -> Array | None:
-        """Each sample's number of targets, in the file's order. None if all have as many."""
-        return None
+    def labelled_tokens(self, numbers: range) -> int:
+        """In these samples of the stream."""
+        return sum(self._label_count(index) for _, index in self._places(numbers))
 
-    def in_order(self, indices: Sequence[int]) -> tuple[Array, Array]:
+    def in_order(self, indices: Sequence[int]) -> Arrays:
         """Samples by their place in the file, the same under every seed."""
         return _stacked([self._sample(index, seeds=[]) for index in indices])
 
-    def _sample(self, index: int, seeds: list[int]) -> tuple[Array, Array]:
-        """One sample's inputs and targets. `seeds` and `index` decide any random choice in it."""
+    def _sample(self, index: int, seeds: list[int]) -> Arrays:
+        """`seeds` and `index` decide any random choice in it."""
         first = index * self._seq_len
         window = self._tokens[first : first + self._seq_len + 1].astype(np.int64)
-        return window[:-1], window[1:]
+        return {"input_ids": window[:-1], "labels": window[1:]}
+
+    def _label_count(self, index: int) -> int:
+        return self._seq_len
 
 
-def _stacked(samples: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    inputs, targets = zip(*samples, strict=True)
-    return np.stack(inputs), np.stack(targets)
+def _stacked(samples: list[Arrays]) -> Arrays:
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
 class MaskedSamples(Samples):
@@ -92,9 +93,9 @@ class MaskedSamples(Samples):
         self._mask = mask
         self._random = np.random.RandomState()
 
-    def _sample(self, index: int, seeds: list[int]) -> tuple[Array, Array]:
-        inputs, _ = super()._sample(index, seeds)
-        count = predictions_per_sample("mlm", self._seq_len)
+    def _sample(self, index: int, seeds: list[int]) -> Arrays:
+        inputs = super()._sample(index, seeds)["input_ids"]
+        count = self._label_count(index)
         # Seeding for each sample makes its mask the same whichever rank or batch takes it.
         self._random.seed([*seeds, index])
         positions = np.sort(self._random.permutation(self._seq_len)[:count])
@@ -104,24 +105,19 @@ class MaskedSamples(Samples):
         labels = inputs[positions]
         if_not_masked = np.where(uniform < 0.9, random_tokens, labels)
         inputs[positions] = np.where(uniform < 0.8, self._mask, if_not_masked)
-        return inputs, np.stack([positions, labels])
+        return {"input_ids": inputs, "labels": labels, "label_positions": positions}
+
+    def _label_count(self, index: int) -> int:
+        return predictions_per_sample("mlm", self._seq_len)
 
 
 class AnswerSamples(Samples):
-    """The windows in which an answer has a token to predict. The loss is taken on those alone.
-
-    Targets have three rows: the labels, and the numerator and the denominator of each one's weight.
-    With these weights a mean of micro-batches' means is the mean over the global batch's answers,
-    however the batch is split. They are whole numbers, since engines cast real inputs to 16 bits.
-    """
+    """The windows in which an answer has a token to predict. The loss is taken on those alone."""
 
     def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
         super().__init__(tokens, seq_len, seed)
         windows = (len(tokens) - 1) // seq_len
-        targets = tokens[1 : 1 + windows * seq_len].reshape(windows, seq_len)
-        at_once = max(1, _TOKENS_AT_ONCE // seq_len)
-        parts = [targets[start : start + at_once] for start in range(0, windows, at_once)]
-        counts = np.concatenate([(part < PROMPT).sum(1) for part in parts])
+        counts = (tokens[1 : 1 + windows * seq_len].reshape(windows, seq_len) < PROMPT).sum(1)
         self._windows = np.flatnonzero(counts)
         self._counts: Array = counts[self._windows]
         if not self.per_epoch:
@@ -131,23 +127,12 @@ class AnswerSamples(Samples):
     def per_epoch(self) -> int:
         return len(self._windows)
 
-    @property
-    def weights(self) -> Array:
-        return self._counts
+    def _sample(self, index: int, seeds: list[int]) -> Arrays:
+        inputs, labels = super()._sample(self._windows[index], seeds).values()
+        return {"input_ids": inputs % PROMPT, "labels": np.where(labels < PROMPT, labels, IGNORED)}
 
-    def take(self, start: int, count: int, batch: range | None = None) -> tuple[Array, Array]:
-        inputs, targets = super().take(start, count)
-        batch = batch or range(start, start + count)
-        targets[:, 1] *= len(batch)
-        targets[:, 2] = sum(self._counts[index] for _, index in self._places(batch))
-        return inputs, targets
-
-    def _sample(self, index: int, seeds: list[int]) -> tuple[Array, Array]:
-        """Weighted as a batch of its own."""
-        inputs, labels = super()._sample(self._windows[index], seeds)
-        numerators = (labels < PROMPT) * self._seq_len
-        denominators = np.full_like(labels, self._counts[index])
-        return inputs % PROMPT, np.stack([labels % PROMPT, numerators, denominators])
+    def _label_count(self, index: int) -> int:
+        return int(self._counts[index])
 
 
 class PairSamples(Samples):
@@ -157,7 +142,15 @@ class PairSamples(Samples):
     def per_epoch(self) -> int:
         return len(self._tokens) // (2 + self._seq_len)
 
-    def _sample(self, index: int, seeds: list[int]) -> tuple[Array, Array]:
+    def _sample(self, index: int, seeds: list[int]) -> Arrays:
         row = self._tokens.reshape(self.per_epoch, -1)[index].astype(np.int64)
-        label, last_position, inputs = row[0], row[1], row[2:]  # as cache.py writes them
-        return inputs, np.array([[last_position], [label]])
+        label, last_position, inputs = row[:1], row[1:2], row[2:]  # as cache.py writes them
+        return {
+            "input_ids": inputs,
+            "labels": label,
+            "label_positions": last_position,
+            "is_token": (np.arange(self._seq_len) <= last_position).astype(np.int64),
+        }
+
+    def _label_count(self, index: int) -> int:
+        return 1

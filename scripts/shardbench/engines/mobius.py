@@ -4,23 +4,20 @@ import json
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardbench.data.sampling import predictions_per_sample
-from shardbench.engines.protocol import Batch, HeldTensors, Setup
+from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.specs.engines.mobius import MobiusSettings
 from shardbench.training.checkpointing.state import Source
-from shardbench.training.contract import Call, split
-from shardbench.training.contract.chain import Chain, Layers
+from shardbench.training.contract import Call
 from shardbench.training.mobius import planning
 from shardbench.training.mobius.source import MobiusSource
 from shardbench.training.mobius.trainer import StreamingTrainer
-from shardbench.training.step import Mark, Update
+from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning import fallbacks
 
 
@@ -30,26 +27,21 @@ class MobiusEngine:
         planning.avoid_fragmentation(setup.device)
         # Mobius recomputes whole stages, so the blocks must not recompute themselves too.
         plain = settings.model_copy(update={"recompute": False})
-        self.network = model = factory.build_on_meta(plain, setup.device)
+        self.network = model = factory.build_on_meta(plain, setup.device, setup.packs_records)
         self.fallbacks = fallbacks.attach(model)
         weights = Weights(settings, model, setup.device)
         weights.fill_buffers()
         variant: list[object] = [settings.tuned, factory.compiles(settings, setup.device)]
         variant += [settings.model.heads, settings.attention]
         dtype = factory.DTYPES[settings.precision]
-        example = self._as_batch(Batch(*(t.to(setup.device) for t in _example(settings))))
         constructor = settings.optimizer_spec.under_mobius[settings.optimizer_state]
         optimizer = pkgutil.resolve_name(constructor)(**settings.adamw)
         optimizer.fallbacks = self.fallbacks
         planning.require_room(model, optimizer, dtype, setup.device, settings.device_memory_limit)
-        chain: Chain
-        if settings.model.hf:
-            chain = split(model, example, dtype, setup.device)
-        else:
-            chain = Layers(model, model.layers())
+        _, chain = model.split(setup.example, dtype, setup.device)
         self._trainer = StreamingTrainer(
             chain,
-            [example] * (settings.global_batch // settings.micro_batch),
+            [Call((), setup.example)] * (settings.global_batch // settings.micro_batch),
             values=weights.starting_value,
             optimizer=optimizer,
             dtype=dtype,
@@ -67,14 +59,12 @@ class MobiusEngine:
                 value = nn.Parameter(weights.starting_value(tensor).cpu(), tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, value)
 
-    def _as_batch(self, batch: Batch) -> Any:
-        return Call(tuple(batch), {}) if self._settings.model.hf else batch
+    def train_step(self, step: Step, lr: float, mark: Mark) -> Update:
+        calls = [Call((), batch) for batch in step.micro_batches]
+        return self._trainer.step(calls, lr, mark, [1 / step.labelled_tokens] * len(calls))
 
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        return self._trainer.step(list(map(self._as_batch, batches)), lr, mark)
-
-    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat(self._trainer.evaluate(list(map(self._as_batch, batches))))
+    def evaluate(self, micro_batches: Sequence[Arguments]) -> Tensor:
+        return torch.cat(self._trainer.evaluate([Call((), batch) for batch in micro_batches]))
 
     def held_tensors(self) -> HeldTensors:
         trainer = self._trainer
@@ -149,16 +139,3 @@ def _recomputed_share(layout: planning.StageLayout) -> float:
         if not layout.plan.keeps(stage, layers):
             recomputed += sum(number in blocks for number in stage)
     return recomputed / len(blocks)
-
-
-def _example(settings: MobiusSettings) -> Batch:
-    """A micro-batch of the run's shapes, for the profile."""
-    inputs = torch.arange(settings.micro_batch * settings.seq_len) % settings.model.vocab
-    inputs = inputs.view(settings.micro_batch, -1)
-    if settings.answers_only:
-        ones = torch.ones_like(inputs)
-        return Batch(inputs, torch.stack([inputs, ones, ones], 1))
-    if settings.task == "lm":
-        return Batch(inputs, inputs)
-    predictions = predictions_per_sample(settings.task, settings.seq_len)
-    return Batch(inputs, inputs.new_zeros((settings.micro_batch, 2, predictions)))

@@ -10,16 +10,11 @@ from torch import Tensor, nn
 
 from shardbench.settings.common import Settings
 from shardbench.training.checkpointing.state import Source
-from shardbench.training.step import Mark, Update
+from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning.fallbacks import Fallbacks
 
 Own = TypeVar("Own", bound=Settings, covariant=True)
 """The settings class of the engine's spec."""
-
-
-class Batch(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
 
 
 class HeldTensors(NamedTuple):
@@ -30,11 +25,15 @@ class HeldTensors(NamedTuple):
     optimizer: list[Tensor]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Setup(Generic[Own]):
     settings: Own
     device: torch.device
     swap_folder: Path
+    example: Arguments
+    """One of the run's micro-batches, for a trial or a profile."""
+    packs_records: bool
+    """Whether a sample of its training or its evaluation may hold several records."""
     saves: bool = False
     """Whether it will save with `settings.writer`."""
 
@@ -51,10 +50,10 @@ class Engine(Protocol):
     fallbacks: Fallbacks
     """The parts that could not be tuned."""
 
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
-        """One optimizer update from this rank's micro-batches."""
+    def train_step(self, step: Step, lr: float, mark: Mark) -> Update:
+        """One optimizer update."""
 
-    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+    def evaluate(self, micro_batches: Sequence[Arguments]) -> Tensor:
         """The head's scores. Only those of a pipeline's last stage are read."""
 
     def held_tensors(self) -> HeldTensors: ...

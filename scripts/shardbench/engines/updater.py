@@ -47,7 +47,7 @@ class Updater:
     def __init__(self, optimizer: MasterOptimizer, copies: Mapping[nn.Parameter, int]) -> None:
         """`copies` says of each of this rank's parameters how many ranks hold the same values."""
         self.optimizer = optimizer
-        self._frozen = {p: count for p, count in copies.items() if not p.requires_grad}
+        self._copies = copies
         self.before_update: list[Callable[[], None]] = []
 
     @classmethod
@@ -62,10 +62,10 @@ class Updater:
         return cls(optimizer, copies)
 
     def in_force(self) -> dict[str, object]:
-        masters = self.optimizer.masters()
-        trained = sum(local(master).numel() / copies for _, master, copies in masters)
-        frozen = sum(local(weight).numel() / copies for weight, copies in self._frozen.items())
-        counts = torch.tensor([trained, frozen], dtype=torch.float64, device=self.optimizer.device)
+        own = [0.0, 0.0]  # trained, and frozen
+        for parameter, copies in self._copies.items():
+            own[not parameter.requires_grad] += local(parameter).numel() / copies
+        counts = torch.tensor(own, dtype=torch.float64, device=self.optimizer.device)
         dist.all_reduce(counts)
         return {
             "parameters": round(counts.sum().item()),
@@ -79,7 +79,7 @@ class Updater:
             state = self.optimizer.state.get(master, {})
             moments += [state[key] for key in sorted(state)]
         return HeldTensors(
-            model=[*parameters, *self._frozen],
+            model=[*parameters, *(p for p in self._copies if not p.requires_grad)],
             gradient=[p.grad for p in parameters if p.grad is not None],
             optimizer=[*masters, *moments],
         )

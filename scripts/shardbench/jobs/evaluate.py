@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardbench.data.sampling import Array
 from shardbench.engines.protocol import Engine
 from shardbench.jobs import memory_meter
 from shardbench.jobs.feed import Feed
@@ -16,7 +15,7 @@ from shardbench.jobs.steplog import Clock
 from shardbench.system.errors import RunError
 
 Scores = NDArray[np.float64]
-"""For each sample: its loss, the share of its targets that were predicted, and its first label."""
+"""(sample, 4): its summed loss, its labels that were predicted, its labels, and the first one."""
 
 
 def evaluate(rank: Rank, engine: Engine) -> list[dict[str, Any]]:
@@ -28,8 +27,7 @@ def evaluate(rank: Rank, engine: Engine) -> list[dict[str, Any]]:
     scores, times = _score_samples(rank, engine, feed, math.ceil(samples / batch_size))
     memory_meter.report_peaks(rank, "eval_", host=host_is_reset)
     scores = scores[:samples]  # without the copies that filled the last step
-    weights = feed.samples.weights
-    columns = metrics(rank.settings.task, scores, weights)
+    columns = metrics(rank.settings.task, scores)
     rank.say("  ".join(f"{name} {value:.6g}" for name, value in columns.items()))
     if not math.isfinite(columns["eval_loss"]):
         raise RunError("diverged", f"the evaluation's loss is {columns['eval_loss']}")
@@ -37,9 +35,8 @@ def evaluate(rank: Rank, engine: Engine) -> list[dict[str, Any]]:
 
     rows = []
     for done, (data_seconds, forward_seconds) in enumerate(times):
-        step = slice(done * batch_size, (done + 1) * batch_size)
-        step_scores = scores[step]
-        step_weights = None if weights is None else weights[step]
+        step_scores = scores[done * batch_size : (done + 1) * batch_size]
+        summed_loss, _, labels, _ = step_scores.sum(0)
         rows.append(
             {
                 "step": done + 1,
@@ -47,7 +44,7 @@ def evaluate(rank: Rank, engine: Engine) -> list[dict[str, Any]]:
                 "phase": "eval",
                 "warmup": False,
                 "skipped": False,
-                "loss": float(np.average(step_scores[:, 0], weights=step_weights)),
+                "loss": float(summed_loss / labels) if labels else None,
                 "samples": len(step_scores),
                 "seconds": data_seconds + forward_seconds,
                 "data_seconds": data_seconds,
@@ -80,22 +77,22 @@ def _score_samples(
     engine.network.train()
 
     all_ranks = rank.gather(torch.stack(own_scores).double().cpu().numpy())
-    # The last stage has the scores, and ranks that share its matrices have the same ones.
+    # The last stage has the scores, and ranks that share its samples have the same ones.
     layout = rank.layout
-    shares = all_ranks[-layout.data * layout.tensor :: layout.tensor]
+    shares = all_ranks[-layout.data * layout.sharing :: layout.sharing]
     scores = np.concatenate(shares, axis=1)  # within each step, which keeps the samples in order
     times = [(clock.between(start, fed), clock.between(fed, end)) for start, fed, end in stamps]
-    return scores.reshape(-1, 3), times
+    return scores.reshape(-1, 4), times
 
 
-def metrics(task: str, scores: Scores, weights: Array | None = None) -> dict[str, float]:
-    """With `weights`, each sample's number of targets, every target counts alike."""
-    losses, correct, label = scores.T
-    loss = float(np.average(losses, weights=weights))
+def metrics(task: str, scores: Scores) -> dict[str, float]:
+    """Every label counts alike, whichever sample it is in."""
+    losses, correct, labels, label = scores.T
+    loss = float(losses.sum() / labels.sum())
     columns = {
         "eval_samples": len(scores),
         "eval_loss": loss,
-        "eval_accuracy": float(np.average(correct, weights=weights)),
+        "eval_accuracy": float(correct.sum() / labels.sum()),
     }
     if task == "qqp":
         # F1 = 2 TP / (2 TP + FP + FN), and each wrong answer is an FP or an FN.

@@ -4,11 +4,11 @@ import torch
 
 from shardbench.data import cache
 from shardbench.data.corpus import Corpus
-from shardbench.data.sampling import Array
-from shardbench.engines.protocol import Batch
+from shardbench.data.sampling import Arrays
 from shardbench.jobs.rank import Rank
 from shardbench.records.layout import tokens_file
 from shardbench.system.errors import RunError
+from shardbench.training.step import Arguments, Step
 
 
 def padding_share(rank: Rank) -> float:
@@ -38,25 +38,26 @@ class Feed:
         start = done * size + self._own_share * count
         return range(start, start + count)
 
-    def shuffled(self, done: int) -> list[Batch]:
-        share = self.share(done)
-        size = self._rank.settings.global_batch
-        batch = range(done * size, (done + 1) * size)
-        return self._batches(self.samples.take(share.start, len(share), batch))
+    def shuffled(self, done: int) -> Step:
+        settings, share = self._rank.settings, self.share(done)
+        batch = range(done * settings.global_batch, (done + 1) * settings.global_batch)
+        labelled_tokens = self.samples.labelled_tokens(batch)
+        if settings.model.hf and settings.model.hf.has_encoder:  # which gets each first half
+            labelled_tokens -= len(batch) * (settings.seq_len // 2)
+        arrays = self.samples.take(share.start, len(share))
+        return Step(self._micro_batches(arrays), max(1, labelled_tokens))
 
-    def in_order(self, done: int) -> list[Batch]:
+    def in_order(self, done: int) -> list[Arguments]:
         """Copies of the last sample fill the last step, as every rank must take part in it."""
         last = self.samples.per_epoch - 1
         indices = [min(index, last) for index in self.share(done)]
-        return self._batches(self.samples.in_order(indices))
+        return self._micro_batches(self.samples.in_order(indices))
 
-    def _batches(self, arrays: tuple[Array, Array]) -> list[Batch]:
-        """Moves the inputs and the targets to the device, and splits them into micro-batches."""
-        device = self._rank.device
-        parts = []
-        for array in arrays:
+    def _micro_batches(self, arrays: Arrays) -> list[Arguments]:
+        device, parts = self._rank.device, {}
+        for name, array in arrays.items():
             tensor = torch.from_numpy(array)
             if device.type == "cuda":  # from pinned memory, the host need not wait for the copy
                 tensor = tensor.pin_memory().to(device, non_blocking=True)
-            parts.append(tensor.split(self._rank.settings.micro_batch))
-        return [Batch(*pair) for pair in zip(*parts, strict=True)]
+            parts[name] = tensor.split(self._rank.settings.micro_batch)
+        return [dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)]

@@ -59,11 +59,7 @@ class Rank:
 
     @property
     def layout(self) -> Layout:
-        """For an engine that does not split the batch, that of one pipeline over all ranks."""
-        settings = self.settings
-        if ENGINES[settings.engine].splits_batch:
-            return settings.layout
-        return Layout(settings.ranks, pipeline=settings.ranks)
+        return ENGINES[self.settings.engine].layout(self.settings)
 
     def synchronize(self, own_stream: bool = False) -> None:
         """Waits for the device, or only for the stream that training runs on."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from shardbench.engines.protocol import Engine
 from shardbench.jobs.rank import Rank
-from shardbench.models.from_file import PREFIX
+from shardbench.models.network import PREFIX
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.training.checkpointing.state import Source, Unit
 from shardbench.training.export import TOKENIZER, copy_files, export

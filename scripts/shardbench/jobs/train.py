@@ -70,8 +70,8 @@ class Trainer:
         self._compiled_in_first_step: int | None = None
         self._peaks_in_warmup: dict[str, int] | None = None
         if not rank.continues:  # otherwise the checkpoint brings the random state
-            # Ranks that share a block's matrices must drop the same of its hidden states.
-            stream = rank.index // rank.layout.tensor
+            # Ranks that share their samples must drop the same of the hidden states.
+            stream = rank.index // rank.layout.sharing
             torch.manual_seed(rank.settings.seed * rank.settings.ranks + stream)
 
     def train(
@@ -118,11 +118,11 @@ class Trainer:
     def step(self, mark: Mark) -> Update:
         """One optimizer update. `mark` is called at the end of each phase."""
         lr = learning_rate(self.rank.settings, self.done)
-        batches = self._feed.shuffled(self.done)
+        step = self._feed.shuffled(self.done)
         self.done += 1
         mark("data")
         # The engine marks the forward, backward and optimizer phases.
-        return self.engine.train_step(batches, lr, mark)
+        return self.engine.train_step(step, lr, mark)
 
     @property
     def last_step_seconds(self) -> float:
@@ -173,9 +173,10 @@ def start_engine(rank: Rank, saves: bool = False) -> Engine:
     swap_folder = rank.folder.scratch(settings.nvme_dir, "swap")
     if settings.uses_nvme:
         disk.prepare(swap_folder, 0, "nvme_dir")
-    engine = create_engine(
-        Setup(settings=settings, device=rank.device, swap_folder=swap_folder, saves=saves)
-    )
+    assert rank.run.corpus is not None
+    example = Feed(rank, rank.run.corpus).shuffled(0).micro_batches[0]
+    packs = any(corpus.content == "chats" for corpus in rank.run.corpora)
+    engine = create_engine(Setup(settings, rank.device, swap_folder, example, packs, saves))
     in_force = engine.in_force()
     if fp8.is_used(engine.network) and in_force["precision"] == "bf16":
         in_force["precision"] = "fp8"

@@ -3,34 +3,81 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models.flat_block import FlatBlock, Layout
-from shardbench.models.network import Block, Head, Model
+from shardbench.models import attention, tensor_plan
+from shardbench.models.network import Head, Network
 from shardbench.settings.shapes import Shape
+from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.interface import CLASSES
+
+
+class TokenEmbedding(nn.Module):
+    """An embedding without positions, for models whose blocks apply rotary ones."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
+
+    def forward(self, inputs: Tensor, _positions: Tensor) -> Tensor:
+        hidden: Tensor = self.tokens(inputs)
+        return hidden
 
 
 class Architecture(NamedTuple):
     embedding: Callable[[Shape], nn.Module]
-    """Makes a module whose `tokens` is the token table."""
-    block: Callable[[Shape], Block]
+    """Makes a module from tokens and positions to hidden states, with the token table `tokens`."""
+    block: Callable[[Shape], nn.Module]
+    """Makes a module from hidden states and their `attention.Places` to hidden states.
+
+    Tensor parallelism splits its `qkv`, `attention_out`, `mlp_in` and `mlp_out`, so it must take
+    the number of heads from what `qkv` returns. It may have no buffers.
+    """
     head: Callable[[Shape], Head]
 
-    def build(self, shape: Shape, task: Task, flat: Layout | None) -> Model:
-        embedding = self.embedding(shape)
-        blocks = self._blocks(shape, flat)
-        head = self.head(shape)
-        if task == "qqp":
-            head.logits = nn.Linear(shape.hidden, CLASSES, bias=False)
-        elif shape.tied:
-            head.logits.weight = embedding.get_parameter("tokens.weight")
-        return Model(embedding, blocks, head)
+    def build(self, shape: Shape, task: Task) -> Network:
+        return _OwnNetwork(self, shape, task)
 
-    def _blocks(self, shape: Shape, flat: Layout | None) -> list[Block]:
-        layers = range(shape.layers)
-        if flat is None:
-            return [self.block(shape) for _ in layers]
-        size = flat.blocks_per_flat
-        return [FlatBlock(flat, layers[start : start + size]) for start in layers[::size]]
+
+class _OwnNetwork(Network):
+    def __init__(self, architecture: Architecture, shape: Shape, task: Task) -> None:
+        super().__init__()
+        self.embedding = architecture.embedding(shape)
+        self.blocks = nn.ModuleList(architecture.block(shape) for _ in range(shape.layers))
+        self.head = architecture.head(shape)
+        if task == "qqp":
+            self.head.logits = nn.Linear(shape.hidden, CLASSES, bias=False)
+        elif shape.tied:
+            self.head.logits.weight = self.embedding.get_parameter("tokens.weight")
+
+        # As in Megatron-LM. A gated MLP fuses two matrices.
+        inputs = self.blocks[0].get_submodule("mlp_in").out_features
+        matrices = (mlp_width(shape),) * (inputs // mlp_width(shape))  # type: ignore[operator]
+        self.tp_plan = {
+            "blocks.*.qkv": (tensor_plan.COLUMNS, (shape.hidden, shape.kv_width, shape.kv_width)),
+            "blocks.*.attention_out": tensor_plan.ROWS,
+            "blocks.*.mlp_in": (tensor_plan.COLUMNS, matrices),
+            "blocks.*.mlp_out": tensor_plan.ROWS,
+        }
+
+    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        places = attention.places(input_ids, position_ids)
+        hidden: Tensor = self.embedding(input_ids, places.positions)
+        for block in self.blocks:
+            hidden = block(hidden, places)
+        return hidden
+
+    def vocabulary(self) -> tuple[nn.Module, nn.Module]:
+        return self.embedding.get_submodule("tokens"), self.head.logits
+
+    def add_dropout(self, rate: float) -> None:
+        """It acts on what the attention and the MLP add to the hidden states."""
+
+        def drop(layer: nn.Module, _args: object, output: Tensor) -> Tensor:
+            return F.dropout(output, rate, layer.training)
+
+        for block in self.blocks:
+            for name in ("attention_out", "mlp_out"):
+                block.get_submodule(name).register_forward_hook(drop)

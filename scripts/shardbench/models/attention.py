@@ -1,5 +1,7 @@
 """Attention, and rotary positions. Tensors are (batch, position, head, dimension)."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,22 +9,40 @@ from torch import Tensor
 _ROTARY_BASE = 10_000.0
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool = True) -> Tensor:
-    """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`."""
+class Places(NamedTuple):
+    positions: Tensor
+    """(batch or 1, position): each token's place in its record."""
+    mask: Tensor | None
+    """(batch, 1, query, key), where a sample holds several records."""
+
+
+def places(tokens: Tensor, position_ids: Tensor | None) -> Places:
+    if position_ids is None:
+        return Places(torch.arange(tokens.shape[1], device=tokens.device)[None], None)
+    records = (position_ids == 0).cumsum(1)
+    return Places(position_ids, (records[:, None, :, None] == records[:, None, None]).tril())
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, places: Places | None) -> Tensor:
+    """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`.
+
+    It is causal, but without `places` every token sees the whole sample.
+    """
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        is_causal=causal,
+        attn_mask=places.mask if places else None,
+        is_causal=places is not None and places.mask is None,
         enable_gqa=key.shape[2] != query.shape[2],
     )
     return attended.transpose(1, 2).flatten(2)
 
 
-def rotate(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(first: Tensor, second: Tensor, places: Places) -> tuple[Tensor, Tensor]:
     """Turns each pair of coordinates by an angle that grows with the position."""
-    length, pairs = first.shape[1], first.shape[3]
+    pairs = first.shape[3]
     frequencies = _ROTARY_BASE ** (-torch.arange(pairs, device=first.device).float() / pairs)
-    angles = torch.arange(length, device=first.device).float()[:, None, None] * frequencies
+    angles = places.positions.float()[..., None, None] * frequencies
     cos, sin = angles.cos().to(first.dtype), angles.sin().to(first.dtype)
     return first * cos - second * sin, second * cos + first * sin

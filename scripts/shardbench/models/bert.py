@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from shardbench.models import gpt2
 from shardbench.models.architecture import Architecture
-from shardbench.models.attention import attend
-from shardbench.models.network import Block, Head
+from shardbench.models.attention import Places, attend
+from shardbench.models.network import Head
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.bert import TOKEN_TYPES
@@ -23,13 +23,13 @@ class Embedding(gpt2.Embedding):
         self.types = nn.Embedding(TOKEN_TYPES, shape.hidden)
         self.norm = nn.LayerNorm(shape.hidden, _EPSILON)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:
         first_type = self.types(torch.zeros_like(inputs[0, :1]))
-        hidden: Tensor = self.norm(super().forward(inputs) + first_type)
+        hidden: Tensor = self.norm(super().forward(inputs, positions) + first_type)
         return hidden
 
 
-class BertBlock(Block):
+class BertBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.hidden // shape.heads
@@ -40,9 +40,9 @@ class BertBlock(Block):
         self.mlp_out = nn.Linear(mlp_width(shape), shape.hidden)
         self.mlp_norm = nn.LayerNorm(shape.hidden, _EPSILON)
 
-    def compute(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, _places: Places) -> Tensor:
         query, key, value = self.qkv(hidden).unflatten(-1, (3, -1, self.head_size)).unbind(2)
-        attended = self.attention_out(attend(query, key, value, causal=False))
+        attended = self.attention_out(attend(query, key, value, places=None))
         hidden = self.attention_norm(hidden + attended)
         output: Tensor = self.mlp_norm(hidden + self.mlp_out(F.gelu(self.mlp_in(hidden))))
         return output

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 import transformers
 
-from shardbench.models import describe_file, flops, from_file, hf, lora, parallel_plan
+from shardbench.models import describe_file, flops, from_file, hf, lora, tensor_plan
 from shardbench.system.errors import InputError
+from shardbench.training.contract import balancing
 from shardbench.training.contract.structure import parameter_count
 
 _NO_LIMIT = 2**31 - 1
@@ -48,10 +49,12 @@ def sizes(file: Path) -> dict[str, Any]:
             return value
         return None
 
+    hidden = positive_int("hidden_size") or embedding.shape[1]
+    heads = [positive_int("num_attention_heads"), positive_int("num_key_value_heads")]
     return {
         "layers": len(blocks),
-        "hidden": positive_int("hidden_size") or embedding.shape[1],
-        "heads": positive_int("num_attention_heads") or 1,
+        "hidden": hidden,
+        "heads": heads[0] or 1,
         "vocab": len(embedding),
         "positions": positive_int("max_position_embeddings") or _NO_LIMIT,
         "tied": head.weight is embedding,
@@ -68,24 +71,20 @@ def sizes(file: Path) -> dict[str, Any]:
             "has_dropout": hf.has_dropout(model.config),
             "is_eager": hf.has_eager_attention(model.config, blocks),
             "linear_widths": list(lora.linear_widths(blocks).items()),
-            **_parallel_plans(model),
+            **tensor_plan.describe(model, hidden, [count for count in heads if count]),
+            **_balancing(model, file),
         },
     }
 
 
-def _parallel_plans(model: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _balancing(model: Any, file: Path) -> dict[str, Any]:
+    if not hf.asks_for_router_logits(file) or not balancing.is_offered(model):
+        return {}
     try:
-        found["tensor_parts"] = parallel_plan.hf_tensor_parts(model)
-        splits = parallel_plan.hf_tensor_plan(model).values()
-        found["tensor_styles"] = sorted({split.style for split in splits})
-    except parallel_plan.NoPlanError as error:
-        found["why_no_tensor_plan"] = str(error)
-    try:
-        parallel_plan.hf_ends(model)
-    except parallel_plan.NoPlanError as error:
-        found["why_no_pipeline_plan"] = str(error)
-    return found
+        balancing.Balancing(model)
+    except NotImplementedError as error:
+        return {"is_balanced": True, "why_no_balancing": str(error)}
+    return {"is_balanced": True}
 
 
 def forward_flops(file: Path, seq_len: int) -> dict[str, Any]:

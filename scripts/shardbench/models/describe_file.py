@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardbench.models import flops, from_file, lora
+from shardbench.models import flops, from_file, lora, tensor_plan
 from shardbench.system.errors import InputError
 from shardbench.training.contract import structure
-
-_NO_PLAN = "a py: model has no plan for it"
 
 
 def answer(file: Path, function: str, seq_len: int | None) -> dict[str, Any]:
@@ -49,8 +47,7 @@ def _sizes(model: nn.Module) -> dict[str, Any]:
             "family": type(model).__name__,
             "can_recompute": bool(blocks),
             "linear_widths": list(lora.linear_widths(blocks).items()),
-            "why_no_tensor_plan": _NO_PLAN,
-            "why_no_pipeline_plan": _NO_PLAN,
+            **tensor_plan.describe(model, table.embedding_dim, heads=[]),
         },
     }
 

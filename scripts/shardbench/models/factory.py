@@ -1,23 +1,27 @@
 """Builds the model that the settings describe."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from shardbench.data.sampling import Task
 from shardbench.models import fp8, lora
-from shardbench.models.flat_block import Layout
-from shardbench.models.network import Block, Network
+from shardbench.models.network import Network
 from shardbench.settings.common import Settings
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import RunError
+from shardbench.training.contract import records
+from shardbench.training.internals import private_compiler
 from shardbench.training.tuning import fallbacks
-from shardbench.training.tuning.loss import LeanLoss
+from shardbench.training.tuning.compiling import OPTIONS
+from shardbench.training.tuning.loss import ChunkedLoss
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-DTYPES["fp8"] = torch.bfloat16  # only the products are in fp8
+DTYPES["fp8"] = torch.bfloat16  # only the matmuls are in fp8
 
 
 def precision_of(module: nn.Module) -> str:
@@ -28,12 +32,9 @@ def compiles(settings: Settings, device: torch.device) -> bool:
     return settings.compiles(device.type == "cuda")
 
 
-def build(shape: Shape, task: Task = "lm", flat: Layout | None = None) -> Network:
-    """The modules. An engine then calls `prepare`, and fills them from `Weights`.
-
-    With `flat`, a few of our own blocks hold their weights in one parameter.
-    """
-    network: Network = ARCHITECTURES[shape.arch].construct(shape, task, flat)
+def build(shape: Shape, task: Task = "lm") -> Network:
+    """The modules. An engine then calls `prepare`, and fills them from `Weights`."""
+    network: Network = ARCHITECTURES[shape.arch].construct(shape, task)
     buffers = [name for name, _ in network.named_buffers()]
     if buffers and not shape.hf:  # transformers can fill its own
         raise RunError(
@@ -45,16 +46,17 @@ def build(shape: Shape, task: Task = "lm", flat: Layout | None = None) -> Networ
     return network
 
 
-def flat_layout(shape: Shape, blocks_per_flat: int) -> Layout:
-    """Call it outside DeepSpeed's `zero.Init`, which would shard the template's parameters."""
-    with torch.device("meta"):
-        template = build(shape.model_copy(update={"layers": 1})).blocks[0]
-    assert isinstance(template, Block)
-    return Layout(template, blocks_per_flat)
+def keep_records_apart(model: Network) -> None:
+    if layers := records.recurrent_layers(model.blocks):
+        model.records = records.RecordsApart(layers)
 
 
 def prepare(
-    model: Network, settings: Settings, device: torch.device, compile_blocks: bool = True
+    model: Network,
+    settings: Settings,
+    device: torch.device,
+    packs_records: bool,
+    compile_blocks: bool = True,
 ) -> None:
     """Applies the settings that change the modules or how they run, and the tuned loss.
 
@@ -71,18 +73,28 @@ def prepare(
     if settings.dropout:
         model.add_dropout(settings.dropout)
     if settings.tuned:
-        # A user's loop may read the logits after the backward pass, so the library leaves them
-        # alone. A run of the same model must take the same memory.
-        as_in_the_library = settings.model.hf and ENGINES[settings.engine].splits_batch
-        model.head.loss = LeanLoss(
-            compiled, fallbacks.attach(model), in_place=not as_in_the_library
-        )
-    model.prepare_blocks(settings.recompute, compiled and compile_blocks)
+        # A user's loop may read the logits after the backward pass, so `shardbench.tuned` leaves
+        # them alone. A run of the same engine must take the same memory.
+        in_place = not ENGINES[settings.engine].splits_batch
+        model.head.loss = ChunkedLoss(compiled, fallbacks.attach(model), in_place)
+        model.head.is_stock = False
+    if packs_records:
+        keep_records_apart(model)
+    if compiled and compile_blocks:
+        private_compiler.configure_compiler()
+        for block in model.blocks:
+            block.forward = torch.compile(block.forward, dynamic=False, options=OPTIONS)
+    if settings.recompute:
+        options: dict[str, Any] = {"use_reentrant": False}
+        if model.records:
+            options["context_fn"] = model.records.checkpoint_contexts
+        model.recompute_blocks(options)
 
 
 def build_on_meta(
     settings: Settings,
     device: torch.device,
+    packs_records: bool,
     compile_blocks: bool = True,
     run_fallbacks: fallbacks.Fallbacks | None = None,
 ) -> Network:
@@ -90,5 +102,5 @@ def build_on_meta(
     with torch.device("meta"):
         model = build(settings.model, settings.task)
     fallbacks.attach(model, run_fallbacks)
-    prepare(model, settings, device, compile_blocks)
+    prepare(model, settings, device, packs_records, compile_blocks)
     return model

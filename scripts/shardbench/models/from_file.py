@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from shardbench.data.sampling import Task
-from shardbench.models.network import Head, Network, compiled
+from shardbench.models.network import PREFIX, WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import py
 from shardbench.system.errors import InputError
 from shardbench.training.contract import structure
 
-PREFIX = "inner."
 _MODULE = "shardbench_users_model"
 
 
@@ -81,32 +79,11 @@ def their_line(error: BaseException) -> str | None:
     return None
 
 
-class FileNetwork(Network):
-    def __init__(self, model: HfModel) -> None:
-        super().__init__()
-        self.inner = _as_planned(model)
-        self.head = Head(nn.Identity(), nn.Identity())
-        self.train()
-
-    @property
-    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
-        return nn.ModuleList(structure.find_blocks(self.inner))
-
-    @property
-    def body(self) -> nn.Module:
-        return self.inner
-
-    def prepare_blocks(self, recompute: bool, compile_blocks: bool) -> None:
-        for block in self.blocks:
-            if compile_blocks:
-                block.forward = compiled(block.forward)
-            if recompute:
-                block.gradient_checkpointing = True  # type: ignore[assignment]
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        result: Tensor = self.head(logits_of(self.inner(inputs)), targets)
-        return result
+class FileNetwork(WrappingNetwork):
+    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        if position_ids is None:
+            return logits_of(self.inner(input_ids))
+        return logits_of(self.inner(input_ids, position_ids=position_ids))
 
 
 def _as_planned(model: HfModel) -> nn.Module:
@@ -122,12 +99,12 @@ def _as_planned(model: HfModel) -> nn.Module:
     return made
 
 
-def build(shape: Shape, _task: Task, _flat: None) -> FileNetwork:
+def build(shape: Shape, _task: Task) -> FileNetwork:
     assert shape.hf is not None
-    return FileNetwork(shape.hf)
+    return FileNetwork(_as_planned(shape.hf))
 
 
-class StartingValues:
+class FileStartingValues:
     """What the function gives in host memory, after `torch.manual_seed(seed)`."""
 
     def __init__(self, model: HfModel, seed: int, device: torch.device) -> None:

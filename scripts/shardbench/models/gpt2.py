@@ -1,12 +1,11 @@
 """GPT-2, which is also GPT-3's shape."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardbench.models.architecture import Architecture
-from shardbench.models.attention import attend
-from shardbench.models.network import Block, Head
+from shardbench.models.attention import Places, attend
+from shardbench.models.network import Head
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 
@@ -17,13 +16,12 @@ class Embedding(nn.Module):
         self.tokens = nn.Embedding(shape.vocab, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        positions = torch.arange(inputs.shape[1], device=inputs.device)
+    def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:
         hidden: Tensor = self.tokens(inputs) + self.positions(positions)
         return hidden
 
 
-class Gpt2Block(Block):
+class Gpt2Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.hidden // shape.heads
@@ -34,9 +32,10 @@ class Gpt2Block(Block):
         self.mlp_in = nn.Linear(shape.hidden, mlp_width(shape))
         self.mlp_out = nn.Linear(mlp_width(shape), shape.hidden)
 
-    def compute(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, places: Places) -> Tensor:
         qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, -1, self.head_size))
-        hidden = hidden + self.attention_out(attend(*qkv.unbind(2)))
+        query, key, value = qkv.unbind(2)
+        hidden = hidden + self.attention_out(attend(query, key, value, places))
         inner = F.gelu(self.mlp_in(self.mlp_norm(hidden)), approximate="tanh")
         output: Tensor = hidden + self.mlp_out(inner)
         return output

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardbench.models.architecture import Architecture
-from shardbench.models.attention import attend, rotate
-from shardbench.models.network import Block, Head, TokenEmbedding
+from shardbench.models.architecture import Architecture, TokenEmbedding
+from shardbench.models.attention import Places, attend, rotate
+from shardbench.models.network import Head
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 
 
-class GptjBlock(Block):
+class GptjBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.hidden // shape.heads
@@ -21,19 +21,20 @@ class GptjBlock(Block):
         self.mlp_in = nn.Linear(shape.hidden, mlp_width(shape))
         self.mlp_out = nn.Linear(mlp_width(shape), shape.hidden)
 
-    def compute(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, places: Places) -> Tensor:
         normed = self.norm(hidden)
         query, key, value = self.qkv(normed).unflatten(-1, (3, -1, self.head_size)).unbind(2)
-        attended = self.attention_out(attend(_rotary(query), _rotary(key), value))
+        query, key = _rotary(query, places), _rotary(key, places)
+        attended = self.attention_out(attend(query, key, value, places))
         inner = F.gelu(self.mlp_in(normed), approximate="tanh")
         output: Tensor = hidden + attended + self.mlp_out(inner)
         return output
 
 
-def _rotary(heads: Tensor) -> Tensor:
+def _rotary(heads: Tensor, places: Places) -> Tensor:
     """GPT-J pairs neighbouring coordinates."""
     size = heads.shape[-1] // 4
-    turned = rotate(heads[..., 0:size:2], heads[..., 1:size:2])
+    turned = rotate(heads[..., 0:size:2], heads[..., 1:size:2], places)
     return torch.cat([torch.stack(turned, -1).flatten(-2), heads[..., size:]], -1)
 
 

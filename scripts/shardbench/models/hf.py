@@ -11,23 +11,22 @@ import transformers
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models import hf_layers, parallel_plan
-from shardbench.models.network import Head, Network, compiled
+from shardbench.models.network import PREFIX, WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.system.errors import RunError
 from shardbench.system.files import digest_value
 from shardbench.training.contract import structure
+from shardbench.training.contract.balancing import Balancing
 from shardbench.training.internals import private_transformers
 
-_PREFIX = "inner."  # where an HfNetwork keeps transformers' model
 _DROPOUT = re.compile(r"dropout|pdrop$")
 _OTHER_NOISE = re.compile(r"jitter|layer_?drop$|drop_(path_)?rate$")
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
 def configuration(file: Path, dropout: float = 0.0) -> Any:
-    """Turns off noise and auxiliary losses, so that the loss is the same on any number of ranks.
+    """Turns off noise and extra outputs, so that the loss is the same on any number of ranks.
 
     Each of the family's rates of dropout becomes `dropout`.
     """
@@ -48,6 +47,12 @@ def configuration(file: Path, dropout: float = 0.0) -> Any:
 
 def _is_a_rate(value: object) -> bool:
     return type(value) is float or (type(value) is int and value == 0)
+
+
+def asks_for_router_logits(file: Path) -> bool:
+    """`configuration` turns them off."""
+    asked = json.loads(file.read_bytes())
+    return any(part.get("output_router_logits") for part in (asked, asked.get("text_config") or {}))
 
 
 def has_eager_attention(config: Any, blocks: Iterable[nn.Module]) -> bool:
@@ -80,9 +85,6 @@ def notes_on(file: Path) -> list[str]:
         )
     if asked.get("quantization_config"):
         notes.append("its quantization_config is ignored: the weights have the run's precision")
-    text_config = asked.get("text_config") or {}
-    if asked.get("output_router_logits") or text_config.get("output_router_logits"):
-        notes.append("its routers' auxiliary loss is left out, as it depends on the micro-batch")
     return notes
 
 
@@ -116,34 +118,22 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return nn.ModuleList(structure.find_blocks(model))
 
 
-class HfNetwork(Network):
+class HfNetwork(WrappingNetwork):
     def __init__(self, hf_model: HfModel, classifies: bool) -> None:
-        super().__init__()
-        self.inner = unfilled(hf_model.config, hf_model.dropout)
-        self._classifies = classifies
-        self._has_encoder = hf_model.has_encoder
-        logits: nn.Module = nn.Identity()
+        super().__init__(unfilled(hf_model.config, hf_model.dropout))
+        self._classifies, self._has_encoder = classifies, hf_model.has_encoder
         if classifies:
             self.inner.set_output_embeddings(nn.Identity())
-            logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
-        self.head = Head(nn.Identity(), logits)
-        self.train()
+            self.head.logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
+        self._options = {"use_cache": False, "return_dict": True}
+        if hf_model.is_balanced:
+            # We add the loss ourselves, which leaves out padding and works across stages.
+            self._options["output_router_logits"] = False
+            self.inner.config.get_text_config().output_router_logits = True  # to be saved with
+            self.balancing = Balancing(self.inner)
 
-    @property
-    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
-        return blocks_of(self.inner)
-
-    def prepare_blocks(self, recompute: bool, compile_blocks: bool) -> None:
-        if recompute:
-            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
-        if compile_blocks:
-            for block in self.blocks:
-                block.forward = compiled(block.forward)
-
-    @property
-    def body(self) -> nn.Module:
-        body: nn.Module = self.inner
-        return body
+    def recompute_blocks(self, options: dict[str, Any]) -> None:
+        self.inner.gradient_checkpointing_enable(options)
 
     def use_attention(self, eager: bool) -> None:
         wanted = "eager" if eager else "sdpa"
@@ -158,9 +148,6 @@ class HfNetwork(Network):
     def has_eager_attention(self) -> bool:
         return has_eager_attention(self.inner.config, self.blocks)
 
-    def tensor_plan(self, shape: Shape) -> parallel_plan.TensorPlan:
-        return parallel_plan.hf_tensor_plan(self.inner)
-
     def vocabulary(self) -> tuple[nn.Module, nn.Module] | None:
         # What a family does to its logits must treat every token alike, and this does not.
         if getattr(self.inner.config, "unpadded_vocab_size", None):
@@ -168,34 +155,26 @@ class HfNetwork(Network):
         logits = self.head.logits if self._classifies else self.inner.get_output_embeddings()
         return self.inner.get_input_embeddings(), logits
 
-    def ends(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        before, after = parallel_plan.hf_ends(self.inner)
-        return before, [*after, self.head]
-
-    def layers(self) -> list[nn.Module]:
-        return hf_layers.split(self.inner, self.blocks, self.head)
-
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        options = {"input_ids": inputs, "use_cache": False, "return_dict": True}
+    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        arguments = {"input_ids": input_ids}
+        if position_ids is not None:
+            arguments["position_ids"] = position_ids
         if self._has_encoder:
             # The encoder sees all that it is given, so it gets nothing that is to be predicted.
-            half = inputs.shape[1] // 2
-            options |= {"input_ids": inputs[:, :half], "decoder_input_ids": inputs[:, half:]}
-            targets = targets[:, half:].contiguous()
-        if self._classifies:
-            output = self.inner.base_model(**options).last_hidden_state
-        else:
-            output = self.inner(**options).logits
-        result: Tensor = self.head(output, targets)
+            half = input_ids.shape[1] // 2
+            arguments = {"input_ids": input_ids[:, :half], "decoder_input_ids": input_ids[:, half:]}
+        model = self.inner.base_model if self._classifies else self.inner
+        output = model(**arguments, **self._options)
+        result: Tensor = output.last_hidden_state if self._classifies else output.logits
         return result
 
 
-def build(shape: Shape, task: Task, _flat: None) -> HfNetwork:
+def build(shape: Shape, task: Task) -> HfNetwork:
     assert shape.hf is not None
     return HfNetwork(shape.hf, classifies=task == "qqp")
 
 
-class StartingValues:
+class HfStartingValues:
     """The pretrained parameters and buffers, or transformers' own initialisation of them.
 
     That is drawn for one block at a time, from the seed and the block's name alone.
@@ -215,9 +194,9 @@ class StartingValues:
 
     def get(self, name: str) -> Tensor | None:
         """A parameter's or buffer's value, or None if it is not part of transformers' model."""
-        if not name.startswith(_PREFIX):
+        if not name.startswith(PREFIX):
             return None
-        path, _, leaf = name.removeprefix(_PREFIX).rpartition(".")
+        path, _, leaf = name.removeprefix(PREFIX).rpartition(".")
         owner = self._model.get_submodule(path)
         if getattr(owner, leaf).is_meta:
             self._draw(path)
@@ -229,8 +208,8 @@ class StartingValues:
     def forget(self, name: str) -> None:
         """transformers maps most pretrained weights from their files, but copies those that it
         converts, such as experts."""
-        if name.startswith(_PREFIX) and self._is_pretrained:
-            self._model.get_parameter(name.removeprefix(_PREFIX)).data = torch.empty(0)
+        if name.startswith(PREFIX) and self._is_pretrained:
+            self._model.get_parameter(name.removeprefix(PREFIX)).data = torch.empty(0)
 
     @torch.no_grad()
     def _draw(self, path: str) -> None:

@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardbench.models.architecture import Architecture
-from shardbench.models.attention import attend, rotate
-from shardbench.models.network import Block, Head, TokenEmbedding
+from shardbench.models.architecture import Architecture, TokenEmbedding
+from shardbench.models.attention import Places, attend, rotate
+from shardbench.models.network import Head
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 
 _EPSILON = 1e-5
 
 
-class LlamaBlock(Block):
+class LlamaBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.hidden // shape.heads
@@ -25,20 +25,22 @@ class LlamaBlock(Block):
         self.mlp_in = nn.Linear(shape.hidden, 2 * mlp_width(shape), bias=False)
         self.mlp_out = nn.Linear(mlp_width(shape), shape.hidden, bias=False)
 
-    def compute(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, places: Places) -> Tensor:
         heads = self.qkv(self.attention_norm(hidden)).unflatten(-1, (-1, self.head_size))
         # From the tensor, since under tensor parallelism a rank has only some of the heads.
         kv_heads = heads.shape[2] // (self.queries_per_key + 2)
         query, key, value = heads.split([kv_heads * self.queries_per_key, kv_heads, kv_heads], 2)
-        hidden = hidden + self.attention_out(attend(_rotary(query), _rotary(key), value))
+        query, key = _rotary(query, places), _rotary(key, places)
+        hidden = hidden + self.attention_out(attend(query, key, value, places))
         gate, up = self.mlp_in(self.mlp_norm(hidden)).chunk(2, -1)
         output: Tensor = hidden + self.mlp_out(F.silu(gate) * up)
         return output
 
 
-def _rotary(heads: Tensor) -> Tensor:
+def _rotary(heads: Tensor, places: Places) -> Tensor:
     """Llama pairs each coordinate of the first half with one of the second."""
-    return torch.cat(rotate(*heads.chunk(2, -1)), -1)
+    first, second = heads.chunk(2, -1)
+    return torch.cat(rotate(first, second, places), -1)
 
 
 def head(shape: Shape) -> Head:

@@ -12,7 +12,7 @@ from shardbench.settings.common import Settings
 _BASE = ".base_layer."  # where PEFT keeps the layer that it wraps
 
 
-def _linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
+def linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
     """Each with the last part of its name. GPT-2's `Conv1D` is a transposed linear layer."""
     for path, module in blocks.named_modules():
         if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
@@ -21,7 +21,7 @@ def _linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
 
 def linear_widths(blocks: nn.ModuleList) -> dict[str, int]:
     widths: Counter[str] = Counter()
-    for name, layer in _linear_layers(blocks):
+    for name, layer in linear_layers(blocks):
         widths[name] += sum(layer.get_parameter("weight").shape)
     return widths
 
@@ -31,7 +31,7 @@ def add_adapters(model: nn.Module, blocks: nn.ModuleList, settings: Settings) ->
     import peft
 
     wanted = settings.lora_layers
-    layers = [layer for name, layer in _linear_layers(blocks) if not wanted or name in wanted]
+    layers = [layer for name, layer in linear_layers(blocks) if not wanted or name in wanted]
     paths = {module: path for path, module in model.named_modules()}
     config = peft.LoraConfig(
         r=settings.lora_rank,

@@ -1,115 +1,120 @@
-"""The base classes of every architecture: a block, a head and the whole network."""
+"""What an engine trains: a model of any origin, with the loss on top of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardbench.models import cross_entropy
-from shardbench.models.parallel_plan import TensorPlan, own_tensor_plan
-from shardbench.settings.shapes import Shape
-from shardbench.training.internals import private_compiler
-from shardbench.training.tuning.compiling import OPTIONS
+from shardbench.training.contract import Call, SplitModel, split, structure
+from shardbench.training.contract.balancing import Balancing
+from shardbench.training.contract.carrying import CarryingChain
+from shardbench.training.contract.chain import Chain
+from shardbench.training.contract.records import RecordsApart
+from shardbench.training.step import Arguments
+from shardbench.training.tuning.fallbacks import Fallbacks
+from shardbench.training.tuning.loss import IGNORED, ChunkedLoss
 
-
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    private_compiler.configure_compiler()
-    return torch.compile(function, dynamic=False, options=OPTIONS)
-
-
-class Block(nn.Module):
-    """A layer from hidden states to hidden states.
-
-    Tensor parallelism splits its `qkv`, `attention_out`, `mlp_in` and `mlp_out`, so it must take
-    the number of heads from what `qkv` returns. Its other parameters must be vectors that act on
-    the hidden states, as a norm's do: `engine: tensor` refuses one that acts on the heads, such as
-    a norm of queries. It may have no buffers.
-    """
-
-    gradient_checkpointing = False
-
-    def compute(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def compile_compute(self) -> None:
-        self.compute = compiled(self.compute)  # type: ignore[method-assign]
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.maybe_recomputed(self.compute, hidden)
-
-    def maybe_recomputed(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        # Recomputation and compilation apply inside the hooks with which an engine gathers and
-        # frees the block's parameters.
-        if self.gradient_checkpointing and self.training:
-            output: Tensor = checkpoint(function, *inputs, use_reentrant=False)
-            return output
-        return function(*inputs)
-
-
-class TokenEmbedding(nn.Module):
-    """An embedding without positions, for models whose blocks apply rotary ones."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        hidden: Tensor = self.tokens(inputs)
-        return hidden
+PREFIX = "inner."
+"""Where a network keeps a model that is not one of our own."""
 
 
 class Head(nn.Module):
-    """From hidden states and targets to the mean loss or, in evaluation, each sample's scores."""
+    """From hidden states to the summed loss or, in evaluation, each sample's scores.
+
+    A model that makes its own logits has identities for `norm` and `logits`.
+    """
 
     def __init__(self, norm: nn.Module, logits: nn.Module) -> None:
         super().__init__()
         self.norm = norm
         self.logits = logits
-        self.loss: cross_entropy.Loss = cross_entropy.plain
-        self.scores: cross_entropy.Loss = cross_entropy.scores
+        self.loss = ChunkedLoss(compiled=False, fallbacks=Fallbacks())
+        self.is_stock = True
+        """Whether it trains with torch's own loss, as a rival's baseline must."""
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        # data/sampling.py describes the rows that a sample's targets may have.
-        rows = targets.unbind(1) if targets.dim() == 3 else (targets,)
-        if len(rows) == 2:  # at chosen positions only
-            positions, labels = rows
-            hidden = hidden.take_along_dim(positions[..., None], 1)
-            rows = (labels,)
-        elif len(rows) == 3:  # weighted, for the loss on answers alone
-            labels, numerators, denominators = rows
-            rows = (labels, numerators.float() / denominators)
-        logits = self.logits(self.norm(hidden))
+    def forward(self, hidden: Tensor, labels: Tensor, label_positions: Tensor | None) -> Tensor:
+        if label_positions is not None:
+            hidden = hidden.take_along_dim(label_positions[..., None], 1)
+        logits = self.logits(self.norm(hidden))  # (sample, label, vocab)
+        rows = logits.flatten(0, 1)
+        if self.training and self.is_stock:
+            return F.cross_entropy(rows.float(), labels.flatten(), reduction="sum")
+        losses = self.loss.per_token(rows, labels.flatten()).view_as(labels)
         if self.training:
-            return self.loss(logits, *rows)
-        return self.scores(logits, *rows)
+            return losses.sum()
+        correct = self.loss.predictions(logits) == labels
+        columns = [losses.sum(1), correct.sum(1), (labels != IGNORED).sum(1), labels[:, 0]]
+        return torch.stack([column.float() for column in columns], 1)  # see jobs/evaluate.py
 
 
 class Network(nn.Module):
-    """What an engine trains: from inputs and targets to what its head returns."""
+    """A subclass sets `blocks` and `head`, and defines `outputs`. Engines know no more."""
 
     blocks: nn.ModuleList
     head: Head
+    balancing: Balancing | None = None
+    records: RecordsApart | None = None
 
     @property
-    def body(self) -> nn.Module:
+    def body(self) -> Any:
         """The model as its user knows it, without what we have wrapped it in."""
         return self
 
-    def prepare_blocks(self, recompute: bool, compile_blocks: bool) -> None:
+    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        """What the head takes, for each position."""
         raise NotImplementedError
 
-    def tensor_plan(self, shape: Shape) -> TensorPlan:
-        raise NotImplementedError
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        label_positions: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        is_token: Tensor | None = None,
+    ) -> Tensor:
+        """data/sampling.py describes the arguments. Without labels the head is left out."""
+        if self.records:
+            self.records.begin(position_ids)
+        outputs = self.outputs(input_ids, position_ids)
+        if labels is None:
+            return outputs
+        if label_positions is None:  # an encoder takes the first positions, and predicts nothing
+            labels = labels[:, -outputs.shape[1] :]
+        result: Tensor = self.head(outputs, labels, label_positions)
+        if self.balancing:
+            statistics = self.balancing.collect(is_token, outputs.device)
+            if self.training:  # it is a mean, and so counts once for each label
+                result = result + self.balancing.loss(statistics) * (labels != IGNORED).sum()
+        return result
+
+    def split(
+        self, example: Arguments, dtype: torch.dtype, device: torch.device
+    ) -> tuple[SplitModel, Chain]:
+        """For a pipeline or Mobius: its parts, and the chain of layers in which they run."""
+        parts = split(self, Call((), example), dtype, device)
+        if self.balancing or self.records:
+            return parts, CarryingChain(parts, self.balancing, self.records)
+        return parts, parts
+
+    def recompute_blocks(self, options: dict[str, Any]) -> None:
+        """`options` are those of torch's `checkpoint`.
+
+        It applies inside the hooks with which an engine gathers and frees a block's weights.
+        """
+        for block in self.blocks:
+            forward: Callable[..., Any] = partial(checkpoint, block.forward, **options)
+            block.forward = forward
+            block.gradient_checkpointing = True  # type: ignore[assignment]
 
     def vocabulary(self) -> tuple[nn.Module, nn.Module] | None:
         """The token table and the layer that makes the logits, unless they must stay whole."""
-        raise NotImplementedError
-
-    def ends(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """The modules with weights before the blocks, and those after them."""
-        raise NotImplementedError
+        if not hasattr(self.body, "get_output_embeddings"):
+            return None
+        return self.body.get_input_embeddings(), self.body.get_output_embeddings()
 
     def use_attention(self, eager: bool) -> None:
         """The family's own code, or else torch's `scaled_dot_product_attention`."""
@@ -121,52 +126,20 @@ class Network(nn.Module):
     def add_dropout(self, rate: float) -> None:
         """For a model that was built without it."""
 
-    def layers(self) -> list[nn.Module]:
-        """The network as a sequence: embedding, blocks, and a last layer that takes the targets."""
-        raise NotImplementedError
 
+class WrappingNetwork(Network):
+    """Around a model that makes its own logits."""
 
-class Model(Network):
-    """One of our own architectures."""
-
-    def __init__(self, embedding: nn.Module, blocks: Iterable[Block], head: Head) -> None:
+    def __init__(self, inner: Any) -> None:
         super().__init__()
-        self.embedding = embedding
-        self.blocks = nn.ModuleList(blocks)
-        self.head = head
+        self.inner = inner
+        self.head = Head(nn.Identity(), nn.Identity())
+        self.train()
 
-    def prepare_blocks(self, recompute: bool, compile_blocks: bool) -> None:
-        for block in self.blocks:
-            assert isinstance(block, Block)
-            block.gradient_checkpointing = recompute
-            if compile_blocks:
-                block.compile_compute()
+    @property
+    def body(self) -> Any:
+        return self.inner
 
-    def add_dropout(self, rate: float) -> None:
-        """It acts on what the attention and the MLP add to the hidden states."""
-
-        def drop(layer: nn.Module, _args: object, output: Tensor) -> Tensor:
-            return F.dropout(output, rate, layer.training)
-
-        for block in self.blocks:
-            for name in ("attention_out", "mlp_out"):
-                block.get_submodule(name).register_forward_hook(drop)
-
-    def tensor_plan(self, shape: Shape) -> TensorPlan:
-        return own_tensor_plan(self.blocks, shape)
-
-    def vocabulary(self) -> tuple[nn.Module, nn.Module]:
-        return self.embedding.get_submodule("tokens"), self.head.logits
-
-    def ends(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        return [self.embedding], [self.head]
-
-    def layers(self) -> list[nn.Module]:
-        return [self.embedding, *self.blocks, self.head]
-
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        hidden = self.embedding(inputs)
-        for block in self.blocks:
-            hidden = block(hidden)
-        mean: Tensor = self.head(hidden, targets)
-        return mean
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return nn.ModuleList(structure.find_blocks(self.inner))

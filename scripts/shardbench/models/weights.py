@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from shardbench.models import from_file, lora
 from shardbench.models.factory import DTYPES
-from shardbench.models.flat_block import FlatBlock
 from shardbench.settings.common import Settings
 from shardbench.system.files import digest_value
 
@@ -27,11 +26,11 @@ class Weights:
         """For a parameter of which this rank keeps only a part: from the whole to that part."""
         self._hf: Any = None
         if settings.model.hf and settings.model.hf.function:
-            self._hf = from_file.StartingValues(settings.model.hf, settings.seed, device)
+            self._hf = from_file.FileStartingValues(settings.model.hf, settings.seed, device)
         elif settings.model.hf:
-            from shardbench.models.hf import StartingValues
+            from shardbench.models.hf import HfStartingValues
 
-            self._hf = StartingValues(settings.model.hf, settings.seed, device)
+            self._hf = HfStartingValues(settings.model.hf, settings.seed, device)
 
     def starting_value(self, parameter: nn.Parameter) -> Tensor:
         """The starting value, rounded to the run's precision.
@@ -56,10 +55,6 @@ class Weights:
             value: Tensor | None = self._hf.get(name)
             if value is not None:
                 return value
-        owner = self._model.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, FlatBlock):
-            parts = owner.checkpoint_parts.items()
-            return torch.cat([self._draw(part, shape).flatten() for part, shape in parts])
         return self._draw(name, size)
 
     def fill(self, part: nn.Module, dtype: torch.dtype) -> None:

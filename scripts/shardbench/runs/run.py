@@ -46,6 +46,8 @@ class Run(BaseModel):
             identity["eval_data"] = self.eval_corpus.identity
         if self.settings.has_split_dropout:  # earlier releases drew one mask for all ranks' heads
             identity["dropout"] = "split"
+        if shape.hf and shape.hf.is_balanced and self.corpus:  # and left out the balancing loss
+            identity["experts"] = "balanced"
         return digest_value(identity)
 
     @property

@@ -16,7 +16,7 @@ from shardbench.settings.declaration import (
     WRITER_JOBS,
     Setting,
 )
-from shardbench.settings.layout import Layout
+from shardbench.settings.layout import AXES, Layout
 from shardbench.settings.optimizers import OPTIMIZERS, OptimizerSpec
 from shardbench.settings.shapes import Shape
 from shardbench.settings.values import (
@@ -565,7 +565,7 @@ class Settings(BaseModel):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.ranks, self.tensor_parallel, self.pipeline_parallel, self.replicas)
+        return Layout(self.ranks, {axis: getattr(self, name) for axis, name in AXES.items()})
 
     @property
     def has_split_dropout(self) -> bool:

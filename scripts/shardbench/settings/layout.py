@@ -1,36 +1,51 @@
-"""How a run's ranks are arranged: the sizes of the dimensions of one device mesh."""
+"""How a run's ranks are arranged: the sizes of the axes of one device mesh."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-
-class Coordinates(NamedTuple):
-    stage: int
-    replica: int
-    shard: int
-    tensor: int
+INNER_AXES = {"tensor": "tensor_parallel"}
+"""The axes whose ranks work on the same samples, each with the setting that gives its size."""
+AXES = {"stage": "pipeline_parallel", "replica": "replicas"} | INNER_AXES
+"""The ranks that these leave over are the axis `shard`."""
 
 
 class Layout(NamedTuple):
-    """The mesh is pipeline x replicas x shards x tensor.
+    """The mesh is stages x replicas x shards x the inner axes.
 
-    Ranks that differ in a later dimension are closer together. So the tensor dimension, which
-    communicates most, stays within a node if it can, and a pipeline's cuts are the first to leave.
+    Ranks that differ in a later axis are closer together. So the tensor axis, which communicates
+    most, stays within a node if it can, and a pipeline's cuts are the first to leave.
     """
 
     ranks: int
-    tensor: int = 1
-    pipeline: int = 1
-    replicas: int = 1
+    degrees: Mapping[str, int]
+    """By axis. One that is left out has the size 1."""
+
+    @property
+    def tensor(self) -> int:
+        return self.degrees.get("tensor", 1)
+
+    @property
+    def pipeline(self) -> int:
+        return self.degrees.get("stage", 1)
+
+    @property
+    def replicas(self) -> int:
+        return self.degrees.get("replica", 1)
+
+    @property
+    def sharing(self) -> int:
+        """The ranks of a stage that work on the same samples."""
+        return math.prod(self.degrees.get(axis, 1) for axis in INNER_AXES)
 
     @property
     def divides_ranks(self) -> bool:
-        return self.ranks % (self.tensor * self.pipeline * self.replicas) == 0
+        return self.ranks % math.prod(self.degrees.values()) == 0
 
     @property
     def data(self) -> int:
         """The ranks that split the batch. 1 for a layout that cannot run."""
-        return self.ranks // (self.tensor * self.pipeline) if self.divides_ranks else 1
+        return self.ranks // (self.sharing * self.pipeline) if self.divides_ranks else 1
 
     @property
     def shards(self) -> int:
@@ -39,21 +54,17 @@ class Layout(NamedTuple):
 
     @property
     def is_composed(self) -> bool:
-        return (self.tensor, self.pipeline, self.replicas) != (1, 1, 1)
+        return math.prod(self.degrees.values()) > 1
 
     @property
-    def sizes(self) -> Coordinates:
-        return Coordinates(self.pipeline, self.replicas, self.shards, self.tensor)
-
-    def coordinates(self, rank: int) -> Coordinates:
-        rest, tensor = divmod(rank, self.tensor)
-        rest, shard = divmod(rest, self.shards)
-        stage, replica = divmod(rest, self.replicas)
-        return Coordinates(stage, replica, shard, tensor)
+    def sizes(self) -> dict[str, int]:
+        """Of all axes, in the mesh's order."""
+        outer = {"stage": self.pipeline, "replica": self.replicas, "shard": self.shards}
+        return outer | {axis: self.degrees.get(axis, 1) for axis in INNER_AXES}
 
     def data_index(self, rank: int) -> int:
         """Which share of the batch the rank gets."""
-        return rank // self.tensor % self.data
+        return rank // self.sharing % self.data
 
 
 def divisors(number: int) -> list[int]:

@@ -76,7 +76,11 @@ class HfModel(BaseModel, frozen=True):
     tensor_styles: tuple[str, ...] = ()
     """Those in its plan."""
     why_no_tensor_plan: str | None = None
-    why_no_pipeline_plan: str | None = None
+    gathered_width: int = 0
+    """Without a plan: the inputs and outputs of all the layers that are split nonetheless."""
+    is_balanced: bool = False
+    """Whether its configuration switches on the routers' balancing loss."""
+    why_no_balancing: str | None = None
     trace: BlockTrace | None = None
     is_eager: bool = False
     """Whether transformers gives it its own attention code, and no fused kernel."""

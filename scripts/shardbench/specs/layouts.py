@@ -36,12 +36,12 @@ class PipelineSettings(Settings):
 def why_layout_is_impossible(settings: Settings) -> str | None:
     """If it does not divide the ranks, the heads or the layers. It names the nearest that do."""
     layout = settings.layout
-    reason = _why_it_does_not_divide(layout, settings)
+    reason = why_it_does_not_divide(layout, settings)
     if reason is None:
         return None
 
     def distance(other: Layout) -> tuple[float, int]:
-        ratios = [new / old for new, old in zip(other, layout, strict=True)]
+        ratios = [other.degrees[axis] / size for axis, size in layout.degrees.items()]
         changed = sum(ratio != 1 for ratio in ratios)
         return round(sum(abs(math.log(ratio)) for ratio in ratios), 6), changed
 
@@ -50,7 +50,7 @@ def why_layout_is_impossible(settings: Settings) -> str | None:
     return f"{reason}. Nearest valid (tensor_parallel, pipeline_parallel, replicas): {listed}"
 
 
-def _why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
+def why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
     shape = settings.model
     if not layout.divides_ranks:
         return (
@@ -73,20 +73,19 @@ def _possible_layouts(settings: Settings) -> Iterator[Layout]:
     for tensor in divisors(ranks):
         for pipeline in divisors(ranks // tensor):
             for replicas in divisors(ranks // tensor // pipeline):
-                layout = Layout(ranks, tensor, pipeline, replicas)
-                if not _why_it_does_not_divide(layout, settings):
+                degrees = {"tensor": tensor, "stage": pipeline, "replica": replicas}
+                layout = Layout(ranks, {**settings.layout.degrees, **degrees})
+                if not why_it_does_not_divide(layout, settings):
                     yield layout
 
 
 def why_model_is_not_split(settings: PipelineSettings, layout: Layout) -> str | None:
-    """If the model has no plan for the layout, or its schedule cannot be filled."""
+    """If the model cannot be cut into the stages, or their schedule cannot be filled."""
     shape = settings.model
-    if shape.hf and layout.tensor > 1 and shape.hf.why_no_tensor_plan:
-        return f"no tensor parallelism for {model_label(shape)}: {shape.hf.why_no_tensor_plan}"
     if layout.pipeline == 1:
         return None
-    if shape.hf and shape.hf.why_no_pipeline_plan:
-        return f"no pipeline for {model_label(shape)}: {shape.hf.why_no_pipeline_plan}"
+    if shape.hf and shape.hf.has_encoder:
+        return f"no pipeline for {model_label(shape)}: it has an encoder and a decoder"
     stages = layout.pipeline * settings.stages_per_rank
     if stages > shape.layers:
         return f"{shape.layers} layers are too few for {stages} pipeline stages"
@@ -107,14 +106,13 @@ def bubble(settings: PipelineSettings, layout: Layout) -> float:
     return (layout.pipeline - 1) / (settings.stages_per_rank * passes(settings, layout))
 
 
-def split(settings: PipelineSettings, layout: Layout) -> memory.Split:
+def split(settings: Settings, layout: Layout) -> memory.Split:
     in_flight: float = 1
     if layout.pipeline > 1:
-        in_flight = passes(settings, layout)
-    if settings.pipeline_schedule == "1f1b":
-        in_flight = min(in_flight, layout.pipeline)
-    if settings.pipeline_schedule == "interleaved":  # the first rank's, as Narayanan et al. count
-        in_flight = min(in_flight, layout.pipeline + (layout.pipeline - 1) / 2)
+        assert isinstance(settings, PipelineSettings)
+        # Those of the first rank, as Narayanan et al. count.
+        most = {"1f1b": layout.pipeline, "interleaved": layout.pipeline + (layout.pipeline - 1) / 2}
+        in_flight = min(passes(settings, layout), most.get(settings.pipeline_schedule, math.inf))
     return memory.Split(tensor=layout.tensor, stages=layout.pipeline, in_flight=in_flight)
 
 
@@ -162,10 +160,19 @@ def _others_share(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
+def all_reduces_in_blocks(settings: Settings) -> float:
+    """Of a micro-batch's hidden states. A block has two in each pass."""
+    shape, runs = settings.model, 3 if settings.recompute else 2
+    if shape.hf and shape.hf.gathered_width:
+        # Each layer gathers its outputs, which is half an all-reduce, and all-reduces its inputs'
+        # gradient. The two widths are taken to be equal.
+        return shape.hf.gathered_width / shape.hidden * (runs + 1) / 4
+    return 2 * runs * shape.layers
+
+
 def _tensor_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
-    """A block all-reduces twice in each pass. The embedding and the head do so once each."""
-    runs = 3 if settings.recompute else 2
-    all_reduces = (2 * runs * settings.model.layers + 2) / layout.pipeline
+    """The embedding and the head all-reduce once each."""
+    all_reduces = (all_reduces_in_blocks(settings) + 2) / layout.pipeline
     hidden = passes(settings, layout) * memory.hidden_bytes(settings)
     moved = all_reduces * hidden * _others_share(layout.tensor)
     return moved, moved
@@ -204,8 +211,7 @@ def _pipeline_bytes(settings: PipelineSettings, layout: Layout) -> tuple[float, 
 
 
 def _share_between_nodes(settings: PipelineSettings, layout: Layout, dimension: str) -> float:
-    sizes = layout.sizes
-    position = sizes._fields.index(dimension)
+    sizes, position = list(layout.sizes.values()), list(layout.sizes).index(dimension)
     size, stride = sizes[position], math.prod(sizes[position + 1 :])
     if dimension == "stage":  # a chain, which an interleaved schedule runs along twice
         return _ring_share(settings, size, stride, links=size * settings.stages_per_rank - 1)

@@ -63,6 +63,8 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     """What one block keeps for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
+    if shape.hf and shape.hf.gathered_width:  # then every rank has all activations
+        split = split._replace(tensor=1)
     # The norms' inputs and outputs are whole on every rank.
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from shardbench.engines.deepspeed import flat_blocks, stock_writer
+from shardbench.engines.deepspeed import stock_writer
 from shardbench.engines.protocol import Setup
 from shardbench.specs import costs
 from shardbench.specs.engines.deepspeed import SUPEROFFLOAD_SIZES, ZENFLOW_CYCLE, DeepSpeedSettings
@@ -61,8 +61,6 @@ def flat_config(setup: Setup[DeepSpeedSettings]) -> dict[str, Any]:
         keys["optimizer.params"] = {"lr": settings.lr, **settings.adamw}
     else:
         keys |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
-    if flat_blocks.applies(settings):
-        keys |= flat_blocks.keys(settings)
     if settings.offload_method == "superoffload":
         keys |= {f"zero_optimization.{key}": value for key, value in _SUPEROFFLOAD.items()}
     keys |= stock_writer.keys(setup)
@@ -89,8 +87,6 @@ def uses_deepspeed_adam(setup: Setup[DeepSpeedSettings]) -> bool:
 
 def _parameters_on_nvme(settings: DeepSpeedSettings) -> dict[str, Any]:
     largest = costs.largest_parameter(settings.model)
-    if flat_blocks.applies(settings):
-        largest = max(largest, flat_blocks.unit_parameters(settings))
     return {
         # By default the first billion parameters of each rank stay in host memory.
         "zero_optimization.offload_param.max_in_cpu": 0,

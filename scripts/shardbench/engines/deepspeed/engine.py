@@ -12,13 +12,12 @@ from torch import Tensor
 from shardbench.engines.deepspeed import (
     auto_tp,
     config,
-    flat_blocks,
     held_tensors,
     operators,
     readback,
     stock_writer,
 )
-from shardbench.engines.protocol import Batch, HeldTensors, Setup
+from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
 from shardbench.models.network import Network
@@ -27,14 +26,14 @@ from shardbench.specs.engines.deepspeed import (
     GPU_METHODS,
     QUANTISING_NEEDS,
     DeepSpeedSettings,
-    blocks_per_unit,
 )
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
 from shardbench.training.checkpointing.state import Source
+from shardbench.training.contract import records
 from shardbench.training.internals import deepspeed_workarounds as workarounds
 from shardbench.training.internals import private_deepspeed
-from shardbench.training.step import Mark, Update
+from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize as tuned_initialize
 
@@ -53,7 +52,7 @@ class DeepSpeedEngine:
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())
 
-        keys = config.flat_config(setup)
+        keys, self._micro_batches = config.flat_config(setup), settings.micro_batches
         self.network = model = _build_model(setup, config.nest(keys))
         weights = Weights(settings, model, setup.device)
         for parameter in model.parameters():  # zero.Init may have sharded them
@@ -67,11 +66,7 @@ class DeepSpeedEngine:
 
         initialize = deepspeed.initialize
         if settings.tuned:
-            # Flat blocks have compiled themselves.
-            compiles = factory.compiles(settings, setup.device)
-            initialize = partial(
-                tuned_initialize, compile=compiles and not flat_blocks.applies(settings)
-            )
+            initialize = partial(tuned_initialize, compile=factory.compiles(settings, setup.device))
         optimizer = None  # DeepSpeed then makes the one that its configuration names
         if not config.uses_deepspeed_adam(setup):
             optimizer = torch_optimizer(model.parameters(), settings)
@@ -85,15 +80,17 @@ class DeepSpeedEngine:
             auto_tp.split_the_dropout(self.inner)
         config.check_users_keys(settings, readback.configuration(self.inner))
 
-    def train_step(self, batches: Sequence[Batch], lr: float, mark: Mark) -> Update:
+    def train_step(self, step: Step, lr: float, mark: Mark) -> Update:
         engine = self.inner
         for group in engine.optimizer.param_groups:
             group["lr"] = lr
         skipped_before = engine.skipped_steps
         scale = private_deepspeed.loss_scale(engine)
         losses = []
-        for batch in batches:
-            loss = engine(*batch)
+        # DeepSpeed takes the mean over the micro-batches of all ranks.
+        weight = self._micro_batches / step.labelled_tokens
+        for batch in step.micro_batches:
+            loss = engine(**batch) * weight
             mark("forward")
             engine.backward(loss)
             mark("backward")
@@ -107,8 +104,8 @@ class DeepSpeedEngine:
             loss_scale=scale,
         )
 
-    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat([self.inner(*batch) for batch in batches])
+    def evaluate(self, micro_batches: Sequence[Arguments]) -> Tensor:
+        return torch.cat([self.inner(**batch) for batch in micro_batches])
 
     def held_tensors(self) -> HeldTensors:
         return held_tensors.collect(self.inner)
@@ -138,19 +135,19 @@ def _build_model(setup: Setup[DeepSpeedSettings], ds_config: dict[str, object]) 
     settings, device = setup.settings, setup.device
     is_whole_at_first = settings.offload_method == "zenflow" or settings.tensor_parallel > 1
     if settings.zero_stage == 3 and not is_whole_at_first:
-        flat = None
-        if flat_blocks.applies(settings):
-            flat = factory.flat_layout(settings.model, blocks_per_unit(settings))
         if settings.model.hf:  # what transformers imports on first use fails inside zero.Init
             with torch.device("meta"):
                 factory.build(settings.model)
         with deepspeed.zero.Init(
             config_dict_or_path=ds_config, dtype=factory.DTYPES[settings.precision]
         ):
-            model = factory.build(settings.model, settings.task, flat)
+            model = factory.build(settings.model, settings.task)
     else:
         with device:
             model = factory.build(settings.model, settings.task)
-    compile_blocks = not settings.tuned or flat_blocks.applies(settings)
-    factory.prepare(model, settings, device, compile_blocks)
+    factory.prepare(model, settings, device, setup.packs_records, not settings.tuned)
+    if model.records and settings.zero_stage == 3:
+        # Ranks call their parts unequally often, so each such layer must be gathered as a whole.
+        kinds = {type(layer) for layer in records.recurrent_layers(model.blocks)}
+        deepspeed.utils.set_z3_leaf_modules(model, list(kinds))
     return model

@@ -5,8 +5,6 @@ from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import gpt2
 from shardbench.specs.architectures.interface import CLASSES, ArchitectureSpec, BlockCalls
 
-_FAMILIES_IN_LAYERS = ("gpt2", "gptj", "llama")  # those that models/hf_layers.py can cut
-
 
 def _counted(shape: Shape) -> HfModel:
     assert shape.hf is not None
@@ -48,12 +46,6 @@ class HuggingFace(ArchitectureSpec):
 
     def tensor_parts(self, shape: Shape) -> int:
         return _counted(shape).tensor_parts
-
-    def why_not_in_layers(self, shape: Shape) -> str | None:
-        family = _counted(shape).family
-        if family in _FAMILIES_IN_LAYERS:
-            return None
-        return f"splits {', '.join(_FAMILIES_IN_LAYERS)}, and not {family}"
 
     # Blocks without a trace are taken to be those of GPT-2 at the same width.
 

@@ -26,8 +26,10 @@ OWN_BLOCK_CALLS = BlockCalls(operators=12, modules=7)
 
 
 class ArchitectureSpec(Spec):
-    """`constructor` takes a shape, a task and a `Layout` for flat blocks (or None), and returns
-    a `Network` of models/network.py. `Architecture.build` of models/architecture.py is one."""
+    """`constructor` takes a shape and a task, and returns a `Network` of models/network.py.
+
+    `Architecture.build` of models/architecture.py is one.
+    """
 
     is_causal: bool
     limits_positions: bool
@@ -83,10 +85,6 @@ class ArchitectureSpec(Spec):
     @abstractmethod
     def tensor_parts(self, shape: Shape) -> int:
         """What `tensor_parallel` must divide, so that ranks get whole heads and equal MLPs."""
-
-    @abstractmethod
-    def why_not_in_layers(self, shape: Shape) -> str | None:
-        """If `Network.layers` cannot cut it: the rest of a sentence about the engine that asks."""
 
 
 class OwnArchitectureSpec(ArchitectureSpec):
@@ -169,6 +167,3 @@ class OwnArchitectureSpec(ArchitectureSpec):
 
     def tensor_parts(self, shape: Shape) -> int:
         return math.gcd(shape.kv_heads or shape.heads, self.mlp_width(shape))
-
-    def why_not_in_layers(self, shape: Shape) -> None:
-        return None

@@ -3,7 +3,6 @@
 import ast
 from pathlib import Path
 
-from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures.hf import HuggingFace
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files, digest_value
@@ -13,9 +12,6 @@ class OwnFile(HuggingFace):
     name = "py"
     constructor = "shardbench.models.from_file:build"
     limits_positions = False
-
-    def why_not_in_layers(self, shape: Shape) -> str:
-        return "cannot cut a py: model into layers"
 
 
 def digest(file: Path, function: str) -> str:

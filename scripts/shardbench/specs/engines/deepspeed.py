@@ -298,7 +298,7 @@ def _unit_blocks(settings: DeepSpeedSettings) -> int:
 
 def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
     split = _split(settings)
-    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=bool(settings.model.hf))
+    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
     for_a_weight = costs.weight_bytes(settings)
     if settings.offload_optimizer != "none" and machine.device == "cuda":
         for_a_weight = _OFFLOADED_GRADIENT_BYTES
@@ -308,8 +308,7 @@ def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
 
 def _is_blockwise(settings: DeepSpeedSettings) -> bool:
     """Whether DeepSpeed's own hooks gather and reduce a tuned model, a block at a time."""
-    is_its_own = settings.offload_param != "none" or settings.offload_method != "plain"
-    return is_its_own and bool(settings.model.hf)
+    return settings.offload_param != "none" or settings.offload_method != "plain"
 
 
 def _gathered_bytes(settings: DeepSpeedSettings) -> int:

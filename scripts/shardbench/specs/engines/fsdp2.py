@@ -23,7 +23,7 @@ _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is bei
 
 class Fsdp2(EngineSpec[PipelineSettings]):
     name = "fsdp2"
-    constructor = "shardbench.engines.native.fsdp2:create"
+    constructor = "shardbench.engines.mesh.engine:MeshEngine"
     settings = PipelineSettings
     colour = "#e69f00"
     splits_batch = True
@@ -99,7 +99,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
 
 def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
     split = layouts.split(settings, settings.layout)
-    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=bool(settings.model.hf))
+    at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
     copies = 2 * costs.weight_bytes(settings)  # a gradient is copied to be reduced
     reducing = memory.reducing_bytes(settings, machine, split, _unit_blocks(settings), copies)
     peak = max(at_the_loss, reducing)

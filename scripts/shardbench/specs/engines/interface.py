@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
+from shardbench.settings.layout import Layout
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.registry import Spec
 from shardbench.specs.work import Rates, Traffic
@@ -79,6 +80,12 @@ class EngineSpec(Spec, Generic[Own]):
     def complete(self, settings: Own, given: Mapping[str, Any]) -> Own:
         """Fills in what follows from the `given` values, or raises InputError for a mistake."""
         return settings
+
+    def layout(self, settings: Own) -> Layout:
+        """How it arranges the ranks. One that does not split the batch is one pipeline."""
+        if self.splits_batch:
+            return settings.layout
+        return Layout(settings.ranks, {"stage": settings.ranks})
 
     def cycle(self, settings: Own) -> int:
         """After how many steps its work repeats."""

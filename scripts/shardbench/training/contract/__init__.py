@@ -1,7 +1,8 @@
-"""Cuts a whole model into a chain of layers, from its structure and without knowing its family.
+"""The contract between a model and every engine: an entry, blocks and a head.
 
-The layers are the model's blocks, and its own forward pass before and after them. `layers` runs
-these parts, and `trial` finds out whether together they compute what the model does.
+They are found from the model's structure, without knowing its family. `layers` runs these parts,
+and `trial` finds out whether together they compute what the model does. `records` and `balancing`
+are what packed records and mixtures of experts need beside them.
 """
 
 from shardbench.training.contract.layers import Call, SplitError, SplitModel

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from shardbench.system.errors import RunError
 from shardbench.training.contract import replay, watched
 from shardbench.training.contract.chain import Buffer, MicroBatch, buffers_of
-from shardbench.training.internals.private_torch import tree_map_only
+from shardbench.training.internals.private_torch import tree_map_only, without_hooks
 from shardbench.training.tuning import causal_lm
 
 _TEXT_KEYS = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels"}
@@ -31,7 +31,7 @@ HAS_CACHE = "it is given a key-value cache. Leave use_cache off"
 
 class SplitError(RunError):
     def __init__(self, module: str, cause: str) -> None:
-        super().__init__("unsupported", f"Mobius cannot split the model at {module}: {cause}")
+        super().__init__("unsupported", f"cannot split the model at {module}: {cause}")
 
 
 class Call(NamedTuple):
@@ -123,6 +123,8 @@ class Shell:
     """The weights outside the blocks that no example has used."""
     kinds: list[frozenset[str]] = field(default_factory=list)
     """Of the examples."""
+    skips_hooks: bool = False
+    """For an engine whose hooks gather the blocks' weights, which a stub does not need."""
 
     @property
     def name(self) -> str:
@@ -139,7 +141,10 @@ class Shell:
             next_number += 1
             return stub(number, block_call)
 
-        with _stubbed(self.blocks, in_order):
+        with (
+            _stubbed(self.blocks, in_order),
+            without_hooks(self.blocks if self.skips_hooks else ()),
+        ):
             tensors = dict(self.blanks)
             for name in self.unreached:
                 tensors[name] = on_demand(tensors[name], partial(self._fetch, name, call))
@@ -249,7 +254,7 @@ def _own(argument: Any) -> Any:
     return copy.copy(argument) if isinstance(argument, MutableMapping | list) else argument
 
 
-class Block(nn.Module):
+class BlockLayer(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
@@ -266,7 +271,7 @@ class SplitModel:
 
     def __init__(self, shell: Shell, entry: Entry, end: Exit, device: torch.device) -> None:
         self.model, self.shell, self._device = shell.model, shell, device
-        self.layers: list[nn.Module] = [entry, *map(Block, shell.blocks), end]
+        self.layers: list[nn.Module] = [entry, *map(BlockLayer, shell.blocks), end]
 
     def buffers(self, layer: int) -> list[Buffer]:
         own = self.layers[layer]

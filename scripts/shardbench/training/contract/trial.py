@@ -105,6 +105,31 @@ def _touched(shell: Shell, example: Call, names: set[str]) -> set[str]:
     return touched
 
 
+class StandIns:
+    """Random weights. Those of one shape share their values."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, keeps_scale: bool = False) -> None:
+        """With `keeps_scale` a matmul's outputs are as large as its inputs, so every path shows."""
+        self._dtype, self._device, self._keeps_scale = dtype, device, keeps_scale
+        self._by_shape: dict[torch.Size, Tensor] = {}
+
+    def of(self, module: nn.Module) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for name, parameter in chain.owned_parameters(module).items():
+            shape = parameter.shape
+            if not parameter.is_floating_point():
+                raise SplitError(name, "it is quantised")
+            if shape not in self._by_shape:
+                generator = torch.Generator(self._device).manual_seed(len(self._by_shape))
+                values = torch.empty(shape, dtype=self._dtype, device=self._device)
+                mean = 1.0 if len(shape) == 1 else 0.0  # as for a norm's weight
+                deviation = shape[-1] ** -0.5 if self._keeps_scale and len(shape) > 1 else 0.02
+                self._by_shape[shape] = values.normal_(mean, deviation, generator=generator)
+            # A parameter, or PEFT's LoRA of experts would turn it into a buffer of the model.
+            found[name] = nn.Parameter(self._by_shape[shape], requires_grad=False)
+        return found
+
+
 class _Trial:
     """One pass of the whole model, and what it has shown."""
 
@@ -114,7 +139,7 @@ class _Trial:
         self._shell, self._example, self._dtype, self._device = shell, example, dtype, device
         self._random_state = replay.random_state(device)
         self._forwards = [block.forward for block in shell.blocks]
-        self._by_shape: dict[torch.Size, Tensor] = {}
+        self._stand_ins = StandIns(dtype, device).of
         self._inputs: list[Tensor] = []  # each block's, on the host
         self._output: Tensor | None = None  # of the block that ran last
         self._block_outputs: dict[Tensor, str] = {}  # autograd's leaves, and where each is from
@@ -142,20 +167,6 @@ class _Trial:
         """Of those outside the blocks, since the last call."""
         state, self._buffers = self._buffers, replay.buffer_state(self._shell.buffers)
         return [buffer for buffer, _, values in state if not torch.equal(buffer.tensor, values)]
-
-    def _stand_ins(self, module: nn.Module) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for name, parameter in chain.owned_parameters(module).items():
-            if not parameter.is_floating_point():
-                raise SplitError(name, "it is quantised")
-            if parameter.shape not in self._by_shape:
-                generator = torch.Generator(self._device).manual_seed(len(self._by_shape))
-                values = torch.empty(parameter.shape, dtype=self._dtype, device=self._device)
-                mean = 1.0 if parameter.dim() == 1 else 0.0  # as for a norm's weight
-                self._by_shape[parameter.shape] = values.normal_(mean, 0.02, generator=generator)
-            # A parameter, or PEFT's LoRA of experts would turn it into a buffer of the model.
-            found[name] = nn.Parameter(self._by_shape[parameter.shape], requires_grad=False)
-        return found
 
     def _weights_outside_blocks(self, tensor: Tensor) -> list[str]:
         leaves = _leaves([tensor])

@@ -1,7 +1,7 @@
 """The private names of torch that we rely on, but for its compiler's. It has no public ones."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardbench.system.patching import replaced
 
 # The first three count FLOPs without memory or arithmetic. The others find the tensors in
 # whatever a block returns, transformers' own output classes included.
@@ -79,6 +81,16 @@ def pack_by_rank(tensors: Sequence[Tensor], out: Tensor) -> None:
 def has_forward_hooks(module: nn.Module) -> bool:
     """torch has no public way to list a module's hooks."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextmanager
+def without_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """torch has no public way to suspend a module's forward hooks."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, "_forward_hooks", {}))
+            stack.enter_context(replaced(module, "_forward_pre_hooks", {}))
+        yield
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardbench.training.tuning import patches
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.loss import LeanLoss
+from shardbench.training.tuning.loss import ChunkedLoss
 
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 
@@ -44,7 +44,7 @@ def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> Non
     if causal_lm.loss_function is not ForCausalLMLoss:
         fallbacks.add("loss", "the model's loss_function is not transformers' causal one")
         return
-    lean = LeanLoss(compiled, fallbacks)
+    lean = ChunkedLoss(compiled, fallbacks)
     calls = 0
 
     def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -54,8 +54,9 @@ def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> Non
             fallbacks.add("loss", f"{type(causal_lm).__name__} makes its logits in fp32")
         return lean.for_causal_lm(logits, *args, **kwargs)
 
-    def check_that_it_is_used(_model: nn.Module, _args: Any, kwargs: Any, _output: Any) -> None:
-        if kwargs.get("labels") is not None and not calls:
+    def check_that_it_is_used(_model: nn.Module, _args: Any, kwargs: Any, output: Any) -> None:
+        # A bare tensor is the loss of a module around the model, which has its own.
+        if kwargs.get("labels") is not None and not calls and not isinstance(output, Tensor):
             fallbacks.add(
                 "loss", f"{type(causal_lm).__name__} computes it without its loss_function"
             )

@@ -1,9 +1,10 @@
-"""Cross-entropy that never holds the logits in fp32."""
+"""Cross-entropy that never holds the logits in fp32, nor more than a rank's share of them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.tuning.compiling import Compiled
@@ -47,7 +48,20 @@ def _write_chunks(result: Tensor, logits: Tensor, *by_row: Tensor) -> Tensor:
     return result
 
 
-class LeanLoss:
+class VocabularyShard(NamedTuple):
+    """Under tensor parallelism a rank has the logits of consecutive tokens, from `start` on."""
+
+    group: Any
+    start: int
+
+    def of_all_ranks(self, tensor: Tensor) -> Tensor:
+        """(rank, *tensor.shape)"""
+        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(self.group))]
+        dist.all_gather(parts, tensor, group=self.group)
+        return torch.stack(parts)
+
+
+class ChunkedLoss:
     """For the backward pass it keeps only the logits as they are, and each row's logsumexp.
 
     Compiled, the casts to fp32 stay in registers. Otherwise rows go through a chunk at a time.
@@ -55,6 +69,7 @@ class LeanLoss:
     """
 
     def __init__(self, compiled: bool, fallbacks: Fallbacks, in_place: bool = False) -> None:
+        self.shard: VocabularyShard | None = None
         self._in_place = in_place
         self.normalisers: Callable[[Tensor], Tensor] = _normalisers
         self._gradients: Callable[..., Any] = _gradients_in_place if in_place else _gradients
@@ -62,15 +77,20 @@ class LeanLoss:
             self.normalisers = Compiled(_normalisers, "loss", fallbacks)
             self._gradients = Compiled(self._gradients, "loss", fallbacks)
 
-    def __call__(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        losses = self.per_token(logits.flatten(0, -2), targets.flatten())
-        return losses.mean() if weights is None else (losses * weights.flatten()).mean()
+    def per_token(self, logits: Tensor, labels: Tensor, ignore_index: int = IGNORED) -> Tensor:
+        """From (token, vocab) and (token). The loss is 0 where there is no label."""
+        if len(logits) != len(labels):
+            raise ValueError(f"there are {len(logits)} rows of logits for {len(labels)} labels")
+        is_counted = labels != ignore_index
+        losses: Tensor = _CrossEntropy.apply(logits, labels.where(is_counted, 0), self)
+        return losses.where(is_counted, 0)
 
-    def per_token(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if len(logits) != len(targets):
-            raise ValueError(f"there are {len(logits)} rows of logits for {len(targets)} labels")
-        losses: Tensor = _LeanFunction.apply(logits, targets, self)
-        return losses
+    def predictions(self, logits: Tensor) -> Tensor:
+        highest, choice = logits.max(-1)
+        if self.shard is None:
+            return choice
+        best_rank = self.shard.of_all_ranks(highest).argmax(0, keepdim=True)
+        return self.shard.of_all_ranks(choice + self.shard.start).gather(0, best_rank)[0]
 
     def for_causal_lm(
         self,
@@ -87,11 +107,9 @@ class LeanLoss:
             shift_labels = labels.roll(-1, -1)
             shift_labels[..., -1] = ignore_index
         targets = shift_labels.flatten().to(logits.device)
-        is_counted = targets != ignore_index
-        losses = self.per_token(logits.reshape(-1, vocab_size), targets.where(is_counted, 0))
-        total = losses.where(is_counted, 0).sum()
+        total = self.per_token(logits.reshape(-1, vocab_size), targets, ignore_index).sum()
         if num_items_in_batch is None:
-            return total / is_counted.sum()
+            return total / (targets != ignore_index).sum()
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(total.device)
         return total / num_items_in_batch
@@ -106,13 +124,21 @@ def _chunks(logits: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 
-class _LeanFunction(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, kernels: LeanLoss) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, kernels: ChunkedLoss) -> Tensor:
         normalisers = kernels.normalisers(logits.detach())
+        if kernels.shard is None:
+            at_target = logits.gather(1, targets[:, None]).squeeze(1).float()
+        else:  # the ranks exchange two numbers for each token
+            targets = targets - kernels.shard.start
+            is_own = (targets >= 0) & (targets < logits.shape[1])
+            own = logits.gather(1, (targets * is_own)[:, None]).squeeze(1).float().where(is_own, 0)
+            by_rank = kernels.shard.of_all_ranks(torch.stack([normalisers, own]))
+            normalisers, at_target = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
         ctx.save_for_backward(logits, normalisers, targets)
         ctx.kernels = kernels
-        return normalisers - logits.gather(1, targets[:, None]).squeeze(1).float()
+        return normalisers - at_target
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

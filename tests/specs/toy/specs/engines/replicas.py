@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Setting
+from shardbench.settings.layout import Layout
 from shardbench.specs import costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec
 from shardbench.specs.work import Work
@@ -24,6 +25,9 @@ class Replicas(EngineSpec[ReplicaSettings]):
 
     def why_unsupported(self, job, settings):
         return None if settings.offloads == {"none"} else "replicas stay on the device"
+
+    def layout(self, settings):
+        return Layout(settings.ranks, {"replica": settings.ranks})
 
     def is_exact(self, settings):
         return True

@@ -16,12 +16,11 @@ def _summed(tensor: Tensor, group: Any) -> Tensor:
     return total
 
 
-def gathered(tensor: Tensor, group: Any) -> list[Tensor]:
-    """Every rank's tensor, without a gradient."""
+def _gathered(tensor: Tensor, group: Any) -> Tensor:
     tensor = tensor.contiguous()
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, tensor, group=group)
-    return parts
+    return torch.cat(parts, -1)
 
 
 def _own_part(tensor: Tensor, group: Any) -> Tensor:
@@ -59,7 +58,7 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
         ctx.group = group
-        return torch.cat(gathered(tensor, group), -1)
+        return _gathered(tensor, group)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
@@ -76,4 +75,4 @@ class Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return torch.cat(gathered(gradients[0], ctx.group), -1), None
+        return _gathered(gradients[0], ctx.group), None

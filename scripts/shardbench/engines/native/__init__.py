@@ -1,1 +1,0 @@
-"""The engines that torch itself provides."""

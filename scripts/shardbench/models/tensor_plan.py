@@ -1,0 +1,115 @@
+"""Which of a model's layers tensor parallelism splits, and how.
+
+A model says so in its `tp_plan`, as transformers' do. One without a plan that we can follow gets
+`gathered`, which is right for any model, and sends more.
+"""
+
+import math
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from shardbench.models import lora
+from shardbench.training.contract import records, structure
+
+# The styles of a plan, by transformers' names.
+COLUMNS = "colwise"
+"""Each rank computes some of the layer's outputs, from all of its inputs."""
+ROWS = "rowwise"
+"""Each rank has some of the layer's inputs, and the ranks add up their outputs."""
+COLUMNS_GATHERED = "colwise_gather_output"
+ROWS_OF_WHOLE_INPUT = "rowwise_split_input"
+ON_OWN_HEADS = "replicated_with_grad_allreduce"
+"""Whole on every rank, but applied only to that rank's heads, as a norm of queries is."""
+_LINEAR_STYLES = (COLUMNS, ROWS, COLUMNS_GATHERED, ROWS_OF_WHOLE_INPUT)
+
+
+class NoPlanError(Exception):
+    """Its text is the reason."""
+
+
+class Style(NamedTuple):
+    name: str
+    widths: tuple[int, ...] = ()
+    """Of a layer that fuses several matrices: the outputs of each. A rank gets some of all."""
+
+
+TensorPlan = dict[nn.Module, Style]
+
+
+def declared(model: Any, hidden: int) -> TensorPlan:
+    """The model's `tp_plan` for the modules inside its blocks."""
+    blocks = structure.find_blocks(model)
+    in_blocks = set(nn.ModuleList(blocks).modules())
+    styles = getattr(model, "tp_plan", None) or {}
+    plan: TensorPlan = {}
+    for path, module in model.named_modules():
+        if module not in in_blocks:
+            continue
+        for name, _ in module.named_parameters(path, recurse=False):
+            if _pattern(name) in styles:
+                raise NoPlanError(f"its plan splits {_pattern(name)}, which is no linear layer")
+        given = styles.get(_pattern(path))
+        if given is None:
+            continue
+        style = Style(given[0], tuple(given[1])) if isinstance(given, tuple) else Style(given)
+        is_split_linear = style.name in _LINEAR_STYLES and type(module) is nn.Linear
+        if not is_split_linear and style.name != ON_OWN_HEADS:
+            raise NoPlanError(f"its plan has {given} for {_pattern(path)}, which we cannot follow")
+        plan[module] = style
+    if not plan:
+        raise NoPlanError("it has no tp_plan")
+
+    # A weight that the plan leaves out may act on split outputs, and get a wrong gradient. But a
+    # block's own norms act on the hidden states, which are whole.
+    planned = set(nn.ModuleList(plan).parameters())
+    for path, parent in model.named_modules():
+        if not any(child in plan and plan[child].name == COLUMNS for child in parent.children()):
+            continue
+        for name, parameter in parent.named_parameters(path):
+            is_on_hidden_states = parent in blocks and parameter.shape == (hidden,)
+            if parameter not in planned and not is_on_hidden_states:
+                raise NoPlanError(f"its plan does not say how to split {_pattern(name)}")
+    return plan
+
+
+def gathered(model: nn.Module) -> TensorPlan:
+    """Each linear layer is split by its outputs, which the ranks then gather."""
+    blocks = nn.ModuleList(structure.find_blocks(model))
+    # Their kernels take the layers' weights themselves.
+    whole = set(nn.ModuleList(records.recurrent_layers(blocks)).modules())
+    owners = Counter(own for _, own in model.named_parameters(remove_duplicate=False))
+    plan = {}
+    for _, layer in lora.linear_layers(blocks):
+        if layer not in whole and all(owners[own] == 1 for own in layer.parameters()):
+            plan[layer] = Style(COLUMNS_GATHERED)
+    return plan
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """Its inputs and its outputs. GPT-2's `Conv1D` stores its matrix transposed."""
+    rows, columns = layer.weight.shape
+    return (columns, rows) if isinstance(layer, nn.Linear) else (rows, columns)
+
+
+def describe(model: Any, hidden: int, heads: list[int]) -> dict[str, Any]:
+    """For planning: fields of `HfModel`. `heads` are counts of them, of which none may be cut."""
+    try:
+        plan = declared(model, hidden)
+    except NoPlanError as error:
+        width = sum(sum(features(layer)) for layer in gathered(model))
+        return {"why_no_tensor_plan": str(error), "gathered_width": width}
+    counts = list(heads)
+    for module, style in plan.items():
+        if isinstance(module, nn.Linear):
+            by_columns = style.name in (COLUMNS, COLUMNS_GATHERED)
+            counts += style.widths or [module.out_features if by_columns else module.in_features]
+    styles = sorted({style.name for style in plan.values()})
+    return {"tensor_parts": math.gcd(*counts), "tensor_styles": styles}
+
+
+def _pattern(path: str) -> str:
+    """The path as a plan writes it, with a star for each index."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)

@@ -1,0 +1,40 @@
+"""A preset of the mesh: one axis over all ranks, and no FSDP2. Each rank gets the whole batch."""
+
+from typing import TypeVar
+
+from shardbench.settings.common import Settings
+from shardbench.settings.layout import Layout
+from shardbench.specs import costs, layouts, memory
+from shardbench.specs.engines.interface import EngineSpec
+from shardbench.specs.memory import LeastBytes, Machine
+
+Own = TypeVar("Own", bound=Settings)
+
+
+class MeshPreset(EngineSpec[Own]):
+    constructor = "shardbench.engines.mesh.engine:MeshEngine"
+    splits_batch = False
+    fits_itself = False
+    offers = ("dropout",)
+    axis: str
+
+    def layout(self, settings: Own) -> Layout:
+        return Layout(settings.ranks, {self.axis: settings.ranks})
+
+    def is_exact(self, settings: Own) -> bool:
+        return True
+
+    def state_bytes(self, parameters: int, settings: Own) -> int:
+        return memory.state_bytes(parameters, settings, stage=3)  # taking the shares to be equal
+
+    def device_bytes(self, settings: Own, machine: Machine) -> int:
+        state = self.state_bytes(costs.parameters_of(settings), settings)
+        split = layouts.split(settings, self.layout(settings))
+        return int(state + memory.pass_bytes(settings, machine, split))
+
+    def host_bytes(self, settings: Own, machine: Machine) -> float:
+        return memory.process_bytes(machine, self.device_bytes(settings, machine))
+
+    def least_bytes(self, settings: Own, machine: Machine) -> LeastBytes:
+        split = layouts.split(settings, self.layout(settings))
+        return memory.least_bytes(settings, machine, stage=3, split=split)

@@ -1,0 +1,116 @@
+"""The loss with which a mixture of experts keeps its routers from favouring a few experts.
+
+It is the Switch Transformer's, as transformers computes it: the number of experts, times the sum
+over experts of the share of tokens that each gets times its mean probability. Both are means over
+all routers. So each router leaves two small vectors, and the head makes the loss from those.
+"""
+
+import inspect
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardbench.training.tuning.causal_lm import pretrained_models
+
+_FUNCTION = "load_balancing_loss_func"
+
+
+def is_offered(model: nn.Module) -> bool:
+    """Whether the family adds such a loss, once `output_router_logits` switches it on."""
+    return _FUNCTION in inspect.unwrap(type(model).forward).__code__.co_names
+
+
+class Balancing:
+    def __init__(self, model: Any) -> None:
+        """Raises `NotImplementedError` if the family has a formula of its own."""
+
+        def setting(*names: str) -> Any:
+            for owner in (model, model.config.get_text_config()):
+                for name in names:
+                    if hasattr(owner, name):
+                        return getattr(owner, name)
+            raise NotImplementedError(f"{model.config.model_type} has no {names[0]}")
+
+        self._weight = setting("router_aux_loss_coef", "aux_loss_coef")
+        self._experts = setting("num_experts", "num_local_experts", "moe_num_experts")
+        self._top_k = setting("num_experts_per_tok", "moe_k")
+        self._require_same_formula(model)
+
+        self._logits: list[Tensor | None] = []
+        """Of each router that has run since the last `collect`."""
+        self.carried: Tensor | None = None
+        """The statistics of routers that ran in earlier stages."""
+        for router, index in _routers(model).items():
+            router.register_forward_hook(partial(self._record, len(self._logits), index))
+            self._logits.append(None)
+        if not self._logits:
+            raise NotImplementedError(f"{model.config.model_type} does not name its routers")
+        self.shape = torch.Size([len(self._logits), 2, self._experts])
+
+    def _require_same_formula(self, model: Any) -> None:
+        theirs = getattr(sys.modules[type(model).__module__], _FUNCTION)
+        with torch.device("cpu"):
+            logits = torch.arange(16.0 * self._experts).square().sin().view(2, 8, -1)
+            ours = self._unweighted(torch.stack([self._statistics(own, None) for own in logits]))
+            try:
+                agrees = torch.allclose(theirs(tuple(logits), self._experts, self._top_k), ours)
+            except (RuntimeError, TypeError, ValueError):
+                agrees = False
+        if not agrees:
+            raise NotImplementedError(f"{model.config.model_type} has a formula of its own")
+
+    def _record(self, slot: int, index: int, _router: object, _args: object, output: Any) -> None:
+        self._logits[slot] = output[index] if isinstance(output, tuple) else output
+
+    def forget(self, _gradient: object = None) -> None:
+        self._logits[:] = [None] * len(self._logits)
+
+    def _statistics(self, logits: Tensor, is_token: Tensor | None) -> Tensor:
+        """(2, expert): how often a token chooses each expert, and its mean probability."""
+        probabilities = logits.reshape(-1, self._experts).softmax(-1)
+        chosen = probabilities.topk(self._top_k).indices
+        is_chosen = torch.zeros_like(probabilities).scatter_(1, chosen, 1)
+        by_token = torch.stack([is_chosen, probabilities]).float()  # (2, token, expert)
+        if is_token is None:
+            return by_token.mean(1)
+        return (by_token * is_token.reshape(-1, 1)).sum(1) / is_token.sum()
+
+    def collect(self, is_token: Tensor | None, device: torch.device) -> Tensor:
+        """(router, 2, expert), with zeros for the routers that have not run."""
+        nothing = torch.zeros(self.shape[1:], dtype=torch.float32, device=device)
+        rows = []
+        for logits in self._logits:
+            rows.append(nothing if logits is None else self._statistics(logits, is_token))
+            if logits is not None and logits.requires_grad:
+                # A recomputed block records its logits again, which would keep its activations.
+                logits.register_hook(self.forget)
+        self.forget()
+        carried, self.carried = self.carried, None
+        return torch.stack(rows) if carried is None else torch.stack(rows) + carried
+
+    def loss(self, statistics: Tensor) -> Tensor:
+        weighted: Tensor = self._weight * self._unweighted(statistics)
+        return weighted
+
+    def _unweighted(self, statistics: Tensor) -> Tensor:
+        routers = statistics[:, 1].any(-1).sum().clamp(min=1)
+        shares, probabilities = statistics.sum(0) / routers
+        loss: Tensor = self._experts * (shares * probabilities).sum()
+        return loss
+
+
+def _routers(model: nn.Module) -> dict[nn.Module, int]:
+    """Those whose outputs transformers would record, each with the index of the logits."""
+    found = {}
+    for inner in pretrained_models(model):
+        recorders = inner.can_record_outputs.get("router_logits", [])
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            kind: Any = getattr(recorder, "target_class", recorder)  # or a bare class
+            place = getattr(recorder, "layer_name", None) or ""
+            for path, module in inner.named_modules():
+                if isinstance(module, kind) and place.strip(".") in path:
+                    found[module] = getattr(recorder, "index", 1)
+    return found
