@@ -9,7 +9,7 @@ from typing import Any
 
 from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing.deepspeed.attachment import Attachment
-from shardbench.training.checkpointing.direct import buffer_memory
+from shardbench.training.checkpointing.direct.checkpointer import memory_in_bytes
 from shardbench.training.checkpointing.direct.saver import Saver
 
 __all__ = ["CheckpointError", "Saver", "attach"]
@@ -21,4 +21,4 @@ def attach(engine: Any, *, keep: int | None = None, memory: int | str | None = N
     Call it on every rank. With `keep`, a folder keeps only its last `keep` checkpoints. `memory`
     bounds each rank's host buffers, in bytes or as text such as "8GiB".
     """
-    return Attachment(engine, keep, buffer_memory.in_bytes(memory))
+    return Attachment(engine, keep, memory_in_bytes(memory))

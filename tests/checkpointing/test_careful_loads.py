@@ -17,8 +17,7 @@ from shardbench.direct import CheckpointError, Saver
 from shardbench.system.errors import InputError
 from shardbench.training.checkpointing import optimizers
 from shardbench.training.checkpointing.direct import reader, store
-from shardbench.training.checkpointing.direct.saver import check_model
-from shardbench.training.checkpointing.direct.torch_checkpointer import TorchCheckpointer
+from shardbench.training.checkpointing.direct.saver import TorchCheckpointer, check_model
 from shardbench.training.export import export
 from support import own_trainer
 from support.drawn_saves import Training, assert_equal
@@ -169,7 +168,7 @@ def coupled_adam(parameters, lr):
 @pytest.mark.parametrize("kind", [torch.optim.RAdam, torch.optim.Adamax, torch.optim.NAdam])
 def test_adamws_relatives_are_other_optimizers(kind, is_named):
     with training().saver() as saver:
-        source = saver._checkpointer._source
+        source = saver._checkpointer.source
         header = {k: v for k, v in source.header().items() if is_named or k != "optimizer"}
         with mock.patch.object(source, "header", return_value=header):
             saver.save(ROOT, 1)

@@ -49,5 +49,5 @@ def test_beside_a_checkpoint_of_the_first_format_the_later_save_counts(age, tags
     (root / "global_step2").mkdir()
     (root / "global_step2/mp_rank_00_model_states.pt").touch()
     (root / "latest").write_text("global_step2")
-    os.utime(root / "latest", (0, store.entries(root)[0].saved_at / 1e9 + age))
+    os.utime(root / "latest", (0, store.saved_at(store.entries(root)[0].path) / 1e9 + age))
     assert [entry.tag for entry in DeepSpeedStore(None).candidates(root, None)] == tags

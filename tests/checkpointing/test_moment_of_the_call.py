@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardbench.direct import CheckpointError, Saver
-from shardbench.training.checkpointing.direct import shard, snapshot
+from shardbench.training.checkpointing.direct import snapshot, stripes
 from support import drawn_saves, own_trainer
 from support.drawn_saves import EDITS, Program, Training, assert_equal
 
@@ -21,14 +21,14 @@ pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignor
 @pytest.fixture(params=["cpu", "as on a gpu"])
 def slow_copies(request, monkeypatch):
     """So that an edit right after the call comes first, unless the call waits."""
-    add = shard.ShardWriter.add
+    add = stripes.ShardWriter.add
 
     def add_late(self, pieces):
         if not isinstance(pieces, list) or len(self.pieces) == 0:
             time.sleep(0.01)
         add(self, pieces)
 
-    monkeypatch.setattr(shard.ShardWriter, "add", add_late)
+    monkeypatch.setattr(stripes.ShardWriter, "add", add_late)
     monkeypatch.setattr(snapshot, "_copies_beside_training", lambda _: request.param != "cpu")
     return request.param
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.training.mobius import mapping, search
-from shardbench.training.mobius.lookahead import plan_prefetches
+from shardbench.training.mobius.passes import plan_prefetches
 from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.schedule import Layer, Problem, StagePlan, limit_prefetch, visits
 from shardbench.training.mobius.slabs import Group

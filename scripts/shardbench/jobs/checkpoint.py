@@ -30,10 +30,6 @@ def train_and_save(
     """With `until_durable`, training goes on past its last step while a save is being written."""
     saves = saver.RunSaver(trainer.rank, trainer.engine)
     peers = Peers()
-    save_steps = set(steps)
-
-    def should_save(step: int) -> bool:
-        return step in save_steps
 
     def save_step(step: int) -> None:
         saves.training_stops()
@@ -41,7 +37,7 @@ def train_and_save(
         saves.save(step)
 
     trainer.log.overlaps_a_save = lambda: saves.writing
-    trainer.train(should_save, save_step)
+    trainer.train(lambda step: step in steps, save_step)
     if until_durable and saves.writer.background:
         # A writer may hold up the update that follows its save, so there must be one.
         if steps[-1] == trainer.done:

@@ -17,8 +17,7 @@ from shardbench.runs.variants import resumed
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.direct.checkpointer import DirectWriter
-from shardbench.training.checkpointing.writer import Writer
-from shardbench.writers import state_errors
+from shardbench.writers import verify
 
 # On another number of ranks, sums are taken in another order. These bound the error of the loss,
 # and that of each kind of tensor as a share of its norm.
@@ -36,13 +35,6 @@ def _reference(rank: Rank, step: int) -> Path:
     return saver.root(rank) / f"reference-{step}"
 
 
-def _save_reference(trainer: Trainer) -> None:
-    """Saves the whole state in a form that other ranks can compare theirs with."""
-    writer = DirectWriter(trainer.engine.source(), state_errors.MEMORY)
-    writer.save(_reference(trainer.rank, trainer.done), {"step": trainer.done})
-    writer.close()
-
-
 def first(rank: Rank) -> None:
     _make_deterministic()
     settings = rank.settings
@@ -51,8 +43,11 @@ def first(rank: Rank) -> None:
     trainer = Trainer(rank, saves=True)
 
     def keep_reference() -> None:
+        """Saves all the state in a form that other ranks can compare theirs with."""
         if reshards:
-            _save_reference(trainer)
+            writer = DirectWriter(trainer.engine.source(), verify.REFERENCE_MEMORY)
+            writer.save(_reference(rank, trainer.done), {"step": trainer.done})
+            writer.close()
 
     checkpoint.train_and_save(
         trainer, [settings.resume_step], until_durable=False, before_save=keep_reference
@@ -73,10 +68,14 @@ def second(rank: Rank) -> None:
     (note,) = rank.folder.read_notes("save0" if reshards else f"save{rank.index}")
     row = note["row"]
     if reshards:
-        row["convert_seconds"] = _convert(rank, writer, step)
+        folder, is_converted = saver.folder_of(rank, step), []
+        seconds = rank.time(lambda: is_converted.append(writer.convert(folder)))
+        row["convert_seconds"] = seconds if is_converted[0] else None
+        if rank.first_on_node:
+            disk.make_durable(folder)  # or it could not be evicted
     row["load_seconds"] = checkpoint.load_cold(rank, writer, step)
     if reshards:
-        errors = state_errors.relative_errors(trainer.engine.source(), _reference(rank, step))
+        errors = verify.relative_errors(trainer.engine.source(), _reference(rank, step))
         unrestored = ", ".join(f"every {kind}" for kind, error in errors.items() if error)
     else:
         unrestored = checkpoint.differences(rank, trainer.engine, note["state"])
@@ -101,15 +100,6 @@ def second(rank: Rank) -> None:
         raise RunError("resume_mismatch", "; ".join(faults))
 
 
-def _convert(rank: Rank, writer: Writer, step: int) -> float | None:
-    """Prepares a save for other ranks. Returns the seconds, or None if it needed no conversion."""
-    converted: list[bool] = []
-    seconds = rank.time(lambda: converted.append(writer.convert(saver.folder_of(rank, step))))
-    if rank.first_on_node:
-        disk.make_durable(saver.folder_of(rank, step))  # or it could not be evicted
-    return seconds if converted[0] else None
-
-
 def _compare(rank: Rank, trainer: Trainer, tolerance: float) -> list[str]:
     """Reports how far the losses and the final state are from the first phase's. Returns faults."""
     steps = rank.settings.steps
@@ -124,7 +114,7 @@ def _compare(rank: Rank, trainer: Trainer, tolerance: float) -> list[str]:
             break
 
     if tolerance:
-        errors = state_errors.relative_errors(trainer.engine.source(), _reference(rank, steps))
+        errors = verify.relative_errors(trainer.engine.source(), _reference(rank, steps))
         columns["resume_state_error"] = max(errors.values())
         # `not <=` also catches a NaN.
         wrong = ", ".join(

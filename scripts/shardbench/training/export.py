@@ -26,7 +26,7 @@ from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.system.files import local_path
 from shardbench.system.patching import replaced
 from shardbench.training.checkpointing import disk
-from shardbench.training.checkpointing.direct import manifest, placeholder, surroundings
+from shardbench.training.checkpointing.direct import manifest, placeholder, store
 from shardbench.training.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.training.checkpointing.direct.unsharded import Checkpoint, write_universal
 from shardbench.training.checkpointing.state import OUTSIDE, unwrapped_name
@@ -102,7 +102,7 @@ def export(kind: str, source: Path, target: Path) -> None:
 
 def find(path: Path) -> Path:
     """A checkpoint's folder: `path`, the newest in it, or the newest in a Trainer's output_dir."""
-    if surroundings.is_checkpoint(path):
+    if store.is_checkpoint(path):
         return path
     steps = {}
     for folder in path.glob("checkpoint-*"):
@@ -112,7 +112,7 @@ def find(path: Path) -> Path:
     for folder in (path, *sorted(steps, key=steps.__getitem__, reverse=True)):
         candidates = DeepSpeedStore(keep=None).candidates(folder, None)
         if candidates and not placeholder.is_replaced(folder):
-            surroundings.report_passed_over(folder, candidates, is_shared=True)
+            store.report_passed_over(folder, candidates, is_shared=True)
             return candidates[0].path
         if any(folder.glob("*/*_states.pt")):
             raise CheckpointError(f"the latest checkpoint in {folder} is of DeepSpeed's own writer")

@@ -122,9 +122,8 @@ class _Reader:
 
     def read_records(self) -> list[dict[str, Any]]:
         """Each rank's small state, in the order of the ranks."""
-        texts = {key: self._allocate(key) for *_, key in sorted(self._saved["record", ""])}
-        self._load(texts)
-        return [json_values.loads(text.numpy().tobytes()) for text in texts.values()]
+        keys = [key for *_, key in sorted(self._saved["record", ""])]
+        return [json_values.loads(text.numpy().tobytes()) for text in self._read(keys)]
 
     def read_pieces(self, pieces: list[Piece]) -> None:
         in_place = {}
@@ -134,17 +133,16 @@ class _Reader:
                 if len(target) == self._metadata[key].size[0]:
                     in_place[key] = target
                 else:  # it was saved by another number of ranks, and only a part is ours
-                    target.copy_(self._read_whole(key)[skipped : skipped + len(target)])
+                    target.copy_(self._read([key])[0][skipped : skipped + len(target)])
         self._load(in_place)
 
-    def _read_whole(self, key: str) -> Tensor:
-        tensors = {key: self._allocate(key)}
+    def _read(self, keys: list[str]) -> list[Tensor]:
+        tensors = {}
+        for key in keys:
+            item = self._metadata[key]
+            tensors[key] = torch.empty(item.size, dtype=item.properties.dtype)
         self._load(tensors)
-        return tensors[key]
-
-    def _allocate(self, key: str) -> Tensor:
-        item = self._metadata[key]
-        return torch.empty(item.size, dtype=item.properties.dtype)
+        return [tensors[key] for key in keys]
 
     def _load(self, targets: dict[str, Tensor]) -> None:
         if targets:

@@ -20,7 +20,7 @@ _WORD = 4  # bytes; a window starts at a multiple of it, as fp32 values must
 _DRAW_BYTES = 1 << 23
 
 
-class _Part(NamedTuple):
+class _Windows(NamedTuple):
     """The same elements of a weight and of all that is saved with it."""
 
     span: Span
@@ -59,7 +59,7 @@ class SyntheticSource:
                 end = position + _whole_words(span.length * dtype.itemsize)
                 pool_bytes = max(pool_bytes, end)
                 position = end % round_bytes
-            self._parts.append(_Part(span, positions))
+            self._parts.append(_Windows(span, positions))
         self._pool = np.empty(pool_bytes, np.uint8)
         self._comparing = False
         self._unconfirmed: set[tuple[str, int, str]] = set()
@@ -113,7 +113,7 @@ class SyntheticSource:
     def _bytes_of(self, span: Span) -> int:
         return sum(_whole_words(span.length * dtype.itemsize) for dtype in self._dtypes.values())
 
-    def _window(self, part: _Part, kind: str) -> Tensor:
+    def _window(self, part: _Windows, kind: str) -> Tensor:
         # Not a view of one large tensor, which DCP would copy before it writes it.
         return torch.frombuffer(
             self._pool.data,
@@ -137,18 +137,15 @@ class SyntheticSource:
                 units.append(_as_unit(part.span, tensors))
             yield units
             for part, unit in zip(parts, units, strict=True):
-                self._compare(part, unit)
+                loaded = tensors_of(unit)
+                for kind in self._dtypes:
+                    # As bytes, since random bits hold NaNs, which equal nothing.
+                    expected = self._window(part, kind).view(torch.uint8)
+                    if torch.equal(loaded[kind].view(torch.uint8), expected):
+                        self._unconfirmed.discard((part.span.name, part.span.start, kind))
 
-    def _compare(self, part: _Part, unit: Unit) -> None:
-        loaded = tensors_of(unit)
-        for kind in self._dtypes:
-            # As bytes, since random bits hold NaNs, which equal nothing.
-            expected = self._window(part, kind).view(torch.uint8)
-            if torch.equal(loaded[kind].view(torch.uint8), expected):
-                self._unconfirmed.discard((part.span.name, part.span.start, kind))
-
-    def _batches(self) -> Iterator[list[_Part]]:
-        batch: list[_Part] = []
+    def _batches(self) -> Iterator[list[_Windows]]:
+        batch: list[_Windows] = []
         used = 0
         for part in self._parts:
             if used + self._bytes_of(part.span) > CHECK_BYTES:

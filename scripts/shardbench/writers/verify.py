@@ -1,13 +1,26 @@
-"""Compares an engine's state before a save and after a load, bit for bit."""
+"""Compares an engine's state before a save and after a load.
 
+On the same ranks it goes by digests, bit for bit. On others it goes by a reference checkpoint.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 import torch
 import xxhash
 
-from shardbench.training.checkpointing import json_values
+from shardbench.training.checkpointing import json_values, state
+from shardbench.training.checkpointing.direct import manifest, store
+from shardbench.training.checkpointing.direct.reader import Reader
+from shardbench.training.checkpointing.direct.transfers import DiskTransfers
+from shardbench.training.checkpointing.peers import Peers
+from shardbench.training.checkpointing.state import Source
 
+REFERENCE_MEMORY = 1 << 28
+"""The bytes of host buffers with which a rank saves and reads the reference."""
 _CHUNK = 1 << 22
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -41,3 +54,38 @@ def digest_plain(value: object) -> str:
 def differences(saved: dict[str, str], loaded: dict[str, str]) -> list[str]:
     """The names of what was not restored."""
     return [name for name in saved | loaded if saved.get(name) != loaded.get(name)]
+
+
+def relative_errors(source: Source, root: Path) -> dict[str, float]:
+    """For each kind of tensor: the norm of the difference over the norm of what was saved.
+
+    A kind that the engine lacks, or a scalar that differs, has an infinite error.
+    """
+    path = store.entries(root)[0].path
+    reader = Reader(path, manifest.read(path))
+    transfers = DiskTransfers(source.device, REFERENCE_MEMORY)
+    # By kind, the squared norms of this rank's share.
+    of_difference: dict[str, float] = defaultdict(float)
+    of_saved: dict[str, float] = defaultdict(float)
+    for unit in source.units():
+        name = unit.spans[0].name
+        live_entry, saved_entry = state.describe(unit)[name], reader.catalogue[name]
+        for kind in saved_entry["dtypes"].keys() - live_entry["dtypes"].keys():
+            of_difference[kind] = math.inf
+        for key, value in saved_entry["scalars"].items():
+            of_difference[key] += 0 if live_entry["scalars"].get(key) == value else math.inf
+        for piece in state.pieces_to_save(unit):
+            saved = torch.empty_like(piece.values)
+            reader.read(transfers, [piece._replace(values=saved)])
+            for total, values in ((of_difference, saved - piece.values), (of_saved, saved)):
+                norm = torch.linalg.vector_norm(values, dtype=torch.float64)
+                total[piece.kind] += float(norm) ** 2
+    transfers.close()
+
+    ranks = Peers().gather((of_difference, of_saved))
+    errors = {}
+    for kind in sorted(set().union(*(own for own, _ in ranks))):
+        difference = sum(own[kind] for own, _ in ranks)
+        size = sum(own[kind] for _, own in ranks)
+        errors[kind] = math.sqrt(difference / size) if size else difference
+    return errors

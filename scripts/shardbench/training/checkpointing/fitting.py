@@ -39,21 +39,18 @@ class Fit:
         """The frozen tensors in `ignored` may have other values than at the save."""
         found = peers.run_on_all(lambda: self._look_at(source))
         unknown = set(self._catalogue).difference(*(names for names, _ in found))
-        unknown = {name for name in unknown if state.OF_RANK not in name}
-        if refused := [name for name in unknown if self._strict or self._was_trained(name)]:
-            raise CheckpointError(f"it is of another model: this one has no {min(refused)}")
+        for name in sorted(unknown):
+            has_state = len(self._catalogue[name]["dtypes"]) > 1
+            was_trained = has_state or name in self._header.get("group_of", ())
+            is_needed = self._strict or (was_trained and not self._weights_only)
+            if is_needed and state.OF_RANK not in name:
+                raise CheckpointError(f"it is of another model: this one has no {name}")
         if changed := [name for _, names in found for name in names if name not in ignored]:
-            self._report_other_base(min(changed))
-
-    def _was_trained(self, name: str) -> bool:
-        has_state = len(self._catalogue[name]["dtypes"]) > 1
-        return not self._weights_only and (has_state or name in self._header.get("group_of", ()))
-
-    def _report_other_base(self, name: str) -> None:
-        reason = f"was trained on another base model: the frozen {name} had other values"
-        if pretrained.is_adapter(self._header) and not self._weights_only:
-            raise CheckpointError(f"its adapter {reason}")
-        warnings.warn(f"the checkpoint {reason}", stacklevel=2)
+            name = min(changed)
+            reason = f"was trained on another base model: the frozen {name} had other values"
+            if pretrained.is_adapter(self._header) and not self._weights_only:
+                raise CheckpointError(f"its adapter {reason}")
+            warnings.warn(f"the checkpoint {reason}", stacklevel=2)
 
     def _look_at(self, source: Source) -> tuple[list[str], list[str]]:
         """The names of this rank's tensors, and of the frozen ones among them that have changed."""

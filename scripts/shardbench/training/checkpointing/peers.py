@@ -86,7 +86,10 @@ class Peers:
             result = work()
         except BaseException as error:  # whatever it is, the others must not wait for this rank
             cause = error
-            failure = [isinstance(error, DamagedCheckpointError), self._message(error)]
+            message = str(error) if isinstance(error, CheckpointError | OSError) else repr(error)
+            if self.count > 1:
+                message = f"rank {self.rank}: {message}"
+            failure = [isinstance(error, DamagedCheckpointError), message]
         outcomes: list[Any] = self.gather([result, failure])
         if isinstance(cause, KeyboardInterrupt):
             raise cause
@@ -102,7 +105,7 @@ class Peers:
 
     def run_on_first(self, work: Callable[[], T]) -> T:
         """Only rank 0 does the work. Every rank gets its result, or its error."""
-        results: list[Any] = self.run_on_all(work if self.rank == 0 else _nothing)
+        results: list[Any] = self.run_on_all(work if self.rank == 0 else lambda: None)
         result: T = results[0]
         return result
 
@@ -110,13 +113,3 @@ class Peers:
         """Takes the place of this rank's next `run_on_all` or `run_on_first`, and fails it."""
         is_damage = False
         self.gather([None, [is_damage, str(error)]])
-
-    def _message(self, error: BaseException) -> str:
-        message = str(error) if isinstance(error, CheckpointError | OSError) else repr(error)
-        if self.count > 1:
-            return f"rank {self.rank}: {message}"
-        return message
-
-
-def _nothing() -> None:
-    pass

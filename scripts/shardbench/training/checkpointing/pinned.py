@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+_CUDA: Any = torch.cuda  # `cudart` has no types
 _PORTABLE = 1  # cudaHostRegisterPortable: the memory is pinned for every CUDA context
 
 
@@ -17,7 +18,7 @@ def allocate(size: int, device: torch.device) -> tuple[memoryview, torch.Tensor]
             memory.madvise(advice)
     tensor = torch.frombuffer(memory, dtype=torch.uint8).zero_()
     if device.type == "cuda":
-        status = _cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)
+        status = _CUDA.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)
         torch.cuda.check_error(int(status))
     return memoryview(memory), tensor
 
@@ -29,8 +30,4 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 def release(tensor: torch.Tensor, device: torch.device) -> None:
     if device.type == "cuda":
-        _cudart().cudaHostUnregister(tensor.data_ptr())
-
-
-def _cudart() -> Any:
-    return torch.cuda.cudart()
+        _CUDA.cudart().cudaHostUnregister(tensor.data_ptr())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,13 +40,6 @@ class Shards:
             else:
                 loaded[key] = restoring.scalar(self._optimizer, shard, key, value)
         self._optimizer.state[whole] = loaded
-
-
-class _Stateless:
-    """Stands for an optimizer whose state is saved in another way."""
-
-    def __init__(self) -> None:
-        self.state: dict[Tensor, Any] = {}
 
 
 class PlainSource:
@@ -88,9 +82,8 @@ class PlainSource:
         self._parameters += self._outside
         names = Names(self._model, state.unwrapped_name, self._outside)
         if not before or names.all() != self._names.all() or _differ(before, self._parameters):
-            self._pretrained = pretrained.describe(
-                self._model, Names(self._model, state.unwrapped_name).all()
-            )
+            inside_names = Names(self._model, state.unwrapped_name).all()
+            self._pretrained = pretrained.describe(self._model, inside_names)
         self._names: Names = names
         if not all(map(state.is_plain, self._outside)):
             raise CheckpointError("the optimizer has a tensor subclass that is not in the model")
@@ -174,7 +167,7 @@ class PlainSource:
             if parameter not in masters or not may_have_state:
                 optimizer = None
             elif self.omits_optimizer_state:
-                optimizer = _Stateless()
+                optimizer = SimpleNamespace(state={})  # torch.save writes it
             elif shard is not master:
                 optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)

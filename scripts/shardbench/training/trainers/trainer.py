@@ -15,9 +15,9 @@ from transformers.integrations import WandbCallback
 
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError, TuningError
-from shardbench.training.checkpointing.direct import buffer_memory, placeholder, saver
-from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
-from shardbench.training.checkpointing.direct.torch_checkpointer import TorchCheckpointer
+from shardbench.training.checkpointing.direct import placeholder, saver
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
+from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
 from shardbench.training.internals.private_trainer import HookedTrainer, Stock
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
@@ -140,7 +140,7 @@ class Trainer(HookedTrainer):
     def _memory(self) -> int | None:
         if self.args.save_on_each_node:
             raise CheckpointError("with save_on_each_node the nodes share no folder")
-        return buffer_memory.in_bytes(self.checkpoint_memory)
+        return memory_in_bytes(self.checkpoint_memory)
 
     @contextmanager
     def _fall_back_to_stock_writer(self) -> Iterator[None]:

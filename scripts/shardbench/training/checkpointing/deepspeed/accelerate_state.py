@@ -78,7 +78,7 @@ def _staging(project: Any, output_dir: Any, writer: Checkpointer) -> Iterator[tu
             stack.close()
             if len(store.entries(target)) > 1:
                 with store.staging(target):
-                    store.rotate(target, keep=None)  # the earlier save of each engine
+                    store.Store(keep=None).rotate(target)  # the earlier save of each engine
             if is_numbered and project.total_limit is not None:
                 _keep_the_last(target, project.total_limit)
 

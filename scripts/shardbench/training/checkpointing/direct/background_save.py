@@ -1,26 +1,32 @@
-"""One save, from the snapshot to the commit. It runs in a thread beside training."""
+"""One save, from the snapshot to the commit, and the thread that runs saves beside training.
 
+Between saves that thread refers to no model, so a checkpointer that is dropped can be freed.
+"""
+
+import atexit
 import contextlib
-import sys
+import ctypes
+import queue
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import digest_files, fsync
-from shardbench.training.checkpointing import disk, json_values, pretrained, randomness
-from shardbench.training.checkpointing.direct import manifest, stock, store, stripes
-from shardbench.training.checkpointing.direct.shard import ShardWriter
+from shardbench.training.checkpointing import disk, json_values, pretrained, randomness, threads
+from shardbench.training.checkpointing.direct import manifest, stock, store
 from shardbench.training.checkpointing.direct.snapshot import Snapshot
 from shardbench.training.checkpointing.direct.store import Store
-from shardbench.training.checkpointing.direct.transfers import Transfers
+from shardbench.training.checkpointing.direct.stripes import ShardWriter
+from shardbench.training.checkpointing.direct.transfers import DiskTransfers
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.state import Source
 
 
-class Contents(NamedTuple):
+class SaveContents(NamedTuple):
     """What a rank saves beside its source's units."""
 
     extra: dict[str, Any]
@@ -35,7 +41,7 @@ class Contents(NamedTuple):
 
 class Save:
     def __init__(
-        self, source: Source, transfers: Transfers, peers: Peers, contents: Contents
+        self, source: Source, transfers: DiskTransfers, peers: Peers, contents: SaveContents
     ) -> None:
         """Runs in training's thread, which then waits for `caller_released`."""
         self.caller_released = threading.Event()
@@ -71,7 +77,7 @@ class Save:
         except BaseException as error:
             self.failure = CheckpointError(f"saving {tag!r} in {root} failed: {error}")
             self.failure.__cause__ = error
-            print(f"shardbench: {self.failure}", file=sys.stderr, flush=True)
+            store.say(str(self.failure))
         finally:
             del self._snapshot, self._contents, self._peers  # they would keep the model alive
             self.caller_released.set()
@@ -91,7 +97,11 @@ class Save:
             name, free = peers.run_on_first(stage)
             folder = Path(name)
             if free is not None:
-                self._require_room(free)
+                needed = sum(peers.gather(self._expected_bytes))
+                # An estimate must not refuse a save that fits.
+                if needed > free:
+                    needed = sum(peers.run_on_all(self._count_bytes))
+                disk.require_room(needed, free)
             rank_entries = peers.run_on_all(partial(self._write, folder))
 
             def commit() -> str:
@@ -104,12 +114,6 @@ class Save:
             if peers.rank == 0:
                 with contextlib.suppress(OSError):  # the save stands, and the next tries again
                     rules.rotate(root)
-
-    def _require_room(self, free: int) -> None:
-        needed = sum(self._peers.gather(self._expected_bytes))
-        if needed > free:  # an estimate must not refuse a save that fits
-            needed = sum(self._peers.run_on_all(self._count_bytes))
-        disk.require_room(needed, free)
 
     def _count_bytes(self) -> int:
         if self._is_transient:  # counting would read all of its state from a disk
@@ -124,9 +128,8 @@ class Save:
         snapshot, stock_file = self._snapshot, stock.path(folder, rank)
         if self._contents.stock:
             stock.write(stock_file, self._contents.stock)
-        output = stripes.Output(folder, rank, transfers.chunk_bytes, self._expected_bytes)
-        with contextlib.closing(output):
-            shard = ShardWriter(transfers, output)
+        shard = ShardWriter(transfers, folder, rank, self._expected_bytes)
+        with contextlib.closing(shard):
             with transfers.all_done(), transfers.side_stream(self._updated):
                 try:
                     for pieces in snapshot.exposed():
@@ -138,11 +141,8 @@ class Save:
                 finally:
                     shard.finish()  # also after an error, since it gives the last buffer back
                 self.snapshot_taken.set()
-            sizes = output.trim(shard.size)
-            with transfers.all_done():
-                for index, file in enumerate(output.files):
-                    transfers.submit(index, None, file.flush)
-            self.direct = all(file.direct for file in output.files)
+            sizes = shard.make_durable()
+            self.direct = all(file.direct for file in shard.files)
         record = json_values.loads(self._record) | {
             "bytes": shard.size,
             "files": sizes,
@@ -156,3 +156,76 @@ class Save:
             fsync(stock_file)
             record["stock"] = digest_files([stock_file])
         return manifest.write_record(folder, rank, record)
+
+
+class Worker:
+    def __init__(self, transfers: DiskTransfers, timeout: float) -> None:
+        """A wait fails after `timeout` seconds in which nothing was written."""
+        self.last: Save | None = None
+        self.is_stopped = False
+        self._transfers, self._timeout = transfers, timeout
+        # Unlike a Queue, it can be used from the garbage collector.
+        self._saves: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threads.start(self._serve, "checkpoint", transfers.device)
+        atexit.register(self._wait_at_exit)
+
+    def _serve(self) -> None:
+        while run := self._saves.get():  # `stop` sends None
+            run()
+            del run
+        self._transfers.close()
+        if not (self.last and self.last.failure):  # which the exit has yet to report
+            atexit.unregister(self._wait_at_exit)
+
+    def start(self, save: Save, run: Callable[[], None]) -> None:
+        """Returns once the caller may do anything but update."""
+        self.last = save
+        self._saves.put(run)
+        try:
+            self._await(save.caller_released)
+        except BaseException:
+            save.is_abandoned = True
+            raise
+
+    def before_update(self) -> None:
+        """Returns once the last save no longer reads the engine's tensors."""
+        if self.last:
+            self._await(self.last.snapshot_taken)
+
+    def wait(self) -> None:
+        """Returns once the last save is durable, or raises why it is not, on every rank."""
+        if save := self.last:
+            self._await(save.ended)
+            failure, save.failure = save.failure, None  # it is raised only once
+            if failure:
+                raise failure
+
+    def _await(self, event: threading.Event) -> None:
+        while not event.wait(min(1, self._timeout)):
+            if not self._thread.is_alive() and not event.is_set():
+                raise CheckpointError("the background writer has died")
+            if time.monotonic() - self._transfers.last_progress > self._timeout:
+                raise CheckpointError(
+                    f"the checkpoint has made no progress for {self._timeout:g} s"
+                )
+
+    def stop(self) -> None:
+        """The threads end and the buffers go, once a save that is under way has ended."""
+        self.is_stopped = True
+        self._saves.put(None)
+        is_idle = self.last is None or self.last.ended.is_set()
+        # The garbage collector may call this in one of the very threads that are to end.
+        if is_idle and not threading.current_thread().name.startswith("checkpoint"):
+            self._thread.join()
+
+    def _wait_at_exit(self) -> None:
+        try:
+            self.wait()
+        except CheckpointError as error:
+            store.say(f"the last checkpoint is lost: {error}")
+            # An exit handler cannot set the status in Python. So the C library is told to call
+            # `_exit(1)`, once Python has run its other exit handlers and flushed its files.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        if self.is_stopped:
+            self.stop()  # it may still be freeing its buffers

@@ -1,6 +1,7 @@
 """Saves and loads any engine's state, through its `Source`."""
 
 import contextlib
+import socket
 import warnings
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -8,24 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 from torch import Tensor
 
+from shardbench.system import host, sizes
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.system.files import local_path
 from shardbench.training.checkpointing import json_values, randomness, restoring
-from shardbench.training.checkpointing.direct import (
-    buffer_memory,
-    manifest,
-    stock,
-    store,
-    surroundings,
-)
-from shardbench.training.checkpointing.direct.background_save import Contents, Save
+from shardbench.training.checkpointing.direct import manifest, stock, store
+from shardbench.training.checkpointing.direct.background_save import Save, SaveContents, Worker
 from shardbench.training.checkpointing.direct.reader import Reader
-from shardbench.training.checkpointing.direct.store import Store, check_tag
-from shardbench.training.checkpointing.direct.surroundings import say
-from shardbench.training.checkpointing.direct.transfers import Transfers
-from shardbench.training.checkpointing.direct.worker import Worker
+from shardbench.training.checkpointing.direct.store import Store, check_tag, say
+from shardbench.training.checkpointing.direct.transfers import DiskTransfers
 from shardbench.training.checkpointing.fitting import Fit
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.state import WEIGHT, Piece, Source
@@ -53,14 +48,17 @@ class Checkpointer:
         timeout: float = 1800,
         store: type[Store] = Store,
     ) -> None:
-        """A wait fails after `timeout` seconds in which nothing was written."""
+        """`memory` bounds each rank's host buffers.
+
+        A wait fails after `timeout` seconds in which nothing was written.
+        """
         if keep is not None and keep < 1:
             raise ValueError(f"keep is {keep}. Valid: 1 or more, or None for all")
         self.peers = Peers(timeout)
-        limit = buffer_memory.limit(memory, source.size(), self.peers)
-        self.transfers = Transfers(source.device, limit)
+        limit = _buffer_limit(memory, source.size(), self.peers)
+        self.transfers = DiskTransfers(source.device, limit)
         self.on_close: list[Callable[[], object]] = []
-        self._source, self._store = source, store(keep)
+        self.source, self._store = source, store(keep)
         self._worker = Worker(self.transfers, timeout)
         # The worker's own, so that a hook which holds one does not keep us alive.
         self.before_update, self.wait = self._worker.before_update, self._worker.wait
@@ -76,7 +74,7 @@ class Checkpointer:
         self._worker.last = None
 
     def reserve(self) -> None:
-        self.transfers.reserve(self._source.size())
+        self.transfers.reserve(self.source.size())
 
     def _begin(self, root: Path) -> Path:
         root = local_path(root)
@@ -98,14 +96,16 @@ class Checkpointer:
         check_tag(tag)
         try:
             contents = self._contents(extra, with_frozen)
-            save = Save(self._source, self.transfers, self.peers, contents)
+            save = Save(self.source, self.transfers, self.peers, contents)
         except Exception as error:
             self.peers.report_failure(error)  # or the other ranks' saves would wait for ours
             raise
         self._worker.start(save, partial(save.run, root.absolute(), tag, is_latest, self._store))
 
-    def _contents(self, extra: dict[str, Any], with_frozen: bool) -> Contents:
-        return Contents(extra, self._source.header() if self.peers.rank == 0 else None, with_frozen)
+    def _contents(self, extra: dict[str, Any], with_frozen: bool) -> SaveContents:
+        return SaveContents(
+            extra, self.source.header() if self.peers.rank == 0 else None, with_frozen
+        )
 
     def load(
         self,
@@ -139,16 +139,16 @@ class Checkpointer:
 
     def _candidates(self, root: Path, tag: str | None) -> list[str]:
         """The folders to try, in order."""
-        surroundings.refuse_other_places(root)
+        store.refuse_other_places(root)
         named = root if tag is None else root / tag
-        if surroundings.is_checkpoint(named) and not store.parse(named):  # a copy, or a link
+        if store.is_checkpoint(named) and not store.parse(named):  # a copy, or a link
             return [str(named.absolute())]
-        if surroundings.is_checkpoint(root):
+        if store.is_checkpoint(root):
             is_asked_for = manifest.body_of(root)["tag"] == tag
             return [str(root.absolute())] if is_asked_for else []
         found = self._store.candidates(root, tag)
         if tag is None:
-            surroundings.report_passed_over(root, found, self._store.is_shared)
+            store.report_passed_over(root, found, self._store.is_shared)
         return [str(entry.path.absolute()) for entry in found]
 
     def _first_whole(
@@ -184,13 +184,13 @@ class Checkpointer:
         self, reader: Reader, weights_only: bool, strict: bool
     ) -> Iterator[tuple[restoring.Read, Callable[[], None]]]:
         """Yields how to read pieces, and how to load what torch.save wrote."""
-        peers, source, transfers = self.peers, self._source, self.transfers
+        peers, source, transfers = self.peers, self.source, self.transfers
         load_stock_state = self._read_stock_state(reader, weights_only, strict)
         fit = Fit(reader.records, weights_only, strict)
         fit.require(source, peers)
         with contextlib.ExitStack() as stack:
             if reader.chunk_bytes > transfers.chunk_bytes:  # it was saved with more memory
-                transfers = Transfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
+                transfers = DiskTransfers(source.device, 2 * reader.chunk_bytes, reader.chunk_bytes)
                 stack.callback(transfers.close)
             stack.enter_context(reader.holding(transfers))
             peers.run_on_all(partial(reader.verify, transfers, fit.wanted, source.size()))
@@ -206,7 +206,7 @@ class Checkpointer:
         return lambda: None
 
     def _load(self, weights_only: bool, strict: bool, kept: Container[str], reader: Reader) -> None:
-        peers, source, records = self.peers, self._source, reader.records
+        peers, source, records = self.peers, self.source, reader.records
         header = records[0]["header"]
         with self._verified(reader, weights_only, strict) as (read, load_stock_state):
             self._try_small_state(None if weights_only else header, load_stock_state)
@@ -232,12 +232,12 @@ class Checkpointer:
         if header is None:
             self.peers.run_on_all(load_stock_state)
             return
-        before = _copy_of_containers(self._source.header())
+        before = _copy_of_containers(self.source.header())
         try:
-            self.peers.run_on_all(partial(self._source.restore, _copy_of_containers(header)))
+            self.peers.run_on_all(partial(self.source.restore, _copy_of_containers(header)))
             self.peers.run_on_all(load_stock_state)
         except CheckpointError:
-            self._source.restore(before)
+            self.source.restore(before)
             raise
 
     def _own(self, extras: list[dict[str, Any]]) -> dict[str, Any]:
@@ -261,6 +261,29 @@ class Checkpointer:
             self._worker.stop()
             while self.on_close:
                 self.on_close.pop()()
+
+
+def memory_in_bytes(memory: int | str | None) -> int | None:
+    """A user's `memory`, which is a number or text such as "8GiB"."""
+    return None if memory is None else sizes.in_bytes(memory)
+
+
+def _buffer_limit(asked: int | None, state_bytes: int, peers: Peers) -> int:
+    """By default the ranks on a node share a quarter of its memory, or of its Slurm job's."""
+    name = socket.gethostname()
+    ranks = peers.gather(name).count(name)  # not every launcher says how many share a node
+    available = min(host.memory(), psutil.virtual_memory().available)
+
+    def check() -> None:
+        needed = ranks * min(asked or 0, state_bytes)
+        if needed > available:
+            raise CheckpointError(
+                f"the buffers of {ranks} rank(s) need {needed / 1e9:.1f} GB of {name}'s memory, "
+                f"and {available / 1e9:.1f} GB are free. Give the writer a lower `memory`"
+            )
+
+    peers.run_on_all(check)
+    return asked or min(host.memory() // 4, available // 2) // ranks
 
 
 def _unpack(records: list[dict[str, Any]]) -> None:

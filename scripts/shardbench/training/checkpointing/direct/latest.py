@@ -11,8 +11,7 @@ from pathlib import Path
 from shardbench.system.errors import DamagedCheckpointError
 from shardbench.system.files import fsync, write_text
 from shardbench.training.checkpointing.direct import store
-from shardbench.training.checkpointing.direct.store import Entry, Store
-from shardbench.training.checkpointing.direct.surroundings import say
+from shardbench.training.checkpointing.direct.store import Store, StoredCheckpoint, say
 
 _LATEST = "latest"
 _LIGHTNINGS_TAG = "checkpoint"
@@ -27,7 +26,7 @@ _SIGNPOST_TEXT = (
 class DeepSpeedStore(Store):
     is_shared = True
 
-    def candidates(self, root: Path, tag: str | None) -> list[Entry]:
+    def candidates(self, root: Path, tag: str | None) -> list[StoredCheckpoint]:
         """Empty if the checkpoint to load is one of DeepSpeed's own."""
         entries = store.entries(root)
         wanted = _tag_of(tag) if tag is not None else _latest_tag(root, entries)
@@ -35,7 +34,8 @@ class DeepSpeedStore(Store):
             return []
         ours = [entry for entry in entries if entry.tag == wanted]
         if stock_files := _stock_files(root, wanted):
-            is_ours = bool(ours) and ours[0].saved_at >= max(map(_changed_at, stock_files))
+            stock_saved_at = max(file.stat().st_mtime_ns for file in stock_files)
+            is_ours = bool(ours) and store.saved_at(ours[0].path) >= stock_saved_at
             if entries:
                 taken = ours[0].path if is_ours else root / wanted
                 say(f"{root} also holds checkpoints of DeepSpeed's writer. Loading {taken}")
@@ -55,8 +55,13 @@ class DeepSpeedStore(Store):
         entries = store.entries(root)
         was_kept = any(entry.tag == tag and not entry.in_rotation for entry in entries)
         was_latest = _latest_tag(root, entries) == tag
-        path = store.commit(staged, tag, in_rotation=is_latest and not was_kept)
-        has_signpost = _put_up_signpost(root, tag)
+        path = super().commit(staged, tag, is_latest and not was_kept)
+        folder = root / tag
+        # Not every tag can be the name of a folder in `root`.
+        has_signpost = folder.name == tag and tag not in ("..", _LATEST) and not folder.is_file()
+        if has_signpost:
+            folder.mkdir(exist_ok=True)
+            (folder / _SIGNPOST).write_text(_SIGNPOST_TEXT)
         if is_latest or was_latest:
             # By the tag, DeepSpeed's own loader would find its older save, and not ours.
             is_clear = has_signpost and not _stock_files(root, tag)
@@ -111,31 +116,17 @@ def _tag_of(name: str) -> str:
     return entry.tag if entry else name
 
 
-def _latest_tag(root: Path, entries: list[Entry]) -> str | None:
+def _latest_tag(root: Path, entries: list[StoredCheckpoint]) -> str | None:
     file = root / _LATEST
     newest = next((entry for entry in entries if entry.in_rotation), None)
     if not file.is_file():
         return newest.tag if newest else None
     # A save without a signpost did not write `latest`: it was killed, or is of format 1.
     is_unmarked = newest is not None and not (root / newest.tag / _SIGNPOST).exists()
-    if newest and is_unmarked and newest.saved_at > _changed_at(file):
+    if newest and is_unmarked and store.saved_at(newest.path) > file.stat().st_mtime_ns:
         return newest.tag
     return _tag_of(file.read_text().strip())
 
 
-def _put_up_signpost(root: Path, tag: str) -> bool:
-    """False if the tag cannot be the name of a folder in `root`."""
-    folder = root / tag
-    if folder.name != tag or tag in ("..", _LATEST) or folder.is_file():
-        return False
-    folder.mkdir(exist_ok=True)
-    (folder / _SIGNPOST).write_text(_SIGNPOST_TEXT)
-    return True
-
-
 def _stock_files(root: Path, tag: str) -> list[Path]:
     return list((root / tag).glob("*_states.pt"))
-
-
-def _changed_at(path: Path) -> int:
-    return path.stat().st_mtime_ns

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -16,9 +17,9 @@ from shardbench.training.checkpointing import restoring
 from shardbench.training.checkpointing.direct import manifest, stripes
 from shardbench.training.checkpointing.direct.transfers import (
     THREADS,
-    Buffer,
+    DiskTransfers,
     File,
-    Transfers,
+    HostBuffer,
     checksum,
 )
 from shardbench.training.checkpointing.state import Piece
@@ -36,7 +37,7 @@ class Reader:
         self.chunk_bytes: int = max(record["chunk"] for record in records)
         self.has_frozen: bool = records[0].get("has_frozen", True)
         self.folder = folder
-        self._verified: dict[tuple[int, int], Buffer] = {}
+        self._verified: dict[tuple[int, int], HostBuffer] = {}
         """Chunks that need not be read again, by rank and index."""
         self._saved: dict[tuple[str, str], list[tuple[int, int, Any]]] = defaultdict(list)
         """By kind and name: each saved piece's start and length, and its rank and file offset."""
@@ -45,7 +46,7 @@ class Reader:
                 self._saved[kind, name].append((start, length, (rank, offset)))
 
     @contextlib.contextmanager
-    def holding(self, transfers: Transfers) -> Iterator[None]:
+    def holding(self, transfers: DiskTransfers) -> Iterator[None]:
         """The buffers that `verify` keeps go back at its end."""
         try:
             yield
@@ -53,7 +54,7 @@ class Reader:
             while self._verified:
                 transfers.give_back(self._verified.popitem()[1])
 
-    def verify(self, transfers: Transfers, pieces: list[Piece], room: int) -> None:
+    def verify(self, transfers: DiskTransfers, pieces: list[Piece], room: int) -> None:
         """Checks every chunk that the pieces need, and keeps about `room` bytes for `read`."""
         needed = self._targets([self._as_saved(piece, "meta") for piece in pieces])
         to_keep = min(room // transfers.chunk_bytes + 1, transfers.max_buffers)
@@ -70,7 +71,7 @@ class Reader:
                     else:
                         transfers.submit(index, buffer, work)
 
-    def read(self, transfers: Transfers, pieces: list[Piece]) -> None:
+    def read(self, transfers: DiskTransfers, pieces: list[Piece]) -> None:
         """Fills the pieces. The buffers of `transfers` must hold `chunk_bytes`."""
         alike: list[Piece] = []
         batches: list[list[Piece]] = []
@@ -93,10 +94,10 @@ class Reader:
             for piece, source in zip(batch, saved, strict=True):
                 piece.values.copy_(source.values)
 
-    def _read_bytes(self, transfers: Transfers, pieces: list[Piece]) -> None:
+    def _read_bytes(self, transfers: DiskTransfers, pieces: list[Piece]) -> None:
         ready = transfers.record_event()  # the device may still be working on the tensors
 
-        def fill(buffer: Buffer, targets: list[_Target], *to_read: Any) -> None:
+        def fill(buffer: HostBuffer, targets: list[_Target], *to_read: Any) -> None:
             if to_read:
                 self._read_chunk(*to_read)
             with transfers.side_stream(ready):
@@ -114,11 +115,17 @@ class Reader:
                         work = partial(fill, buffer, targets, files, rank, index, buffer)
                         transfers.submit(index, buffer, work)
 
-    def _take(self, transfers: Transfers) -> Buffer:
+    def _take(self, transfers: DiskTransfers) -> HostBuffer:
         return transfers.take(max_buffers=len(self._verified) + 2 * THREADS)
 
-    def _opened(self, rank: int) -> contextlib.AbstractContextManager[list[File]]:
-        return stripes.opened(self.folder, rank, len(manifest.file_sizes(self.records[rank])))
+    @contextlib.contextmanager
+    def _opened(self, rank: int) -> Iterator[list[File]]:
+        with contextlib.ExitStack() as stack:
+            files = []
+            for index in range(len(manifest.file_sizes(self.records[rank]))):
+                files.append(File(stripes.path(self.folder, rank, index), os.O_RDONLY))
+                stack.callback(files[-1].close)
+            yield files
 
     def _targets(self, pieces: list[Piece]) -> dict[int, dict[int, list[_Target]]]:
         """Where the saved bytes go, by the rank that saved them and the index of their chunk."""
@@ -153,7 +160,7 @@ class Reader:
             )
         return saved
 
-    def _read_chunk(self, files: list[File], rank: int, index: int, buffer: Buffer) -> None:
+    def _read_chunk(self, files: list[File], rank: int, index: int, buffer: HostBuffer) -> None:
         record = self.records[rank]
         chunk_bytes = record["chunk"]
         memory = buffer.memory[: min(chunk_bytes, record["bytes"] - index * chunk_bytes)]

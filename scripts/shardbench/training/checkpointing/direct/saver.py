@@ -1,23 +1,148 @@
-"""The direct writer for a model and a torch optimizer. `shardbench.direct` exports it."""
+"""The direct writer for a model and a torch optimizer. `shardbench.direct` exports `Saver`.
+
+What cannot be saved in pieces goes to torch.save, inside the same checkpoint.
+"""
 
 import operator
 import uuid
 import warnings
+from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardbench.system.errors import CheckpointError
-from shardbench.system.files import local_path
-from shardbench.training.checkpointing import pretrained, state
-from shardbench.training.checkpointing.direct import buffer_memory, manifest, store
-from shardbench.training.checkpointing.direct.torch_checkpointer import TorchCheckpointer
+from shardbench.system.files import digest_value, local_path
+from shardbench.training.checkpointing import json_values, pretrained, state
+from shardbench.training.checkpointing.direct import manifest, stock, store
+from shardbench.training.checkpointing.direct.background_save import SaveContents
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
+from shardbench.training.checkpointing.direct.reader import Reader
 from shardbench.training.checkpointing.fitting import Fit
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.plain_source import PlainSource
+
+
+class TorchCheckpointer(Checkpointer):
+    source: PlainSource
+
+    def __init__(
+        self, model: nn.Module, optimizer: Any, scheduler: Any, keep: int | None, memory: int | None
+    ) -> None:
+        source = PlainSource(model, optimizer, scheduler)
+        if len(set(Peers().gather(digest_value(source.shapes())))) > 1:
+            raise CheckpointError("this writer cannot save ranks that hold different models")
+        super().__init__(source, memory, keep)
+        self.reserve()
+        self._has_warned = False
+        before_update = self.before_update  # a hook that held `self` would keep it alive
+
+        def wait(*_: object) -> None:
+            before_update()
+
+        self.on_close.append(source.optimizer.register_step_pre_hook(wait).remove)
+        self.on_close.append(source.optimizer.register_load_state_dict_pre_hook(wait).remove)
+
+    def why_stock(self, with_frozen: bool = False) -> str | None:
+        """Why a save would now leave tensors to torch.save. Every rank calls it."""
+        self.wait()
+        reasons = self.peers.run_on_all(partial(self._reasons, with_frozen))
+        return next((reason for own in reasons for reason in own.values()), None)
+
+    def warn_of_stock(self, reason: str | None) -> None:
+        if reason and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{reason}, so torch.save writes that, and training waits", stacklevel=3)
+
+    def _reasons(self, with_frozen: bool) -> dict[str, str]:
+        """By the part of the state that does not go in pieces."""
+        self.source.refresh()
+        reasons = {}
+        if reason := self.source.why_not_the_optimizer():
+            reasons["optimizer"] = reason
+        for name, tensor in self.source.odd_tensors(with_frozen).items():
+            reasons.setdefault("tensors", f"{name} is no plain tensor ({type(tensor).__name__})")
+        return reasons
+
+    def _contents(self, extra: dict[str, Any], with_frozen: bool) -> SaveContents:
+        source, is_first = self.source, self.peers.rank == 0
+        packed: dict[str, Any] = {}
+
+        def prepare() -> list[Any]:
+            reasons = self._reasons(with_frozen)
+            packed.update(extra=stock.pack(extra), header=None)
+            if is_first:
+                packed["header"] = stock.pack(source.header())
+            values = [*packed["extra"].values(), *(packed["header"] or {}).values()]
+            return [reasons, any(isinstance(value, json_values.Pickled) for value in values)]
+
+        found = self.peers.run_on_all(prepare)
+        reasons = {part: reason for own, _ in found for part, reason in own.items()}
+        source.omits_optimizer_state = "optimizer" in reasons
+        state: dict[str, Any] = {}
+        if reasons:
+            self.warn_of_stock(min(reasons.values()))
+            if is_first:
+                parts = dict.fromkeys(reasons, True) | {"per_rank": source.is_sharded}
+                packed["header"]["stock"] = parts
+            if "optimizer" in reasons:  # on every rank, since an optimizer may gather its state
+                state["optimizer"] = source.stock_optimizer.state_dict()
+            odd = source.odd_tensors(with_frozen)
+            state["tensors"] = {name: tensor.detach() for name, tensor in odd.items()}
+        own_state = state if is_first or source.is_sharded else None
+        uses_torch_save = bool(reasons) or any(is_pickled for _, is_pickled in found)
+        return SaveContents(
+            packed["extra"], packed["header"], with_frozen, own_state, uses_torch_save
+        )
+
+    def _read_stock_state(
+        self, reader: Reader, weights_only: bool, strict: bool
+    ) -> Callable[[], None]:
+        source, peers, header = self.source, self.peers, reader.records[0]["header"]
+        parts = header.get("stock", {})
+        source.omits_optimizer_state = "optimizer" in parts
+        with_optimizer = "optimizer" in parts and not weights_only
+        state: dict[str, Any] = {"tensors": {}}
+
+        def read() -> None:
+            source.refresh(saved_ranks=len(reader.records))
+            if with_optimizer or "tensors" in parts:
+                is_per_rank, ranks = parts["per_rank"], len(reader.records)
+                if is_per_rank != source.is_sharded or (is_per_rank and ranks != peers.count):
+                    raise CheckpointError(
+                        "torch.save wrote a part of it, which loads only as it was saved: "
+                        + (f"sharded over {ranks} rank(s)" if is_per_rank else "without sharding")
+                    )
+                rank = peers.rank if is_per_rank else 0
+                state.update(stock.read(reader.folder, rank, reader.records[rank]["stock"]))
+            _require_the_same(state["tensors"], source.odd_tensors(with_frozen=True), strict)
+            # torch gives each parameter its state by its place in the groups.
+            if with_optimizer and list(header["group_of"]) != list(source.group_of()):
+                raise CheckpointError("its optimizer has other parameters, or another order")
+
+        @torch.no_grad()
+        def load() -> None:
+            if with_optimizer:
+                source.stock_optimizer.load_state_dict(state["optimizer"])
+            own = source.odd_tensors(with_frozen=True)
+            for name, tensor in state["tensors"].items():
+                own[name].copy_(tensor)
+
+        peers.run_on_all(read)
+        return load
+
+
+def _require_the_same(saved: dict[str, Tensor], own: dict[str, Tensor], strict: bool) -> None:
+    for name in saved.keys() | (own.keys() if strict else set()):
+        if name not in saved or name not in own:
+            raise CheckpointError(f"it is of another model: only one has {name} in this form")
+        there, here = ((type(t.detach()).__name__, *t.shape) for t in (saved[name], own[name]))
+        if there != here:
+            raise CheckpointError(f"it is of another model: {name} is {there} there, {here} here")
 
 
 def check_model(model: nn.Module, folder: Path) -> None:
@@ -64,12 +189,10 @@ class Saver:
 
         `keep` and `memory` are as for `attach`.
         """
-        memory_bytes = buffer_memory.in_bytes(memory)
-        self._checkpointer = own = TorchCheckpointer(
-            model, optimizer, scheduler, keep, memory_bytes
-        )
+        own = TorchCheckpointer(model, optimizer, scheduler, keep, memory_in_bytes(memory))
+        self._checkpointer = own
         own.warn_of_stock(own.why_stock(with_frozen=True))
-        if names := own.trained_elsewhere():
+        if names := own.source.trained_elsewhere():
             warnings.warn(
                 f"{len(names)} parameter(s) such as {names[0]} need gradients, and are not in this "
                 "optimizer. Their weights are saved. Give another optimizer's state_dict to `save`",

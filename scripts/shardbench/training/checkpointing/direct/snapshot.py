@@ -6,7 +6,6 @@ much as the copy. What an optimizer keeps to itself on a GPU changes only in its
 That part is copied beside training, and each copy must add up to a sum taken at the call.
 """
 
-import itertools
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -43,7 +42,13 @@ class Snapshot:
         for name, buffer in source.buffers().items() if has_buffers else ():
             self._copied += self._pieces(state.whole(name, buffer.clone()))
         if units := self._units_on_the_device():
-            self._divide(units)
+            self._exposed = []
+            for unit in units:
+                for piece in self._saved_pieces(unit):
+                    if piece.kind == WEIGHT and (unit.is_exposed or not unit.optimizer):
+                        self._exposed.append(piece)
+                    else:
+                        self._add_up(piece)
             self._scratch = torch.empty(chunk, dtype=torch.uint8, device=source.device)
 
     @property
@@ -77,15 +82,6 @@ class Snapshot:
         self.frozen |= frozen.sample(unit)
         return []
 
-    def _divide(self, units: list[Unit]) -> None:
-        self._exposed = []
-        for unit in units:
-            for piece in self._saved_pieces(unit):
-                if piece.kind == WEIGHT and (unit.is_exposed or not unit.optimizer):
-                    self._exposed.append(piece)
-                else:
-                    self._add_up(piece)
-
     def _add_up(self, piece: Piece) -> None:
         """The few values before its first whole word and after its last are copied instead."""
         values = piece.values
@@ -118,9 +114,7 @@ class Snapshot:
 
     def rest(self) -> Iterator[Piece]:
         """A piece is valid until the next, in the order of the stream. The end may raise."""
-        return itertools.chain(self._copied, self._checked())
-
-    def _checked(self) -> Iterator[Piece]:
+        yield from self._copied
         errors = []
         for piece, expected in self._summed:
             scratch = self._scratch.view(piece.values.dtype)

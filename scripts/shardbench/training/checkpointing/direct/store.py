@@ -1,4 +1,8 @@
-"""A folder of checkpoints. One exists from the moment that its folder gets its final name."""
+"""A folder of checkpoints. One exists from the moment that its folder gets its final name.
+
+A load also looks at what else lies there. To answer "none" or an older step in silence would have
+training do its work again.
+"""
 
 import contextlib
 import errno
@@ -6,6 +10,7 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,19 +25,24 @@ _NAME = re.compile(r"(?P<number>\d{8,})(?P<separator>[-+])(?P<tag>.*)\.direct")
 _RANKS_FILE = re.compile(r"rank-[\d.]+(data|json|pt)")
 _LONGEST_NAME = 250  # most file systems allow 255 bytes
 _UNFINISHED = ".unfinished-direct-"
+_OF_OTHER_WRITERS = (
+    "*/*.direct",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+    "*/*_states.pt",
+    "*/.metadata",
+    "*/trainer_state.json",
+)
 
 
-class Entry(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     number: int
     """A later save has a higher number."""
     tag: str
     in_rotation: bool
     """If not, it is never deleted for a newer one, and loads only by its tag."""
     path: Path
-
-    @property
-    def saved_at(self) -> int:
-        return saved_at(self.path)
 
 
 def saved_at(folder: Path) -> int:
@@ -49,25 +59,57 @@ class Store:
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
 
-    def candidates(self, root: Path, tag: str | None) -> list[Entry]:
+    def candidates(self, root: Path, tag: str | None) -> list[StoredCheckpoint]:
         """The one to try first comes first."""
         if tag is None:
             return [entry for entry in entries(root) if entry.in_rotation]
         return [entry for entry in entries(root) if entry.tag == tag]
 
     def commit(self, staged: Path, tag: str, is_latest: bool) -> Path:
-        return commit(staged, tag, in_rotation=is_latest)
+        """Gives the folder its final name. The files in it must be durable already."""
+        root = staged.parent
+        number = 1 + max((entry.number for entry in entries(root)), default=0)
+        fsync(staged)
+        path = staged.rename(root / _name(number, tag, in_rotation=is_latest))
+        fsync(root)
+        return path
 
     def rotate(self, root: Path) -> None:
-        rotate(root, self._keep)
+        """Retires a tag's earlier saves, and all but the last `keep`. `staging` deletes them."""
+        newest: dict[str, Path] = {}
+        in_rotation = 0
+        for entry in entries(root):
+            if entry.path.is_symlink():  # someone has put it here
+                continue
+            try:
+                is_whole = True
+                if manifest.body_of(entry.path)["tag"] != entry.tag:
+                    continue  # someone has copied or moved it to a name of their own
+            except CheckpointError as error:
+                if isinstance(error.__cause__, PermissionError):
+                    continue
+                is_whole = False  # it goes in its turn, but takes no whole one's place
+            is_retired = entry.tag in newest
+            if is_retired and newest[entry.tag].exists():
+                _hand_on_others_files(entry.path, newest[entry.tag])
+            if entry.in_rotation and not is_retired:
+                is_retired = self._keep is not None and in_rotation >= self._keep
+                in_rotation += is_whole
+            if is_whole:
+                newest.setdefault(entry.tag, entry.path)
+            if is_retired:
+                # A rename is atomic, so a kill cannot leave half of it under a checkpoint's name.
+                entry.path.rename(_unfinished(root))
 
 
-def parse(path: Path) -> Entry | None:
+def parse(path: Path) -> StoredCheckpoint | None:
     """By its name alone."""
     match = _NAME.fullmatch(path.name)
     if not match:
         return None
-    return Entry(int(match["number"]), unquote(match["tag"]), match["separator"] == "-", path)
+    return StoredCheckpoint(
+        int(match["number"]), unquote(match["tag"]), match["separator"] == "-", path
+    )
 
 
 def holds_our_files(folder: Path) -> bool:
@@ -89,7 +131,7 @@ def _is_or_was_one(folder: Path) -> bool:
         return os.path.lexists(folder)
 
 
-def entries(root: Path) -> list[Entry]:
+def entries(root: Path) -> list[StoredCheckpoint]:
     """The checkpoints in `root`, the newest first. Another's folder with such a name is none."""
     if not root.is_dir():
         return []
@@ -139,48 +181,10 @@ def _remove_unfinished(root: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def commit(staged: Path, tag: str, in_rotation: bool) -> Path:
-    """Gives the folder its final name. The files in it must be durable already."""
-    root = staged.parent
-    number = 1 + max((entry.number for entry in entries(root)), default=0)
-    fsync(staged)
-    path = staged.rename(root / _name(number, tag, in_rotation))
-    fsync(root)
-    return path
-
-
-def renumber(entry: Entry, after: Path) -> None:
+def renumber(entry: StoredCheckpoint, after: Path) -> None:
     """For a checkpoint that is to join those in the folder `after`, as a newer one."""
     number = entry.number + max((other.number for other in entries(after)), default=0)
     entry.path.rename(entry.path.with_name(_name(number, entry.tag, entry.in_rotation)))
-
-
-def rotate(root: Path, keep: int | None) -> None:
-    """Retires each tag's earlier saves, and all but the last `keep`. `staging` deletes them."""
-    newest: dict[str, Path] = {}
-    in_rotation = 0
-    for entry in entries(root):
-        if entry.path.is_symlink():  # someone has put it here
-            continue
-        try:
-            is_whole = True
-            if manifest.body_of(entry.path)["tag"] != entry.tag:
-                continue  # someone has copied or moved it to a name of their own
-        except CheckpointError as error:
-            if isinstance(error.__cause__, PermissionError):
-                continue
-            is_whole = False  # it goes in its turn, but takes no whole one's place
-        is_retired = entry.tag in newest
-        if is_retired and newest[entry.tag].exists():
-            _hand_on_others_files(entry.path, newest[entry.tag])
-        if entry.in_rotation and not is_retired:
-            is_retired = keep is not None and in_rotation >= keep
-            in_rotation += is_whole
-        if is_whole:
-            newest.setdefault(entry.tag, entry.path)
-        if is_retired:
-            # A rename is atomic, so a kill cannot leave half of it under a checkpoint's name.
-            entry.path.rename(_unfinished(root))
 
 
 def _hand_on_others_files(old: Path, new: Path) -> None:
@@ -190,3 +194,63 @@ def _hand_on_others_files(old: Path, new: Path) -> None:
         if not is_ours and not os.path.lexists(new / name):
             (old / name).rename(new / name)
             fsync(new)
+
+
+def say(text: str) -> None:
+    print(f"shardbench: {text}", file=sys.stderr, flush=True)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Under whatever name, as a copy or a link has. A `rank-0.json` alone may be anyone's."""
+    try:
+        has_more = (folder / manifest.MANIFEST).exists() or any(folder.glob("rank-*.data"))
+        return has_more and holds_our_files(folder)
+    except OSError:
+        return False
+
+
+def refuse_other_places(root: Path) -> None:
+    nearest = next(place for place in (root, *root.absolute().parents) if os.path.lexists(place))
+    if not nearest.exists():
+        raise CheckpointError(f"{nearest} is a link to {os.readlink(nearest)}, which is not there")
+    if not nearest.is_dir():
+        raise CheckpointError(f"{nearest} is a file. Name a folder of checkpoints")
+    if parse(root) and is_checkpoint(root):
+        raise CheckpointError(f"{root} is one checkpoint. Name the folder above it, and its step")
+    if any(root.glob("checkpoint-*/*.direct")) and not entries(root):
+        raise CheckpointError(f"{root} is a Trainer's output_dir. Name one of its checkpoints")
+
+
+def report_passed_over(root: Path, candidates: list[StoredCheckpoint], is_shared: bool) -> None:
+    """For a load of the latest: names a checkpoint that it does not try, and that may be newer.
+
+    With `is_shared`, another loader tries if we find nothing.
+    """
+
+    def manifest_of(folder: Path) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return (folder / manifest.MANIFEST).read_bytes()
+        return None
+
+    ours = entries(root)
+    known = {manifest_of(entry.path) for entry in ours} - {None}  # a copy of these is no news
+    others = [] if candidates else [entry.path for entry in ours if not entry.in_rotation]
+    for folder in sorted(root.iterdir()) if root.is_dir() else ():
+        is_stray = not folder.name.startswith(".") and not parse(folder)
+        if not is_stray or not is_checkpoint(folder) or manifest_of(folder) in known:
+            continue
+        if not candidates or saved_at(folder) > saved_at(candidates[0].path):
+            others.append(folder)
+
+    finds_nothing = not candidates and not is_shared
+    if others and finds_nothing:
+        raise CheckpointError(
+            f"{root} holds only checkpoints that load by their own name or tag, such as {others[0]}"
+        )
+    if others:
+        say(f"{others[0]} is passed over: it may be newer, but loads only by its own name or tag")
+    elif finds_nothing:
+        for pattern in _OF_OTHER_WRITERS:
+            if other := next(root.glob(pattern), None):
+                say(f"{root} holds no checkpoint that this load can use. It passes over {other}")
+                return

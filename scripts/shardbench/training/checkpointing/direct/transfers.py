@@ -23,7 +23,7 @@ _CHECKSUM_THREADS = 4
 _LARGEST_CHUNK = 1 << 25
 
 
-class Buffer(NamedTuple):
+class HostBuffer(NamedTuple):
     """The same bytes, as the disk's calls take them and as torch does."""
 
     memory: memoryview
@@ -33,11 +33,6 @@ class Buffer(NamedTuple):
 def aligned(size: int) -> int:
     """Rounds up to a whole block."""
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-
-
-def _default_chunk_bytes(limit: int) -> int:
-    size = min(_LARGEST_CHUNK, limit // 16)
-    return max(ALIGNMENT, size // ALIGNMENT * ALIGNMENT)
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -57,16 +52,17 @@ def _serve(tasks: _Tasks) -> None:
         tasks.task_done()
 
 
-class Transfers:
+class DiskTransfers:
     """Buffers are made as they are needed, up to `limit` bytes, and pinned if there is a GPU."""
 
     def __init__(self, device: torch.device, limit: int, chunk_bytes: int | None = None) -> None:
         self.device = device
-        self.chunk_bytes = chunk_bytes or _default_chunk_bytes(limit)
+        blocks = max(1, min(_LARGEST_CHUNK, limit // 16) // ALIGNMENT)
+        self.chunk_bytes = chunk_bytes or blocks * ALIGNMENT
         self.last_progress = time.monotonic()
         self.max_buffers = max(1, limit // self.chunk_bytes)
-        self._buffers: list[Buffer] = []
-        self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
+        self._buffers: list[HostBuffer] = []
+        self._free: queue.LifoQueue[HostBuffer] = queue.LifoQueue()
         self._lanes = [_Tasks() for _ in range(THREADS)]
         self._side_tasks = _Tasks()
         self._failures: list[BaseException] = []
@@ -88,11 +84,11 @@ class Transfers:
         while self.allocated_bytes < size and len(self._buffers) < self.max_buffers:
             self._free.put(self._allocate())
 
-    def _allocate(self) -> Buffer:
-        self._buffers.append(Buffer(*pinned.allocate(self.chunk_bytes, self.device)))
+    def _allocate(self) -> HostBuffer:
+        self._buffers.append(HostBuffer(*pinned.allocate(self.chunk_bytes, self.device)))
         return self._buffers[-1]
 
-    def take(self, max_buffers: int | None = None) -> Buffer:
+    def take(self, max_buffers: int | None = None) -> HostBuffer:
         """A free buffer, which `submit` gives back.
 
         If there is none it makes one, or waits for one once there are `max_buffers`, or as many
@@ -105,12 +101,12 @@ class Transfers:
             return self._allocate()
         return self._free.get()
 
-    def give_back(self, buffer: Buffer) -> None:
+    def give_back(self, buffer: HostBuffer) -> None:
         """For a buffer that did not go to `submit`."""
         self._free.put(buffer)
 
     def submit(
-        self, chunk: int, buffer: Buffer | None, work: Work, beside: Work | None = None
+        self, chunk: int, buffer: HostBuffer | None, work: Work, beside: Work | None = None
     ) -> None:
         """A thread runs `work`, and another `beside`, unless a task has failed. The last of the two
         to end frees the buffer.

@@ -12,7 +12,7 @@ from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing.cuts import Cut, part_name
 from shardbench.training.checkpointing.direct import manifest
 from shardbench.training.checkpointing.direct.reader import Reader
-from shardbench.training.checkpointing.direct.transfers import Transfers
+from shardbench.training.checkpointing.direct.transfers import DiskTransfers
 from shardbench.training.checkpointing.state import WEIGHT, Piece
 
 _TAG = "exported"
@@ -23,7 +23,7 @@ class Checkpoint:
         self.path = path
         self._reader = Reader(path, manifest.read(path))
         chunk_bytes = self._reader.chunk_bytes
-        self._transfers = Transfers(torch.device("cpu"), 8 * chunk_bytes, chunk_bytes)
+        self._transfers = DiskTransfers(torch.device("cpu"), 8 * chunk_bytes, chunk_bytes)
         self.header: dict[str, Any] = self._reader.records[0]["header"]
         self._cuts = {name: Cut(**cut) for name, cut in self.header.get("cuts", {}).items()}
         self.catalogue = dict(self._reader.catalogue)
