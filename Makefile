@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+NEWEST ?= .venv-newest
+LIBRARY_TESTS ?= tests/internals tests/tuning tests/trainers tests/checkpointing \
+	$(wildcard tests/engines/test_mobius*.py) tests/engines/test_workarounds.py tests/jobs/test_checkpoint.py
 
-.PHONY: setup run figures docs quick test lint
+.PHONY: setup run figures docs quick test test-newest lint
 
 setup: $(INSTALLED)
 
@@ -32,6 +35,13 @@ quick: setup
 # One worker more than cores, since the tests on Slurm mostly wait.
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3
+
+# The libraries, and DeepSpeed's writers, in an environment of their own that nothing pins.
+test-newest:
+	test -x $(NEWEST)/bin/pip || $(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade torch deepspeed transformers --editable '.[dev]'
+	$(NEWEST)/bin/python -m pip list | grep -E '^(torch|deepspeed|transformers) '
+	$(NEWEST)/bin/python -m pytest --numprocesses 2 $(LIBRARY_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,6 +3,6 @@
 from shardbench.trainer import Trainer
 """
 
-from shardbench.training.trainers.trainer import Trainer
+from shardbench.training.trainers.private_trainer import Trainer
 
 __all__ = ["Trainer"]

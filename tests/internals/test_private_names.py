@@ -18,7 +18,7 @@ PACKAGE = ROOT / "scripts" / "shardbench"
 # Each of our modules, and the files of the library in which its names must be defined.
 DEFINED_IN = {
     "training/internals/private_compiler.py": ("torch", ["nn/modules/module.py"]),
-    "training/internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py"]),
+    "training/internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py", "io/*.py"]),
     "training/internals/private_fsdp.py": (
         "torch",
         [
@@ -35,14 +35,21 @@ DEFINED_IN = {
             *("optim/optimizer.py", "autograd/*.py"),
         ],
     ),
-    "training/internals/private_trainer.py": ("transformers", ["trainer.py", "trainer_utils.py"]),
-    "training/internals/private_transformers.py": ("transformers", ["*.py", "distributed/*.py"]),
+    "training/internals/private_transformers.py": (
+        "transformers",
+        ["*.py", "distributed/*.py", "integrations/deepspeed.py"],
+    ),
     "training/internals/private_zero.py": ("deepspeed", ["runtime/zero/*.py", "runtime/*.py"]),
     "training/internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
 NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile"}
-NOT_THEIRS |= {"shardbench", "transformers", "__module__", "__mro__"}
+NOT_THEIRS |= {
+    "top_level_context",
+    "_shared_state",
+    "_hf_deepspeed_config_weak_ref",
+    "environ",
+}  # `replaced` checks these
 
 
 @cache
@@ -74,7 +81,7 @@ def names_used(source):
 
 def test_every_module_of_private_names_is_checked():
     found = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("private_*.py")}
-    assert found == set(DEFINED_IN)
+    assert found == {*DEFINED_IN, "training/trainers/private_trainer.py"}  # see test_versions.py
 
 
 @pytest.mark.parametrize("path", DEFINED_IN)

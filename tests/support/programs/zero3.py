@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.stage3 import unwrap_model_for_generation
 from deepspeed.utils import safe_get_local_fp32_param
 
 from shardbench import tuned
-from shardbench.training.tuning.zero import initialize, units
+from shardbench.training.tuning.zero import units
 from support.programs.player import Player
 
 _ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on", "freeze"}
@@ -18,9 +18,8 @@ _ROUNDING = {"second_engine", "merge_and_unmerge", "save_and_go_on", "freeze"}
 
 def with_fixed_addresses():
     """As for CUDA graphs."""
-    return mock.patch.object(
-        initialize, "ZeroScheduler", lambda *given, **_: units.ZeroScheduler(*given, True)
-    )
+    scheduler = units.ZeroScheduler
+    return mock.patch.object(units, "ZeroScheduler", lambda *given, **_: scheduler(*given, True))
 
 
 class Zero3Player(Player):

@@ -25,7 +25,6 @@ from shardbench.training.internals import private_deepspeed, private_torch
 _TAG = "state"
 _UNIVERSAL_TAG = "universal"
 _GDS_DRIVER = Path("/proc/driver/nvidia-fs")
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def spec_of(setup: Setup[DeepSpeedSettings]) -> StockWriterSpec | None:
@@ -71,8 +70,11 @@ def _save_whole_tensors(save: Callable[..., None], *arguments: Any, **options: A
     into its buffer. Without that, torch and the writer each make a copy of their own first."""
 
     def write(file: Any, storage: torch.UntypedStorage, element_size: int) -> None:
-        # The type serves only to count the elements.
-        file.save_torch_storage_object_list([(storage, _INTEGER_OF_SIZE[element_size])], True)
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        # torch's old format has the number of elements, as 64 bits, before each storage.
+        length = torch.tensor([len(data) // element_size], device=storage.device)
+        private_deepspeed.write_tensor(file, length)
+        private_deepspeed.write_tensor(file, data)
 
     with private_torch.storages_saved_by(write):
         save(*arguments, **options)
@@ -174,12 +176,8 @@ class StockWriter(Writer):
             return found | {"writer_io": None}
         if name == "python":
             return found | {"writer_io": "buffered"}
-        buffer = private_deepspeed.file_writer_buffer(engine)
-        return found | {
-            "writer_io": "direct",
-            "writer_buffer": buffer.size,
-            "double_buffer": buffer.is_double,
-        }
+        size, is_double = private_deepspeed.file_writer_buffer(engine)
+        return found | {"writer_io": "direct", "writer_buffer": size, "double_buffer": is_double}
 
     def close(self) -> None:
         if self.background:

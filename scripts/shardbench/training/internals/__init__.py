@@ -1,5 +1,5 @@
-"""Every use of a private name of torch, DeepSpeed or transformers, each with its reason.
+"""The private names of torch, DeepSpeed and transformers that we use, each with its reason.
 
-ruff refuses such names in the rest of the package, and tests/internals/ fails when one goes from
-its library. A name that we read with a default belongs here too, since its loss would be silent.
+ruff refuses such names outside files called private_*.py, and tests/internals/ checks what each
+does. A name that we read with a default belongs here too, since its loss would be silent.
 """

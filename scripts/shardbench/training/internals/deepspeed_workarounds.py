@@ -8,11 +8,7 @@ import os
 from types import SimpleNamespace
 from typing import Any
 
-import deepspeed
 import torch
-from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 
 def install() -> None:
@@ -25,6 +21,8 @@ def skip_shared_memory_operator() -> None:
 
     That takes minutes and a compiler, and its segments outlive a killed rank. Gloo serves instead.
     """
+    import deepspeed
+
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
@@ -33,24 +31,21 @@ def skip_dummy_step() -> None:
 
     That advances Adam's bias correction, so the losses part from those of every other stage.
     """
+    from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+    from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+
     for wrapper in (FP16_Optimizer, FP16_UnfusedOptimizer):
         wrapper.initialize_optimizer_states = lambda _: None
 
 
 def let_fast_writer_run_on_a_cpu() -> None:
-    """It needs page-locked memory, and loads an operator that the CPU accelerator lacks.
-
-    That operator only views tensors as bytes, which torch can do too.
-    """
+    """It needs page-locked memory. DeepSpeed 0.20.3 also loads an operator that the CPU accelerator
+    lacks, for a method that we never call."""
     from deepspeed.io import fast_file_writer
 
-    def as_bytes(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
-
     os.environ["DS_PIN_MEMORY_BACKEND"] = "native"
-    operator = SimpleNamespace(cast_to_byte_tensor=as_bytes)
-    builder = SimpleNamespace(load=lambda: operator)
-    fast_file_writer.UtilsBuilder = lambda: builder
+    operator = SimpleNamespace(cast_to_byte_tensor=None)
+    fast_file_writer.UtilsBuilder = lambda: SimpleNamespace(load=lambda: operator)
 
 
 def one_writer_for_shared_state(engine: Any) -> None:
@@ -64,7 +59,7 @@ def one_writer_for_shared_state(engine: Any) -> None:
 def replay_cpu_adam(optimizer: Any) -> None:
     """CPUAdam multiplies up the powers of its betas step by step, outside its saved state. After a
     load it takes them with pow, which rounds otherwise. So take it through the steps again."""
-    if type(optimizer) is not DeepSpeedCPUAdam:
+    if type(optimizer).__name__ != "DeepSpeedCPUAdam":
         return
     steps = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
     dummies = [torch.zeros(1) for _ in range(4)]  # a weight, its gradient and its two moments

@@ -1,10 +1,14 @@
-"""The private names of DeepSpeed's engine that we rely on, which is why its version is pinned."""
+"""The private names of DeepSpeed's engine that we rely on."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardbench.system.patching import replaced
 
 
 def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -14,6 +18,24 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+@contextmanager
+def globals_set_aside() -> Iterator[None]:
+    """An engine that is made inside sees nothing of the program's, and leaves no trace."""
+    from deepspeed.runtime.zero import partition_parameters as partitions
+    from deepspeed.utils import groups
+
+    with ExitStack() as stack:
+        partitions.shutdown_init_context()  # the program may be inside `zero.Init`
+        stack.callback(partitions.restore_init_context)
+        stack.enter_context(replaced(partitions, "top_level_context", None))
+        stack.enter_context(replaced(groups, "mpu", None))
+        stack.enter_context(replaced(groups, "mesh_device", None))
+        for name, value in list(vars(partitions.Init).items()):
+            if isinstance(value, int):  # its counts of parameters, and its thresholds
+                stack.enter_context(replaced(partitions.Init, name, value))
+        yield
 
 
 def parsed_config(engine: Any) -> Any:
@@ -69,8 +91,8 @@ def expect_universal_checkpoint(engine: Any) -> None:
 def zero_state_not_loaded(engine: Any) -> Iterator[None]:
     """Inside it, `load_checkpoint` restores the counters and leaves the ZeRO state alone."""
     with (
-        mock.patch.object(engine, "_load_zero_checkpoint"),
-        mock.patch.object(engine, "zero_nvme_offload_optimizer", return_value=False),
+        replaced(engine, "_load_zero_checkpoint", lambda *_, **__: True),
+        replaced(engine, "zero_nvme_offload_optimizer", lambda: False),
     ):
         yield
 
@@ -87,12 +109,12 @@ def file_writer_name(checkpoint_engine: Any) -> str:
     return "gds" if factory._use_gds else str(factory._type).lower()
 
 
-class WriterBuffer(NamedTuple):
-    size: int
-    is_double: bool
-
-
-def file_writer_buffer(checkpoint_engine: Any) -> WriterBuffer:
-    """The buffer that the fast writer really allocated."""
+def file_writer_buffer(checkpoint_engine: Any) -> tuple[int, bool]:
+    """The bytes that the fast writer really allocated, and whether it uses them as two halves."""
     factory = checkpoint_engine._writer
-    return WriterBuffer(factory._io_buffer.nbytes, factory._io_buffer_double)
+    return factory._io_buffer.nbytes, factory._io_buffer_double
+
+
+def write_tensor(fast_writer: Any, tensor: Tensor) -> None:
+    """Straight into its buffer, from any device. `write` takes bytes, and copies them first."""
+    fast_writer._write_from_tensor(tensor.view(torch.uint8))

@@ -6,13 +6,15 @@ FSDP2 has no public way to replace its hooks, or to read back what its setters w
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed.utils
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.distributed.utils import _apply_to_tensors
 
-# FSDP2 casts a module's arguments with it. Unlike torch's pytrees, it goes into dataclasses.
-map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any] = _apply_to_tensors
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """FSDP2 casts a module's arguments so. Unlike torch's pytrees, it goes into dataclasses."""
+    return torch.distributed.utils._apply_to_tensors(function, value)
 
 
 def _state(module: nn.Module) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -134,7 +133,7 @@ def storages_saved_by(write: Callable[[Any, torch.UntypedStorage, int], None]) -
     def write_file(storage: Any, file: Any, _is_real: bool, _with_length: bool, size: int) -> None:
         write(file, storage, size)
 
-    with mock.patch.object(torch.UntypedStorage, "_write_file", write_file):
+    with replaced(torch.UntypedStorage, "_write_file", write_file):
         yield
 
 

@@ -1,8 +1,14 @@
 """The private names of transformers that we rely on."""
 
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+
+from shardbench.system.patching import replaced
 
 
 def attention_implementation(config: Any) -> str:
@@ -34,3 +40,22 @@ def as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def never_saved(model: nn.Module) -> set[str]:
     """The keys that `save_pretrained` leaves out. They have no public name."""
     return set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+@contextmanager
+def globals_set_aside() -> Iterator[None]:
+    """A Trainer that is made inside sees nothing of the program's, and leaves no trace."""
+    import transformers.trainer
+    from accelerate import state
+
+    of_the_launcher = re.compile("ACCELERATE|FSDP|RANK|_SIZE")
+    variables = {name: os.environ[name] for name in os.environ if not of_the_launcher.search(name)}
+    with (
+        replaced(os, "environ", variables),
+        replaced(state.PartialState, "_shared_state", {}),
+        replaced(state.AcceleratorState, "_shared_state", {}),
+        replaced(state.GradientState, "_shared_state", {}),
+        replaced(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref", None),
+        replaced(transformers.trainer, "set_seed", lambda _: None),
+    ):
+        yield

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from shardbench.system.files import local_path
+from shardbench.system.patching import replaced
 from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.direct import store
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
@@ -67,7 +67,7 @@ def _staging(project: Any, output_dir: Any, writer: Checkpointer) -> Iterator[tu
     with contextlib.ExitStack() as stack:  # only rank 0 puts anything on it
         filling = disk.filling(target, partial)
         staged = writer.peers.run_on_first(lambda: str(stack.enter_context(filling)))
-        with mock.patch.object(project, "automatic_checkpoint_naming", False):
+        with replaced(project, "automatic_checkpoint_naming", False):
             yield staged, target
         writer.wait()
         writer.peers.gather(None)  # each rank has written its random state

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import local_path
+from shardbench.training import self_checks, versions
 from shardbench.training.checkpointing import json_values
 from shardbench.training.checkpointing.deepspeed import accelerate_state
 from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
@@ -16,6 +17,8 @@ from shardbench.training.checkpointing.direct import latest
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, Loaded
 from shardbench.training.checkpointing.direct.unsharded import Checkpoint
 from shardbench.training.internals import private_deepspeed
+
+_STOCK_WARNING = "DeepSpeed's own writer saves this engine, and `keep` does not apply: {}"
 
 
 class _NoFolderError(CheckpointError, ValueError):
@@ -76,10 +79,7 @@ class Attachment:
         reason = next(filter(None, self._checkpointer.peers.run_on_all(why)), None)
         if reason and reason not in self._warned_of:
             self._warned_of.add(reason)
-            warnings.warn(
-                f"DeepSpeed's own writer saves this engine, and `keep` does not apply: {reason}",
-                stacklevel=3,
-            )
+            warnings.warn(_STOCK_WARNING.format(reason), stacklevel=3)
         return reason is not None
 
     def wait(self) -> None:
@@ -173,8 +173,42 @@ def _checkpointer_of(engine: Any) -> Checkpointer | None:
     return owner._checkpointer if isinstance(owner, Attachment) else None  # noqa: SLF001
 
 
-def for_a_careful_caller(engine: Any, memory: int | None) -> Checkpointer:
+class NoAttachment:
+    """What `attach` returns after a failed self-check. The engine keeps DeepSpeed's own writer."""
+
+    def __init__(self, engine: Any, reason: str) -> None:
+        self.client_states: list[dict[str, Any]] = []
+        warnings.warn(_STOCK_WARNING.format(reason), stacklevel=3)
+
+        def load(
+            stock: Any, load_dir: Any, tag: object = None, *others: Any, **options: Any
+        ) -> Any:
+            # DeepSpeed would find nothing, or an older save, and training would go on from there.
+            name = None if tag is None else str(tag)
+            if latest.DeepSpeedStore(None).candidates(local_path(load_dir), name):
+                raise CheckpointError(f"only the direct writer can load {load_dir}, and {reason}")
+            return stock(load_dir, tag, *others, **options)
+
+        private_deepspeed.replace(engine, "load_checkpoint", load)
+
+    def wait(self) -> None:
+        """DeepSpeed's writer has returned only after its save."""
+
+    close = wait
+
+
+def why_not_attach(engine: Any) -> str | None:
+    precision = "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32"
+    offloaded = ("offload_optimizer",) if engine.zero_use_cpu_optimizer() else ()
+    stage = int(engine.zero_optimization_stage())
+    kind = self_checks.ZeroKind(stage, offloaded, engine.device.index, precision)
+    return versions.why_fall_back(["torch", "deepspeed"], self_checks.attach, DeepSpeedSource, kind)
+
+
+def attach_without_rotation(engine: Any, memory: int | None) -> Checkpointer:
     """Attaches for a caller that deletes no checkpoint before a newer one is durable."""
+    if reason := why_not_attach(engine):
+        raise CheckpointError(reason)
     attachment = Attachment(engine, keep=None, memory=memory)
     attachment._waits_for_new_folders = False  # noqa: SLF001
     return attachment._checkpointer  # noqa: SLF001

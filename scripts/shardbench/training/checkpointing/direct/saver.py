@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import digest_value, local_path
+from shardbench.training import self_checks, versions
 from shardbench.training.checkpointing import json_values, pretrained, state
 from shardbench.training.checkpointing.direct import manifest, stock, store
 from shardbench.training.checkpointing.direct.background_save import SaveContents
@@ -36,6 +37,8 @@ class TorchCheckpointer(Checkpointer):
         source = PlainSource(model, optimizer, scheduler)
         if len(set(Peers().gather(digest_value(source.shapes())))) > 1:
             raise CheckpointError("this writer cannot save ranks that hold different models")
+        check = self_checks.saver, TorchCheckpointer, source.device
+        self._failed_check = versions.why_fall_back(["torch"], *check, refusal=CheckpointError)
         super().__init__(source, memory, keep)
         self.reserve()
         self._has_warned = False
@@ -62,7 +65,7 @@ class TorchCheckpointer(Checkpointer):
         """By the part of the state that does not go in pieces."""
         self.source.refresh()
         reasons = {}
-        if reason := self.source.why_not_the_optimizer():
+        if reason := self._failed_check or self.source.why_not_the_optimizer():
             reasons["optimizer"] = reason
         for name, tensor in self.source.odd_tensors(with_frozen).items():
             reasons.setdefault("tensors", f"{name} is no plain tensor ({type(tensor).__name__})")
@@ -109,6 +112,8 @@ class TorchCheckpointer(Checkpointer):
         state: dict[str, Any] = {"tensors": {}}
 
         def read() -> None:
+            if self._failed_check and not with_optimizer and not weights_only:
+                raise CheckpointError(f"its optimizer state is in pieces, and {self._failed_check}")
             source.refresh(saved_ranks=len(reader.records))
             if with_optimizer or "tensors" in parts:
                 is_per_rank, ranks = parts["per_rank"], len(reader.records)

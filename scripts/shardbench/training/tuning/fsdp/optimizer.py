@@ -14,14 +14,14 @@ from shardbench.training.optim import adam
 from shardbench.training.optim.master import MasterOptimizer
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient, shard_like
-from shardbench.training.tuning.fsdp.units import FsdpScheduler
+from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 
 
 class ShardedOptimizer(MasterOptimizer):
     def __init__(
         self,
         inner: torch.optim.Optimizer,
-        units: FsdpScheduler,
+        units: FsdpScheduler | StockHooks,
         flat_state: FlatState,
         ranks: Ranks,
         dtype: torch.dtype,

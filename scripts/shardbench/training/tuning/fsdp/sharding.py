@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardbench.system.errors import TuningError
+from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp
 from shardbench.training.tuning import causal_lm, checks, fallbacks
@@ -24,7 +25,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
     is_per_weight,
 )
 from shardbench.training.tuning.fsdp.ranks import Ranks
-from shardbench.training.tuning.fsdp.units import FsdpScheduler
+from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -61,29 +62,48 @@ def fully_shard(
     ranks = Ranks(mesh or _all_ranks(), offload)
     _check_resharding(reshard_after_forward, ranks.shards)
 
+    compiled = ranks.device.type == "cuda" if compile is None else compile
+    of_transformers = bool(causal_lm.pretrained_models(model))
+    why_stock = versions.why_fall_back(
+        ["torch", *["transformers"] * of_transformers],
+        *(self_checks.fsdp2, fully_shard, of_transformers, ranks.mesh, compiled),
+        ranks=ranks.mesh.mesh.flatten().tolist(),
+        refusal=TuningError,
+    )
+    if why_stock and not all(parameter.dim() for parameter in model.parameters()):
+        raise TuningError(f"torch's own fully_shard takes no scalar parameter, and {why_stock}")
+
     for (module, name), value in buffer_values.items():
         setattr(module, name, value)
     model_fallbacks = fallbacks.attach(model)
-    compiled = ranks.device.type == "cuda" if compile is None else compile
-    causal_lm.use_lean_loss(model, compiled, model_fallbacks)
     in_fp16 = any(_dtype_of_passes(p.dtype, dtype) == torch.float16 for p in model.parameters())
     blocks = structure.find_blocks(model)
-    sharded = shard_in_units(
-        model,
-        blocks,
-        values,
-        optimizer=optimizer,
-        dtype=dtype,
-        mesh=ranks.mesh,
-        reshard_after_forward=reshard_after_forward,
-        offload=offload,
-        compiled=compiled,
-        cuda_graphs=cuda_graphs,
-    )
+    sharded: FsdpScheduler | StockHooks
+    if why_stock:
+        model_fallbacks.add("all", why_stock)
+        # The trained weights become fp32 masters, so FSDP2 must be told what they came in.
+        narrow = [p.dtype for p in model.parameters() if p.requires_grad and p.itemsize == 2]
+        sharder = _Sharder(model, values, dtype or next(iter(narrow), None), ranks)
+        sharder.shard_all(blocks, optimizer, reshard_after_forward, offload)
+        sharded = StockHooks(model)
+    else:
+        causal_lm.use_lean_loss(model, compiled, model_fallbacks)
+        sharded = shard_in_units(
+            model,
+            blocks,
+            values,
+            optimizer=optimizer,
+            dtype=dtype,
+            mesh=ranks.mesh,
+            reshard_after_forward=reshard_after_forward,
+            offload=offload,
+            compiled=compiled,
+            cuda_graphs=cuda_graphs,
+        )
     flat_state = FlatState(model, blocks, optimizer, ranks)
     scaled_in = torch.float16 if in_fp16 else torch.float32
     sharded_optimizer = ShardedOptimizer(optimizer, sharded, flat_state, ranks, scaled_in, clip)
-    if compiled:
+    if compiled and not why_stock:
         sharded_optimizer.fuse(model_fallbacks)
     return model, sharded_optimizer
 
@@ -103,25 +123,12 @@ def shard_in_units(
 ) -> FsdpScheduler:
     """Replaces the parameters by DTensors, in the model and in the optimizer."""
     on_gpu, model_fallbacks = mesh.device_type == "cuda", fallbacks.attach(model)
-    options: dict[str, Any] = {
-        "mesh": mesh,
-        "reshard_after_forward": reshard_after_forward,
-        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype),
-    }
-    if offload:
-        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=on_gpu)
     ranks = Ranks(mesh, offload)
     sharder = _Sharder(model, values, dtype, ranks)
-    sharing = _blocks_that_share_weights(model, blocks)
-    for block in blocks:  # one at a time, so that no device holds the whole model
-        if block not in sharing:
-            sharder.shard(block, options)
-    sharder.shard(model, options)
-    if optimizer:
-        follow_parameters(optimizer, sharder.replacements)
+    sharder.shard_all(blocks, optimizer, reshard_after_forward, offload)
 
     replays = compiled and cuda_graphs and on_gpu and not offload
-    if replays and sharing:
+    if replays and sharder.has_shared_weights:
         model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
     if not blocks:
@@ -169,19 +176,41 @@ class _Sharder:
         dtype: torch.dtype | None,
         ranks: Ranks,
     ) -> None:
-        self._places, self._values, self._dtype, self._ranks = (
-            places_of(model),
-            values,
-            dtype,
-            ranks,
-        )
-        self.replacements: dict[Tensor, nn.Parameter] = {}
+        self._model, self._values, self._dtype, self._ranks = model, values, dtype, ranks
+        self._places = places_of(model)
+        self._replacements: dict[Tensor, nn.Parameter] = {}
         self.dtypes: dict[nn.Parameter, torch.dtype] = {}
         """Of each new parameter in the passes."""
         self.is_mixed = False
         """Whether the passes run in another dtype than the weights came in."""
+        self.has_shared_weights = False
+        """A block's shared weight belongs to the root, whose memory has no fixed address."""
 
-    def shard(self, module: nn.Module, options: dict[str, Any]) -> None:
+    def shard_all(
+        self,
+        blocks: Sequence[nn.Module],
+        optimizer: torch.optim.Optimizer | None,
+        reshard_after_forward: bool | int,
+        offload: bool,
+    ) -> None:
+        options: dict[str, Any] = {
+            "mesh": self._ranks.mesh,
+            "reshard_after_forward": reshard_after_forward,
+            "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=self._dtype),
+        }
+        if offload:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=self._ranks.offloads)
+        holders = structure.holders(self._model, blocks)
+        for block in blocks:  # one at a time, so that no device holds the whole model
+            if all(holders[parameter] == [block] for parameter in block.parameters()):
+                self._shard(block, options)
+            else:
+                self.has_shared_weights = True
+        self._shard(self._model, options)
+        if optimizer:
+            follow_parameters(optimizer, self._replacements)
+
+    def _shard(self, module: nn.Module, options: dict[str, Any]) -> None:
         """Those of the module's parameters that are not sharded yet."""
         given = [parameter for parameter in module.parameters() if parameter in self._places]
         dtypes = [self._fill(parameter) for parameter in given]
@@ -190,7 +219,7 @@ class _Sharder:
         for parameter, dtype in zip(given, dtypes, strict=True):
             sharded = getattr(*self._places.pop(parameter)[0])
             vars(sharded).update(vars(parameter), **{GIVEN_DTYPE: dtype})
-            self.replacements[parameter] = sharded
+            self._replacements[parameter] = sharded
             self.dtypes[sharded] = _dtype_of_passes(dtype, self._dtype)
             self.is_mixed |= self.dtypes[sharded] != dtype
 
@@ -208,12 +237,6 @@ class _Sharder:
         for module, name in self._places[parameter]:
             setattr(module, name, filled)
         return dtype
-
-
-def _blocks_that_share_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Module]:
-    """A weight that a block shares belongs to the root, whose memory has no fixed address."""
-    holders = structure.holders(model, blocks)
-    return {b for b in blocks if any(holders[parameter] != [b] for parameter in b.parameters())}
 
 
 def _all_ranks() -> DeviceMesh:

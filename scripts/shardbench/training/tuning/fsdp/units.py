@@ -9,11 +9,13 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.tuning import scheduler
+from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.fsdp.collectives import FsdpBundle, FsdpReducer, SideStream
 from shardbench.training.tuning.fsdp.ranks import Ranks
 from shardbench.training.tuning.fsdp.weight import Loan, Weight, places_of
@@ -260,3 +262,22 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
             self._abandon_backward()
         self.end_backward()  # for gradients of lent weights, which no hook has seen
         self.release_all()
+
+
+class StockHooks:
+    """What the optimizer has in place of a scheduler, where FSDP2 keeps its own hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self.before_gradients: Callable[[], None] = lambda: None
+        model.register_forward_hook(self._after_forward)
+
+    def _after_forward(self, _model: nn.Module, _args: object, output: object) -> None:
+        outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        register_multi_grad_hook(outputs, lambda _: self.before_gradients(), mode="any")
+
+    def release_all(self) -> None:
+        for module in self._modules:
+            module.reshard()
+
+    end_loans = before_update = release_all

@@ -1,21 +1,18 @@
-"""`deepspeed.initialize`, and then the tuning."""
+"""`deepspeed.initialize`, and then the tuning. DeepSpeed is imported only once it is called."""
 
 import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import deepspeed
 import torch
-from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch import nn
 
+from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_deepspeed
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.blocks import CompiledBlocks
-from shardbench.training.tuning.zero import blockwise, configuration, update
-from shardbench.training.tuning.zero.units import ZeroScheduler
 
 
 def initialize(
@@ -25,7 +22,7 @@ def initialize(
     model_parameters: Any = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
-    distributed_port: int = deepspeed.constants.TORCH_DISTRIBUTED_DEFAULT_PORT,
+    distributed_port: int = 29500,
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[..., Any] | None = None,
@@ -41,6 +38,8 @@ def initialize(
     `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
+    import deepspeed
+
     checks.check_model(model)
     assert model is not None
     if config is None:
@@ -48,9 +47,18 @@ def initialize(
     # DeepSpeed refuses a configuration in two places, and says so itself.
     if config is None:
         args, config = _take_config(args)
+    why_stock = None
     if config is not None:
-        config = _with_our_defaults(load_ds_config(config))
-        _check_optimizer(model, optimizer, config)
+        config = _with_our_defaults(config)
+        kind = _kind_of(config, args)
+        _check_optimizer(model, optimizer, kind.stage)
+        deepspeed.init_distributed(
+            distributed_port=distributed_port, dist_init_required=dist_init_required
+        )
+        of_transformers = bool(causal_lm.pretrained_models(model))
+        packages = ["torch", "deepspeed", *["transformers"] * of_transformers]
+        check = self_checks.zero, initialize, of_transformers, kind, compile
+        why_stock = versions.why_fall_back(packages, *check)
     patches.remove_from(model)  # those of an earlier engine, which this one replaces
     results: tuple[Any, Any, Any, Any] = deepspeed.initialize(
         args=args,
@@ -67,6 +75,9 @@ def initialize(
         mesh_param=mesh_param,
     )
     engine = results[0]
+    if why_stock:
+        fallbacks.attach(model).add("all", why_stock)
+        return results
     on_gpu = engine.device.type == "cuda"
     compiled = on_gpu if compile is None else compile
     _tune(engine, compiled, cuda_graphs and compiled and on_gpu)
@@ -84,19 +95,31 @@ def _take_config(args: Any) -> tuple[Any, Any]:
     return args, None
 
 
-def _with_our_defaults(config: dict[str, Any]) -> dict[str, Any]:
+def _with_our_defaults(given: str | dict[str, Any]) -> dict[str, Any]:
     """Returns a copy, in which whatever the user has set stays."""
-    config = copy.deepcopy(config)
+    from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
+
+    config: dict[str, Any] = copy.deepcopy(load_ds_config(given))
     # This timer waits for the device twice in every pass.
     config.setdefault("timers", {}).setdefault("throughput", {}).setdefault("enabled", False)
     return config
 
 
-def _check_optimizer(model: nn.Module, optimizer: object, config: dict[str, Any]) -> None:
+def _kind_of(config: dict[str, Any], args: Any) -> self_checks.ZeroKind:
+    zero = config.get("zero_optimization") or {}
+    if not isinstance(zero, dict):  # `true` once meant stage 1
+        zero = {"stage": zero}
+    offloaded = []
+    for key in ("offload_optimizer", "offload_param"):
+        if (zero.get(key) or {}).get("device", "none") != "none":
+            offloaded.append(key)
+    stage = int(zero.get("stage", 0))
+    return self_checks.ZeroKind(stage, tuple(offloaded), getattr(args, "device_rank", None))
+
+
+def _check_optimizer(model: nn.Module, optimizer: object, stage: int) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         return
-    zero = config.get("zero_optimization")
-    stage = zero.get("stage", 0) if isinstance(zero, dict) else zero
     if stage == 3:
         checks.check_parameters(model, optimizer)
     is_from_deepspeed = type(optimizer).__module__.startswith("deepspeed.")
@@ -110,13 +133,17 @@ def _destroy(model_patches: patches.Patches, destroy: Callable[[], None]) -> Non
 
 
 def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
+    from deepspeed.utils import nvtx
+
+    from shardbench.training.tuning.zero import blockwise, configuration, units, update
+
     model, zero = engine.module, engine.optimizer
     model_fallbacks = fallbacks.attach(model)
     model_patches = patches.of(model)
     if engine.zero_optimization_partition_weights():  # a parameter can have only one such engine
         model_patches.on_removal(engine.destroy)
     private_deepspeed.replace(engine, "destroy", partial(_destroy, model_patches))
-    deepspeed.utils.nvtx.enable_nvtx = False  # a profiler's range around every small function
+    nvtx.enable_nvtx = False  # a profiler's range around every small function
     if feature := configuration.unknown_feature(engine):
         for part in ("blocks", "loss", "update"):
             model_fallbacks.add(part, f"the tuning does not know DeepSpeed's {feature}")
@@ -143,6 +170,6 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         )
         blockwise.install(engine, blocks)
         return
-    ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
+    units.ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
     if compiled and not zero.offload_optimizer:
         update.fuse(zero, model_fallbacks)

@@ -1,31 +1,51 @@
-"""The Trainer that `shardbench.trainer` exports."""
+"""The Trainer that `shardbench.trainer` exports.
+
+It overrides private methods of transformers' Trainer. The callbacks cannot change how a checkpoint
+is written or when an old one is deleted, and cannot stop training before a step.
+"""
 
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
+import transformers.trainer
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError, TuningError
+from shardbench.system.files import local_path
+from shardbench.system.patching import replaced
+from shardbench.training import self_checks, versions
+from shardbench.training.checkpointing.deepspeed.attachment import attach_without_rotation
 from shardbench.training.checkpointing.direct import placeholder, saver
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
 from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
-from shardbench.training.internals.private_trainer import HookedTrainer, Stock
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
-from shardbench.training.tuning.fallbacks import TuningWarning
+from shardbench.training.tuning import fallbacks
+from shardbench.training.tuning.zero.initialize import initialize
 
 
-class Trainer(HookedTrainer):
+def _unless_stock(override: Callable[..., Any]) -> Callable[..., Any]:
+    """After a failed self-check, transformers' own method runs in its place."""
+
+    @wraps(override)
+    def method(self: "Trainer", *arguments: Any, **keywords: Any) -> Any:
+        if self._is_stock:
+            return getattr(super(Trainer, self), override.__name__)(*arguments, **keywords)
+        return override(self, *arguments, **keywords)
+
+    return method
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
     """It has no `__init__`, so it can be a base class beside any other subclass of Trainer."""
 
     checkpoint_memory: int | str | None = None
@@ -35,15 +55,22 @@ class Trainer(HookedTrainer):
     _has_tried_saver = False
     _said_why_stock: str | None = None
     _resumed_from: Path | None = None
-    _is_in_checkpoint = False
+    _is_in_checkpoint = _is_stock = False
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        if reason := versions.why_fall_back(
+            ["torch", "transformers"], self_checks.trainer, Trainer
+        ):
+            self._say_why_stock(reason)
+            if self.is_deepspeed_enabled:
+                fallbacks.attach(self.model).add("all", reason)
+        self._is_stock = reason is not None
         if self.args.save_strategy != "no":
             model_folder.check(self.args.output_dir)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
         self._resumed_from = resume
         self._from_files.clear()
-        with self._our_engine() if self.is_deepspeed_enabled else nullcontext():
+        with self._our_engine():
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:
@@ -57,9 +84,15 @@ class Trainer(HookedTrainer):
                 raise
             finally:
                 self._noting.close()
-                self._leave_the_optimizer()
+                # Another `train` may have another optimizer. An engine keeps its writer.
+                if not self.is_deepspeed_enabled:
+                    self._has_tried_saver = False
+                    self._close_writer()
 
-    def before_loading(self) -> None:
+    @_unless_stock
+    def _hp_search_setup(self, trial: Any) -> None:
+        """`train` calls it once `model_init` has made the model, and before it loads anything."""
+        super()._hp_search_setup(trial)
         folder = self._resumed_from
         if folder is None:
             return
@@ -71,7 +104,7 @@ class Trainer(HookedTrainer):
             for name in needed:
                 if not (folder / name).exists():
                     raise DamagedCheckpointError(f"{folder} has no {name}")
-            if not self.has_own_model_files():
+            if not self._has_own_model_files():
                 saved_model.require_the_same(self.model, folder)
 
         self._folders.peers.run_on_all(check)
@@ -85,18 +118,33 @@ class Trainer(HookedTrainer):
         ):
             folders.say(f"{folder} has no {' and no '.join(lacking)}, so that starts afresh")
 
-    def before_epoch(self) -> None:
-        """So that what keeps the direct writer from saving is said before training."""
+    @_unless_stock
+    def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:  # `auto_find_batch_size` destroys the engine after a failure
+            self.wait_for_checkpoint()
+
+    @_unless_stock
+    def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        # Trainer looks at `max_steps` only after a step, so a run that is resumed from its last
+        # checkpoint would take one too many.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+            return
         saves = self.args.save_strategy != "no" and not self.args.save_only_model
         if saves and not self._has_tried_saver:
-            self._writer_for_this_save()
+            self._writer_for_this_save()  # so that a fallback is reported before training
+        super()._run_epoch(*arguments, **keywords)
+
+    @_unless_stock
+    def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
+        self.wait_for_checkpoint()  # Trainer now loads the best, and deletes the others
+        return super()._finalize_training(*arguments, **keywords)
 
     def wait_for_checkpoint(self) -> None:
         """Returns once the last checkpoint is durable and the old ones are gone, or raises
         `CheckpointError`. Call it on every rank."""
-        self.after_attempt()
-
-    def after_attempt(self) -> None:
         save = self._writer.last if self._writer else None
         try:
             if self._writer:
@@ -105,37 +153,29 @@ class Trainer(HookedTrainer):
             if save is None or save.ended.is_set():  # or else it hangs, which was just raised
                 self._folders.wait()
 
-    @contextmanager
-    def _our_engine(self) -> Iterator[None]:
+    def _our_engine(self) -> AbstractContextManager[None]:
         """Accelerate calls `deepspeed.initialize` by that name, and Trainer loads right after."""
+        if self._is_stock or not self.is_deepspeed_enabled:
+            return nullcontext()
         import deepspeed
 
         stock_initialize = deepspeed.initialize
 
-        def initialize(*arguments: Any, **keywords: Any) -> Any:
-            with mock.patch.object(deepspeed, "initialize", stock_initialize):
-                if keywords.get("model") is not self.model:  # such as a reference model
-                    return stock_initialize(*arguments, **keywords)
-                return self._initialize(*arguments, **keywords)
+        def our_initialize(*arguments: Any, **keywords: Any) -> Any:
+            if keywords.get("model") is not self.model:  # such as a reference model
+                return stock_initialize(*arguments, **keywords)
+            with replaced(deepspeed, "initialize", stock_initialize):
+                try:
+                    results = initialize(*arguments, **keywords)
+                except TuningError as error:
+                    fallbacks.attach(self.model).add("all", str(error))
+                    results = stock_initialize(*arguments, **keywords)
+                self._close_writer()
+                with self._fall_back_to_stock_writer():
+                    self._writer = attach_without_rotation(results[0], self._memory())
+            return results
 
-        with mock.patch.object(deepspeed, "initialize", initialize):
-            yield
-
-    def _initialize(self, *arguments: Any, **keywords: Any) -> Any:
-        import deepspeed
-
-        from shardbench.training.checkpointing.deepspeed.attachment import for_a_careful_caller
-        from shardbench.training.tuning.zero.initialize import initialize
-
-        try:
-            results = initialize(*arguments, **keywords)
-        except TuningError as error:
-            warnings.warn(f"training is not tuned: {error}", TuningWarning, stacklevel=1)
-            results = deepspeed.initialize(*arguments, **keywords)
-        self._close_writer()
-        with self._fall_back_to_stock_writer():
-            self._writer = for_a_careful_caller(results[0], self._memory())
-        return results
+        return replaced(deepspeed, "initialize", our_initialize)
 
     def _memory(self) -> int | None:
         if self.args.save_on_each_node:
@@ -159,12 +199,6 @@ class Trainer(HookedTrainer):
         if writer:
             writer.close()
 
-    def _leave_the_optimizer(self) -> None:
-        """Another `train` may have another optimizer. An engine keeps its writer."""
-        if not self.is_deepspeed_enabled:
-            self._has_tried_saver = False
-            self._close_writer()
-
     def _torch_writer(self) -> TorchCheckpointer | None:
         """For a plain or DDP model."""
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
@@ -184,21 +218,26 @@ class Trainer(HookedTrainer):
             return None
         return writer
 
-    def around_saving_the_optimizer(self, stock: Stock, folder: Path) -> None:
-        writer = self._writer_for_this_save()
+    @_unless_stock
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        folder, writer = Path(output_dir), self._writer_for_this_save()
         if writer is None:
-            stock()
+            super()._save_optimizer_and_scheduler(output_dir)
         else:  # Trainer has saved the frozen weights, or under PEFT knows that they are not needed
             writer.save(folder, "optimizer", {}, with_frozen=False)
             if self.args.should_save:
                 torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
                 placeholder.write(folder)
 
-    def around_loading_the_optimizer(self, stock: Stock, folder: Path) -> None:
+    @_unless_stock
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        folder = Path(checkpoint)
         self._load_renamed_weights(folder)
         self._noting.close()
         if self.is_deepspeed_enabled or not placeholder.is_in(folder):
-            stock()
+            super()._load_optimizer_and_scheduler(checkpoint)
             return
         writer = self._torch_writer()
         if writer is None:
@@ -207,24 +246,43 @@ class Trainer(HookedTrainer):
             raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
-    def around_loading_the_best(self, stock: Stock, folder: Path) -> None:
+    @_unless_stock
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint)
         from_files: set[str] = set()
         with saved_model.noting_loads(self.model, from_files):
-            stock()
+            super()._load_best_model()
             self._load_renamed_weights(folder)
         if writer := self._torch_writer() if placeholder.is_in(folder) else None:
             writer.load(folder, weights_only=True, strict=False, kept=from_files)
 
     def _load_renamed_weights(self, folder: Path) -> None:
-        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or self.has_own_model_files()):
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or self._has_own_model_files()):
             saved_model.load_renamed_weights(self.model, folder)
 
-    def around_checkpoint(self, stock: Callable[[Path], None], folder: Path) -> None:
+    def _has_own_model_files(self) -> bool:
+        """Whether a subclass writes or reads them, so that they need not hold the state dict."""
+        for kind in type(self).__mro__:
+            is_foreign = kind.__module__.partition(".")[0] not in ("shardbench", "transformers")
+            if is_foreign and vars(kind).keys() & {"_save", "save_model", "_load_from_checkpoint"}:
+                return True
+        return False
+
+    @_unless_stock
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = local_path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         self.wait_for_checkpoint()
         place = self._folders.begin(folder, self.args)
         earlier_save = self._writer.last if self._writer else None
-        with mock.patch.object(self, "_is_in_checkpoint", True):
-            stock(place)
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self, "_is_in_checkpoint", True))
+            # Both must wait until the folder is durable.
+            stack.enter_context(replaced(transformers.trainer, "rotate_checkpoints", _do_nothing))
+            stack.enter_context(replaced(self, "_push_from_checkpoint", _do_nothing))
+            if place != folder:
+                parent = str(place.parent)
+                stack.enter_context(replaced(self, "_get_output_dir", lambda trial: parent))
+            super()._save_checkpoint(model, trial)
         if place != folder and self.state.best_model_checkpoint == str(place):
             self.state.best_model_checkpoint = str(folder)
             if self.args.should_save:
@@ -235,8 +293,11 @@ class Trainer(HookedTrainer):
         if save is None and self.args.should_save and not self.is_fsdp_enabled:
             saved_model.describe_the_base(self.model, place)
         self._folders.finish(folder, place, save, self.args, self.state.best_model_checkpoint)
-        if place != folder or any(map(_may_read_the_folder, self.callback_handler.callbacks)):
+        is_read = any(map(_may_read_the_folder, self.callback_handler.callbacks))
+        if place != folder or is_read or self.args.push_to_hub:
             self.wait_for_checkpoint()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
 
     @cached_property
     def _from_files(self) -> set[str]:
@@ -251,16 +312,19 @@ class Trainer(HookedTrainer):
     def _folders(self) -> CheckpointFolders:
         return CheckpointFolders()
 
-    def around_saving_the_model(self, stock: Callable[[str], None], folder: str) -> None:
+    @_unless_stock
+    def _save(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
+        folder = output_dir or self.args.output_dir
         # Under transformers' own parallelism all ranks save together, and only the first writes.
         is_collective = getattr(self, "is_distributed_loading_by_transformers", False)
         writes = self.is_world_process_zero() if is_collective else self.args.should_save
         if self._is_in_checkpoint or not writes:
-            stock(folder)
+            super()._save(folder, *arguments, **keywords)
             return
         with model_folder.replacing(folder) as staged:
-            stock(str(staged))
+            super()._save(str(staged), *arguments, **keywords)
 
+    @_unless_stock
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Under ZeRO-3 Trainer saves the engine in place of the weights, unless the configuration
         lets it gather them. That would be a second save within a checkpoint, and no model after."""
@@ -269,11 +333,9 @@ class Trainer(HookedTrainer):
         if engine is None:
             change: Any = nullcontext()
         elif self._is_in_checkpoint and not self.args.save_only_model:
-            change = mock.patch.object(engine, "save_checkpoint", _save_nothing)
+            change = replaced(engine, "save_checkpoint", _do_nothing)
         else:
-            change = mock.patch.object(
-                engine, "zero_gather_16bit_weights_on_model_save", return_value=True
-            )
+            change = replaced(engine, "zero_gather_16bit_weights_on_model_save", lambda: True)
         with change:
             super().save_model(output_dir, _internal_call)
 
@@ -291,5 +353,5 @@ def _name_the_one_before(error: Exception, resume: Path | None) -> None:
         error.add_note(f"To go on from an earlier step, resume from {older}")
 
 
-def _save_nothing(_folder: str, exclude_frozen_parameters: bool = False) -> None:
-    """Trainer looks for that parameter in the signature."""
+def _do_nothing(*_arguments: Any, exclude_frozen_parameters: bool = False, **_others: Any) -> None:
+    """Trainer looks for that parameter in the signature of an engine's `save_checkpoint`."""
