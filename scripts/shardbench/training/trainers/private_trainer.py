@@ -58,15 +58,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _is_in_checkpoint = _is_stock = False
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        if reason := versions.why_fall_back(
-            ["torch", "transformers"], self_checks.trainer, Trainer
-        ):
+        if self.args.save_strategy != "no":
+            model_folder.check(self.args.output_dir)
+        reason = versions.why_fall_back(["torch", "transformers"], self_checks.trainer, Trainer)
+        self._is_stock = reason is not None
+        if reason:
             self._say_why_stock(reason)
             if self.is_deepspeed_enabled:
                 fallbacks.attach(self.model).add("all", reason)
-        self._is_stock = reason is not None
-        if self.args.save_strategy != "no":
-            model_folder.check(self.args.output_dir)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
         self._resumed_from = resume
         self._from_files.clear()
@@ -168,7 +167,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 try:
                     results = initialize(*arguments, **keywords)
                 except TuningError as error:
-                    fallbacks.attach(self.model).add("all", str(error))
+                    fallbacks.attach(keywords["model"]).add("all", str(error))
                     results = stock_initialize(*arguments, **keywords)
                 self._close_writer()
                 with self._fall_back_to_stock_writer():
