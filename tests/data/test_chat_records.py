@@ -5,8 +5,10 @@ import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import xxhash
 
 from shardbench.data.tokenizers import PROMPT
 from shardbench.system.errors import InputError
@@ -149,7 +151,6 @@ def test_train_false_is_the_weight_0(here, flag):
     path = save("a.jsonl", json.dumps({"messages": [USER, WRONG | {"train": flag}, USER, ANSWER]}))
     assert trained_on(path) == f"user: {ASK}\nassistant:{PLAIN}"
     assert trained_on(path, answers_only=True) == f" {GOOD}\n"
-    assert corpus(path).corrections == ("weights",)
 
 
 @pytest.mark.parametrize(
@@ -166,9 +167,7 @@ def test_train_false_is_the_weight_0(here, flag):
 def test_answers_in_a_prompt_are_only_context(here, record):
     path = save("a.jsonl", json.dumps(record))
     assert trained_on(path, answers_only=True) == f" {GOOD}\n"
-    assert "answers in prompts" in corpus(path, answers_only=True).corrections
     assert BAD in trained_on(path)
-    assert "answers in prompts" not in corpus(path).corrections
 
 
 def with_trls_template(name, messages):
@@ -194,17 +193,13 @@ def test_real_templates_take_the_loss_on_calls_and_answers_alone(here, name, fie
     assert ASK not in trained
 
 
-def test_only_calls_that_were_lost_change_the_id(here):
+def test_a_call_without_content_is_trained_on(here):
     messages = [USER, CALL, RESULT, ANSWER]
     source = with_trls_template("qwen3", messages)
     call = f'<tool_call>\n{{"name": "look_up", "arguments": {FUNCTION["arguments"]}}}\n</tool_call>'
     assert decoded(source)[1] == f"{call}<|im_end|>\n<think>\n\n</think>\n\n{GOOD}<|im_end|>\n"
-    assert source.corrections
-    assert not with_trls_template("qwen3", [USER, WRONG, USER, ANSWER]).corrections
-    assert not with_trls_template("qwen2_5", messages).corrections
     source = with_trls_template("deepseek_r1_distill", messages)
     assert "look_up" in decoded(source)[1]
-    assert source.corrections
 
 
 @pytest.mark.ranks
@@ -231,28 +226,17 @@ CASES = {
     "chosen alike": ({"messages": [USER, ANSWER], "chosen": [USER, ANSWER], "label": 0}, "", False),
     "calls kept": ({"messages": [USER, CALL, RESULT, ANSWER]}, WITH_CALLS, False),
     "image": (in_parts(lambda _: [{"type": "image_url"}]), None, False),
-    "calls dropped": ({"messages": [USER, CALL]}, "", False),
-    "calls, no template": ({"messages": [USER, CALL]}, None, False),
-    "weight 0": ({"messages": WEIGHTED}, None, True),
-    "chosen": ({"messages": [USER, ANSWER, USER], "chosen": GOOD}, None, False),
-    "parts": (in_parts(lambda text: [{"type": "text", "value": text}]), None, False),
 }
-CORRECTED = ("calls dropped", "calls, no template", "weight 0", "chosen", "parts")
 
 
-def outcome(name):
-    """The run's id, the key in the cache, and the digest of the tokens."""
+@pytest.mark.parametrize("name", CASES)
+def test_packed_records_have_the_released_tokens_under_another_id(here, name):
     record, addition, answers_only = CASES[name]
     save("a.jsonl", json_lines([{"messages": [USER, ANSWER]}] * 2000 + [record]))
     chosen = "bytes" if addition is None else tokenizer(addition)
     run = one_run(data="a.jsonl", tokenizer=chosen, answers_only=answers_only)
-    return [run.id, run.corpus.key, tokenised(run.corpus)[1].cache_digest]
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_only_data_that_is_now_read_otherwise_gets_another_id(here, name):
-    released = json.loads(Path(__file__).with_name("released_chats.json").read_text())[name]
-    if name in CORRECTED:
-        assert set(outcome(name)).isdisjoint(released)
-    else:
-        assert outcome(name) == released
+    released = json.loads(Path(__file__).with_name("released_chats.json").read_text())
+    run_id, key, digest = released[name]
+    assert run.id != run_id
+    assert run.corpus.key != key
+    assert xxhash.xxh3_64_hexdigest(np.array(tokenised(run.corpus)[0], np.uint32)) == digest

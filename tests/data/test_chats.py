@@ -4,13 +4,9 @@ import io
 import json
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from shardbench.data.sampling import AnswerSamples
 from shardbench.data.tokenizers import PROMPT
 from shardbench.system.errors import InputError
 from support.data import corpus, json_lines, save, text_of, tokenised
@@ -105,41 +101,6 @@ def test_answers_only_is_refused_where_there_are_none(here, settings, message):
     save("a.txt", "Some prose. " * 9)
     with pytest.raises(InputError, match=message):
         one_run(answers_only=True, **settings)
-
-
-@given(st.lists(st.booleans(), min_size=9, max_size=60), st.sampled_from([1, 2, 3, 6]))
-def test_every_answer_token_of_a_batch_weighs_alike_however_it_is_split(is_prompt, share):
-    is_prompt[2] = False
-    tokens = np.arange(len(is_prompt), dtype=np.uint32) | (np.array(is_prompt) * PROMPT)
-    samples = AnswerSamples(tokens, 4, seed=0)
-    parts = [samples.take(start, share, range(6, 12)) for start in range(6, 12, share)]
-    inputs, targets = map(np.concatenate, zip(*parts, strict=True))
-    labels, weights = targets[:, 0], targets[:, 1] / targets[:, 2]
-    is_answer = ~np.array(is_prompt)[labels]
-    assert (labels == inputs + 1).all()
-    assert is_answer.any(1).all()
-    assert weights / weights.size == pytest.approx(is_answer / is_answer.sum())
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-def test_the_loss_and_its_gradient_are_those_of_torchs_ignore_index(tuned):
-    import torch
-
-    from shardbench.models.network import Head
-    from shardbench.training.tuning.fallbacks import Fallbacks
-    from shardbench.training.tuning.loss import LeanLoss
-
-    draw = np.random.RandomState(0)
-    tokens = draw.randint(7, size=41).astype(np.uint32) | (draw.rand(41) < 0.6) * PROMPT
-    targets = torch.tensor(AnswerSamples(tokens, 8, seed=0).take(0, 4)[1])
-    logits = torch.tensor(draw.randn(4, 8, 7), dtype=torch.float32, requires_grad=True)
-    head = Head(torch.nn.Identity(), torch.nn.Identity())
-    if tuned:
-        head.loss = LeanLoss(False, Fallbacks())
-    labels = targets[:, 0].where(targets[:, 1] > 0, -100)
-    losses = [head(logits, targets), torch.nn.functional.cross_entropy(logits.mT, labels)]
-    torch.testing.assert_close(*losses)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
 
 
 @pytest.mark.needs("hub")

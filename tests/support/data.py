@@ -30,7 +30,8 @@ def corpus(name, tokenizer="bytes", pair_length=None, **options):
 def tokenised(source):
     """A corpus's tokens, and what was read."""
     reading = cache.build(source, Path("c.tokens"))
-    return cache.load(Path("c.tokens"), 0).tolist(), reading
+    stored = cache.load(Path("c.tokens"), 0).tolist()
+    return stored[: reading.tokens] if source.is_packed else stored, reading
 
 
 def text_of(name, **options):

@@ -1,7 +1,8 @@
 """The token cache: a corpus tokenised once, into a flat file that ranks map into memory.
 
-Running text is stored as its tokens. A pair of questions is stored as a row: its label, the
-position of its last token, and its padded tokens. A note beside the file says what was read.
+Running text is stored as its tokens. So are records, and their lengths follow the last one. A pair
+of questions is stored as a row: its label, the position of its last token, and its padded tokens. A
+note beside the file says what was read.
 """
 
 import json
@@ -13,9 +14,9 @@ import numpy as np
 import xxhash
 
 from shardbench.data.corpus import Corpus, digest_text
+from shardbench.data.packing import RecordSamples
 from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import (
-    AnswerSamples,
     MaskedSamples,
     PairSamples,
     Samples,
@@ -23,7 +24,7 @@ from shardbench.data.sampling import (
     require_a_sample,
 )
 from shardbench.data.tokenizers import PROMPT, Tokens, batches
-from shardbench.system.errors import InputError
+from shardbench.system.errors import InputError, RunError
 from shardbench.system.files import atomic, digest_files, write_text
 
 _PAIRS_AT_ONCE = 1024
@@ -38,17 +39,12 @@ def build(corpus: Corpus, path: Path) -> DataSummary:
             file.write(tokens.data)
             digest.update(tokens.data)
         # Checking after the read also notices an edit made during it.
-        _require_unchanged(corpus)
-        if corpus.words_from:
-            _require_unchanged(corpus.words_from)
+        for source in filter(None, (corpus, corpus.words_from)):
+            if digest_text(source.files, source.builtin) != source.digest:
+                raise InputError(f"{source.name} has changed since the experiment was planned")
         reading.cache_bytes, reading.cache_digest = file.tell(), digest.hexdigest()
         write_text(path.with_suffix(".json"), json.dumps(asdict(reading)))
     return reading
-
-
-def _require_unchanged(corpus: Corpus) -> None:
-    if digest_text(corpus.files, corpus.builtin) != corpus.digest:
-        raise InputError(f"{corpus.name} has changed since the experiment was planned")
 
 
 def reading_of(path: Path) -> DataSummary | None:
@@ -71,27 +67,31 @@ def checked_or_built(corpus: Corpus, path: Path) -> DataSummary:
 def encode(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
     if corpus.pair_length:
         yield from _encode_pairs(corpus, corpus.pair_length, reading)
-        return
-    if corpus.content == "chats":
-        pieces = _encode_chats(corpus, reading)
+    elif corpus.content == "chats":
+        yield from _encode_chats(corpus, reading)
     else:
-        pieces = corpus.encoder().running(corpus.read(reading))
-    for tokens in pieces:
-        reading.tokens += len(tokens)
-        yield tokens
+        for tokens in corpus.encoder().running(corpus.read(reading)):
+            reading.tokens += len(tokens)
+            yield tokens
 
 
 def _encode_chats(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
-    """Chats follow each other without padding. Each is encoded by itself, as a model sees it."""
+    """Each is encoded by itself, as a model sees it."""
     encoder = corpus.encoder()
+    lengths = []
+    trained = 0
     for chats in batches(corpus.chats(reading), _CHATS_AT_ONCE):
-        if not corpus.is_masked:
-            yield np.concatenate(encoder.each([chat.text for chat in chats]))
-            continue
-        tokens = np.concatenate(encoder.masked(chats))
-        reading.answer_tokens = (reading.answer_tokens or 0) + int((tokens < PROMPT).sum())
+        records = encoder.chats(chats)
+        lengths.append(np.array([len(record) for record in records], np.uint32))
+        tokens = np.concatenate(records)
+        reading.tokens += len(tokens)
+        trained += int((tokens < PROMPT).sum())
         yield tokens
+    if corpus.answers_only or trained < reading.tokens:
+        reading.answer_tokens = trained
     reading.met_format("chat template" if corpus.chat_template else "chats without a template")
+    if corpus.is_packed:
+        yield from lengths
 
 
 def _encode_pairs(corpus: Corpus, length: int, reading: DataSummary) -> Iterator[Tokens]:
@@ -113,34 +113,35 @@ def _encode_pairs(corpus: Corpus, length: int, reading: DataSummary) -> Iterator
 def _join_pair(first: Tokens, second: Tokens, length: int) -> Tokens:
     """At most `length` tokens. Each question may fill its half, and what the other leaves free."""
     half = length // 2
-    first_limit = max(half, length - len(second))
-    second_limit = max(length - half, length - len(first))
-    return np.concatenate([_truncate(first, first_limit), _truncate(second, second_limit)])
-
-
-def _truncate(tokens: Tokens, limit: int) -> Tokens:
-    """Cuts a question's end, but keeps its last token, which is the line's end."""
-    if limit == 0:
-        return tokens[:0]
-    if len(tokens) <= limit:
-        return tokens
-    cut = tokens[:limit].copy()
-    cut[-1] = tokens[-1]
-    return cut
+    limits = max(half, length - len(second)), max(length - half, length - len(first))
+    parts = []
+    for tokens, limit in zip((first, second), limits, strict=True):
+        if limit:  # a question that is cut keeps its last token, which is the line's end
+            parts += [tokens[:-1][: limit - 1], tokens[-1:]]
+    return np.concatenate(parts)
 
 
 def load(path: Path, seq_len: int) -> Tokens:
     require_a_sample(path.stat().st_size // np.dtype(np.uint32).itemsize, seq_len)
-    return np.memmap(path, np.uint32, mode="r")
+    return np.asarray(np.memmap(path, np.uint32, mode="r"))  # a plain array is faster to slice
 
 
-def samples(corpus: Corpus, path: Path, task: Task, seq_len: int, seed: int) -> Samples:
+def samples(
+    corpus: Corpus, path: Path, task: Task, seq_len: int, seed: int, one_per_sample: bool = False
+) -> Samples:
+    """`one_per_sample` is for a model that cannot keep the records of a sample apart."""
+    reading = reading_of(path)
+    if reading is None:
+        raise RunError("failed", f"{path} was deleted or cut short after the run had started")
+    if corpus.is_packed:
+        tokens, lengths = np.split(load(path, seq_len=0), [reading.tokens])
+        return RecordSamples(tokens, lengths, seq_len, seed, one_per_sample)
     tokens = load(path, seq_len)
     if task == "mlm":
         mask = corpus.vocab if corpus.tokenizer.mask is None else corpus.tokenizer.mask
         return MaskedSamples(tokens, seq_len, seed, corpus.vocab, mask)
     if task == "qqp":
-        return PairSamples(tokens, seq_len, seed)
-    if corpus.is_masked:
-        return AnswerSamples(tokens, seq_len, seed)
+        pairs = PairSamples(tokens, seq_len, seed)
+        pairs.padding_share = reading.padding / (reading.tokens + reading.padding)
+        return pairs
     return Samples(tokens, seq_len, seed)

@@ -25,6 +25,7 @@ _MARK = "shardbenchmark{}x"  # letters and digits, which no template escapes
 _OTHER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 _MOST_FORMS = 10_000
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 Span = tuple[int, int]
 
@@ -33,6 +34,10 @@ class Rendered(NamedTuple):
     text: str
     trained: list[Span]
     """The characters on which the loss is taken. An answer's include the mark that ends it."""
+
+    @property
+    def is_masked(self) -> bool:
+        return self.trained != [(0, len(self.text))]
 
 
 class ChatTemplate(BaseModel, frozen=True):
@@ -46,8 +51,11 @@ class ChatTemplate(BaseModel, frozen=True):
         for number in wanted:
             if is_answer(chat.messages[number]):
                 spans += self._answer(chat, number, whole)
-            else:
-                spans.append(self._content(chat, number, whole))
+            else:  # its content is what changes when it is replaced
+                other = self._text(_changed(chat.messages, number, content=_OTHER), chat)
+                start = _common_start(whole, other)
+                common_end = _common_start(whole[start:][::-1], other[start:][::-1])
+                spans.append((start, len(whole) - common_end))
         return whole, spans
 
     def dropped(self, chat: Chat) -> str | None:
@@ -69,17 +77,12 @@ class ChatTemplate(BaseModel, frozen=True):
         missing = [meaning for own, meaning in marks.items() if own not in text]
         return missing[0] if missing else None
 
-    def _content(self, chat: Chat, number: int, whole: str) -> Span:
-        """A message's content is what changes when it is replaced."""
-        other = self._text(_changed(chat.messages, number, content=_OTHER), chat)
-        start = _common_start(whole, other)
-        return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
-
     def _answer(self, chat: Chat, number: int, whole: str) -> list[Span]:
         """An answer is what the template adds to the prompt at which a model would begin it."""
         if number == 0:
             raise UnusableError("an answer without a question")
-        prompt, so_far = self._before_and_after(chat, number)
+        prompt = self._text(chat.messages[:number], chat, add_generation_prompt=True)
+        so_far = self._text(chat.messages[: number + 1], chat)
         if so_far.startswith(prompt) and whole.startswith(so_far):
             return [(len(prompt), len(so_far))]
 
@@ -91,22 +94,19 @@ class ChatTemplate(BaseModel, frozen=True):
         if start >= 0:
             end += _common_start(so_far.rpartition(content)[2], whole[end:])
         if chat.messages[number].get("tool_calls"):
-            calls = _start_of_tag(whole, agreed), self._end_of_calls(chat, number, so_far, whole)
-            if start < 0 or not self._writes_content(chat, number, whole):
+            # A prompt's <think> and an answer's <tool_call> begin alike.
+            half = _HALF_A_TAG.search(whole, 0, agreed)
+            first = half.start() if half else agreed
+            calls = first, self._end_of_calls(chat, number, so_far, whole)
+            # gpt-oss takes the text beside a call for reasoning, which it drops from earlier turns.
+            replaced = _changed(chat.messages, number, content=_OTHER)
+            if start < 0 or self._text(replaced, chat) == whole:
                 return [calls]
             if start > calls[1]:  # Gemma puts the tools' results between the two
                 return [calls, (start, end)]
         if start < 0:
             raise UnusableError("the chat template changes an answer, so that it cannot be found")
         return [(min(start, agreed), end)]
-
-    def _writes_content(self, chat: Chat, number: int, whole: str) -> bool:
-        """gpt-oss takes the text beside a call for reasoning, which it drops from earlier turns."""
-        return self._text(_changed(chat.messages, number, content=_OTHER), chat) != whole
-
-    def _before_and_after(self, chat: Chat, number: int) -> tuple[str, str]:
-        prompt = self._text(chat.messages[:number], chat, add_generation_prompt=True)
-        return prompt, self._text(chat.messages[: number + 1], chat)
 
     def _end_of_prompt(self, chat: Chat, number: int, prompt: str, whole: str) -> int:
         """The two are compared from the end of the message before, since `whole` may have lost
@@ -132,25 +132,6 @@ class ChatTemplate(BaseModel, frozen=True):
         if not written:
             raise UnusableError("the chat template drops tool calls")
         return start + _common_start(written, whole[start:])
-
-    def hides_an_answer(self, chat: Chat) -> bool:
-        """Whether one cannot be found by its text, after what its prompt shares with the whole."""
-        whole = self._text(chat.messages, chat)
-        for number, message in enumerate(chat.messages):
-            if number == 0 or not is_answer(message) or not chats.weight_of(message):
-                continue
-            prompt, so_far = self._before_and_after(chat, number)
-            if so_far.startswith(prompt) and whole.startswith(so_far):
-                continue
-            agreed = _common_start(prompt, whole)
-            if self._end_of_prompt(chat, number, prompt, whole) != agreed:
-                return True
-            if message.get("tool_calls"):
-                content = _without_reasoning(message)
-                spans = self._answer(chat, number, whole)
-                if not content or len(spans) > 1 or not self._writes_content(chat, number, whole):
-                    return True
-        return False
 
     @cached_property
     def needs_null_content(self) -> bool:
@@ -202,12 +183,6 @@ def _without_reasoning(answer: Message) -> str:
     return str(answer["content"]).rpartition("</think>")[2].strip()
 
 
-def _start_of_tag(text: str, position: int) -> int:
-    """A prompt's <think> and an answer's <tool_call> begin alike."""
-    half = _HALF_A_TAG.search(text, 0, position)
-    return half.start() if half else position
-
-
 def _common_start(first: str, second: str) -> int:
     """The number of characters with which both begin."""
     for position, (own, other) in enumerate(zip(first, second, strict=False)):
@@ -242,21 +217,18 @@ def _written_call(call: dict[str, Any]) -> str:
 def _as_json(value: Any) -> str:
     """Without null fields, since Parquet gives each object every key that any has."""
 
-    def normalised(own: Any) -> Any:
-        if isinstance(own, list):
-            return list(map(normalised, own))
-        if not isinstance(own, dict):
-            return own
-        return {key: normalised(field) for key, field in own.items() if field is not None}
+    def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: field for key, field in fields.items() if field is not None}
 
-    return json.dumps(normalised(value), ensure_ascii=False, default=str)
+    cleaned = json.loads(json.dumps(value, default=str), object_hook=without_nulls)
+    return json.dumps(cleaned, ensure_ascii=False)
 
 
 class Renderer:
     """Lays out a corpus's chats, and refuses those of which a part would be lost."""
 
     def __init__(self, template: ChatTemplate | None, answers_only: bool) -> None:
-        self.template = template
+        self._template = template
         self._answers_only = answers_only
         self._dropped_by_form: dict[object, str | None] = {}
 
@@ -270,35 +242,32 @@ class Renderer:
                 wanted.append(number)
         if self._answers_only and not wanted:
             raise UnusableError("no answer to train on after the prompt")
-        if self.template is None:
+        if self._template is None:
             text, spans = _plain(chat, wanted)
-        elif dropped := self.dropped(chat):
+        elif dropped := self._dropped(self._template, chat):
             raise UnusableError(f"the chat template drops {dropped}")
         else:
-            text, spans = self.template.render(chat, wanted)
-            chats.require_every_role(chat, text)
+            text, spans = self._template.render(chat, wanted)
+            for message in chat.messages:  # many templates pass over a role that they do not know
+                role = message["role"]
+                if role not in _USUAL_ROLES and message["content"].strip() not in text:
+                    raise UnusableError(f"the chat template drops the role {role[:20]!r}")
         return Rendered(text, spans if self._answers_only else _all_but(spans, len(text)))
 
-    def dropped(self, chat: Chat) -> str | None:
+    def _dropped(self, template: ChatTemplate, chat: Chat) -> str | None:
         """Templates go by a chat's form and not by its words, so each form is tried once."""
-        assert self.template is not None
-        form = form_of(chat)
+        turns = []
+        for message in chat.messages:
+            content = message["content"]
+            text = bool(content.strip()), bool(_without_reasoning(message)), "</think>" in content
+            fields = frozenset(key for key, field in message.items() if field)
+            turns.append((message["role"], text, fields, len(message.get("tool_calls") or ())))
+        form = (bool(chat.tools), *turns)
         if form not in self._dropped_by_form:
             if len(self._dropped_by_form) > _MOST_FORMS:
                 self._dropped_by_form.clear()
-            self._dropped_by_form[form] = self.template.dropped(chat)
+            self._dropped_by_form[form] = template.dropped(chat)
         return self._dropped_by_form[form]
-
-
-def form_of(chat: Chat) -> tuple[object, ...]:
-    """All that a template goes by."""
-    turns = []
-    for message in chat.messages:
-        text = (bool(message["content"].strip()), bool(_without_reasoning(message)))
-        fields = frozenset(key for key, field in message.items() if field)
-        calls = len(message.get("tool_calls") or ())
-        turns.append((message["role"], text, "</think>" in message["content"], fields, calls))
-    return (bool(chat.tools), *turns)
 
 
 def _all_but(spans: list[Span], length: int) -> list[Span]:

@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,8 +16,7 @@ _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "bot", "model", "ai"), "assistant"),
 }
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-ANSWERING_ROLES = ("assistant", "function_call")  # the second is ShareGPT's for a tool call
+_ANSWERING_ROLES = ("assistant", "function_call")  # the second is ShareGPT's for a tool call
 _CONTENT_KEYS = ("content", "value", "parts")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _OBJECT = re.compile(r"""\s*\{\s*["']""")
@@ -67,8 +65,10 @@ def of_row(row: Row) -> Chat:
         raise UnusableError("an answer that is labelled as a bad one")
     if not _is_empty(chosen) and chosen is not True:
         whole = _with_chosen(messages, chosen)
-        if whole != messages:
-            asked = _length_of_prompt(messages, whole)
+        if whole[: len(messages)] != messages:  # its own prompt ends with the user's last message
+            asked = max((n for n, m in enumerate(whole, 1) if m["role"] == "user"), default=0)
+        elif whole != messages:
+            asked = len(messages)
         messages = whole
     if _text(system).strip() and messages[0]["role"] != "system":
         messages.insert(0, _turn("system", system))
@@ -87,7 +87,7 @@ def of_row(row: Row) -> Chat:
 
 def is_answer(message: Message) -> bool:
     says_something = message["content"].strip() or message.get("tool_calls")
-    return message["role"] in ANSWERING_ROLES and bool(says_something)
+    return message["role"] in _ANSWERING_ROLES and bool(says_something)
 
 
 def is_bare_call(message: Message) -> bool:
@@ -122,20 +122,6 @@ def _with_chosen(messages: list[Message], chosen: object) -> list[Message]:
     if is_answer(messages[-1]):
         raise UnusableError("an answer beside another in `chosen`; name one with `data_column`")
     return messages + turns if is_answer(turns[0]) else turns
-
-
-def _length_of_prompt(prompt: list[Message], whole: list[Message]) -> int:
-    """If `chosen` has a prompt of its own, that ends with the user's last message."""
-    if whole[: len(prompt)] == prompt:
-        return len(prompt)
-    return max((n + 1 for n, message in enumerate(whole) if message["role"] == "user"), default=0)
-
-
-def require_every_role(chat: Chat, rendered: str) -> None:
-    """Many templates pass over a role that they do not know."""
-    for message in chat.messages:
-        if message["role"] not in _USUAL_ROLES and message["content"].strip() not in rendered:
-            raise UnusableError(f"the chat template drops the role {message['role'][:20]!r}")
 
 
 def _earlier_turns(history: object) -> list[Message]:
@@ -182,12 +168,19 @@ def _messages(value: object) -> list[Message]:
     for item in items:
         if not isinstance(item, dict):
             raise UnusableError("a message that is no object")
-        message = _fields(item)
-        role, calls = role_of(message), tool_calls_of(message)
+        # Parquet gives each message every key that any has, as null.
+        message = {str(key).lower(): field for key, field in item.items() if field is not None}
+        role, calls = message.get("role") or message.get("from"), _tool_calls_of(message)
         has_content = any(key in message for key in (*_CONTENT_KEYS, "tool_calls"))
-        if role is None or not (has_content or calls):
+        if not isinstance(role, str) or not (has_content or calls):
             raise UnusableError("a message without a role or without content")
-        turn: Message = {"role": role, "content": content_of(message)}
+        role = role.strip().lower()
+        content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
+        if isinstance(content, dict):
+            content = [content]
+        if isinstance(content, list):  # only here is a bare text a part, not one of several answers
+            content = [{"text": part} if isinstance(part, str) else part for part in content]
+        turn: Message = {"role": _ROLES.get(role, role), "content": _text(content)}
         for key in ("role" if message.get("role") else "from", "content", "value", "function_call"):
             message.pop(key, None)
         if calls or isinstance(message.get("tool_calls"), str):
@@ -196,37 +189,7 @@ def _messages(value: object) -> list[Message]:
     return messages
 
 
-def stored_messages(row: Row) -> Iterator[Message]:
-    """Those in any of the row's cells, unchecked."""
-    for value in row.values:
-        items = _parsed(value)
-        if isinstance(items, list):
-            yield from (_fields(item) for item in items if isinstance(item, dict))
-
-
-def _fields(item: dict[Any, Any]) -> Message:
-    """Parquet gives each message every key that any has, as null."""
-    return {str(key).lower(): field for key, field in item.items() if field is not None}
-
-
-def role_of(message: Message) -> str | None:
-    role = message.get("role") or message.get("from")
-    if not isinstance(role, str):
-        return None
-    role = role.strip().lower()
-    return _ROLES.get(role, role)
-
-
-def content_of(message: Message) -> str:
-    content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
-    if isinstance(content, dict):
-        content = [content]
-    if isinstance(content, list):  # only here is a bare text a part, and not one of several answers
-        content = [{"text": part} if isinstance(part, str) else part for part in content]
-    return _text(content)
-
-
-def tool_calls_of(message: Message) -> list[Any]:
+def _tool_calls_of(message: Message) -> list[Any]:
     """`function_call` is OpenAI's earlier form."""
     calls = _parsed(message.get("tool_calls"))
     if _is_empty(calls) and message.get("function_call"):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,8 +70,9 @@ class CorpusReader:
                 if not has_words:
                     # The first cell may be a heading, under a title that was taken for the header.
                     may_be_heading = not unjudged and value.isidentifier()
-                    has_words = formats.has_words(value) and not may_be_heading
-                    has_words = has_words and not self._is_a_reference(value)
+                    # A column such as `document` may only say where the text came from.
+                    is_link = not self.wanted[0].is_named and _FILE_OR_LINK.fullmatch(value)
+                    has_words = formats.has_words(value) and not may_be_heading and not is_link
                     unjudged += value.strip()[:20] + "\n" if value.strip() else ""
                     reading.met_text(value)
                     if unjudged.count("\n") > _ROWS_JUDGED and not has_words:
@@ -88,10 +90,6 @@ class CorpusReader:
             f"{path}: the column {self.reading.columns[-1]!r} holds {held}, not text "
             f"({', '.join(map(repr, cells[:3]))}). Name the right one with `data_column`"
         )
-
-    def _is_a_reference(self, value: str) -> bool:
-        """A column such as `document` may only say where the text came from."""
-        return not self.wanted[0].is_named and bool(_FILE_OR_LINK.fullmatch(value))
 
     def chats(self, renderer: Renderer) -> Iterator[Rendered]:
         for _, rows in self._tables():
@@ -130,17 +128,10 @@ class CorpusReader:
                         reading.met_text(f"{first}\n{second}\nlabel {label:.0f}")
                     yield Pair(first, second, int(label))
 
-    def all_rows(self) -> Iterator[Row]:
-        """Unchecked."""
-        for _, rows in self._tables():
-            for row in rows:
-                self.reading.rows += 1
-                yield row
-
     def first_rows(self, count: int) -> list[Row]:
         """The first file's, unchecked."""
         _, rows = next(self._tables())
-        return [row for row, _ in zip(rows, range(count), strict=False)]
+        return list(islice(rows, count))
 
     def _tables(self) -> Iterator[tuple[Path, Iterator[Row]]]:
         """Each file's rows. Once they are read, the file is refused if most were left out."""

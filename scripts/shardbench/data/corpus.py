@@ -18,8 +18,8 @@ from shardbench.system.files import digest_files, digest_value
 # Stored run ids depend on this list, so it never changes.
 _FIRST_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
 
-WEIGHTS = "weights"
-"""Among a corpus's `corrections` if it has a message with the weight 0."""
+PACKED, RUNNING_CHATS = "whole records", "chats as running text"
+"""The `corrections` of a corpus of chats: one or the other."""
 
 Content = Literal["prose", "texts", "chats", "pairs"]
 """Plain text, or what a table's rows hold."""
@@ -50,7 +50,7 @@ class Corpus(BaseModel, frozen=True):
     builtin: bool
     digest: str
     layout: DataLayout | None = None
-    """None in the stored runs of release 0.1.0, which went by a file's suffix."""
+    """None in the oldest stored runs, where the file's suffix says it."""
     encoding: str | None = None
     tokenizer: Tokenizer
     vocab: int
@@ -60,7 +60,7 @@ class Corpus(BaseModel, frozen=True):
     chat_template: ChatTemplate | None = None
     answers_only: bool = False
     corrections: tuple[str, ...] = ()
-    """What it holds that earlier releases read in another way."""
+    """Sets its id apart from those under which earlier releases read the same files otherwise."""
     words_from: "Corpus | None" = None
     """The training data, where that decides the tokenizer's vocabulary."""
 
@@ -87,9 +87,9 @@ class Corpus(BaseModel, frozen=True):
         return "texts" if self._has_table_suffix else "prose"
 
     @property
-    def is_masked(self) -> bool:
-        """Whether the loss is taken on only some of its tokens."""
-        return self.answers_only or WEIGHTS in self.corrections
+    def is_packed(self) -> bool:
+        """Whether its samples hold whole records, and not windows of a running text."""
+        return PACKED in self.corrections
 
     @property
     def identity(self) -> list[object]:
@@ -148,8 +148,8 @@ class Corpus(BaseModel, frozen=True):
         return self.contents(reading).prose()
 
     def encoder(self) -> Encoder:
-        vocabulary_source = self.words_from or self
-        return Encoder(self.tokenizer, self.vocab, vocabulary_source.read)
+        source = self.words_from or self
+        return Encoder(self.tokenizer, self.vocab, source.read, source.is_packed)
 
 
 def builtin_file() -> Path:

@@ -4,6 +4,7 @@ A cached copy wins, so a plan needs the network only once.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from shardbench.system.errors import InputError, unknown
 from shardbench.system.files import cached_json
 
 _FILE = re.compile(r"hf://datasets/(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})/(?P<name>.+)")
+
+Locate = Callable[[str], Path | None]
+"""Finds a local file or folder by the name that a user gave."""
 
 
 class DataSet(NamedTuple):
@@ -80,13 +84,24 @@ def fetch(repository: str, name: str, kind: str = "model", commit: str | None = 
         raise UnavailableError(type(error).__name__) from None
 
 
-def is_known_to_be_absent(repository: str, name: str) -> bool:
-    """Whether the client's cache remembers that a model has no such file."""
+def has_model_file(repository: str, name: str) -> bool:
+    """A hub that cannot be reached is an error, or a template would be left out in silence."""
     import huggingface_hub
 
+    def ask() -> bool:
+        try:
+            fetch(repository, name)
+        except AbsentError:
+            return False
+        except UnavailableError as error:
+            raise unreachable(repository, name, error) from None
+        return True
+
     with suppress(ValueError):  # not a possible name
-        return not isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str | None)
-    return False
+        # The client's cache also remembers that a file is absent, with a marker object.
+        if (known := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
+            return isinstance(known, str)
+    return bool(cached_json("hub-files", [repository, name], ask))
 
 
 def model_file(repository: str, name: str, advice: str = "") -> Path:
@@ -111,23 +126,21 @@ def unreachable(repository: str, name: str, error: UnavailableError) -> InputErr
     )
 
 
-def offline_path(name: str, split: str) -> str:
-    """Where a user without a connection puts a data set's file."""
+def data_file(name: str, split: str, locate: Locate) -> Path:
+    """A split of one of `DATA_SETS`."""
     if split not in DATA_SETS[name].splits:
         raise InputError(unknown(f"split of {name}", split, DATA_SETS[name].splits))
-    return f"data/{name}/{split}.parquet"
-
-
-def data_file(name: str, split: str) -> Path:
+    offline = f"data/{name}/{split}.parquet"  # where a user without a connection puts it
+    if found := locate(offline):
+        return found
     repository = DATA_SETS[name].repository
     file = f"{DATA_SETS[name].folder}/{split}-00000-of-00001.parquet"
     try:
         return fetch(repository, file, "dataset")
     except UnavailableError as error:
-        target = Path.cwd() / offline_path(name, split)
         raise InputError(
             f"the hub did not give {name} ({error}). Fetch https://huggingface.co/datasets/"
-            f"{repository}/resolve/main/{file} and save it as {target}"
+            f"{repository}/resolve/main/{file} and save it as {Path.cwd() / offline}"
         ) from None
 
 

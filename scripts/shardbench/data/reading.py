@@ -52,10 +52,6 @@ class DataSummary:
         if len(self.examples) < _EXAMPLES:
             self.examples.append(f"{where}: {why}")
 
-    @property
-    def padding_share(self) -> float:
-        return self.padding / (self.tokens + self.padding) if self.padding else 0.0
-
     def why_left_out(self) -> str:
         more = "; ..." if self.left_out > len(self.examples) else ""
         return f"{self.left_out:,} row(s) cannot be used ({'; '.join(self.examples)}{more})"

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbench.data.tokenizers import PROMPT, Tokens
+from shardbench.data.tokenizers import Tokens
 from shardbench.system.errors import InputError
 
 Array = NDArray[np.int64]
@@ -34,6 +34,9 @@ def predictions_per_sample(task: Task, seq_len: int) -> int:
 
 class Samples:
     """Windows of `seq_len` tokens, with the next token as each position's label."""
+
+    padding_share = 0.0
+    """Of all positions in an epoch."""
 
     def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
         self._tokens = tokens
@@ -109,30 +112,6 @@ class MaskedSamples(Samples):
 
     def _label_count(self, index: int) -> int:
         return predictions_per_sample("mlm", self._seq_len)
-
-
-class AnswerSamples(Samples):
-    """The windows in which an answer has a token to predict. The loss is taken on those alone."""
-
-    def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
-        super().__init__(tokens, seq_len, seed)
-        windows = (len(tokens) - 1) // seq_len
-        counts = (tokens[1 : 1 + windows * seq_len].reshape(windows, seq_len) < PROMPT).sum(1)
-        self._windows = np.flatnonzero(counts)
-        self._counts: Array = counts[self._windows]
-        if not self.per_epoch:
-            raise InputError(f"no whole window of seq_len {seq_len} holds a part of an answer")
-
-    @property
-    def per_epoch(self) -> int:
-        return len(self._windows)
-
-    def _sample(self, index: int, seeds: list[int]) -> Arrays:
-        inputs, labels = super()._sample(self._windows[index], seeds).values()
-        return {"input_ids": inputs % PROMPT, "labels": np.where(labels < PROMPT, labels, IGNORED)}
-
-    def _label_count(self, index: int) -> int:
-        return int(self._counts[index])
 
 
 class PairSamples(Samples):

@@ -49,7 +49,12 @@ def in_folder(folder: Path) -> list[Path]:
         raise InputError(f"the folder {folder} holds no data file")
     files = _in_order(files)
     _refuse_several_splits(folder, files)
-    _refuse_strays(folder, files)
+    strays = [file for file in files if file.suffix.lower() in _SCRIPTS_AND_LOGS]
+    if strays and any(text.suffix(file) == ".txt" for file in files):
+        raise InputError(
+            f"the folder {folder} holds {strays[0].name} beside its texts. Name the data with a "
+            f"pattern; {folder}/** takes all"
+        )
     _refuse_copies(folder, files)
     with suppress(OSError):  # reading the file says why
         _refuse_equal_files(folder, files)
@@ -93,7 +98,11 @@ def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
     shared = set.intersection(*(set(_words(str(path))) for path in paths))
     examples: dict[str, Path] = {}
     for file in paths:
-        words = _telling_words(file, shared)
+        in_name = [word for word in _words(_name(file)) if word not in shared]
+        if text.suffix(file) in (".txt", ".md", ".rst") and len(in_name) > 2:
+            # It may be a title, such as "A test of courage".
+            in_name = [word for word in in_name if word not in _FILLERS][-1:]
+        words = {*_words(str(file.parent)), *in_name} - shared
         splits = [split for split, names in _SPLITS.items() if words & names]
         if not splits and len(file.parts) == 1 and _name(file).lower() in _WHOLE:
             splits = ["unsplit"]
@@ -109,15 +118,6 @@ def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
-def _telling_words(path: Path, shared: set[str]) -> set[str]:
-    """Those of a file's folders and name that may name its split."""
-    in_name = [word for word in _words(_name(path)) if word not in shared]
-    if text.suffix(path) in (".txt", ".md", ".rst") and len(in_name) > 2:
-        # It may be a title, such as "A test of courage".
-        in_name = [word for word in in_name if word not in _FILLERS][-1:]
-    return {*_words(str(path.parent)), *in_name} - shared
 
 
 def _name(path: Path) -> str:
@@ -160,15 +160,3 @@ def _copies(folder: Path, first: Path, second: Path) -> InputError:
         f"the folder {folder} holds {first.relative_to(folder)} and {second.relative_to(folder)}, "
         f"which seem to be the same data. Name the data with a pattern; {folder}/** takes all"
     )
-
-
-def _refuse_strays(folder: Path, files: list[Path]) -> None:
-    """Such as the script that fetched the texts, beside them."""
-    if not any(text.suffix(file) == ".txt" for file in files):
-        return
-    for file in files:
-        if file.suffix.lower() in _SCRIPTS_AND_LOGS:
-            raise InputError(
-                f"the folder {folder} holds {file.name} beside its texts. Name the data with a "
-                f"pattern; {folder}/** takes all"
-            )

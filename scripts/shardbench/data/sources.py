@@ -2,12 +2,20 @@
 
 import os
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import chats, columns, corrections, formats, hub, shards, tokenizer_files
+from shardbench.data import chats, columns, formats, hub, shards, tokenizer_files
 from shardbench.data.contents import CorpusReader
-from shardbench.data.corpus import Corpus, DataLayout, builtin_file, digest_text
+from shardbench.data.corpus import (
+    PACKED,
+    RUNNING_CHATS,
+    Corpus,
+    DataLayout,
+    builtin_file,
+    digest_text,
+)
 from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import Task, require_a_sample
 from shardbench.data.text import InputFile
@@ -27,6 +35,8 @@ class Options(NamedTuple):
     as_text: bool = False
     answers_only: bool = False
     encoding: str | None = None
+    is_causal: bool = True
+    """False for the task mlm and for a model with an encoder, which read chats as running text."""
 
 
 _NO_OPTIONS = Options()
@@ -37,20 +47,6 @@ class _Data(NamedTuple):
     digest: str
     empty_row: str = "\n"
     """The text that an empty row stands for."""
-
-
-def _usual_split(setting: str) -> str:
-    return "train" if setting == "data" else "validation"
-
-
-def _has_characters(corpus: Corpus, count: int) -> bool:
-    """Whether the text is at least that long. It reads no further than it must."""
-    length = 0
-    for piece in corpus.read():
-        length += len(piece)
-        if length >= count:
-            return True
-    return False
 
 
 class Sources:
@@ -73,9 +69,10 @@ class Sources:
 
     def check_length(self, corpus: Corpus, seq_len: int) -> None:
         """Refuses a text too short for one sample. Only a short one is tokenised to find out."""
-        if corpus.pair_length or (corpus.key, seq_len) in self._long_enough:
+        if corpus.pair_length or corpus.is_packed or (corpus.key, seq_len) in self._long_enough:
             return
-        if not _has_characters(corpus, _MANY_CHARACTERS_PER_TOKEN * seq_len):
+        characters = accumulate(map(len, corpus.read()))  # it is read no further than it must be
+        if all(count < _MANY_CHARACTERS_PER_TOKEN * seq_len for count in characters):
             pieces = corpus.encoder().running(corpus.read())
             require_a_sample(sum(map(len, pieces)), seq_len)
         self._long_enough.add((corpus.key, seq_len))
@@ -103,8 +100,11 @@ class Sources:
             layout = self._layout(files, bool(pair_length), options, for_training=not trained_on)
         found = self._tokenizer(tokenizer)
         template = None
-        if layout.content == "chats" and found.kind == "hf":
-            template = tokenizer_files.template_of(tokenizer.removeprefix("hf:"), self.locate)
+        corrections: tuple[str, ...] = ()
+        if layout.content == "chats":
+            corrections = (PACKED if options.is_causal else RUNNING_CHATS,)
+            if found.kind == "hf":
+                template = tokenizer_files.template_of(tokenizer.removeprefix("hf:"), self.locate)
         corpus = Corpus(
             file=files[0],
             later_files=files[1:],
@@ -118,11 +118,19 @@ class Sources:
             empty_row=empty_row,
             chat_template=template,
             answers_only=options.answers_only and layout.content == "chats",
+            corrections=corrections,
             words_from=trained_on if found.kind == "words" else None,
         )
         if not any(piece.strip() for piece in corpus.read()):
             raise InputError(f"{setting}: {corpus.name} is empty")
-        return corpus.model_copy(update={"corrections": corrections.find(corpus)})
+        if RUNNING_CHATS in corrections and not options.answers_only:  # which is unsupported then
+            for chat in corpus.chats(DataSummary()):
+                if chat.is_masked:
+                    raise InputError(
+                        f"{corpus.name} gives messages a `weight`, which needs a causal model and "
+                        "the task lm"
+                    )
+        return corpus
 
     def locate(self, name: str) -> Path | None:
         """The file or folder of this name: as it is written, or else with ~ and $VARS expanded."""
@@ -146,32 +154,28 @@ class Sources:
             return _Data(builtin, digest_text(builtin, builtin=True))
         files: list[Path] = []
         empty_row = "\n"
+        usual_split = "train" if setting == "data" else "validation"
         for item in columns.listed(data):
-            name = item.lower().partition(":")[0]
+            name, _, split = item.lower().partition(":")
             found = self.locate(item)
-            if name in hub.DATA_SETS and not (found and found.is_file()):
-                files.append(self._known_data_set(item, setting))
+            if found and found.is_file():
+                files.append(found)
+            elif name in hub.DATA_SETS:
+                files.append(hub.data_file(name, split.strip() or usual_split, self.locate))
                 empty_row = hub.DATA_SETS[name].empty_row
+            elif found and found.is_dir():
+                files += shards.in_folder(found)
+            elif item.lower().startswith("hf:"):
+                files += hub.split_files(item[3:], usual_split)
             else:
-                files += self._files(item, found, setting)
+                files += self._matching(item, setting)
         try:
             files = shards.without_empty(files, setting)
             return _Data(tuple(files), digest_text(files), empty_row)
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def _known_data_set(self, item: str, setting: str) -> Path:
-        name, _, split = item.lower().partition(":")
-        split = split.strip() or _usual_split(setting)
-        return self.locate(hub.offline_path(name, split)) or hub.data_file(name, split)
-
-    def _files(self, item: str, found: Path | None, setting: str) -> list[Path]:
-        if found and found.is_dir():
-            return shards.in_folder(found)
-        if found and found.is_file():
-            return [found]
-        if item.lower().startswith("hf:"):
-            return hub.split_files(item[3:], _usual_split(setting))
+    def _matching(self, item: str, setting: str) -> list[Path]:
         pattern = os.path.expanduser(os.path.expandvars(item))
         here, beside = (shards.matching(pattern, start) for start in (Path(), self._folder))
         if here and beside and here != beside:
@@ -189,12 +193,9 @@ class Sources:
             return Tokenizer(kind="bytes", digest=name, vocab=256, mask=_NEVER_IN_UTF8)
         if name == "words":
             return Tokenizer(kind="words", digest=name, vocab=None)
-        source = name.removeprefix("hf:")
-        file = tokenizer_files.main_file(source, self.locate)
-        lowercase = False
+        file, lowercase = tokenizer_files.find(name.removeprefix("hf:"), self.locate)
         digest = digest_files([file])
         if tokenizer_files.is_vocabulary(file):
-            lowercase = tokenizer_files.lowercases(source, self.locate, file)
             digest = digest_value([digest, lowercase])
         ids = tokenizer_files.load(file, lowercase).get_vocab()
         return Tokenizer(
@@ -243,20 +244,19 @@ def _look_into(
         # A table with both, such as Alpaca's, has its records laid out in the text column.
         wanted = columns.CHATS + wanted if options.answers_only else wanted + columns.CHATS
 
-    is_prose = {}
+    prose, tables = [], []
     for path in files:
         file = InputFile(path, options.encoding)
         file_format = formats.detect(file, wanted, options.as_text)
         if file_format not in ("Parquet", "Arrow"):
             file.refuse_wrong_encoding()
-        is_prose[path] = file_format == "plain text"
-    if all(is_prose.values()):
+        (prose if file_format == "plain text" else tables).append(path)
+    if not tables:
         return DataLayout(content="prose")
-    if any(is_prose.values()):
-        prose = next(path for path in files if is_prose[path])
-        table = next(path for path in files if not is_prose[path])
+    if prose:
+        table = tables[0]
         raise InputError(
-            f"{prose} is plain text, and {table} is a table. Name the files of one kind, as in "
+            f"{prose[0]} is plain text, and {table} is a table. Name the files of one kind, as in "
             f"{table.parent}/*{''.join(table.suffixes[-1:])}"
         )
 

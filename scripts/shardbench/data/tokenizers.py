@@ -4,7 +4,7 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -46,7 +46,9 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, vocab: int, text: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab: int, text: Callable[[], Iterable[str]], is_packed: bool
+    ) -> None:
         """`words` takes its vocabulary from `text`, which is called once for each pass over it."""
         self._hf_tokenizer = None
         if tokenizer.file:
@@ -54,8 +56,11 @@ class Encoder:
         self._word_ids = None
         if tokenizer.kind == "words":
             # Token 0 stands for every word that is too rare to have its own.
-            words = _most_frequent_words(text, vocab - 1)
-            self._word_ids = {word: token for token, word in enumerate(words, 1)}
+            counts = _count_words(text, vocab - 1)
+            if is_packed:  # the order of records must not decide between words that tie
+                counts = Counter(dict(sorted(counts.items())))
+            ranked = enumerate(counts.most_common(vocab - 1), 1)
+            self._word_ids = {word: token for token, (word, _) in ranked}
 
     def each(self, texts: list[str]) -> list[Tokens]:
         """The tokens of each text by itself."""
@@ -63,25 +68,28 @@ class Encoder:
             encodings = self._hf_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
             return [np.array(encoding.ids, np.uint32) for encoding in encodings]
         if self._word_ids is not None:
-            return [_encode_words(text, self._word_ids) for text in texts]
+            ids = ([self._word_ids.get(word, 0) for word in _WORD.findall(text)] for text in texts)
+            return [np.array(own, np.uint32) for own in ids]
         return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
 
-    def masked(self, chats: list[Rendered]) -> list[Tokens]:
+    def chats(self, chats: list[Rendered]) -> list[Tokens]:
         """The tokens of each chat. Those that are not trained on have the bit `PROMPT` set."""
+        texts = [chat.text for chat in chats]
+        if not any(chat.is_masked for chat in chats):
+            return self.each(texts)  # which is faster, without the tokens' offsets
         if not self._hf_tokenizer:
             return [self._by_parts(chat) for chat in chats]
         # A subword may span an answer's edge, so the text is encoded whole.
-        texts = [chat.text for chat in chats]
         encodings = self._hf_tokenizer.encode_batch(texts, add_special_tokens=False)
         marked = []
         for chat, encoding in zip(chats, encodings, strict=True):
             starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
             # A tokenizer may trim a space's offsets to nothing, at the space's end.
             starts = np.minimum(starts, ends - 1)
-            tokens = np.array(encoding.ids, np.uint32) | PROMPT
+            is_prompt = np.full(len(starts), chat.is_masked)
             for start, end in chat.trained:
-                tokens[(ends > start) & (starts < end)] &= ~PROMPT
-            marked.append(tokens)
+                is_prompt[(ends > start) & (starts < end)] = False
+            marked.append(np.array(encoding.ids, np.uint32) | is_prompt * PROMPT)
         return marked
 
     def _by_parts(self, chat: Rendered) -> Tokens:
@@ -100,30 +108,16 @@ class Encoder:
                 yield from self.each([piece])
             return
         pieces = _between_words(text)
-        if self._adds_a_space():
-            pieces = _without_joining_spaces(pieces)
+        # Some tokenizers, such as Llama's, put a space before every text, and so each piece.
+        whole, first, spaced, bare = map(list, self.each(["a a", "a", " a", "a"]))
+        if whole != first + spaced and whole == first + bare:
+            pieces = chain(islice(pieces, 1), (piece.removeprefix(" ") for piece in pieces))
         for batch in batches(pieces, _PIECES_AT_ONCE):
             yield np.concatenate(self.each(batch))
 
-    def _adds_a_space(self) -> bool:
-        """Some tokenizers, such as Llama's, put one before every text."""
-        whole, first, spaced, bare = map(list, self.each(["a a", "a", " a", "a"]))
-        return whole != first + spaced and whole == first + bare
 
-
-def _encode_words(text: str, word_ids: dict[str, int]) -> Tokens:
-    return np.array([word_ids.get(word, 0) for word in _WORD.findall(text)], np.uint32)
-
-
-def _without_joining_spaces(pieces: Iterator[str]) -> Iterator[str]:
-    """Drops the space that starts each piece but the first, for a tokenizer that puts it back."""
-    yield from islice(pieces, 1)
-    for piece in pieces:
-        yield piece.removeprefix(" ")
-
-
-def _most_frequent_words(text: Callable[[], Iterable[str]], count: int) -> list[str]:
-    """Counts in bounded memory. If the words are too many, a first pass only finds candidates."""
+def _count_words(text: Callable[[], Iterable[str]], count: int) -> Counter[str]:
+    """At least the `count` most frequent. To bound memory, a first pass may only find them."""
     limit = max(_MOST_WORDS_COUNTED, 8 * count)
     counts: Counter[str] = Counter()
     pruned = False
@@ -139,7 +133,7 @@ def _most_frequent_words(text: Callable[[], Iterable[str]], count: int) -> list[
         counts = Counter()
         for piece in _between_words(text()):
             counts.update(word for word in _WORD.findall(piece) if word in candidates)
-    return [word for word, _ in counts.most_common(count)]
+    return counts
 
 
 def _equal_pieces(pieces: Iterable[str]) -> Iterator[str]:

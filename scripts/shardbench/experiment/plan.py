@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
-from shardbench.data.corpus import WEIGHTS, Corpus
+from shardbench.data.corpus import Corpus
 from shardbench.data.sources import Options, Sources
 from shardbench.experiment import appearance, describer, document, naming, sections
 from shardbench.experiment.appearance import Appearance
@@ -217,14 +217,14 @@ def _corpus(
     pair_length = settings.seq_len if settings.task == "qqp" else None
     if settings.answers_only and settings.task != "lm":
         raise InputError(f"`answers_only` is for the task lm, not {settings.task}")
+    has_encoder = settings.model.hf and settings.model.hf.has_encoder
     options = Options(
-        settings.data_column, settings.data_as_text, settings.answers_only, settings.encoding
+        column=settings.data_column,
+        as_text=settings.data_as_text,
+        answers_only=settings.answers_only,
+        encoding=settings.encoding,
+        is_causal=settings.task == "lm" and not has_encoder,
     )
     corpus = sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on, options)
-    has_encoder = settings.model.hf and settings.model.hf.has_encoder
-    if WEIGHTS in corpus.corrections and (settings.task != "lm" or has_encoder):
-        raise InputError(
-            f"{corpus.name} gives messages a `weight`, which needs a causal model and the task lm"
-        )
     sources.check_length(corpus, settings.seq_len)
     return corpus

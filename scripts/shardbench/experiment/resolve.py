@@ -107,27 +107,19 @@ def _check(settings: Settings, job: Job) -> None:
             "steps: 0 only evaluates, so it needs eval_data, and no overhead_steps or profile_steps"
         )
     if settings.lora_rank:
-        _check_lora(settings)
-    if settings.precision == "fp8":
-        _require_extra("fp8", "torchao")
+        if reason := why_not_installed("peft", "lora"):
+            raise InputError(reason)
+        layers = ARCHITECTURES[settings.model.arch].linear_widths(settings.model)
+        if not layers:
+            raise InputError("lora_rank: the model's blocks have no linear layer")
+        for name in settings.lora_layers:
+            if name not in layers:
+                raise InputError(f"lora_targets: {unknown('linear layer', name, layers)}")
+    if settings.precision == "fp8" and (reason := why_not_installed("torchao", "fp8")):
+        raise InputError(reason)
     variants.resumed(settings)  # it refuses a batch that the other ranks cannot share
     if settings.steps and not settings.epochs:
         variants.check_steps(settings, job)
-
-
-def _check_lora(settings: Settings) -> None:
-    _require_extra("lora", "peft")
-    layers = ARCHITECTURES[settings.model.arch].linear_widths(settings.model)
-    if not layers:
-        raise InputError("lora_rank: the model's blocks have no linear layer")
-    for name in settings.lora_layers:
-        if name not in layers:
-            raise InputError(f"lora_targets: {unknown('linear layer', name, layers)}")
-
-
-def _require_extra(extra: str, package: str) -> None:
-    if reason := why_not_installed(package, extra):
-        raise InputError(reason)
 
 
 def completed(cell: Overlay, sources: Sources) -> Overlay:

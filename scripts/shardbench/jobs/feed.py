@@ -2,32 +2,21 @@
 
 import torch
 
-from shardbench.data import cache
 from shardbench.data.corpus import Corpus
 from shardbench.data.sampling import Arrays
 from shardbench.jobs.rank import Rank
-from shardbench.records.layout import tokens_file
-from shardbench.system.errors import RunError
 from shardbench.training.step import Arguments, Step
 
 
 def padding_share(rank: Rank) -> float:
     """Of the training data's samples."""
     assert rank.run.corpus is not None
-    if not rank.run.corpus.pair_length:
-        return 0.0
-    path = tokens_file(rank.folder.results, rank.run.corpus.key)
-    reading = cache.reading_of(path)
-    if reading is None:
-        raise RunError("failed", f"{path} was deleted or cut short after the run had started")
-    return reading.padding_share
+    return rank.folder.samples(rank.settings, rank.run.corpus).padding_share
 
 
 class Feed:
     def __init__(self, rank: Rank, corpus: Corpus) -> None:
-        settings = rank.settings
-        path = tokens_file(rank.folder.results, corpus.key)
-        self.samples = cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+        self.samples = rank.folder.samples(rank.settings, corpus)
         self._rank = rank
         self._shares, self._own_share = rank.layout.data, rank.layout.data_index(rank.index)
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from shardbench.data import cache
-from shardbench.data.reading import DataSummary
 from shardbench.records import summary
 from shardbench.records.layout import RunFolder, tokens_file
 from shardbench.runs.run import Run
@@ -21,8 +20,19 @@ def prepare(folder: RunFolder, run: Run) -> dict[str, Any]:
             path = tokens_file(folder.results, corpus.key)
             reading = cache.checked_or_built(corpus, path)
             print(f"{prefix}data: {corpus.name}: {reading}", flush=True)
-            cache.load(path, run.settings.seq_len)
-            columns |= {prefix + name: value for name, value in _columns(reading).items()}
+            samples = folder.samples(run.settings, corpus)
+            if corpus.is_packed:
+                padding = f"{samples.padding_share:.1%} padding"
+                print(f"  packed into {samples.per_epoch:,} sample(s), {padding}", flush=True)
+            columns |= {
+                f"{prefix}read_format": ", ".join(reading.formats),
+                f"{prefix}read_columns": ", ".join(reading.columns) or None,
+                f"{prefix}read_rows": reading.rows,
+                f"{prefix}unusable_rows": reading.left_out,
+                f"{prefix}read_tokens": reading.tokens,
+                f"{prefix}answer_tokens": reading.answer_tokens,
+                f"{prefix}padding_share": samples.padding_share,
+            }
         if run.corpus:
             columns["tokens_per_step"] = summary.real_tokens(run.settings, columns["padding_share"])
         if run.settings.epochs:
@@ -31,15 +41,3 @@ def prepare(folder: RunFolder, run: Run) -> dict[str, Any]:
     except InputError as error:
         raise RunError("failed", str(error)) from None
     return columns
-
-
-def _columns(reading: DataSummary) -> dict[str, Any]:
-    return {
-        "read_format": ", ".join(reading.formats),
-        "read_columns": ", ".join(reading.columns) or None,
-        "read_rows": reading.rows,
-        "unusable_rows": reading.left_out,
-        "read_tokens": reading.tokens,
-        "answer_tokens": reading.answer_tokens,
-        "padding_share": reading.padding_share,
-    }

@@ -14,6 +14,8 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from shardbench.data import cache
+from shardbench.data.corpus import Corpus
+from shardbench.data.sampling import Samples
 from shardbench.records import scratch
 from shardbench.runs.run import Run
 from shardbench.runs.variants import with_micro_batch, with_steps
@@ -179,9 +181,12 @@ class RunFolder:
         settings, corpus = self.settings_as_tried(run), run.corpus
         if corpus is None or not settings.epochs:
             return settings
+        return with_steps(settings, run.job, self.samples(settings, corpus).per_epoch)
+
+    def samples(self, settings: Settings, corpus: Corpus) -> Samples:
+        """The launcher and the ranks all get them here, so that they count the same ones."""
         path = tokens_file(self.results, corpus.key)
-        samples = cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
-        return with_steps(settings, run.job, samples.per_epoch)
+        return cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
 
     def write_run(self, run: Run) -> None:
         text = run.model_dump_json(indent=2) + "\n"

@@ -69,22 +69,15 @@ def _slowest(rows: Iterable[Step]) -> dict[int, Step]:
     return slowest
 
 
-def _in_phase(steps: Sequence[Step], phase: str) -> list[Step]:
-    return [row for row in steps if row["phase"] == phase]
-
-
 def timed_rows(steps: Sequence[Step], saving: bool = False) -> list[Step]:
     """The slowest rank's row for each training step, without warm-up and skipped updates.
 
     `saving` chooses between the steps that ran beside a save, on any rank, and all the others.
     """
-    rows = [row for row in _in_phase(steps, "train") if not row["warmup"] and not row["skipped"]]
+    rows = [row for row in steps if row["phase"] == "train"]
+    rows = [row for row in rows if not row["warmup"] and not row["skipped"]]
     beside_a_save = {row["step"] for row in rows if row["saving"]}
     return [row for step, row in _slowest(rows).items() if (step in beside_a_save) == saving]
-
-
-def _timed_seconds(steps: Sequence[Step], saving: bool) -> list[float]:
-    return [row["seconds"] for row in timed_rows(steps, saving)]
 
 
 def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:
@@ -94,7 +87,7 @@ def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:
     Where the work repeats only every `cycle` steps, a sample is the mean of so many in a row: a
     median of single steps would leave out the expensive ones.
     """
-    seconds = _timed_seconds(steps, saving=False)
+    seconds = [row["seconds"] for row in timed_rows(steps)]
     starts = range(0, len(seconds) - cycle + 1, cycle)
     return [sum(seconds[start : start + cycle]) / cycle for start in starts]
 
@@ -102,7 +95,7 @@ def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:
 def eval_rates(steps: Sequence[Step], seq_len: int, padding_share: float | None) -> list[float]:
     """Tokens/s of each evaluation step. A last, partly filled one counts only if it is alone."""
     tokens_per_sample = seq_len * (1 - (padding_share or 0))
-    rows = _in_phase(steps, "eval")
+    rows = [row for row in steps if row["phase"] == "eval"]
     slowest = _slowest(rows)
     samples = {row["step"]: row["samples"] for row in rows}
     full_batch = samples.get(1)
@@ -122,7 +115,8 @@ def speeds(
 ) -> dict[str, Any]:
     """The columns that follow from the steps of training and of evaluation."""
     tokens = real_tokens(settings, padding_share or 0)
-    summary = _training(settings, _in_phase(steps, "train"), peak_tflops, tokens)
+    training_steps = [row for row in steps if row["phase"] == "train"]
+    summary = _training(settings, training_steps, peak_tflops, tokens)
     rates = eval_rates(steps, settings.seq_len, eval_padding_share)
     if not rates:
         return summary
@@ -159,13 +153,6 @@ def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _final_loss(steps: Sequence[Step], last_step: int) -> Any:
-    for row in steps:
-        if row["step"] == last_step:
-            return row["loss"]
-    return None
-
-
 def _training(
     settings: Settings, steps: Sequence[Step], peak_tflops: float | None, tokens: int
 ) -> dict[str, Any]:
@@ -174,10 +161,10 @@ def _training(
     summary = {
         "measured_steps": len(seconds) * cycle,
         "skipped_steps": len({row["step"] for row in steps if row["skipped"]}),
-        "final_loss": _final_loss(steps, settings.steps),
+        "final_loss": next((row["loss"] for row in steps if row["step"] == settings.steps), None),
     }
-    if saving := _timed_seconds(steps, saving=True):
-        summary["saving_step_seconds"] = float(np.mean(saving))
+    if saving := timed_rows(steps, saving=True):
+        summary["saving_step_seconds"] = float(np.mean([row["seconds"] for row in saving]))
     if not seconds:
         return summary
     low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))
