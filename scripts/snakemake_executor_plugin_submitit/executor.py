@@ -16,10 +16,9 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
-from snakemake_executor_plugin_submitit import polling, private_submitit, request, slurm, submission
+from snakemake_executor_plugin_submitit import private_submitit, request, slurm, submission
 from snakemake_executor_plugin_submitit.submission import Submission, Task
 
-_CLUSTER_FAULTS = ("BOOT_FAIL", "NODE_FAIL", "PREEMPTED")
 _MOST_TRIES = 4
 _JOBS_ON_SUBMITTING_HOST = 2
 _TICK_SECONDS = 0.5  # Snakemake cannot end while its polling thread sleeps
@@ -32,19 +31,12 @@ def _name(job: Any) -> str:
     return "-".join([job.name, *job.wildcards])
 
 
-def _outputs_are_new(job: Any) -> bool:
-    """Whether all of the job's outputs were written since this process began."""
-    began = psutil.Process().create_time()
-    paths = map(Path, job.output)
-    return all(path.exists() and path.stat().st_mtime > began for path in paths)
-
-
 class Executor(RemoteExecutor):  # type: ignore[misc]
     def __post_init__(self) -> None:
         self._live: dict[str, Submission] = {}
-        self._earlier: dict[str, slurm.Job] | None = None
+        self._earlier: dict[str, slurm.SlurmJob] | None = None
         self._reasons_shown: set[str] = set()
-        self._schedule = polling.Schedule()
+        self._polling = slurm.Polling()
         self._submitting_host = ThreadPoolExecutor(_JOBS_ON_SUBMITTING_HOST)
 
     def get_python_executable(self) -> str:
@@ -72,30 +64,28 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
 
     def _run_here(self, job: Any, command: str) -> None:
         """For a job that asks for no node."""
-        code = subprocess.run(["bash", "-c", command], check=False).returncode
-        if code:
+        if code := subprocess.run(["bash", "-c", command], check=False).returncode:
             self.report_job_error(SubmittedJobInfo(job), msg=f"It exited with code {code}. ")
         else:
             self.report_job_success(SubmittedJobInfo(job))
 
     def _follow(self, job: Any, submitted: Submission) -> None:
         self._live[submitted.name] = submitted
-        self._schedule.note_change()
+        self._polling.note_change()
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=submitted.name))
 
     def _adopt(self, job: Any) -> Submission | None:
         """The job of a driver that was killed, if it lives or succeeded since this one began."""
         if self._earlier is None:
             self._earlier = submission.left_by_earlier_drivers(self.logger.warning)
-        if job.is_group():
-            return None
-        found = self._earlier.pop(_name(job), None)
+        found = None if job.is_group() else self._earlier.pop(_name(job), None)
         if found is None:
             return None
-        is_live = found.state not in slurm.ENDED
-        just_succeeded = found.state == "COMPLETED" and _outputs_are_new(job)
-        if not (is_live or just_succeeded):
-            return None
+        if not found.is_live:
+            began, paths = psutil.Process().create_time(), map(Path, job.output)
+            are_new = all(path.exists() and path.stat().st_mtime > began for path in paths)
+            if found.state != "COMPLETED" or not are_new:
+                return None
         self.logger.info(f"Adopted Slurm job {found.id} for {found.name}")
         return Submission(found.id, found.folder, found.cluster)
 
@@ -132,37 +122,36 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         """Reports the jobs that have ended, and yields the others."""
         self.next_seconds_between_status_checks = _TICK_SECONDS
+        queues = {}
         # The first call may come before __post_init__, but then no job is active.
-        queues = self._poll() if active_jobs else {}
+        if active_jobs and self._polling.take_turn(self.executor_settings.min_poll_seconds or 0):
+            clusters = {submitted.cluster for submitted in list(self._live.values())}
+            queues = {cluster: slurm.queue(cluster) for cluster in clusters}
         for info in active_jobs:
             submitted = self._live[info.external_jobid]
             queue = queues.get(submitted.cluster)
-            if queue is None or self._goes_on(info, submitted, queue):
+            if queue is None or self._goes_on(info, submitted, queue.get(submitted.job_id)):
                 yield info
 
-    def _poll(self) -> dict[str | None, slurm.Queue | None]:
-        """The queue of each cluster that has jobs of ours, if it is time to ask."""
-        if not self._schedule.take_turn(self.executor_settings.min_poll_seconds or 0):
-            return {}
-        clusters = {submitted.cluster for submitted in list(self._live.values())}
-        return {cluster: slurm.queue(cluster) for cluster in clusters}
-
-    def _goes_on(self, info: Any, submitted: Submission, queue: slurm.Queue) -> bool:
-        """Reports the job if it has ended for good."""
-        ending = self._ending(submitted, queue.states)
+    def _goes_on(self, info: Any, submitted: Submission, listed: slurm.SlurmJob | None) -> bool:
+        """Reports the job if it has ended for good. `listed` is None once Slurm forgets it."""
+        ending = self._ending(submitted, listed.state if listed else None)
         if ending is None:
-            self._say_why_it_waits(submitted, queue)
+            # Each reason is shown once, since the jobs of a sweep mostly share it.
+            why = slurm.explain(listed.reason) if listed and listed.state == "PENDING" else None
+            if why and why not in self._reasons_shown:
+                self._reasons_shown.add(why)
+                self.logger.warning(f"Slurm job {submitted.name} waits: {why}")
             return True
         del self._live[submitted.name]
-        self._schedule.note_change()
+        self._polling.note_change()
         message = f"Slurm job {submitted.name} ended as {ending}. "
         if ending == "COMPLETED":
             submitted.remove_files()
             self.report_job_success(info)
             return False
-        if ending in _CLUSTER_FAULTS and submitted.tries < _MOST_TRIES:
-            # The job is not to blame, and Slurm did not requeue it.
-            self.logger.warning(message)
+        if ending in slurm.CLUSTER_FAULTS and submitted.tries < _MOST_TRIES:
+            self.logger.warning(message)  # Slurm did not requeue it
             (again,) = self._submit([info.job])
             again.tries = submitted.tries + 1
             info.external_jobid = again.name
@@ -171,21 +160,11 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.report_job_error(info, msg=message, aux_logs=[str(submitted.paths.stdout)])
         return False
 
-    def _say_why_it_waits(self, submitted: Submission, queue: slurm.Queue) -> None:
-        """Each reason is shown once, since the jobs of a sweep mostly share it."""
-        if queue.states.get(submitted.job_id) != "PENDING":
-            return
-        explanation = slurm.explain(queue.reasons[submitted.job_id])
-        if explanation and explanation not in self._reasons_shown:
-            self._reasons_shown.add(explanation)
-            self.logger.warning(f"Slurm job {submitted.name} waits: {explanation}")
-
-    def _ending(self, submitted: Submission, states: dict[str, str]) -> str | None:
+    def _ending(self, submitted: Submission, state: str | None) -> str | None:
         """The state in which the job ended, or None if it has not.
 
         Slurm's state comes first. submitit's `done()` is wrong for requeued and cancelled jobs.
         """
-        state = states.get(submitted.job_id)
         # Slurm says OUT_OF_MEMORY if any process was killed, even if the command dealt with that.
         if state not in (None, "OUT_OF_MEMORY"):
             return state if state in slurm.ENDED else None

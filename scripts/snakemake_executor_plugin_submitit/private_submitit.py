@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 # FailedJobError is how a refusal by sbatch arrives, with the text that tells whether to try again.
 # JobPaths names a job's files from its id alone, which is all we have of an adopted job.
@@ -47,5 +46,8 @@ def without_options(names: Collection[str]) -> Iterator[None]:
 
     # submitit reads the valid parameters from this function's signature.
     make_shorter_script.__signature__ = inspect.signature(make_script)  # type: ignore[attr-defined]
-    with mock.patch.object(submitit_slurm, "_make_sbatch_string", make_shorter_script):
+    submitit_slurm._make_sbatch_string = make_shorter_script  # type: ignore[assignment]
+    try:
         yield
+    finally:
+        submitit_slurm._make_sbatch_string = make_script

@@ -37,11 +37,16 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
     """Beside submitit's own, `omit` names the options to take out of its script."""
     site, resources = _with_overrides(site, resources)
     theirs = dict(_sbatch_option(text) for text in site.sbatch)
-    cluster = cluster_of(theirs)
+    cluster = _cluster(theirs)
     partition = theirs.get("partition") or site.partition or os.environ.get("SBATCH_PARTITION")
+
+    # Our own options.
     memory = _sized("mem_mb", resources, site, lambda: _usable_memory(partition, cluster))
     minutes = _sized("runtime", resources, site, lambda: slurm.most_minutes(partition, cluster))
-    gpus = _gpus_per_node(resources, site, partition, cluster)
+    gpus, optional_gpus = resources.get("gpu", 0), resources.get("gpu_if_any", 0)
+    if not gpus and optional_gpus and (site.gpu_type or slurm.has_gpus(partition, cluster)):
+        gpus = optional_gpus
+    gres = f"gpu:{site.gpu_type}:{gpus}" if site.gpu_type else f"gpu:{gpus}"
     ours = {
         "job_name": name,
         "nodes": resources.get("nodes", 1),
@@ -49,7 +54,7 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
         "cpus_per_task": site.cpus_per_task,
         "time": minutes or _DEFAULT_MINUTES,
         "mem": None if memory is None else f"{memory}M",
-        "gres": _gres(gpus, site.gpu_type),
+        "gres": gres if gpus else None,
         "partition": site.partition,
         "account": site.account,
         "qos": site.qos,
@@ -59,9 +64,16 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
     }
     # By default submitit has USR2 sent to the job's steps before the time limit, which kills them.
     further: Options = {"signal": "B:CONT@0", "requeue": True}
-    omitted = _omitted(site.omit, [*ours, *further, *_WRITTEN_BY_SUBMITIT])
 
-    theirs = _filled_in(theirs, _sizes(ours, theirs, gpus, memory))
+    # Those that the site forbids, or that give way to its own.
+    valid, omitted = [*ours, *further, *_WRITTEN_BY_SUBMITIT], set()
+    for text in site.omit:
+        option = text.removeprefix("--").replace("-", "_")
+        if option not in valid:
+            listed = ", ".join(sorted(valid)).replace("_", "-")
+            raise WorkflowError(f"submitit-omit: we set no option {text!r}. Ours are {listed}")
+        omitted.add(option)
+    theirs = _filled_in(theirs, ours, gpus, memory or 0)
     if cluster:
         theirs["clusters"] = cluster
     for option, equivalents in EQUIVALENTS.items():
@@ -73,16 +85,22 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
         # submitit quotes each value, but a line break would still end the #SBATCH comment.
         if re.search(r"[\x00-\x1f]", str(value)):
             raise WorkflowError(f"the Slurm option {key} must be one line of text, not {value!r}")
+
+    # A line that fails ends the job. The line break lets it end in a comment.
+    setup = [f"{{ {line}\n}} || exit" for line in site.setup]
+    if site.srun:
+        srun = [option if option.startswith("-") else f"--{option}" for option in site.srun]
+        setup.append(f"export {SRUN_VARIABLE}={shlex.quote(json.dumps(srun))}")
     return ours | {
         "additional_parameters": further,
         "omit": sorted(omitted),
-        "setup": _setup(site),
+        "setup": setup,
         "stderr_to_stdout": True,
         "use_srun": False,  # the command runs once, and starts its own job steps
     }
 
 
-def cluster_of(sbatch_options: Options) -> str | None:
+def _cluster(sbatch_options: Options) -> str | None:
     """The cluster that the job goes to, if that is not the submitting host's own."""
     from_environment = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
     name = sbatch_options.get("clusters") or sbatch_options.get("cluster") or from_environment
@@ -125,81 +143,39 @@ def _sized(
     return max(usual or 0, min(needed, limit() or needed))
 
 
-def _usable_memory(partition: str | None, cluster: str | None) -> int | None:
-    size = slurm.most_memory(partition, cluster)
-    return int(USABLE_NODE_SHARE * size) if size else None
+def _usable_memory(partition: str | None, cluster: str | None) -> int:
+    return int(USABLE_NODE_SHARE * (slurm.most_memory(partition, cluster) or 0))
 
 
-def _gpus_per_node(
-    resources: Mapping[str, Any], site: ExecutorSettings, partition: str | None, cluster: str | None
-) -> int:
-    count: int = resources.get("gpu", 0)
-    optional: int = resources.get("gpu_if_any", 0)
-    if not count and optional and (site.gpu_type or slurm.has_gpus(partition, cluster)):
-        return optional
-    return count
+def _filled_in(theirs: Options, ours: Options, gpus: int, memory: int) -> Options:
+    """Puts the job's sizes into a site's options, such as `gpus-per-node={gpus_per_node}`.
 
-
-def _gres(count: int, gpu_type: str | None) -> str | None:
-    if not count:
-        return None
-    return f"gpu:{gpu_type}:{count}" if gpu_type else f"gpu:{count}"
-
-
-def _sizes(ours: Options, theirs: Options, gpus: int, memory: int | None) -> dict[str, int]:
-    """What a site's options may refer to, as in `gpus-per-node={gpus_per_node}`."""
+    A job goes without the options that would give it none of something.
+    """
     cpus = ours["ntasks_per_node"] * (ours["cpus_per_task"] or 1)
     if gpus and str(theirs.get("cpus_per_gpu")).isdigit():
         cpus = gpus * int(theirs["cpus_per_gpu"])
-    return {
+    sizes = {
         "gpus": gpus * ours["nodes"],
         "gpus_per_node": gpus,
         "tasks": ours["ntasks_per_node"] * ours["nodes"],
-        "mem_mb_per_cpu": math.ceil((memory or 0) / cpus),
-        "mem_mb_per_gpu": math.ceil((memory or 0) / max(1, gpus)),
+        "mem_mb_per_cpu": math.ceil(memory / cpus),
+        "mem_mb_per_gpu": math.ceil(memory / max(1, gpus)),
     }
-
-
-def _filled_in(options: Options, sizes: dict[str, int]) -> Options:
-    """Puts the sizes in. A job goes without the options that would give it none of something."""
     placeholder = re.compile(r"\{(" + "|".join(sizes) + r")\}")
     filled: Options = {}
-    for name, value in options.items():
+    for name, value in theirs.items():
         if value is True:
             filled[name] = value
         elif all(sizes[size] for size in placeholder.findall(value)):
             filled[name] = placeholder.sub(lambda match: str(sizes[match[1]]), value)
-    has_gpus = sizes["gpus"] or filled.keys() & {"gres", *EQUIVALENTS["gres"]}
-    if has_gpus:
+    if sizes["gpus"] or filled.keys() & {"gres", *EQUIVALENTS["gres"]}:
         return filled
     return {name: value for name, value in filled.items() if name not in _PER_GPU}
-
-
-def _omitted(names: list[str], valid: list[str]) -> set[str]:
-    omitted = set()
-    for name in names:
-        key = name.removeprefix("--").replace("-", "_")
-        if key not in valid:
-            listed = ", ".join(sorted(valid)).replace("_", "-")
-            raise WorkflowError(f"submitit-omit: we set no option {name!r}. Ours are {listed}")
-        omitted.add(key)
-    return omitted
-
-
-def _setup(site: ExecutorSettings) -> list[str]:
-    # A line that fails ends the job. The line break lets it end in a comment.
-    lines = [f"{{ {line}\n}} || exit" for line in site.setup]
-    if site.srun:
-        options = [option if option.startswith("-") else f"--{option}" for option in site.srun]
-        lines.append(f"export {SRUN_VARIABLE}={shlex.quote(json.dumps(options))}")
-    return lines
 
 
 def _sbatch_option(text: str) -> tuple[str, Any]:
     match = re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.*))?", text, re.DOTALL)
     if not match:
         raise WorkflowError(f"submitit-sbatch takes name=value or name, not {text!r}")
-    name, value = match[1].replace("-", "_"), match[2]
-    if value is None:
-        return name, True  # submitit writes this as a flag
-    return name, value
+    return match[1].replace("-", "_"), True if match[2] is None else match[2]  # True is a flag

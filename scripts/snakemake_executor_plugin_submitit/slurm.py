@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -13,19 +14,17 @@ FOLDER = Path(".snakemake", "submitit")
 NAMES = "names.json"
 CLUSTER = "cluster.txt"
 """In the folder of jobs that went to another cluster than the usual one."""
-ENDED = {
-    "BOOT_FAIL",
+CLUSTER_FAULTS = ("BOOT_FAIL", "NODE_FAIL", "PREEMPTED")
+"""The endings for which a job is not to blame."""
+ENDED: tuple[str, ...] = (
     "CANCELLED",
     "COMPLETED",
     "DEADLINE",
     "FAILED",
-    "NODE_FAIL",
     "OUT_OF_MEMORY",
-    "PREEMPTED",
     "TIMEOUT",
-}
-
-
+)
+ENDED += CLUSTER_FAULTS
 # Why jobs wait that will start by themselves.
 _ORDINARY_WAIT = re.compile(
     r"None|Priority|Resources|BeginTime|Dependency|Prolog|Cleaning|JobArrayTaskLimit|WaitingForSch"
@@ -35,6 +34,11 @@ _NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid|NotAllowed|NeverSatisfied"
     r"|Max\w+Per(Job|Node)|QOSMin"
 )
+_LONGEST_POLL_SECONDS = 60.0
+# A job's end is noticed within this share of the time since the last job began or ended.
+_SHARE_OF_QUIET_TIME = 0.1
+# However busy a sweep is, the pause is at least this share of its age: 30 s after an hour.
+_SHARE_OF_AGE = 1 / 120
 
 
 def never_starts(reason: str) -> bool:
@@ -68,63 +72,65 @@ def ask(*command: str) -> str | None:
     return done.stdout
 
 
-def _squeue(cluster: str | None, *fields: str) -> list[list[str]] | None:
-    """These fields of this user's jobs. The controller forgets a job some minutes after it ends."""
-    options = ("--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}")
-    answer = ask("squeue", *options, *_on(cluster), "--format=" + "\t".join(fields))
-    if answer is None:
-        return None
-    rows = [line.split("\t") for line in answer.splitlines()]
-    return [row for row in rows if len(row) == len(fields)]
-
-
-class Queue(NamedTuple):
-    """This user's jobs, by id."""
-
-    states: dict[str, str]
-    reasons: dict[str, str]
-
-    @property
-    def is_empty(self) -> bool:
-        return all(state in ENDED for state in self.states.values())
-
-
-def queue(cluster: str | None) -> Queue | None:
-    """None if Slurm does not answer."""
-    rows = _squeue(cluster, "%i", "%T", "%r")
-    if rows is None:
-        return None
-    return Queue({row[0]: row[1] for row in rows}, {row[0]: row[2] for row in rows})
-
-
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     id: str
     state: str
-    name: str
+    reason: str
+    """Why it waits."""
     folder: Path
-    reason: str = ""
-    cluster: str | None = None
+    """That of its script."""
+    cluster: str | None
+    name: str = ""
+    """Known for the jobs from here. Slurm has only one name for a whole array."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in ENDED
 
 
-def jobs_from_here(further_cluster: str | None = None) -> list[Job] | None:
+def queue(cluster: str | None) -> dict[str, SlurmJob] | None:
+    """This user's jobs by id, or None if Slurm does not answer.
+
+    The controller forgets a job some minutes after it ends.
+    """
+    options = ("--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}")
+    answer = ask("squeue", *options, *_on(cluster), "--format=%i\t%T\t%r\t%o")
+    if answer is None:
+        return None
+    jobs = {}
+    for line in answer.splitlines():
+        if line.count("\t") >= 3:  # unlike the line that names a cluster
+            job_id, state, reason, script = line.split("\t", 3)
+            jobs[job_id] = SlurmJob(job_id, state, reason, Path(script).parent, cluster)
+    return jobs
+
+
+def jobs_from_here(further_cluster: str | None = None) -> list[SlurmJob] | None:
     """The jobs that this executor submitted from the working directory, by their scripts' paths."""
     here = FOLDER.resolve()
     clusters = {_cluster_of(folder) for folder in here.glob("*")}
     if further_cluster or not clusters:
         clusters.add(further_cluster)
     names_in = cache(_names)  # the jobs of an array share a folder
-    jobs = []
+    ours = []
     for cluster in clusters:
-        rows = _squeue(cluster, "%i", "%T", "%o", "%r")
-        if rows is None:
+        jobs = queue(cluster)
+        if jobs is None:
             return None
-        for job_id, state, script, reason in rows:
-            folder = Path(script).parent
-            if folder.parent == here:
-                array_index = job_id.partition("_")[2] or "0"
-                name = names_in(folder).get(array_index, "")
-                jobs.append(Job(job_id, state, name, folder, reason, cluster))
-    return jobs
+        for job in jobs.values():
+            if job.folder.parent == here:
+                array_index = job.id.partition("_")[2] or "0"
+                ours.append(job._replace(name=names_in(job.folder).get(array_index, "")))
+    return ours
+
+
+def _names(folder: Path) -> dict[str, str]:
+    """The names of a folder's jobs, by their index in the array."""
+    try:
+        names = json.loads((folder / NAMES).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return {str(index): name for index, name in enumerate(names)}
 
 
 def _cluster_of(folder: Path) -> str | None:
@@ -137,24 +143,10 @@ def _cluster_of(folder: Path) -> str | None:
 def names_that_may_live() -> set[str]:
     """The names of the live jobs from here. If Slurm does not answer, of all that left files."""
     folders = list(FOLDER.glob("*"))
-    if not folders:
-        return set()
-    jobs = jobs_from_here()
-    if jobs is not None:
-        return {job.name for job in jobs if job.state not in ENDED}
-    names: set[str] = set()
-    for folder in folders:
-        names.update(_names(folder).values())
-    return names
-
-
-def _names(folder: Path) -> dict[str, str]:
-    """The names of a folder's jobs, by their index in the array."""
-    try:
-        names = json.loads((folder / NAMES).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return {str(index): name for index, name in enumerate(names)}
+    jobs = jobs_from_here() if folders else []
+    if jobs is None:
+        return {name for folder in folders for name in _names(folder).values()}
+    return {job.name for job in jobs if job.is_live}
 
 
 @cache
@@ -197,13 +189,8 @@ def most_memory(partition: str | None, cluster: str | None) -> int | None:
 @cache
 def most_minutes(partition: str | None, cluster: str | None) -> int | None:
     """The partition's time limit. None if it has none."""
-    limits = []
-    for text in _sinfo(partition, cluster, "%l") or []:
-        limit = minutes_of(text)
-        if limit is None:
-            return None
-        limits.append(limit)
-    return max(limits, default=None)
+    limits = [minutes_of(text) for text in _sinfo(partition, cluster, "%l") or []]
+    return None if None in limits else max(filter(None, limits), default=None)
 
 
 def minutes_of(limit: str) -> int | None:
@@ -218,3 +205,27 @@ def minutes_of(limit: str) -> int | None:
 def cancel(job_ids: Iterable[str], cluster: str | None = None) -> None:
     if ids := list(job_ids):
         ask("scancel", *_on(cluster), *ids)
+
+
+class Polling:
+    """Decides when to ask squeue again. A controller serves a whole site, so ever less often."""
+
+    def __init__(self) -> None:
+        self._began = self._last_change = time.monotonic()
+        self._last_poll: float | None = None
+
+    def note_change(self) -> None:
+        """A job was submitted, or has ended."""
+        self._last_change = time.monotonic()
+
+    def take_turn(self, least_seconds: float) -> bool:
+        """Whether to ask now."""
+        now = time.monotonic()
+        pause = max(
+            _SHARE_OF_QUIET_TIME * (now - self._last_change), _SHARE_OF_AGE * (now - self._began)
+        )
+        pause = max(least_seconds, min(pause, _LONGEST_POLL_SECONDS))
+        if self._last_poll is not None and now - self._last_poll < pause:
+            return False
+        self._last_poll = now
+        return True

@@ -1,5 +1,6 @@
 """Submits jobs with sbatch, waiting while Slurm is busy, and finds those of earlier drivers."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -19,13 +20,14 @@ from typing import Any, NamedTuple
 import submitit
 from snakemake_interface_common.exceptions import WorkflowError
 
-from snakemake_executor_plugin_submitit import environment, runner, slurm
+from snakemake_executor_plugin_submitit import runner, slurm
 from snakemake_executor_plugin_submitit.private_submitit import (
     FailedJobError,
     JobPaths,
     has_submitted_jobs,
     without_options,
 )
+from snakemake_executor_plugin_submitit.request import EQUIVALENTS
 
 _TRANSIENT_REFUSAL = re.compile(
     r"(Max|Grp)Submit|temporarily un|Unable to contact|timed out|Zero Bytes|Connection refused",
@@ -34,6 +36,10 @@ _TRANSIENT_REFUSAL = re.compile(
 _OWN_SUBMIT_LIMIT = re.compile(r"AssocMaxSubmitJob|QOSMaxSubmitJobPerUser")
 _MOST_REFUSALS_WITH_EMPTY_QUEUE = 3
 _LONGEST_PAUSE = 60.0
+# sbatch reads each option from SBATCH_<its name>, but for these.
+_VARIABLE_NAMES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
+# We could not follow a job whose array, output or submission someone else decides.
+_ALWAYS_OURS = ("array", "error", "open_mode", "output", "wait")
 _ONE_AT_A_TIME = threading.Lock()  # a submission edits the environment
 Warn = Callable[[str], None]
 
@@ -96,8 +102,10 @@ def submit(parameters: dict[str, Any], tasks: list[Task], warn: Warn) -> Iterato
                 if not _TRANSIENT_REFUSAL.search(str(error)):
                     message = f"sbatch refused the job; check the profile.\n{error}"
                     raise WorkflowError(message) from None
-                if len(tasks[:size]) == 1 and _allows_no_job(str(error), cluster):
-                    hopeless_refusals += 1  # a job that has just ended may still be counted
+                if len(tasks[:size]) == 1 and _OWN_SUBMIT_LIMIT.search(str(error)):
+                    queue = slurm.queue(cluster)
+                    if queue is not None and not any(job.is_live for job in queue.values()):
+                        hopeless_refusals += 1  # a job that has just ended may still be counted
                 if hopeless_refusals == _MOST_REFUSALS_WITH_EMPTY_QUEUE:
                     raise WorkflowError(
                         "Slurm says that you have too many jobs, and you have none. That usually "
@@ -116,13 +124,6 @@ def submit(parameters: dict[str, Any], tasks: list[Task], warn: Warn) -> Iterato
             yield Submission(job_id, folder, cluster)
 
 
-def _allows_no_job(refusal: str, cluster: str | None) -> bool:
-    if not _OWN_SUBMIT_LIMIT.search(refusal):
-        return False
-    queue = slurm.queue(cluster)
-    return queue is not None and queue.is_empty
-
-
 def _sbatch(folder: Path, parameters: dict[str, Any], tasks: list[Task]) -> list[str]:
     (folder / slurm.NAMES).write_text(json.dumps([task.name for task in tasks]))
     if cluster := parameters["additional_parameters"].get("clusters"):
@@ -137,15 +138,32 @@ def _sbatch(folder: Path, parameters: dict[str, Any], tasks: list[Task]) -> list
     calls = [
         partial(runner.run, task.command, os.getcwd(), task.forwards_warnings) for task in tasks
     ]
-    with (
-        _ONE_AT_A_TIME,
-        environment.for_submitting(parameters),
-        without_options(parameters["omit"]),
-    ):
+    with _ONE_AT_A_TIME, _without_variables(parameters), without_options(parameters["omit"]):
         return [job.job_id for job in executor.submit_array(calls)]
 
 
-def left_by_earlier_drivers(warn: Warn) -> dict[str, slurm.Job]:
+@contextlib.contextmanager
+def _without_variables(parameters: dict[str, Any]) -> Iterator[None]:
+    """Hides the variables that sbatch would prefer to the script's options, and those of a job
+    that Snakemake itself runs in, which new jobs would inherit."""
+    options = parameters | parameters["additional_parameters"]
+    given = {name for name, value in options.items() if value is not None}
+    given = given.difference(parameters["omit"]).union(_ALWAYS_OURS)
+    for option, equivalents in EQUIVALENTS.items():
+        if given & {option, *equivalents}:
+            given |= {option, *equivalents}
+    names = {f"SBATCH_{_VARIABLE_NAMES.get(name, name.upper())}" for name in given}
+    if "SLURM_JOB_ID" in os.environ:
+        names |= {name for name in os.environ if name.startswith(("SLURM", "SUBMITIT_"))}
+        names.discard("SLURM_CONF")
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def left_by_earlier_drivers(warn: Warn) -> dict[str, slurm.SlurmJob]:
     """One job for each name: a live one if there is any."""
     if not any(slurm.FOLDER.glob("*")):
         return {}
@@ -156,6 +174,4 @@ def left_by_earlier_drivers(warn: Warn) -> dict[str, slurm.Job]:
         if attempt == 0:
             warn("squeue does not answer. Waiting, so as to submit nothing twice.")
     assert jobs is not None
-    ended = {job.name: job for job in jobs if job.state in slurm.ENDED}
-    live = {job.name: job for job in jobs if job.state not in slurm.ENDED}
-    return ended | live
+    return {job.name: job for job in sorted(jobs, key=lambda job: job.is_live)}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from snakemake_interface_common.exceptions import WorkflowError
 
-from snakemake_executor_plugin_submitit import ExecutorSettings, polling, request, slurm, submission
+from snakemake_executor_plugin_submitit import ExecutorSettings, request, slurm, submission
 from snakemake_executor_plugin_submitit.executor import Executor
 from snakemake_executor_plugin_submitit.submission import Submission, Task
 
@@ -132,9 +132,9 @@ def test_reasons_for_waiting(reason, words):
 @pytest.mark.parametrize(("floor", "most_in_first_minute"), [(1, 30), (20, 4)])
 def test_squeue_is_asked_ever_less_often(monkeypatch, floor, most_in_first_minute):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(polling, "time", clock)
+    monkeypatch.setattr(slurm, "time", clock)
     now, polls = 0, []
-    schedule = polling.Schedule()
+    schedule = slurm.Polling()
     for now in range(3 * 3600):
         if now % 100 == 0:
             schedule.note_change()
@@ -184,10 +184,7 @@ def test_a_job_that_slurm_has_forgotten_or_blames_for_a_child(
         submitit.core.utils.cloudpickle_dump((outcome, 0), job.paths.result_pickle)
     settings = SimpleNamespace(execution_settings=SimpleNamespace(latency_wait=patience))
     executor = SimpleNamespace(workflow=settings)
-    assert (
-        Executor._ending(executor, Submission("7", tmp_path), {"7": state, "8": "RUNNING"})
-        == ending
-    )
+    assert Executor._ending(executor, Submission("7", tmp_path), state) == ending
 
 
 def test_a_poll_may_come_before_the_executor_is_set_up():

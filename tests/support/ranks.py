@@ -7,7 +7,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -86,7 +85,7 @@ def measure_run(run, before=None):
         return not failed
 
     def run_nodes(folder, run, cores):
-        with supervisor.rendezvous(run, cores) as meeting:
+        with node.rendezvous(run.settings.nodes, len(node.phases(run)), cores) as meeting:
             if node.main(folder, meeting):
                 raise supervisor.first_cause(folder.read_notes("fault"), 1)
 
@@ -133,16 +132,10 @@ def call(function, *arguments, ranks=1, exits=None, seconds=600, device="cpu"):
     """What a function of a module in support/ returns on each rank. CUDA ranks share one GPU."""
     context = _context(device)
     with contextlib.ExitStack() as stack:
-        out, port = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory())),
-            node.reserve_port(stack.enter_context(socket.socket())),
-        )
-        shared = node.rank_environment(
-            AllSettings(ranks_per_node=ranks, device=device),
-            0,
-            node.Rendezvous(host="127.0.0.1", ports=[], cores=1),
-            port,
-        )
+        out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        meeting = stack.enter_context(node.rendezvous(nodes=1, ports=1, cores=1))
+        settings = AllSettings(ranks_per_node=ranks, device=device)
+        shared = node.rank_environment(settings, 0, meeting, meeting.ports[0])
         shared["DS_ACCELERATOR"] = device
         processes = [
             context.Process(

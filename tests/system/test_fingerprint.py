@@ -27,7 +27,7 @@ def test_it_covers_the_folders_that_a_run_imports():
         ("training/mobius/adamw.cpp", True),
         ("experiment/grid.py", False),
         ("analysis/noise.py", False),
-        ("cli/site_checks.py", False),
+        ("cli/invocation.py", False),
         ("report/page.html", False),
     ],
 )

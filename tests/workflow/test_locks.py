@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardbench.workflow import locks
+from shardbench.workflow import upkeep
 
 OURS = "results/runs/0123456789abcdef/run.parquet\nresults/reports/my report/runs.parquet\n"
 
@@ -21,7 +21,7 @@ def left():
 
 def test_a_dead_drivers_lock_goes_and_another_workflows_stays(here):
     lock_files(ours=OURS, theirs="results/aligned/a.bam\n")
-    locks.join_drivers().close()
+    upkeep.join_drivers().close()
     assert left() == ["results/aligned/a.bam\n"]
 
 
@@ -33,6 +33,6 @@ def test_a_driver_on_another_node_is_seen_where_flock_is_local(here):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold], **pipes) as other:
         other.stdout.readline()
-        locks.join_drivers().close()
+        upkeep.join_drivers().close()
         other.communicate(b"\n")
     assert left() == [OURS]

@@ -10,7 +10,7 @@ from shardbench.experiment import plan
 from shardbench.records.layout import PLAN_FILE, RESULTS, report_folder
 from shardbench.system.errors import InputError
 from shardbench.system.files import write_text
-from shardbench.workflow import origin
+from shardbench.workflow import upkeep
 from support.workflow import SHARDBENCH, SNAKEMAKE, call
 
 FIRST, SECOND = Path("x.yaml"), Path("sub/x.yaml")
@@ -22,8 +22,8 @@ def experiment(path, study, heading="", steps=1):
 
 def start(path):
     planned = plan.load(path)
-    origin.check(planned, path)
-    origin.note("x", path)
+    upkeep.check_origin(planned, path)
+    upkeep.note_origin("x", path)
     write_text(
         report_folder(RESULTS, "x") / PLAN_FILE, planned.model_dump_json(include={"studies"})
     )

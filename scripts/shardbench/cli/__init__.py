@@ -3,7 +3,6 @@
 Each command imports its heavy modules itself, so that the others start quickly.
 """
 
-import contextlib
 import io
 import json
 import os
@@ -16,7 +15,6 @@ import typer
 
 from shardbench.cli import answers, init, invocation
 from shardbench.experiment.plan import load
-from shardbench.records.layout import RESULTS, read_plan, report_folder
 from shardbench.runs.catalog import DEFAULTS
 from shardbench.system import text_table
 from shardbench.system.errors import InputError, in_words
@@ -66,33 +64,9 @@ def status(
     ] = None,
 ) -> None:
     """Show runs by state, the time left, the hours used, and each failure's cause and log."""
-    from shardbench.workflow import status as run_status
-    from snakemake_executor_plugin_submitit import slurm
+    from shardbench.workflow.status import show
 
-    plans, faults = {}, []
-    if experiment:
-        planned = load(experiment)
-        plans[planned.name] = {"studies": planned.studies, "skipped": {}}
-        with contextlib.suppress(InputError):  # it has not been started, or its plan is damaged
-            stored = read_plan(report_folder(RESULTS, planned.name))
-            plans[planned.name]["skipped"] = stored["skipped"]
-    else:
-        for report in run_status.reports(RESULTS):
-            try:
-                plans[report.name] = read_plan(report)
-            except InputError as error:  # the other experiments are still shown
-                faults.append(str(error))
-    queue, why_queued = {}, {}
-    for job in slurm.jobs_from_here() or []:
-        if job.state not in slurm.ENDED:
-            run_id = job.name.removeprefix("measure-")
-            queue[run_id] = job.state
-            why_queued[run_id] = slurm.explain(job.reason) or job.reason
-    for name, stored in plans.items():
-        states = run_status.states(RESULTS, stored["studies"], queue, stored["skipped"])
-        print(run_status.describe(name, states, why_queued))
-    if faults:
-        raise InputError("\n".join(faults))
+    show(experiment)
 
 
 @app.command()
@@ -144,12 +118,12 @@ def doctor(
     ] = DEFAULTS.checkpoint_dir,
 ) -> None:
     """Check what a sweep needs, and say how to mend what is missing."""
-    from shardbench.cli import site_checks
+    from shardbench.doctor import checks, submitting
 
     if nodes is None:
-        passed = site_checks.here(scratch)
+        passed = checks.report([*checks.of_machine(scratch), checks.of_slurm()])
     else:
-        passed = site_checks.on_nodes(scratch, nodes, profile)
+        passed = submitting.check_nodes(scratch, nodes, invocation.profile_path(profile))
     raise typer.Exit(0 if passed else 1)
 
 
@@ -174,9 +148,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
+    except (InputError, OSError) as error:
         print(f"error: {in_words(error)}", file=sys.stderr)
         sys.exit(2)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import TypeAdapter
 
 from shardbench.experiment import document, naming, sections, split_numbers
 from shardbench.experiment.plan import load, load_figures
@@ -18,12 +17,6 @@ from shardbench.system import text_table
 from shardbench.system.errors import InputError, in_words, unknown
 
 _RESULTS = "A report's folder, or its experiment's file or name."
-_RUNS_TABLE_PATTERNS = (
-    "runs.parquet",
-    "*/runs.parquet",
-    "reports/*/runs.parquet",
-    "results/reports/*/runs.parquet",
-)
 
 
 def _reports(named: Path | None) -> list[Path]:
@@ -36,8 +29,8 @@ def _reports(named: Path | None) -> list[Path]:
     # The argument is a path, or else an experiment's name.
     places = [named, all_reports / named] if named else [all_reports]
     for place in places:
-        for pattern in _RUNS_TABLE_PATTERNS:
-            folders = sorted(path.parent for path in place.glob(pattern))
+        for below in ("", "*/", "reports/*/", "results/reports/*/"):
+            folders = sorted(path.parent for path in place.glob(f"{below}runs.parquet"))
             if folders:
                 return folders
     raise InputError(f"no report with a runs.parquet in {named or all_reports}")
@@ -55,7 +48,7 @@ def _parse(option: str, kind: Any, text: str | None) -> Any:
     if text is None:
         return None
     try:
-        return convert(TypeAdapter(kind), text)
+        return convert(kind, text)
     except InputError as error:
         raise InputError(f"{option}: {error}") from None
 
@@ -67,10 +60,15 @@ def _split(option: str, text: str) -> list[str]:
     return [value.strip() for value in text.split(",")]
 
 
-def _finite(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("expected a number")
-    return value
+def _number(meaning: str, least: float) -> Any:
+    """An option for a finite number. typer alone would take `nan` and `inf`."""
+
+    def finite(value: float | None) -> float | None:
+        if value is not None and not math.isfinite(value):
+            raise typer.BadParameter("expected a number")
+        return value
+
+    return typer.Option(min=least, callback=finite, help=meaning)
 
 
 def report(
@@ -132,21 +130,16 @@ def recommend(
         bool, typer.Option("--inexact", help="Allow engines that change the mathematics.")
     ] = False,
     node_mtbf: Annotated[
-        float | None,
-        typer.Option(min=0.001, callback=_finite, help="Mean hours between one node's failures."),
+        float | None, _number("Mean hours between one node's failures.", least=0.001)
     ] = None,
     restart: Annotated[
-        float,
-        typer.Option(min=0, callback=_finite, help="Seconds from a failure until the load begins."),
+        float, _number("Seconds from a failure until the load begins.", least=0)
     ] = 300,
     project: Annotated[
         str | None, typer.Option(metavar="NODES", help="Project to so many nodes, such as 8,64.")
     ] = None,
     network: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, callback=_finite, help="Bus GB/s between nodes, in place of a probe's."
-        ),
+        float | None, _number("Bus GB/s between nodes, in place of a probe's.", least=0.001)
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the ds_config.json here.")
@@ -199,18 +192,14 @@ def compare(
     a: Annotated[Path, typer.Argument(help=f"Before. {_RESULTS}")],
     b: Annotated[Path, typer.Argument(help="After.")],
     tolerance: Annotated[
-        float,
-        typer.Option(
-            min=0, callback=_finite, help="Percent by which B may be worse, beyond noise."
-        ),
+        float, _number("Percent by which B may be worse, beyond noise.", least=0)
     ] = 2,
 ) -> None:
     """Set two sets of results side by side. Exits with 1 if B is worse beyond noise."""
     from shardbench.advice import compare as comparison
     from shardbench.analysis import tables
 
-    before = tables.read(_report(a))
-    after = tables.read(_report(b))
+    before, after = tables.read(_report(a)), tables.read(_report(b))
     result = comparison.compare(before, after, tolerance / 100)
     text_table.show([comparison.HEADINGS, *result.rows])
     print(*result.remarks, "The intervals hold together with 95% confidence", sep="\n")

@@ -2,22 +2,17 @@
 
 import os
 import shlex
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from shardbench.cli.invocation import workflow_root
-from shardbench.experiment.plan import Plan, load
 from shardbench.starter import experiment
 from shardbench.starter.experiment import Question
 from shardbench.system import gpus
 from shardbench.system.errors import InputError
 from shardbench.system.files import write_text
-
-if TYPE_CHECKING:
-    from shardbench.starter.site import Site
 
 _SCHEMA = "experiment.schema.json"
 
@@ -53,23 +48,20 @@ def init(
     path = output or Path(f"{question}.yaml")
     if os.path.lexists(path):
         raise InputError(f"{path} exists already. Name another file with -o")
-    needs = site.Needs(partition=partition, nodes=nodes or 1, ranks_per_node=ranks_per_node or 1)
-    cluster = site.find(needs)
+    cluster = site.find(partition, nodes or 1, ranks_per_node or 1)
     gpu_count = cluster.nodes.gpus if cluster else gpus.count()
-    usual_nodes = 1
-    if cluster and question == Question.LAYOUT:
-        usual_nodes = min(2, cluster.nodes.count)
-    request = experiment.Request(
-        question=question,
-        model=experiment.model_setting(model),
+    if nodes is None:
+        nodes = min(2, cluster.nodes.count) if cluster and question == Question.LAYOUT else 1
+    text, planned = experiment.draft(
+        question,
+        model,
+        schema=_SCHEMA,
         seq_len=seq_len,
-        nodes=nodes or usual_nodes,
+        nodes=nodes,
         ranks_per_node=ranks_per_node or gpu_count or 2,
         has_gpus=gpu_count > 0,
         folders=folder or [],
     )
-    text = experiment.text(request, _SCHEMA)
-    planned = _checked(text)
     write_text(path, text)
     schema = path.with_name(_SCHEMA)
     if not os.path.lexists(schema):
@@ -80,44 +72,18 @@ def init(
 
     run = ["shardbench", "run", str(path)]
     if cluster:
-        _write_profile(profile_folder, cluster)
+        if any(profile_folder.glob("config*.yaml")):
+            print(f"Kept the profile in {profile_folder} as it is. --profile NAME writes another")
+            print(f"Check that it leads to the experiment's nodes: {cluster.nodes}")
+        else:
+            shipped = (workflow_root() / "profiles/slurm/config.yaml").read_text()
+            write_text(profile_folder / "config.yaml", site.profile(shipped, cluster))
+            print(f"Wrote {profile_folder / 'config.yaml'}, for {cluster.nodes}")
         run += ["--profile", str(profile_folder)]
-    elif request.nodes > 1:
-        print(f"Slurm was not found, and {request.nodes} nodes need it. Run this on a cluster")
+    elif nodes > 1:
+        print(f"Slurm was not found, and {nodes} nodes need it. Run this on a cluster")
         run += ["--profile", "slurm"]
     else:
         print("Slurm was not found, so it will run on this machine")
     print("Read it and edit it. Then:")
     print(f"  {shlex.join(['shardbench', 'plan', str(path)])}\n  {shlex.join(run)}")
-
-
-def _checked(text: str) -> Plan:
-    """Plans the experiment, so that one that cannot run leaves no file behind."""
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "experiment.yaml")
-        write_text(draft, text)
-        try:
-            planned = load(draft)
-        except InputError as error:
-            # Without the draft's name, line and cell, which the user has not seen.
-            cause = str(error).partition("): ")[2].partition("\n  in the cell")[0] or str(error)
-            if cause.startswith("seq_len"):
-                cause += ". Give a smaller --seq-len"
-            raise InputError(cause) from None
-    reasons = [run.unsupported for run in planned.runs.values() if run.job != "probe"]
-    if all(reasons):
-        raise InputError(f"this model cannot answer that question: {reasons[0]}")
-    return planned
-
-
-def _write_profile(folder: Path, cluster: "Site") -> None:
-    from shardbench.starter import profile, site
-
-    path = folder / "config.yaml"
-    if any(folder.glob("config*.yaml")):
-        print(f"Kept the profile in {folder} as it is. --profile NAME writes another")
-        print(f"Check that it leads to the experiment's nodes: {site.describe(cluster.nodes)}")
-        return
-    shipped = (workflow_root() / "profiles/slurm/config.yaml").read_text()
-    write_text(path, profile.text(shipped, cluster))
-    print(f"Wrote {path}, for {site.describe(cluster.nodes)}")

@@ -15,7 +15,7 @@ from pathlib import Path
 from shardbench.experiment.plan import Plan, load
 from shardbench.records.layout import RESULTS, RunFolder, report_folder
 from shardbench.system.errors import InputError, in_words
-from shardbench.system.files import PACKAGE
+from shardbench.system.files import PACKAGE, nearest_existing
 
 
 def workflow_root() -> Path:
@@ -25,15 +25,31 @@ def workflow_root() -> Path:
 
 
 def start(options: list[str], retry: str | None, detach: str | None) -> None:
-    root = workflow_root()
-    command = [sys.executable, "-P", "-m", "snakemake"]
+    from snakemake.cli import get_argument_parser
+    from snakemake.exceptions import print_exception
+
     experiment = _take_experiment(options)
+    for index, word in enumerate(options):
+        if word.startswith("--profile="):
+            options[index] = f"--profile={profile_path(word.partition('=')[2])}"
+        elif index and options[index - 1] == "--profile":
+            options[index] = profile_path(word)
+
+    # Read the options as Snakemake will. A bad value ends the command as it would Snakemake.
+    parser = get_argument_parser()
+    parser.prog = "snakemake"
+    try:
+        parsed = parser.parse_args(options)
+    except Exception as error:
+        print_exception(error)
+        sys.exit(1)
+
+    command = [sys.executable, "-P", "-m", "snakemake"]
     if experiment:
         command += ["--configfile", str(experiment)]
-    options = _with_shipped_profiles(options, root / "profiles")
-    parsed = _parse(options)
     if parsed.configfile:
         experiment = parsed.configfile[0]
+    root = workflow_root()
     command += _prepare(experiment or root / "workflow/experiments/smoke.yaml", retry, parsed)
     command += ["--snakefile", str(root / "Snakefile")]
     # If nothing says where to run, run on this machine. SNAKEMAKE_PROFILE counts as --profile.
@@ -41,8 +57,13 @@ def start(options: list[str], retry: str | None, detach: str | None) -> None:
     if all(value is None for value in placement):
         command += ["--cores", "all"]
     command += options
-    if detach is not None:
-        _submit(command, detach)
+
+    if detach is not None:  # as a batch job
+        if shutil.which("sbatch") is None:
+            raise InputError("--detach needs sbatch on the PATH")
+        defaults = ["--job-name=shardbench", "--output=shardbench-%j.log", "--open-mode=append"]
+        wrap = f"--wrap=exec {shlex.join(command)}"
+        os.execvp("sbatch", ["sbatch", *defaults, *shlex.split(detach), wrap])
     os.execv(sys.executable, command)
 
 
@@ -78,48 +99,23 @@ def _needs_a_value(word: str) -> bool:
         parser.parse_known_args([word])
     except argparse.ArgumentError as error:
         return error.message.startswith("expected")
-    except Exception:  # a bad value, as in -cx, which `_parse` will report
-        return False
+    except Exception:  # a bad value, as in -cx, which `start` will report
+        pass
     return False
 
 
-def _with_shipped_profiles(options: list[str], profiles: Path) -> list[str]:
+def profile_path(name: str) -> str:
     """`--profile slurm` means ours, unless the user has a profile of that name."""
     from snakemake.cli import get_profile_dir
 
-    words = []
-    for option in options:
-        if option.startswith("--profile="):
-            words += option.split("=", 1)
-        else:
-            words.append(option)
-    for index in range(1, len(words)):
-        name = words[index]
-        is_shipped = words[index - 1] == "--profile" and (profiles / name).is_dir()
-        if is_shipped and get_profile_dir(name) is None:
-            words[index] = str(profiles / name)
-    return words
-
-
-def _parse(options: list[str]) -> argparse.Namespace:
-    """Reads the options as Snakemake will. A bad value ends the command as it would Snakemake."""
-    from snakemake.cli import get_argument_parser
-    from snakemake.exceptions import print_exception
-
-    parser = get_argument_parser()
-    parser.prog = "snakemake"
-    try:
-        parsed: argparse.Namespace = parser.parse_args(options)
-    except Exception as error:
-        print_exception(error)
-        sys.exit(1)
-    return parsed
+    shipped = workflow_root() / "profiles" / name
+    return str(shipped) if shipped.is_dir() and get_profile_dir(name) is None else name
 
 
 def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) -> list[str]:
     """Readies the results for Snakemake, and returns further options for it."""
     from shardbench.records import attempts
-    from shardbench.workflow import origin, upkeep
+    from shardbench.workflow import upkeep
 
     statuses = set() if retry is None else attempts.read_statuses(retry)
     directory = parsed.directory or Path()
@@ -131,7 +127,7 @@ def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) ->
         experiment = experiment.absolute()
     with contextlib.chdir(directory):
         planned = load(experiment)  # Snakemake would answer a syntax error without its line
-        origin.check(planned, experiment)
+        upkeep.check_origin(planned, experiment)
         _check_writable(Path(".snakemake"))
         if not parsed.dryrun:
             _check_writable(report_folder(RESULTS, planned.name))
@@ -142,7 +138,7 @@ def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) ->
 
 def _check_writable(folder: Path) -> None:
     """Snakemake would answer a read-only folder or a full disk with a traceback."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_existing(folder)
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(b"x")
@@ -171,12 +167,3 @@ def _retry(statuses: set[str], planned: Plan, dry_run: bool) -> list[str]:
         attempts.set_aside(folder)
     print(f"Measuring {len(matching):,} run(s) again", file=sys.stderr, flush=True)
     return []
-
-
-def _submit(command: list[str], sbatch_options: str) -> None:
-    """Replaces this process with an sbatch that runs the command as a batch job."""
-    if shutil.which("sbatch") is None:
-        raise InputError("--detach needs sbatch on the PATH")
-    defaults = ["--job-name=shardbench", "--output=shardbench-%j.log", "--open-mode=append"]
-    wrap = f"--wrap=exec {shlex.join(command)}"
-    os.execvp("sbatch", ["sbatch", *defaults, *shlex.split(sbatch_options), wrap])

@@ -11,17 +11,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from snakemake.cli import parse_args
+from snakemake.cli import get_profile_dir, parse_args
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
-from shardbench.doctor import findings
-from shardbench.doctor.findings import Finding
+from shardbench.doctor import checks
 from shardbench.experiment.plan import USUAL_IMAGE
 from shardbench.system.errors import InputError
+from shardbench.system.files import text_or_empty
 from shardbench.system.variables import APPTAINER
 from shardbench.workflow.driver import apptainer_arguments
-from snakemake_executor_plugin_submitit import polling, request, slurm, submission
+from snakemake_executor_plugin_submitit import request, slurm, submission
 from snakemake_executor_plugin_submitit.submission import Submission, Task
 
 _NAME = "shardbench-doctor"
@@ -41,7 +41,7 @@ _LONG_NAMES = {
 }
 
 
-def sbatch_options(text: str) -> list[str]:
+def _sbatch_options(text: str) -> list[str]:
     """From a command line's `-N2 -p gpu --gres gpu:1` to the profile's `name=value`."""
     options: list[str] = []
     for word in shlex.split(text):
@@ -62,9 +62,13 @@ def sbatch_options(text: str) -> list[str]:
 
 def check_nodes(scratch: str, options: str, profile: str) -> bool:
     """Returns whether the nodes have no fault."""
+    if shutil.which("sbatch") is None:
+        raise InputError("--nodes needs sbatch on the PATH")
+    if get_profile_dir(profile) is None:
+        raise InputError(f"--profile: there is no profile {profile!r}")
     _, arguments = parse_args(["--profile", profile, "--workflow-profile", "none"])
     site = ExecutorPluginRegistry().get_plugin("submitit").get_settings(arguments)
-    resources = _RESOURCES | {"overrides": json.dumps({"sbatch": sbatch_options(options)})}
+    resources = _RESOURCES | {"overrides": json.dumps({"sbatch": _sbatch_options(options)})}
     with _scratch_folders() as shared:
         command = [sys.executable, "-P", "-m", "shardbench.doctor.in_job", shared, scratch]
         try:
@@ -75,22 +79,20 @@ def check_nodes(scratch: str, options: str, profile: str) -> bool:
             task = Task(_NAME, shlex.join(command), forwards_warnings=False)
             (job,) = submission.submit(parameters, [task], print)
         except WorkflowError as error:
-            return findings.report([Finding("FAULT", " ".join(str(error).split()))])
+            return checks.report([("FAULT", " ".join(str(error).split()))])
         try:
             ending = _wait(job)
-            output = job.paths.stdout.read_text() if job.paths.stdout.exists() else ""
+            output = text_or_empty(job.paths.stdout)
         finally:
             slurm.cancel([job.job_id], job.cluster)
             shutil.rmtree(job.folder, ignore_errors=True)
 
-    lines = sorted(findings.LINE.findall(output), key=lambda line: line.partition(":")[0])
+    lines = sorted(checks.LINE.findall(output), key=lambda line: line.partition(":")[0])
     for line in lines:
         print(line)
     if ending != "COMPLETED" or not lines:
         advice = "Check the profile, and that nodes see this folder and this Python"
-        return findings.report(
-            [Finding("FAULT", f"the job is {ending}. {advice}\n{output[-2000:]}")]
-        )
+        return checks.report([("FAULT", f"the job is {ending}. {advice}\n{output[-2000:]}")])
     return not any(": FAULT " in line for line in lines)
 
 
@@ -109,17 +111,19 @@ def _scratch_folders() -> Iterator[str]:
 
 def _wait(job: Submission) -> str:
     """Returns how it ended, or why it never starts."""
-    schedule = polling.Schedule()
+    polling = slurm.Polling()
     shown = None
     while True:
         time.sleep(0.5)
-        queue = slurm.queue(job.cluster) if schedule.take_turn(1) else None
+        queue = slurm.queue(job.cluster) if polling.take_turn(1) else None
         if queue is None:
             continue
-        state = queue.states.get(job.job_id, "COMPLETED")  # or its output will show otherwise
-        if state in slurm.ENDED:
-            return state
-        reason = queue.reasons[job.job_id] if state == "PENDING" else ""
+        listed = queue.get(job.job_id)
+        if listed is None:
+            return "COMPLETED"  # or its output will show otherwise
+        if not listed.is_live:
+            return listed.state
+        reason = listed.reason if listed.state == "PENDING" else ""
         if slurm.never_starts(reason):
             return f"held back by {reason}"
         if reason not in ("", "None", shown):

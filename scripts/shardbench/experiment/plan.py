@@ -83,7 +83,8 @@ def load(path: Path) -> Plan:
         )
 
     sources = Sources(path.parent)
-    runs, ids_by_study, model_notes = {}, {}, []
+    runs: dict[str, Run] = {}
+    ids_by_study, model_notes = {}, []
     try:
         for study in studies:
             own = {}

@@ -1,12 +1,18 @@
-"""What the launcher needs from the Slurm job that it runs in, if any."""
+"""The Slurm job that the launcher runs in, if any: what it has, its state, and its steps."""
 
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from shardbench.settings.common import Settings
 from shardbench.system.variables import CLAIMED_NODES
+
+# srun inherits these from the job or from an outer step. They describe tasks that are one rank
+# each, and would leave our one task a single rank's GPU and cores.
+_PER_TASK = re.compile(
+    r"SLURM_(CPUS_PER_GPU|CPUS_PER_TASK|DISTRIBUTION|GPUS|GPUS_PER_(TASK|SOCKET)|NTASKS_PER_\w+"
+    r"|TRES_PER_TASK|(CPU|GPU|MEM|TRES)_BIND\w*)|SRUN_CPUS_PER_TASK"
+)
 
 
 def is_own_job() -> bool:
@@ -34,10 +40,10 @@ def cores_by_node() -> dict[str, int]:
     if "SLURM_JOB_NODELIST" not in os.environ:
         return {}
     names = ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]) or ""
-    return dict(zip(names.split(), _core_counts(), strict=False))
+    return dict(zip(names.split(), _counts_by_node("SLURM_JOB_CPUS_PER_NODE"), strict=False))
 
 
-def counts_by_node(variable: str) -> list[int]:
+def _counts_by_node(variable: str) -> list[int]:
     """From Slurm's `8(x2),4`."""
     counts = []
     for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, "")):
@@ -45,20 +51,17 @@ def counts_by_node(variable: str) -> list[int]:
     return counts
 
 
-def _core_counts() -> list[int]:
-    return counts_by_node("SLURM_JOB_CPUS_PER_NODE")
-
-
-def cores_per_node(settings: Settings) -> int | None:
+def cores_per_node(tasks_per_node: int) -> int | None:
     """The cores that the run's own job has on each node. None outside such a job."""
     if not is_own_job():
         return None
-    allotted = min(_core_counts(), default=settings.most_ranks_per_node)
+    counts = _counts_by_node("SLURM_JOB_CPUS_PER_NODE")
+    allotted = min(counts, default=tasks_per_node)
     per_task = os.environ.get("SLURM_CPUS_PER_TASK")
     if per_task is None:  # the site gives cores by the GPU, or whole nodes
         return allotted
-    asked = int(per_task) * settings.most_ranks_per_node
-    return min(asked, allotted) if _core_counts() else asked
+    asked = int(per_task) * tasks_per_node
+    return min(asked, allotted) if counts else asked
 
 
 def seconds_left() -> int | None:
@@ -124,3 +127,36 @@ def parse_duration(text: str) -> int | None:
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def step_command(nodes: int, cores: int, names: Sequence[str] = ()) -> list[str]:
+    """The prefix that runs a command once on each node, and ends all if one fails."""
+    words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    words += [f"--cpus-per-task={cores}", "--kill-on-bad-exit=1", "--export=ALL"]
+    if names:
+        # The run's claim keeps others off these nodes. Without --overlap the step would wait for
+        # its own launcher's, or for the shell of `srun --pty`.
+        words += [f"--nodelist={','.join(names)}", "--overlap"]
+    return words
+
+
+def step_environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not _PER_TASK.fullmatch(name)}
+    # A step that asks for no GPUs gets the job's count for each task, so it asks for the node's.
+    if per_task := os.environ.get("SLURM_GPUS_PER_TASK"):
+        kind, colon, count = per_task.rpartition(":")
+        tasks = min(_counts_by_node("SLURM_TASKS_PER_NODE"), default=1)
+        kept["SLURM_GPUS_PER_NODE"] = f"{kind}{colon}{int(count) * tasks}"
+    return kept
+
+
+def lost_a_node() -> bool:
+    """Whether a node of the run's own job fails to run a trivial command.
+
+    Slurm itself notices only after minutes, long after the other nodes' ranks have failed.
+    """
+    nodes = allocated_nodes()
+    if not is_own_job() or nodes == 1:
+        return False
+    trivial = [*step_command(nodes, 1), "--overlap", "true"]
+    return ask(*trivial, environment=step_environment()) is None

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from shardbench.system.files import PACKAGE, user_cache
+from shardbench.system.files import PACKAGE, link_package, user_cache
 from shardbench.system.variables import APPTAINER, CONDA, SRUN_OPTIONS
 
 _PYXIS_IMAGES = ("--container-image=", "--container-name=")
@@ -62,16 +62,12 @@ def srun_options(folders: Iterable[Path]) -> list[str]:
 
 
 def python(folders: Iterable[Path], link_folder: Path) -> list[str]:
-    """The command that starts Python on a node. A link to our code goes into `link_folder`, since
-    the folder around the package may hold this host's libraries too."""
+    """The command that starts Python on a node. A link to our code goes into `link_folder`."""
     apptainer = _listed(APPTAINER)
     if not apptainer and not _pyxis_image():
         return [sys.executable, "-P"]
-    link = link_folder.absolute() / PACKAGE.name
-    link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    link.symlink_to(PACKAGE.resolve())
-    inside = ["env", f"PYTHONPATH={link.parent}", "PYTHONNOUSERSITE=1", "python", "-P"]
+    link_package(link_folder)
+    inside = ["env", f"PYTHONPATH={link_folder.absolute()}", "PYTHONNOUSERSITE=1", "python", "-P"]
     if not apptainer:
         return inside
 

@@ -7,27 +7,16 @@ import subprocess
 import time
 from types import FrameType
 
-from shardbench.launch import allocation, processes, steps
+from shardbench.launch import allocation, processes
 from shardbench.records.layout import RunFolder
 from shardbench.runs import footprint
 from shardbench.runs.run import Run
 from shardbench.system.errors import RunError
-from shardbench.system.files import write_text
 
 _SECONDS_TO_WIND_UP = 20
 _SLOW_DISK_BYTES_PER_SECOND = 2e8
 # How long to wait for the ranks after a fault of each status. A hang's stacks take a while.
 _SECONDS_AFTER_FAULT = {"failed": 10, "hang": 90}
-
-
-def count_start(folder: RunFolder) -> int:
-    """Counts this start, and returns how often the attempt has been started before."""
-    try:
-        before = int(folder.starts.read_text())
-    except (OSError, ValueError):
-        before = 0
-    write_text(folder.starts, str(before + 1))
-    return before
 
 
 def ask_to_stop(folder: RunFolder) -> None:
@@ -87,13 +76,6 @@ def _wait_until(process: processes.Process, folder: RunFolder, end: float) -> in
     return 1
 
 
-def refuse_endless_restarts(run: Run) -> None:
-    if allocation.restarts() > run.settings.max_restarts:
-        raise RunError(
-            "failed", f"Slurm restarted the job more than {run.settings.max_restarts} times"
-        )
-
-
 def leave_if_interrupted(folder: RunFolder, run: Run, error: RunError) -> None:
     """Exits without a record if the error is not the run's own, so that the run goes on later."""
     if allocation.is_ending():  # Slurm's signals can reach the ranks before the launcher
@@ -107,7 +89,7 @@ def leave_if_interrupted(folder: RunFolder, run: Run, error: RunError) -> None:
         raise SystemExit(f"{error}. The same command goes on from there")
     if allocation.restarts() >= run.settings.max_restarts:
         return
-    lost_node = error.status in ("failed", "hang") and steps.lost_a_node()
+    lost_node = error.status in ("failed", "hang") and allocation.lost_a_node()
     if saved or lost_node:
         cause = "A node does not answer" if lost_node else str(error)
         # Said first, since Slurm may end this process before its answer is read.

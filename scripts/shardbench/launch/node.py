@@ -1,6 +1,7 @@
 """One node's share of a run: python -m shardbench.launch.node <settings.json> <rendezvous>."""
 
 import contextlib
+import ipaddress
 import os
 import re
 import shutil
@@ -8,17 +9,21 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
 from pydantic import BaseModel
 
-from shardbench.launch import interruptions, network, processes
+from shardbench.launch import allocation, interruptions, processes
 from shardbench.launch.watchdog import Watchdog
 from shardbench.records.layout import RunFolder
 from shardbench.runs.run import Run
 from shardbench.runs.variants import resumed
 from shardbench.settings.common import Settings
 from shardbench.specs.writers import WRITERS
+from shardbench.system.errors import Status
+from shardbench.system.files import text_or_empty
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
 _PHASES = {
@@ -49,20 +54,29 @@ class Rendezvous(BaseModel):
     """The run's nodes, as Slurm names them."""
 
 
-def reserve_port(holder: socket.socket) -> int:
-    """While `holder` is open no one else is given the port, but rank 0 can listen on it."""
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", 0))
-    return int(holder.getsockname()[1])
+@contextlib.contextmanager
+def rendezvous(nodes: int, ports: int, cores: int) -> Iterator[Rendezvous]:
+    """Meanwhile no one else is given its ports, but rank 0 can listen on them."""
+    with contextlib.ExitStack() as stack:
+        holders = [stack.enter_context(socket.socket()) for _ in range(ports)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("", 0))
+        yield Rendezvous(
+            host=socket.gethostname() if nodes > 1 else "127.0.0.1",
+            ports=[holder.getsockname()[1] for holder in holders],
+            cores=cores,
+            hosts=allocation.claimed_nodes() or list(allocation.cores_by_node()),
+        )
 
 
-def main(folder: RunFolder, rendezvous: Rendezvous) -> int:
+def main(folder: RunFolder, meeting: Rendezvous) -> int:
     run = folder.read_run()
     node = int(os.environ["SLURM_NODEID"]) if run.settings.nodes > 1 else 0
     try:
-        for phase, port in zip(phases(run), rendezvous.ports, strict=True):
+        for phase, port in zip(phases(run), meeting.ports, strict=True):
             settings = resumed(run.settings) if phase == "second" else run.settings
-            environment = rank_environment(settings, node, rendezvous, port)
+            environment = rank_environment(settings, node, meeting, port)
             if not _run_phase(folder, settings, phase, node, environment):
                 return 1
             # The next phase must not find this one's state in the swap files.
@@ -80,21 +94,21 @@ def remove_scratch(folder: RunFolder, run: Run) -> None:
 
 
 def rank_environment(
-    settings: Settings, node: int, rendezvous: Rendezvous, port: int
+    settings: Settings, node: int, meeting: Rendezvous, port: int
 ) -> dict[str, str]:
     """The variables that a node's ranks share. The user's override `defaults`, but not `fixed`."""
     users = dict(os.environ) | settings.env
-    cores = min(rendezvous.cores, len(os.sched_getaffinity(0)))
+    cores = min(meeting.cores, len(os.sched_getaffinity(0)))
     defaults = {}
     if "OMP_NUM_THREADS" not in users:
         defaults["OMP_NUM_THREADS"] = str(max(1, cores // settings.ranks_per_node))
         defaults[THREADS_ARE_OUR_CHOICE] = "1"
     if settings.nodes == 1:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    elif interface := network.gloo_interface([rendezvous.host, *rendezvous.hosts]):
+    elif interface := _gloo_interface([meeting.host, *meeting.hosts]):
         defaults["GLOO_SOCKET_IFNAME"] = interface
     fixed = {
-        "MASTER_ADDR": rendezvous.host,
+        "MASTER_ADDR": meeting.host,
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(settings.ranks),
         "LOCAL_WORLD_SIZE": str(settings.ranks_per_node),
@@ -109,6 +123,30 @@ def rank_environment(
     if settings.device == "cpu":
         fixed["CUDA_VISIBLE_DEVICES"] = ""
     return defaults | users | fixed
+
+
+def _gloo_interface(hosts: Sequence[str]) -> str | None:
+    """The one that leads to the other nodes, or None where gloo finds it by itself. It listens at
+    its own host name's address, which on Debian and in many containers is the loopback's."""
+
+    def usable_address(host: str) -> str | None:
+        try:
+            address = socket.gethostbyname(host)
+        except OSError:
+            return None
+        return None if ipaddress.ip_address(address).is_loopback else address
+
+    if usable_address(socket.gethostname()):
+        return None
+    interfaces = psutil.net_if_addrs()
+    for peer in filter(None, map(usable_address, hosts)):
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 9))  # this sends nothing, and only chooses a route
+            for name, entries in interfaces.items():
+                if any(entry.address == probe.getsockname()[0] for entry in entries):
+                    return name
+            return None
+    return None
 
 
 def _run_phase(
@@ -137,43 +175,33 @@ def _run_phase(
         # A rank that raised an error has written its own fault. One that was killed could not.
         explained = {fault["rank"] for fault in folder.read_notes("fault")}
         for rank, code in zip(children, codes, strict=True):
-            if code and rank not in explained:
-                _write_fault(folder, rank, code, _out_of_memory_kills() > kills_before)
-    if any(codes) and settings.nodes > 1:
-        _wait_for_a_cause_elsewhere(folder)
-    return not any(codes)
+            if not code or rank in explained:
+                continue
+            status: Status = "failed"
+            if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
+                status = "out_of_memory"
+                reason = f"the kernel killed rank {rank} for lack of host memory"
+            elif code < 0:
+                reason = f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})"
+            else:
+                reason = f"rank {rank} exited with code {code}"
+            folder.write_fault(rank, status, reason, sudden=True)
 
-
-def _wait_for_a_cause_elsewhere(folder: RunFolder) -> None:
-    """A rank's error may only be the broken connection to a rank that was killed on another node.
-
-    srun kills all nodes' processes once this one exits, so they need time to note that death.
-    """
+    # A rank's error may only be the broken connection to a rank that was killed on another node.
+    # srun kills all nodes' processes once this one exits, so they need time to note that death.
     deadline = time.monotonic() + _SECONDS_FOR_OTHER_NODES
-    while time.monotonic() < deadline:
+    while any(codes) and settings.nodes > 1 and time.monotonic() < deadline:
         faults = folder.read_notes("fault")
         if any(fault["sudden"] or fault["status"] != "failed" for fault in faults):
-            return
+            break
         time.sleep(0.2)
-
-
-def _write_fault(folder: RunFolder, rank: int, code: int, memory_ran_out: bool) -> None:
-    if code == -signal.SIGKILL and memory_ran_out:
-        reason = f"the kernel killed rank {rank} for lack of host memory"
-        folder.write_fault(rank, "out_of_memory", reason, sudden=True)
-    elif code < 0:
-        reason = f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})"
-        folder.write_fault(rank, "failed", reason, sudden=True)
-    else:
-        folder.write_fault(rank, "failed", f"rank {rank} exited with code {code}", sudden=True)
+    return not any(codes)
 
 
 def _out_of_memory_kills() -> int:
     """The kernel's count for the whole node, which psutil does not offer."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
+    match = re.search(r"^oom_kill (\d+)", text_or_empty(Path("/proc/vmstat")), re.MULTILINE)
+    return int(match[1]) if match else 0
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from shardbench.launch import allocation, processes, steps
+from shardbench.launch import allocation, processes
 from shardbench.records.layout import RunFolder
 from shardbench.system import locks
 from shardbench.system.files import user_cache
@@ -33,16 +33,10 @@ def launch(folder: RunFolder, nodes: int) -> int:
     with _claim(list(cores_by_node), nodes) as names:
         cores = min(cores_by_node[name] for name in names)
         step_name = f"shardbench-{folder.path.name}"
-        command = steps.command(1, cores, names[:1])
-        command += [
-            sys.executable,
-            "-P",
-            "-m",
-            "shardbench.launch",
-            str(folder.settings),
-            str(cores),
-        ]
-        environment = steps.environment()
+        command = allocation.step_command(1, cores, names[:1])
+        command += [sys.executable, "-P", "-m", "shardbench.launch"]
+        command += [str(folder.settings), str(cores)]
+        environment = allocation.step_environment()
         environment |= {CLAIMED_NODES: " ".join(names), "SLURM_JOB_NAME": step_name}
         _cancel_steps(step_name)  # of a launcher that was killed
         try:

@@ -3,21 +3,19 @@
 A launcher that is itself told to stop leaves none, so that the run is measured the next time.
 """
 
-import contextlib
 import os
 import shutil
-import socket
 import time
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shardbench.launch import allocation, containers, interruptions, node, processes, steps, tokens
+from shardbench.launch import allocation, containers, interruptions, node, processes, tokens
 from shardbench.records import attempts, parquet, provenance, summary
 from shardbench.records.layout import RunFolder
 from shardbench.records.schemas import SCHEMAS
 from shardbench.runs import footprint
+from shardbench.runs.catalog import applies
 from shardbench.runs.columns import SPEEDS
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
@@ -25,13 +23,8 @@ from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.specs.memory import Machine
 from shardbench.system import host
 from shardbench.system.errors import RunError
-from shardbench.system.files import write_text
+from shardbench.system.files import nearest_existing, text_or_empty, write_text
 from shardbench.system.variables import SIGTERM_IS_A_WARNING
-
-_EVERY_STEP_WAS_WARMUP = {
-    "status": "failed",
-    "reason": "with its restarts, every step was one of warm-up",
-}
 
 
 def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
@@ -41,7 +34,9 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     origin = provenance.describe() | {"started_at": datetime.now(UTC).isoformat(timespec="seconds")}
     origin["container"] = containers.name()
     origin["attempt"] = 1 + len(attempts.earlier(folder))
-    origin["restarts"] = interruptions.count_start(folder)
+    earlier_starts = text_or_empty(folder.starts)
+    origin["restarts"] = restarts = int(earlier_starts) if earlier_starts.isdecimal() else 0
+    write_text(folder.starts, str(restarts + 1))
     folder.note_launcher()
 
     start = time.monotonic()
@@ -49,9 +44,11 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     try:
         if run.unsupported:
             raise RunError("unsupported", run.unsupported)
-        interruptions.refuse_endless_restarts(run)
+        if allocation.restarts() > (most := run.settings.max_restarts):
+            raise RunError("failed", f"Slurm restarted the job more than {most} times")
         data_columns = tokens.prepare(folder, run)
-        _run_what_fits(folder, run, allocation.cores_per_node(run.settings) or cores)
+        cores = allocation.cores_per_node(run.settings.most_ranks_per_node) or cores
+        _run_what_fits(folder, run, cores)
         row = summary.base_row(run, "ok", None)
     except RunError as error:
         interruptions.leave_if_interrupted(folder, run, error)
@@ -93,17 +90,17 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     row |= summary.hfu_with_engine_recompute(run.settings, row)
     row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
-        row |= _every_step_overflowed(run) if row["skipped_steps"] else _EVERY_STEP_WAS_WARMUP
+        row |= {"status": "failed", "reason": "with its restarts, every step was one of warm-up"}
+        if row["skipped_steps"]:
+            remedy = "Try a lower lr"
+            if settings.precision == "fp16":  # which alone scales its loss, and starts too high
+                remedy = "Raise steps"
+                if applies("deepspeed", run.job, settings.engine):
+                    remedy += ", or lower deepspeed.fp16.initial_scale_power"
+            reason = "the gradients overflowed in every step after warm-up, so no update was timed"
+            row |= {"status": "diverged", "reason": f"{reason}. {remedy}"}
     if row.get("shared_device"):  # ranks that share a GPU do not show the speed of several
         row |= dict.fromkeys(SPEEDS)
-
-
-def _every_step_overflowed(run: Run) -> dict[str, str]:
-    remedy = "Try a lower lr"
-    if run.settings.precision == "fp16":  # which alone scales its loss, and starts too high
-        remedy = "Raise steps, or lower deepspeed.fp16.initial_scale_power"
-    reason = "the gradients overflowed in every step after warm-up, so no update was timed"
-    return {"status": "diverged", "reason": f"{reason}. {remedy}"}
 
 
 def _clear(folder: RunFolder, run: Run) -> None:
@@ -168,16 +165,13 @@ def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:
     environment = dict(os.environ)
     srun_options = containers.srun_options(folders)
     if nodes > 1 or srun_options:
-        command = [
-            *steps.command(nodes, cores, allocation.claimed_nodes()),
-            *srun_options,
-            *command,
-        ]
-        environment = steps.environment()
+        srun = allocation.step_command(nodes, cores, allocation.claimed_nodes())
+        command = [*srun, *srun_options, *command]
+        environment = allocation.step_environment()
         if allocation.is_own_job():
             environment[SIGTERM_IS_A_WARNING] = "1"
     with (
-        rendezvous(run, cores) as meeting,
+        node.rendezvous(nodes, len(node.phases(run)), cores) as meeting,
         processes.child([*command, meeting.model_dump_json()], environment, grace=10) as process,
     ):
         code = interruptions.wait(process, folder, run)
@@ -190,8 +184,7 @@ def _folders_in_use(folder: RunFolder, run: Run) -> list[Path]:
     settings = run.settings
     folders = [folder.results]
     for setting in (settings.checkpoint_dir, settings.nvme_dir):
-        scratch = folder.scratch(setting, "disk")
-        folders.append(next(parent for parent in scratch.parents if parent.exists()))
+        folders.append(nearest_existing(folder.scratch(setting, "disk").parent))
     if model := settings.model.hf:
         files = [model.config, *(model.weights.iterdir() if model.weights else ())]
         for file in files:  # the hub's cache keeps them as links into another folder
@@ -199,27 +192,10 @@ def _folders_in_use(folder: RunFolder, run: Run) -> list[Path]:
     return [path for path in folders if path != Path("/")]
 
 
-@contextlib.contextmanager
-def rendezvous(run: Run, cores: int) -> Iterator[node.Rendezvous]:
-    with contextlib.ExitStack() as stack:
-        yield node.Rendezvous(
-            host=socket.gethostname() if run.settings.nodes > 1 else "127.0.0.1",
-            ports=[
-                node.reserve_port(stack.enter_context(socket.socket())) for _ in node.phases(run)
-            ],
-            cores=cores,
-            hosts=allocation.claimed_nodes() or list(allocation.cores_by_node()),
-        )
-
-
 def first_cause(faults: list[dict[str, Any]], code: int) -> RunError:
     """The fault that caused the others. When a rank dies, its peers' connections fail too."""
     if not faults:
         return RunError("failed", f"the ranks' launcher exited with code {code}")
-    fault = min(faults, key=_order_of_blame)
+    # A specific status comes before `failed`, then a sudden death, then the earliest fault.
+    fault = min(faults, key=lambda one: (one["status"] == "failed", not one["sudden"], one["time"]))
     return RunError(fault["status"], fault["reason"])
-
-
-def _order_of_blame(fault: dict[str, Any]) -> tuple[bool, bool, float]:
-    """A specific status comes before `failed`, then a sudden death, then the earliest fault."""
-    return fault["status"] == "failed", not fault["sudden"], fault["time"]

@@ -11,6 +11,7 @@ import psutil
 
 from shardbench.launch.processes import Process
 from shardbench.records.layout import RunFolder
+from shardbench.system.files import size_or_none
 
 _POLL_SECONDS = 1.0
 _SECONDS_FOR_OTHER_NODES = 3.0
@@ -40,7 +41,7 @@ class Watchdog:
 
         # Disk counters cost more to read than the log's size, so they wait for a quiet spell.
         quiet = now - self._last_progress > self._limit / 4
-        log_size = self._log_size()
+        log_size = size_or_none(self._folder.log) or 0
         disk_bytes = self._disk_bytes() if quiet else None
         used_disk = quiet and self._last_disk_bytes not in (None, disk_bytes)
         if log_size != self._last_log_size or used_disk:
@@ -54,11 +55,6 @@ class Watchdog:
         faults = self._folder.read_notes("fault") if quiet else []
         self.found_hang = any(fault["status"] == "hang" for fault in faults)
         return self.found_hang
-
-    def _log_size(self) -> int:
-        with contextlib.suppress(OSError):
-            return self._folder.log.stat().st_size
-        return 0
 
     def _disk_bytes(self) -> int:
         total = 0

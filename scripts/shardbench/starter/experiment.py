@@ -1,11 +1,14 @@
 """A commented experiment for one model and one question."""
 
 import json
-from dataclasses import asdict, dataclass
+import tempfile
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
+from shardbench.experiment.plan import Plan, load
 from shardbench.system.errors import InputError
+from shardbench.system.files import write_text
 
 
 class Question(StrEnum):
@@ -14,35 +17,21 @@ class Question(StrEnum):
     FILE_SYSTEM = "file-system"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    question: Question
-    model: str
-    seq_len: int
-    nodes: int
-    ranks_per_node: int
-    has_gpus: bool
-    folders: list[str]
-    """On the file systems to compare."""
-
-
-def model_setting(name: str) -> str:
-    """People name a model of the hub, or its folder, without our `hf:`, or paste its address."""
-    name = name.removeprefix("https://huggingface.co/")
-    has_prefix = name.lower().startswith(("hf:", "py:"))
-    if not has_prefix and ("/" in name or Path(name, "config.json").exists()):
-        return f"hf:{name}"
-    return name
-
-
-def text(request: Request, schema: str) -> str:
+def draft(question: Question, model: str, **values: Any) -> tuple[str, Plan]:
+    """The experiment's text, from the question's template and its `values`, and its plan."""
     import jinja2  # every command imports this module, for `Question`
 
-    ranks = request.nodes * request.ranks_per_node
-    if request.question == Question.LAYOUT and ranks == 1:
+    ranks = values["nodes"] * values["ranks_per_node"]
+    if question == Question.LAYOUT and ranks == 1:
         raise InputError("one rank has only one layout. Give --nodes or --ranks-per-node")
-    if request.folders and request.question != Question.FILE_SYSTEM:
+    if values["folders"] and question != Question.FILE_SYSTEM:
         raise InputError("--folder is for --question file-system")
+    # People name a model of the hub, or its folder, without our `hf:`, or paste its address.
+    model = model.removeprefix("https://huggingface.co/")
+    has_prefix = model.lower().startswith(("hf:", "py:"))
+    if not has_prefix and ("/" in model or Path(model, "config.json").exists()):
+        model = f"hf:{model}"
+
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         undefined=jinja2.StrictUndefined,
@@ -52,6 +41,26 @@ def text(request: Request, schema: str) -> str:
     # JSON is YAML, and keeps a name with a colon or a # in it one value.
     templates.filters["value"] = lambda value: json.dumps(value, ensure_ascii=False)
     # Tensor parallelism sends too much to cross nodes.
-    tensor_sizes = [size for size in (1, 2, 4, 8) if request.ranks_per_node % size == 0]
-    template = templates.get_template(f"{request.question}.yaml.jinja")
-    return template.render(asdict(request), schema=schema, ranks=ranks, tensor_sizes=tensor_sizes)
+    tensor_sizes = [size for size in (1, 2, 4, 8) if values["ranks_per_node"] % size == 0]
+    template = templates.get_template(f"{question}.yaml.jinja")
+    text = template.render(values, model=model, ranks=ranks, tensor_sizes=tensor_sizes)
+    return text, _checked(text)
+
+
+def _checked(text: str) -> Plan:
+    """Plans the experiment, so that one that cannot run leaves no file behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "experiment.yaml")
+        write_text(path, text)
+        try:
+            planned = load(path)
+        except InputError as error:
+            # Without the draft's name, line and cell, which the user has not seen.
+            cause = str(error).partition("): ")[2].partition("\n  in the cell")[0] or str(error)
+            if cause.startswith("seq_len"):
+                cause += ". Give a smaller --seq-len"
+            raise InputError(cause) from None
+    reasons = [run.unsupported for run in planned.runs.values() if run.job != "probe"]
+    if all(reasons):
+        raise InputError(f"this model cannot answer that question: {reasons[0]}")
+    return planned

@@ -49,8 +49,10 @@ class UrlError(InputError, CheckpointError):
     """A URL stands where a folder on a file system is needed."""
 
 
-def in_words(error: OSError) -> str:
-    """A sentence for a full disk, a read-only folder and the like."""
+def in_words(error: OSError | InputError) -> str:
+    """A sentence for bad input, a full disk, a read-only folder and the like."""
+    if isinstance(error, InputError):
+        return str(error)
     message = error.strerror or str(error)
     if error.filename:
         message = f"{error.filename}: {message}"

@@ -1,1 +1,1 @@
-"""What the Snakefile asks, its local rules and its locks."""
+"""What the Snakefile asks, its local rules and what the terminal shows."""

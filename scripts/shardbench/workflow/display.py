@@ -22,16 +22,13 @@ from snakemake_interface_logger_plugins.common import LogEvent
 from shardbench.experiment.plan import Plan
 from shardbench.records.layout import RESULTS, verdict_log
 from shardbench.records.progress import MOST_LOOKS_A_SECOND
+from shardbench.system.files import text_or_empty
 from shardbench.system.variables import LIVE_VIEW
 from shardbench.workflow.sweep import Sweep
 
 # Snakemake's plain messages that are worth a line, by how they begin.
 _NOTHING_TO_DO = "Nothing to be done"
-_SHOWN = (
-    "Adopted",
-    "Creating conda environment",
-    "Waiting at most",
-)
+_SHOWN = ("Adopted", "Creating conda environment", "Waiting at most")
 _INTERRUPTED = ("Terminating processes", "Will exit after")
 # Its errors that only repeat that a job has failed.
 _REPEATED = (
@@ -40,19 +37,6 @@ _REPEATED = (
     "RuleException:\nCalledProcessError",
     "Errors occurred",
 )
-
-
-def install(workflow: Any, plan: Plan) -> "Display":
-    """Does nothing in a dry run, or under an option that asks for more of Snakemake's output."""
-    display = Display(workflow, plan)
-    options = workflow.output_settings
-    wants_more = options.verbose or options.printshellcmds or options.show_failed_logs
-    if not (options.dryrun or options.debug_dag or wants_more):
-        for handler in logger.handlers:
-            is_file = isinstance(handler, logging.FileHandler)
-            if isinstance(handler, logging.StreamHandler) and not is_file:
-                handler.filters.insert(0, display)
-    return display
 
 
 class Display(logging.Filter):
@@ -65,6 +49,16 @@ class Display(logging.Filter):
         self._sweep: Sweep | None = None
         self._jobs: dict[int, dict[str, Any]] = {}
         self._live: Live | None = None
+        self._view, self._next_look = Text(), 0.0
+
+        # It does nothing in a dry run, or under an option that asks for more of Snakemake's output.
+        options = workflow.output_settings
+        wants_more = options.verbose or options.printshellcmds or options.show_failed_logs
+        if not (options.dryrun or options.debug_dag or wants_more):
+            for handler in logger.handlers:
+                is_file = isinstance(handler, logging.FileHandler)
+                if isinstance(handler, logging.StreamHandler) and not is_file:
+                    handler.filters.insert(0, self)
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Whether Snakemake shall print the record itself."""
@@ -101,8 +95,8 @@ class Display(logging.Filter):
     def _pass_on(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if message.startswith(_NOTHING_TO_DO):
-            verdict = verdict_log(RESULTS, self._plan.name)
-            self._say(f"{_NOTHING_TO_DO}.\n{_text_of(verdict)}".rstrip())
+            verdict = text_or_empty(verdict_log(RESULTS, self._plan.name))
+            self._say(f"{_NOTHING_TO_DO}.\n{verdict}".rstrip())
         elif message.startswith(_INTERRUPTED):
             self.is_interrupted = True
             self._say(message)
@@ -127,12 +121,17 @@ class Display(logging.Filter):
         if job["rule_name"] == "measure":
             if error and self.is_interrupted:  # the run did not fail
                 return
-            line = self._sweep.end(job["wildcards"]["run_id"], _cause(error))
+            why_no_record = ""
+            if error:
+                cause = (error["rule_msg"] or "").partition("For further error details")[0]
+                logs = " and ".join(error["log"])
+                why_no_record = f"{cause or 'Its launcher ended early. '}See {logs}"
+            line = self._sweep.end(job["wildcards"]["run_id"], why_no_record)
             if not self._is_quiet:
                 self._say(line)
             return
         # The other rules write their message both to their log and, without a live view, to us.
-        message = "".join(_text_of(Path(log)) for log in job["log"])
+        message = "".join(text_or_empty(Path(log)).rstrip() for log in job["log"])
         if message and self._live:
             self._say(message)
         if error and not message and not self.is_interrupted:
@@ -144,12 +143,13 @@ class Display(logging.Filter):
         self._sweep = Sweep(self._plan, run_ids)
         if self._is_quiet:
             return self._sweep
-        self._say(self._sweep.heading())
+        counts = f"{len(run_ids):,} of {len(self._plan.runs):,}"
+        self._say(f"{self._plan.name}: {counts} run(s) to measure")
         console = Console(stderr=True, highlight=False)
         # FORCE_COLOR makes rich take a log file for a terminal.
         if run_ids and sys.stderr.isatty() and console.is_interactive:
             self._live = Live(
-                _View(self._sweep),
+                get_renderable=self._render,
                 console=console,
                 refresh_per_second=2,
                 transient=True,
@@ -161,6 +161,13 @@ class Display(logging.Filter):
             atexit.register(self.close)
         return self._sweep
 
+    def _render(self) -> Text:
+        """A large sweep's logs are read less often than rich draws."""
+        if self._sweep and time.monotonic() >= self._next_look:
+            self._view = Text("\n".join(self._sweep.view()), no_wrap=True, overflow="ellipsis")
+            self._next_look = time.monotonic() + self._sweep.jobs / MOST_LOOKS_A_SECOND
+        return self._view
+
     def _say(self, line: str) -> None:
         # A terminal that has hung up must not end the sweep.
         with contextlib.suppress(OSError):
@@ -168,32 +175,3 @@ class Display(logging.Filter):
                 self._live.console.print(Text(line), soft_wrap=True)
             else:
                 print(line, file=sys.stderr, flush=True)
-
-
-def _text_of(log: Path) -> str:
-    with contextlib.suppress(OSError):
-        return log.read_text(encoding="utf-8").rstrip()
-    return ""
-
-
-def _cause(error: dict[str, Any] | None) -> str:
-    """Why a run's job left no record."""
-    if error is None:
-        return ""
-    from_executor = (error["rule_msg"] or "").partition("For further error details")[0]
-    return f"{from_executor or 'Its launcher ended early. '}See {' and '.join(error['log'])}"
-
-
-class _View:
-    """What rich draws. A large sweep's logs are read less often than that."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
-        self._lines: list[str] = []
-        self._next_look = 0.0
-
-    def __rich__(self) -> Text:
-        if time.monotonic() >= self._next_look:
-            self._lines = self._sweep.view()
-            self._next_look = time.monotonic() + self._sweep.jobs / MOST_LOOKS_A_SECOND
-        return Text("\n".join(self._lines), no_wrap=True, overflow="ellipsis")

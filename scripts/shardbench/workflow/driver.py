@@ -29,9 +29,10 @@ from shardbench.records.schemas import SCHEMAS
 from shardbench.runs.run import Run
 from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
-from shardbench.system.files import PACKAGE, digest_value, write_text
+from shardbench.system.files import digest_value, link_package, write_text
 from shardbench.system.variables import APPTAINER, CONDA, remember_thread_counts
-from shardbench.workflow import display, locks, origin
+from shardbench.workflow import upkeep
+from shardbench.workflow.display import Display
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
 
 _IMPORT_PATH = Path(".snakemake", "shardbench-path")
@@ -39,50 +40,68 @@ T = TypeVar("T")
 
 
 class Driver:
+    """Its public attributes and methods are what the rules in workflow/rules/ ask for."""
+
     def __init__(self, workflow: Any, config: Mapping[str, object]) -> None:
         try:
             self._file = _experiment(workflow, config)
             self.plan = plan.load(self._file)
-            origin.check(self.plan, self._file)
+            upkeep.check_origin(self.plan, self._file)
         except InputError as error:
             raise WorkflowError(str(error)) from None
-        self._lock = locks.join_drivers()  # held for as long as Snakemake runs
+        self._lock = upkeep.join_drivers()  # held for as long as Snakemake runs
         self._workflow = workflow
-        self._display = display.install(workflow, self.plan)
+        self._display = Display(workflow, self.plan)
         remember_thread_counts()
+
+        # The software. A conda environment holds only the dependencies, and imports this copy of
+        # the code. The launcher must also know what the ranks run in.
+        deployment = workflow.deployment_settings
+        methods = deployment.deployment_method
+        self._conda = DeploymentMethod.CONDA in methods
+        self.python, variables = [sys.executable, "-P"], []
+        if self._conda:
+            self.python = ["env", f"PYTHONPATH={_IMPORT_PATH.absolute()}", "python", "-P"]
+            variables.append(f"{CONDA}=1")
+        if image := apptainer_arguments(methods, deployment.apptainer_args, self.plan.container):
+            variables.append(f"{APPTAINER}={json.dumps(image)}")
+        self.launcher = ["env", *variables, *self.python] if variables else self.python
+
+        # What each run needs, and the runs that are predicted not to fit.
         self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         if placement.is_needed():  # the runs then take nodes, and none of this host's cores
             self.cores = 1
             workflow.register_resource("allocated_nodes", allocation.job_nodes())
-        self._folder = report_folder(RESULTS, self.plan.name)
-        deployment = workflow.deployment_settings
-        self._conda = DeploymentMethod.CONDA in deployment.deployment_method
-        self._apptainer = apptainer_arguments(
-            deployment.deployment_method, deployment.apptainer_args, self.plan.container
-        )
-        self._run_by_corpus: dict[str, Run] = {}
-        for run in self.plan.runs.values():
-            for corpus in run.corpora:
-                self._run_by_corpus[corpus.key] = run
-        self._resources = {run_id: _resources(run) for run_id, run in self.plan.runs.items()}
-        self._skipped: dict[str, str] = {}
-        if self.plan.predictions.skip or self.plan.predictions.size_requests:
-            self._predict()
-        for note in self.plan.notes:
-            print(f"note: {note}", file=sys.stderr)
         # Unless the user sets another limit, runs that time a disk take turns.
         if "timed_storage" not in workflow.global_resources:
             workflow.register_resource("timed_storage", 1)
-
-    def _predict(self) -> None:
-        options = self.plan.predictions
+        self._resources, self._run_by_corpus, skipped = {}, {}, {}
         for run_id, run in self.plan.runs.items():
-            if options.skip:
-                reason = self._forecast.cannot_fit(run)
-                if reason:
-                    self._skipped[run_id] = reason
-            if options.size_requests:
+            for corpus in run.corpora:
+                self._run_by_corpus[corpus.key] = run_id
+            self._resources[run_id] = _resources(run)
+            if self.plan.predictions.size_requests:
                 self._resources[run_id] |= self._forecast.request(run)
+            if self.plan.predictions.skip and (reason := self._forecast.cannot_fit(run)):
+                skipped[run_id] = reason
+        for note in self.plan.notes:
+            print(f"note: {note}", file=sys.stderr)
+
+        # The runs' files.
+        wanted = [run_id for run_id in self.plan.runs if run_id not in skipped]
+        self.records = [str(RunFolder.of(RESULTS, run_id).record) for run_id in wanted]
+        self.settings_of_run = _per_run(lambda run_id: str(RunFolder.of(RESULTS, run_id).settings))
+        self.tokens = _per_run(self._tokens)
+
+        # The report's. Its stamp's name changes with all that it takes from the experiment, and
+        # with its code.
+        self._folder = report_folder(RESULTS, self.plan.name)
+        fields = self.plan.model_dump(include={"name", "studies", "figures", "appearance"})
+        self._plan_text = secrets.hide(json.dumps(fields | {"skipped": skipped}))
+        digest = digest_value([self._plan_text, fingerprint.of_code("report")])
+        self.stamp = self.report_file(STAMP_PREFIX + digest)
+        self.tables = [self.report_file(f"{name}.parquet") for name in SCHEMAS]
+        self.verdict_log = str(verdict_log(RESULTS, self.plan.name))
 
     @cached_property
     def _forecast(self) -> Any:
@@ -90,69 +109,16 @@ class Driver:
 
         return forecast.from_reports(self.plan.predictions)
 
-    @property
-    def _plan_text(self) -> str:
-        """All that the report takes from the experiment."""
-        fields = self.plan.model_dump(include={"name", "studies", "figures", "appearance"})
-        return secrets.hide(json.dumps(fields | {"skipped": self._skipped}))
-
-    @property
-    def python(self) -> list[str]:
-        """A conda environment holds only the dependencies, and imports this copy of the code."""
-        if self._conda:
-            return ["env", f"PYTHONPATH={_IMPORT_PATH.absolute()}", "python", "-P"]
-        return [sys.executable, "-P"]
-
-    @property
-    def launcher(self) -> list[str]:
-        """The same, with what the launcher must know of the ranks' software."""
-        variables = []
-        if self._conda:
-            variables.append(f"{CONDA}=1")
-        if self._apptainer:
-            variables.append(f"{APPTAINER}={json.dumps(self._apptainer)}")
-        return ["env", *variables, *self.python] if variables else self.python
-
-    @property
-    def records(self) -> list[str]:
-        wanted = (run_id for run_id in self.plan.runs if run_id not in self._skipped)
-        return [str(RunFolder.of(RESULTS, run_id).record) for run_id in wanted]
-
-    @property
-    def tables(self) -> list[str]:
-        return [self.report_file(f"{name}.parquet") for name in SCHEMAS]
-
-    @property
-    def stamp(self) -> str:
-        """A file whose name changes with the plan and with the report's code."""
-        inputs = [self._plan_text, fingerprint.of_code("report")]
-        return self.report_file(STAMP_PREFIX + digest_value(inputs))
-
     def report_file(self, name: str) -> str:
         return str(self._folder / name)
-
-    @property
-    def verdict_log(self) -> str:
-        return str(verdict_log(RESULTS, self.plan.name))
 
     @staticmethod
     def missing(*paths: str) -> list[str]:
         return [path for path in paths if not Path(path).exists()]
 
-    @property
-    def settings_of_run(self) -> Callable[[Any], str]:
-        return _with_signature(
-            lambda wildcards: str(RunFolder.of(RESULTS, wildcards.run_id).settings)
-        )
-
     def settings_of_corpus(self, wildcards: Any) -> str:
         """The settings file of a run that reads the corpus. Any such run describes it in full."""
-        run = self._run_by_corpus[wildcards.corpus]
-        return str(RunFolder.of(RESULTS, run.id).settings)
-
-    @property
-    def tokens(self) -> Callable[[Any], list[Any]]:
-        return _with_signature(lambda wildcards: self._tokens(wildcards.run_id))
+        return str(RunFolder.of(RESULTS, self._run_by_corpus[wildcards.corpus]).settings)
 
     def _tokens(self, run_id: str) -> list[Any]:
         """A finished run needs nothing, so that emptying the cache measures nothing again."""
@@ -174,13 +140,13 @@ class Driver:
     def needed(self, name: str) -> Callable[[Any], int]:
         """The predicted `mem_mb` or `runtime`, for a profile that sizes its requests."""
 
-        def amount(wildcards: Any) -> int:
+        def amount(run_id: str) -> int:
             if self._site is None or not self._site.size_requests:
                 return 0
-            request: dict[str, int] = self._forecast.request(self.plan.runs[wildcards.run_id])
+            request: dict[str, int] = self._forecast.request(self.plan.runs[run_id])
             return request[f"sized_{name}"]
 
-        return _with_signature(amount)
+        return _per_run(amount)
 
     @property
     def overrides(self) -> str | Callable[[Any], str]:
@@ -188,7 +154,7 @@ class Driver:
         if not self.plan.resources:
             return ""
         resources = self.plan.resources
-        return _with_signature(lambda wildcards: json.dumps(resources.get(wildcards.run_id, {})))
+        return _per_run(lambda run_id: json.dumps(resources.get(run_id, {})))
 
     @property
     def allocated_nodes(self) -> int | Callable[[Any], int]:
@@ -196,11 +162,11 @@ class Driver:
         if not placement.is_needed():
             return 0
 
-        def amount(wildcards: Any) -> int:
-            nodes = self._resources[wildcards.run_id]["nodes"]
+        def amount(run_id: str) -> int:
+            nodes = self._resources[run_id]["nodes"]
             return 0 if self._site or nodes > allocation.job_nodes() else nodes
 
-        return _with_signature(amount)
+        return _per_run(amount)
 
     @property
     def priority(self) -> int | Callable[[Any], int]:
@@ -213,13 +179,10 @@ class Driver:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""
         for run_id, run in self.plan.runs.items():
             RunFolder.of(RESULTS, run_id).write_run(run)
-        origin.note(self.plan.name, self._file)
+        upkeep.note_origin(self.plan.name, self._file)
         write_text(self._folder / PLAN_FILE, self._plan_text)
         if self._conda:
-            link = _IMPORT_PATH / PACKAGE.name
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            link.symlink_to(PACKAGE)
+            link_package(_IMPORT_PATH)
         if self.plan.trackers:
             command = [sys.executable, "-P", "-m", "shardbench.report.live", str(self._folder)]
             with (self._folder / "live.log").open("w") as log:  # it ends when Snakemake does
@@ -229,14 +192,14 @@ class Driver:
         """A job that was cancelled, or whose node died, leaves no record, and Snakemake then skips
         the report. Build it anyway, with a `failed` row for each such run."""
         self._display.close()
-        if all(Path(record).exists() for record in self.records):
+        left = len(self.missing(*self.records))
+        if not left:
             return
         from shardbench.report import build
         from shardbench.workflow import verdict
 
         build.from_runs(self._folder)
         if self._display.is_interrupted:
-            left = sum(not Path(record).exists() for record in self.records)
             text = (
                 f"Interrupted, with {left:,} of {len(self.plan.runs):,} run(s) left. Repeat the "
                 f"command to go on.\nReport so far: {self._folder / 'index.html'}"
@@ -246,21 +209,21 @@ class Driver:
         print(text, file=sys.stderr)
 
 
-def _with_signature(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Stores the function's signature on it.
+def _per_run(function: Callable[[str], T]) -> Callable[[Any], T]:
+    """From a function of a run's id to one of a job's wildcards."""
 
-    Snakemake inspects it several times for each job, which is otherwise a fifth of a large dry run.
-    """
-    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return function
+    def of_job(wildcards: Any) -> T:
+        return function(wildcards.run_id)
+
+    # Snakemake inspects it several times a job, which is otherwise a fifth of a large dry run.
+    of_job.__signature__ = inspect.signature(of_job)  # type: ignore[attr-defined]
+    return of_job
 
 
 def _by_run(values: dict[str, int]) -> int | Callable[[Any], int]:
     """A constant if all runs agree, and otherwise a function of a job's wildcards."""
     first, *others = set(values.values())
-    if not others:
-        return first
-    return _with_signature(lambda wildcards: values[wildcards.run_id])
+    return _per_run(values.__getitem__) if others else first
 
 
 def _experiment(workflow: Any, config: Mapping[str, object]) -> Path:

@@ -1,35 +1,62 @@
 """Where an experiment stands, from its runs' folders and Slurm's queue."""
 
+import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardbench.experiment.plan import studies_by_run
+from shardbench.experiment.plan import load, studies_by_run
 from shardbench.records import attempts, progress, staleness
-from shardbench.records.layout import PLAN_FILE, RunFolder, some_ids
+from shardbench.records.layout import (
+    PLAN_FILE,
+    RESULTS,
+    RunFolder,
+    read_plan,
+    report_folder,
+    some_ids,
+)
 from shardbench.system.errors import ANSWERS, InputError
+from snakemake_executor_plugin_submitit import slurm
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     name: str
     """A status, or running, queued, waiting or skipped."""
     study: str
     folder: RunFolder
     row: dict[str, Any] | None
 
-    @property
-    def ended(self) -> bool:
-        return bool(self.row) or self.name == "skipped"
 
-
-def reports(results: Path) -> list[Path]:
-    """The report folders of the experiments that were started here."""
-    found = sorted(path.parent for path in results.glob(f"reports/*/{PLAN_FILE}"))
-    if not found:
-        raise InputError(f"no experiment has been started in {results.absolute().parent}")
-    return found
+def show(experiment: Path | None) -> None:
+    """Prints the state of one experiment, or of all that were started here."""
+    plans, faults = {}, []
+    if experiment:
+        planned = load(experiment)
+        plans[planned.name] = {"studies": planned.studies, "skipped": {}}
+        with contextlib.suppress(InputError):  # it has not been started, or its plan is damaged
+            stored = read_plan(report_folder(RESULTS, planned.name))
+            plans[planned.name]["skipped"] = stored["skipped"]
+    else:
+        for report in sorted(path.parent for path in RESULTS.glob(f"reports/*/{PLAN_FILE}")):
+            try:
+                plans[report.name] = read_plan(report)
+            except InputError as error:  # the other experiments are still shown
+                faults.append(str(error))
+        if not plans and not faults:
+            raise InputError(f"no experiment has been started in {Path.cwd()}")
+    queue, why_queued = {}, {}
+    for job in slurm.jobs_from_here() or []:
+        if job.is_live:
+            run_id = job.name.removeprefix("measure-")
+            queue[run_id] = job.state
+            why_queued[run_id] = slurm.explain(job.reason) or job.reason
+    for name, stored in plans.items():
+        runs = states(RESULTS, stored["studies"], queue, stored["skipped"])
+        print(describe(name, runs, why_queued))
+    if faults:
+        raise InputError("\n".join(faults))
 
 
 def states(
@@ -37,7 +64,7 @@ def states(
     studies: dict[str, list[str]],
     queue: Mapping[str, str],
     skipped: Container[str] = (),
-) -> list[State]:
+) -> list[RunState]:
     """`queue` gives Slurm's state of each run that has a job."""
     found = []
     for run_id, study_names in studies_by_run(studies).items():
@@ -53,7 +80,7 @@ def states(
             name = "skipped"
         else:
             name = "waiting"
-        found.append(State(name, study_names[0], folder, row))
+        found.append(RunState(name, study_names[0], folder, row))
     return found
 
 
@@ -62,6 +89,11 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def wall_times(rows: list[dict[str, Any]]) -> list[float]:
+    """Of the runs that say how long another may take."""
+    return [r["wall_seconds"] for r in rows if r["wall_seconds"] and r["status"] != "unsupported"]
 
 
 def time_left(unfinished: int, shares_done: list[float], durations: list[float]) -> str:
@@ -77,68 +109,45 @@ def time_left(unfinished: int, shares_done: list[float], durations: list[float])
     return f"about {duration(runs_left * statistics.mean(durations) / len(shares_done))}"
 
 
-def _time_left(runs: list[State]) -> str:
-    durations, shares_done = [], []
+def describe(name: str, runs: list[RunState], why_queued: Mapping[str, str] | None = None) -> str:
+    """`why_queued` gives, by run id, what Slurm says that the run's job is waiting for."""
+    details, shares_done = [], []  # of the runs that are running, or ended as anything but `ok`
+    queued: dict[str, list[str]] = {}  # run ids, by why they wait
     for run in runs:
-        if run.row and run.row["wall_seconds"] and run.name != "unsupported":
-            durations.append(run.row["wall_seconds"])
+        run_id = run.folder.run_id
+        title = f"  {run_id} ({run.study}) {run.name}"
         if run.name == "running":
-            shares_done.append(progress.share_done(progress.latest(run.folder)))
-    return time_left(sum(not run.ended for run in runs), shares_done, durations)
+            latest = progress.latest(run.folder)
+            shares_done.append(progress.share_done(latest))
+            position = f"{latest.phase} {latest.done} of {latest.total}" if latest else "starting"
+            details.append(f"{title}: {position}")
+        elif run.name == "queued" and why_queued and why_queued.get(run_id):
+            queued.setdefault(why_queued[run_id], []).append(run_id)
+        elif run.row and run.name != "ok":
+            details.append(f"{title}: {run.row['reason']}")
+            if run.name not in ANSWERS:
+                details.append(f"    log: {run.folder.log}")
 
-
-def _hours_used(history: list[dict[str, Any]]) -> str:
+    rows = [run.row for run in runs if run.row]
+    history = attempts.earlier_rows(run.folder for run in runs) + rows
     hours = {"GPU": 0.0, "CPU-rank": 0.0}
     for row in history:
         if row["backend"]:  # without one, its ranks never connected
             ranks = row["nodes"] * max(row["ranks_per_node"], row["resume_ranks_per_node"] or 0)
             kind = "GPU" if row["device"] == "cuda" else "CPU-rank"
             hours[kind] += ranks * (row["wall_seconds"] or 0) / 3600
-    parts = [f"{value:,.2f} {kind}-hours" for kind, value in hours.items() if value]
-    return ", ".join(parts) or "none"
+    used = ", ".join(f"{value:,.2f} {kind}-hours" for kind, value in hours.items() if value)
 
-
-def describe(name: str, runs: list[State], why_queued: Mapping[str, str] | None = None) -> str:
-    """`why_queued` gives, by run id, what Slurm says that the run's job is waiting for."""
-    ended = [run for run in runs if run.ended]
-    rows = [run.row for run in runs if run.row]
-    history = attempts.earlier_rows(run.folder for run in runs) + rows
     counts = Counter(run.name for run in runs)
+    ended = len(rows) + counts["skipped"]
     lines = [
-        f"{name}: {len(ended):,} of {len(runs):,} run(s) ended",
+        f"{name}: {ended:,} of {len(runs):,} run(s) ended",
         "  " + ", ".join(f"{count:,} {state}" for state, count in counts.most_common()),
-        f"  used: {_hours_used(history)}",
+        f"  used: {used or 'none'}",
     ]
-    if len(ended) < len(runs):
-        lines.append(f"  time left: {_time_left(runs)}")
-    lines += _queue_lines(runs, why_queued or {})
+    if ended < len(runs):
+        left = time_left(len(runs) - ended, shares_done, wall_times(rows))
+        lines.append(f"  time left: {left}")
+    lines += [f"  {len(ids):,} queued ({some_ids(ids)}): {why}" for why, ids in queued.items()]
     lines += [f"  {line}" for line in staleness.remarks(staleness.reasons(rows), history)]
-    for run in runs:
-        lines += _details(run)
-    return "\n".join(lines)
-
-
-def _queue_lines(runs: list[State], why_queued: Mapping[str, str]) -> list[str]:
-    """A line for each reason for which jobs wait."""
-    ids_by_reason: dict[str, list[str]] = {}
-    for run in runs:
-        run_id = run.folder.path.name
-        if run.name == "queued" and why_queued.get(run_id):
-            ids_by_reason.setdefault(why_queued[run_id], []).append(run_id)
-    return [f"  {len(ids):,} queued ({some_ids(ids)}): {why}" for why, ids in ids_by_reason.items()]
-
-
-def _details(run: State) -> list[str]:
-    """The lines for a run that is running, or that ended as anything but `ok`."""
-    title = f"  {run.folder.path.name} ({run.study}) {run.name}"
-    if run.name == "running":
-        latest = progress.latest(run.folder)
-        if latest is None:
-            return [f"{title}: starting"]
-        return [f"{title}: {latest.phase} {latest.done} of {latest.total}"]
-    if not run.row or run.name == "ok":
-        return []
-    lines = [f"{title}: {run.row['reason']}"]
-    if run.name not in ANSWERS:
-        lines.append(f"    log: {run.folder.log}")
-    return lines
+    return "\n".join(lines + details)

@@ -1,6 +1,5 @@
 """The runs of one Snakemake command: which wait, which run, and how each ended."""
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from shardbench.experiment.plan import Plan, studies_by_run
 from shardbench.records import attempts, progress
 from shardbench.records.layout import RESULTS, RunFolder
 from shardbench.runs import catalog
+from shardbench.system.files import size_or_none
 from shardbench.workflow import status
 
 _MOST_RUNNING_SHOWN = 8
@@ -32,7 +32,7 @@ class _Job:
 
     def look(self) -> None:
         """A run in Slurm has started once its log changes, which costs Slurm no query."""
-        self.is_running = self.is_running or _size_of_log(self.folder) != self.log_bytes
+        self.is_running = self.is_running or size_or_none(self.folder.log) != self.log_bytes
         if not self.is_running:
             return
         before, self.latest = self.latest, progress.latest(self.folder)
@@ -46,12 +46,6 @@ class _Job:
         self.seconds_for_all_steps = seconds_per_step * self.latest.total
 
 
-def _size_of_log(folder: RunFolder) -> int | None:
-    with contextlib.suppress(OSError):
-        return folder.log.stat().st_size
-    return None
-
-
 class Sweep:
     """Snakemake's threads report to it, and the live view's thread reads it."""
 
@@ -62,20 +56,17 @@ class Sweep:
         self._jobs: dict[str, _Job] = {}
         self._statuses: dict[str, str] = {}
         self._durations: list[float] = []
-        self._labels: dict[str, dict[str, str]] = {}
+        self._axes: dict[str, list[str]] = {}
+        """By study, the settings that tell its runs apart."""
 
     @property
     def jobs(self) -> int:
         """How many are queued or running."""
         return len(self._jobs)
 
-    def heading(self) -> str:
-        counts = f"{len(self._to_measure):,} of {len(self._plan.runs):,}"
-        return f"{self._plan.name}: {counts} run(s) to measure"
-
     def start(self, run_id: str, is_queued: bool) -> None:
         folder = RunFolder.of(RESULTS, run_id)
-        self._jobs[run_id] = _Job(folder, not is_queued, _size_of_log(folder))
+        self._jobs[run_id] = _Job(folder, not is_queued, size_or_none(folder.log))
 
     def end(self, run_id: str, why_no_record: str = "") -> str:
         """Returns the run's line for the log."""
@@ -84,10 +75,18 @@ class Sweep:
             row = {"status": "failed", "reason": why_no_record, "wall_seconds": None}
         self._jobs.pop(run_id, None)
         self._statuses[run_id] = row["status"]
-        if row["wall_seconds"] and row["status"] != "unsupported":
-            self._durations.append(row["wall_seconds"])
+        self._durations += status.wall_times([row])
+
+        outcome = row["status"]
+        if row["reason"]:
+            outcome += f": {' '.join(row['reason'].split())}"
+        else:
+            if row["wall_seconds"]:
+                outcome += f" after {status.duration(row['wall_seconds'])}"
+            if row.get("job") == "train" and row["tokens_per_second"]:
+                outcome += f", {labels.number(row['tokens_per_second'])} tokens/s"
         count = f"[{len(self._statuses):,}/{len(self._to_measure):,}]"
-        return f"{count} {self._title(run_id)}: {_outcome(row)}"
+        return f"{count} {self._title(run_id)}: {outcome}"
 
     def view(self) -> list[str]:
         """The lines of the live view. It looks into the log of each job."""
@@ -105,53 +104,29 @@ class Sweep:
 
         lines = [f"{ended:,} of {len(self._to_measure):,} run(s) ended: {states}"]
         for run_id, job in list(running.items())[:_MOST_RUNNING_SHOWN]:
-            lines.append(f"  {_position(job.latest)}  {self._title(run_id)}")
+            position = "no step yet"
+            if latest := job.latest:
+                position = f"{latest.phase} {latest.done}/{latest.total}  {latest.figures}".rstrip()
+            lines.append(f"  {position}  {self._title(run_id)}")
         if len(running) > _MOST_RUNNING_SHOWN:
             lines.append(f"  and {len(running) - _MOST_RUNNING_SHOWN:,} more")
         if unfinished:
-            lines.append(f"time left: {self._time_left(unfinished, list(running.values()))}")
+            # Until a run has ended, go by the pace of those that are running.
+            paces = [job.seconds_for_all_steps for job in running.values()]
+            durations = list(self._durations or filter(None, paces))
+            shares_done = [progress.share_done(job.latest) for job in running.values()]
+            lines.append(f"time left: {status.time_left(unfinished, shares_done, durations)}")
         return lines
-
-    def _time_left(self, unfinished: int, running: list[_Job]) -> str:
-        """Until a run has ended, it goes by the pace of those that are running."""
-        durations = list(self._durations)
-        if not durations:
-            durations = [job.seconds_for_all_steps for job in running if job.seconds_for_all_steps]
-        shares_done = [progress.share_done(job.latest) for job in running]
-        return status.time_left(unfinished, shares_done, durations)
 
     def _title(self, run_id: str) -> str:
         study = self._studies[run_id][0]
-        if study not in self._labels:
-            self._labels[study] = _labels_in(self._plan, study)
-        label = self._labels[study][run_id]
+        if study not in self._axes:
+            rows = [self._settings(other) for other in self._plan.studies[study]]
+            self._axes[study] = labels.worth_naming(rows)
+        settings = self._settings(run_id)
+        label = labels.label({axis: settings[axis] for axis in self._axes[study]})
         return f"{run_id} ({study}: {label})" if label else f"{run_id} ({study})"
 
-
-def _labels_in(plan: Plan, study: str) -> dict[str, str]:
-    """By run id, the settings that tell a run from the study's others."""
-    rows = {}
-    for run_id in plan.studies[study]:
-        run = plan.runs[run_id]
-        rows[run_id] = catalog.as_columns(run.settings, run.job)
-    axes = labels.worth_naming(list(rows.values()))
-    return {
-        run_id: labels.label({axis: row[axis] for axis in axes}) for run_id, row in rows.items()
-    }
-
-
-def _position(latest: progress.Progress | None) -> str:
-    if latest is None:
-        return "no step yet"
-    return f"{latest.phase} {latest.done}/{latest.total}  {latest.figures}".rstrip()
-
-
-def _outcome(row: dict[str, Any]) -> str:
-    text: str = row["status"]
-    if row["reason"]:
-        return f"{text}: {' '.join(row['reason'].split())}"
-    if row["wall_seconds"]:
-        text += f" after {status.duration(row['wall_seconds'])}"
-    if row.get("job") == "train" and row["tokens_per_second"]:
-        text += f", {labels.number(row['tokens_per_second'])} tokens/s"
-    return text
+    def _settings(self, run_id: str) -> dict[str, Any]:
+        run = self._plan.runs[run_id]
+        return catalog.as_columns(run.settings, run.job)

@@ -1,5 +1,6 @@
 """Says how an experiment's runs ended."""
 
+import itertools
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,11 @@ def summary(report: Path) -> tuple[bool, str]:
     lines = text_table.lines(headlines.table(studies, measured))
     lines.append(", ".join(f"{count:,} {status}" for status, count in counts.most_common()))
     lines += _failures(runs, studies, results)
-    for name, count in _unusable_rows(runs).items():
+    unusable = {}  # by data set
+    for run, prefix in itertools.product(runs, ("", "eval_")):
+        if count := run[f"{prefix}unusable_rows"]:
+            unusable[run[f"{prefix}data"]] = count
+    for name, count in unusable.items():
         lines.append(f"{name}: {count:,} row(s) could not be used; see a run's log")
     earlier = attempts.earlier_rows(RunFolder.of(results, run["run_id"]) for run in runs)
     lines += staleness.remarks(staleness.reasons(runs), earlier + runs)
@@ -66,14 +71,3 @@ def _whole_reason(run: dict[str, Any], folder: RunFolder) -> object:
     if run["reason"].startswith(NOT_TOKENISED):
         return f"{NOT_TOKENISED}: {why_no_tokens(folder.results, folder.read_run())}"
     return run["reason"]
-
-
-def _unusable_rows(runs: list[dict[str, Any]]) -> dict[str, int]:
-    """The count for each data set that has any."""
-    counts = {}
-    for run in runs:
-        for prefix in ("", "eval_"):
-            count = run[f"{prefix}unusable_rows"]
-            if count:
-                counts[run[f"{prefix}data"]] = count
-    return counts
