@@ -126,7 +126,7 @@ class HfNetwork(WrappingNetwork):
             self.inner.set_output_embeddings(nn.Identity())
             self.head.logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
         self._options = {"use_cache": False, "return_dict": True}
-        if hf_model.is_balanced:
+        if hf_model.is_balanced and not hf_model.why_no_balancing:
             # We add the loss ourselves, which leaves out padding and works across stages.
             self._options["output_router_logits"] = False
             self.inner.config.get_text_config().output_router_logits = True  # to be saved with

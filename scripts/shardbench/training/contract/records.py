@@ -106,7 +106,7 @@ class RecordsApart:
 
 
 @torch.no_grad()
-def records_interact(
+def interact(
     model: nn.Module, blocks: Iterable[nn.Module], vocab: int, seq_len: int, device: torch.device
 ) -> bool:
     """Whether a record gives other values behind another record than alone, after any block.
