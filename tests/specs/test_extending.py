@@ -68,9 +68,29 @@ def test_a_toy_engine_and_writer_are_planned_run_and_drawn(extended):
 def test_a_toy_optimizer_trains_saves_and_resumes_from_one_entry(extended):
     entry = '"adamax": OptimizerSpec("torch.optim:Adamax", "adamax", ("exp_avg", "exp_inf")),'
     edit("settings/optimizers.py", "OPTIMIZERS = {", "OPTIMIZERS = {" + entry)
-    script = Path(__file__).with_name("toy_optimizer.py")
-    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(script.parent.parent)])
-    call(sys.executable, script, PYTHONPATH=paths)
+    run_script("toy_optimizer.py")
+
+
+@pytest.mark.ranks
+def test_a_toy_axis_trains_saves_and_resumes_from_four_files(extended):
+    setting = 'row_parallel: Annotated[Count, Setting("rows", engine_must_offer=True)] = 1'
+    edit(
+        "settings/common.py", "    replicas: Annotated[", f"    {setting}\n    replicas: Annotated["
+    )
+    edit("settings/layout.py", "INNER_AXES = {", 'INNER_AXES = {"rows": "row_parallel", ')
+    edit("specs/engines/fsdp2.py", "offers = (", 'offers = ("row_parallel", ')
+    edit(
+        "engines/mesh/axes.py",
+        '    "tensor":',
+        '    "rows": __import__("toy_axis").divide, "tensor":',
+    )
+    run_script("toy_axis.py")
+
+
+def run_script(name):
+    folder = Path(__file__).parent
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(folder.parent), str(folder)])
+    call(sys.executable, folder / name, PYTHONPATH=paths)
 
 
 @pytest.mark.parametrize(

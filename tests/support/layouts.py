@@ -44,7 +44,10 @@ def model_of(family):
 def saved_weights(result):
     folder = result.folder.model
     if not (folder / "config.json").exists():
-        return load_file(folder / "model.safetensors")
+        prefix = "inner." if result.row["model.arch"] == "py" else ""
+        return {
+            prefix + name: value for name, value in load_file(folder / "model.safetensors").items()
+        }
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True
     )
@@ -56,9 +59,10 @@ def assert_as_on_one_rank(result):
     run = result.folder.read_run()
     losses, network = plain.train(run)
     assert result.losses == pytest.approx(losses, abs=1e-5)
-    torch.testing.assert_close(
-        saved_weights(result), dict(network.named_parameters()), atol=1e-5, rtol=0
-    )
+    saved = saved_weights(result)
+    for name, _ in network.named_buffers():
+        saved.pop(name, None)
+    torch.testing.assert_close(saved, dict(network.named_parameters()), atol=1e-5, rtol=0)
     loss, accuracy = plain.evaluation(network, run)
     assert result.row["eval_loss"] == pytest.approx(loss, abs=1e-5)
     assert result.row["eval_accuracy"] == pytest.approx(accuracy, abs=1e-6)
