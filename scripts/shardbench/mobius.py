@@ -60,10 +60,8 @@ class Mobius:
         optimizer_state: str = "full",
         keep: int | None = None,
     ) -> None:
-        arguments.check_keep(keep)
-        arguments.check_state(optimizer_state, dtype)
+        arguments.check_options(optimizer_state, dtype, betas, keep)
         arguments.check_numbers(clip=clip, eps=eps, weight_decay=weight_decay)
-        arguments.check_betas(betas)
         model: Any = layers
         self._is_whole = isinstance(layers, nn.Module) and not isinstance(layers, Iterable)
         if not self._is_whole:

@@ -102,7 +102,7 @@ def test_the_lowest_layer_that_has_landed_goes_first():
     background._update = lambda name, *_: taken.append(name)
     landed = {layer: threading.Event() for layer in (4, 3, 2, 1)}
     operands, step = ADAMW.blank(1, torch.float32, torch.zeros), Step(1, 0.0, 1.0)
-    done = [background.submit(n, n, event, operands, step) for n, event in landed.items()]
+    done = [background.submit(n, n, event, operands, step)[0] for n, event in landed.items()]
     for layer in (2, 3, 4):
         landed[layer].set()
     for future in done[:3]:
@@ -123,7 +123,7 @@ def test_late_moments_wait_for_all_weights_and_then_go_from_the_top_down():
     background._update = lambda name, *_: all_queued.wait(10) and taken.append(name)
     background._store_moments = lambda name, *_: taken.append(-name)
     operands, step = ADAMW.blank(1, torch.float32, torch.zeros), Step(1, 0.0, 1.0)
-    halves = [background.submit_in_halves(n, n, landed, operands, step) for n in (1, 2, 3)]
+    halves = [background.submit(n, n, landed, operands, step, True) for n in (1, 2, 3)]
     landed.set()
     all_queued.set()
     for _, moments in halves:

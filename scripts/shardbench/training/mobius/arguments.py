@@ -15,7 +15,13 @@ from shardbench.training.mobius.slabs import Group
 from shardbench.training.mobius.updates import Overrides
 
 
-def check_state(optimizer_state: str, dtype: torch.dtype) -> None:
+def check_options(
+    optimizer_state: str, dtype: torch.dtype, betas: tuple[float, float], keep: int | None
+) -> None:
+    if keep is not None and (not isinstance(keep, int) or keep < 1):
+        raise ValueError(f"keep is {keep!r}. Valid: 1 or more, or None for all")
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas are {betas!r}, and must be two numbers from 0 to below 1")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}. Give one of torch's, such as torch.bfloat16")
     if optimizer_state not in OPTIMIZER_STATES:
@@ -31,16 +37,6 @@ def check_numbers(**values: Any) -> None:
             continue
         if not isinstance(value, Real | Tensor) or not float(value) >= 0:
             raise ValueError(f"{name} is {value!r}, and must be a number of 0 or more")
-
-
-def check_keep(keep: int | None) -> None:
-    if keep is not None and (not isinstance(keep, int) or keep < 1):
-        raise ValueError(f"keep is {keep!r}. Valid: 1 or more, or None for all")
-
-
-def check_betas(betas: tuple[float, float]) -> None:
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas are {betas!r}, and must be two numbers from 0 to below 1")
 
 
 def check_weights(model: nn.Module) -> None:

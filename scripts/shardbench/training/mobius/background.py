@@ -83,50 +83,35 @@ class Background:
         ]
 
     def submit(
-        self, layer: int, name: str, downloaded: Event, operands: SlabOperands, step: Step
-    ) -> Future[list[Event]]:
-        """Queues an update, whose gradient is on the host once `downloaded` has passed.
-
-        The future is done with the host's share. It gives the events that end the device's.
-        """
-        return self._submit(layer, name, downloaded, operands, step, self._optimizer.apply)
-
-    def submit_in_halves(
-        self, layer: int, name: str, downloaded: Event, operands: SlabOperands, step: Step
-    ) -> tuple[Future[list[Event]], Future[list[Event]]]:
-        """Like `submit`, but the host's moments wait until it has no weights to make.
-
-        The second future is done with them. Until then the gradient must stay as it is.
-        """
-        only_weights = partial(self._optimizer.apply_half, "weights")
-        weights = self._submit(layer, name, downloaded, operands, step, only_weights)
-        _, for_host = self._shares(operands)
-        work = _Work(self._store_moments, name, for_host, step, self._link.record)
-        self._submitted.put(_Task(True, -layer, next(self._sequence), downloaded, work))
-        return weights, work.done
-
-    def _shares(self, operands: SlabOperands) -> tuple[SlabOperands, SlabOperands]:
-        """The device's and the host's."""
-        cut = int(operands.size * self._share) // ALIGNMENT * ALIGNMENT
-        return operands.part(0, cut), operands.part(cut, operands.size)
-
-    def _submit(
         self,
         layer: int,
         name: str,
         downloaded: Event,
         operands: SlabOperands,
         step: Step,
-        apply: Callable[[SlabOperands, Step], None],
-    ) -> Future[list[Event]]:
-        for_device, for_host = self._shares(operands)
+        late_moments: bool = False,
+    ) -> list[Future[list[Event]]]:
+        """Queues an update, whose gradient is on the host once `downloaded` has passed.
+
+        The first future is done with the host's share. It gives the events that end the device's.
+        With `late_moments`, the host stores its moments once it has no weights to make, and a
+        second future is done with those. Until then the gradient must stay as it is.
+        """
+        cut = int(operands.size * self._share) // ALIGNMENT * ALIGNMENT
+        for_device, for_host = operands.part(0, cut), operands.part(cut, operands.size)
         record = self._link.record
         record.bytes["upload"] += sum(tensor.nbytes for tensor in for_device.inputs)
         record.bytes["download"] += sum(tensor.nbytes for tensor in for_device.outputs)
-        on_host = partial(apply, for_host, step)
-        work = _Work(self._update, name, for_device, on_host, step, record)
-        self._submitted.put(_Task(False, layer, next(self._sequence), downloaded, work))
-        return work.done
+        on_host = partial(self._optimizer.apply, for_host, step)
+        if late_moments:
+            on_host = partial(self._optimizer.apply_half, "weights", for_host, step)
+        weights = _Work(self._update, name, for_device, on_host, step, record)
+        self._submitted.put(_Task(False, layer, next(self._sequence), downloaded, weights))
+        if not late_moments:
+            return [weights.done]
+        moments = _Work(self._store_moments, name, for_host, step, record)
+        self._submitted.put(_Task(True, -layer, next(self._sequence), downloaded, moments))
+        return [weights.done, moments.done]
 
     def _update(
         self,

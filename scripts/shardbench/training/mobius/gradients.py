@@ -134,22 +134,22 @@ class Gradients:
             self.updates_started = True
         # A cast slab has no weights between visits, so the new ones are written over the gradient.
         weights = gradient if slab.is_cast else slab.weights
-        whole = self._optimizer.operands(slab.master, gradient, weights)
+        of_slab = self._optimizer.operands(slab.master, gradient, weights)
         own = slab.group.overrides
+        is_late = not slab.resident and self._layout.leaves_moments(slab.group)
         updates, moments = [], []
         # There is one run, unless a step has left some of the parameters unused.
         for start, stop, number in slab.count_step():
-            operands = whole.part(start, stop)
+            operands = of_slab.part(start, stop)
             step = Step(number, self._lr * own.lr_scale, factor, own.weight_decay)
-            task = slab.group.layers[0], slab.name, downloaded, operands, step
             if slab.resident:
                 self._optimizer.apply(operands, step)
-            elif self._layout.leaves_moments(slab.group):
-                first_half, second_half = self._background.submit_in_halves(*task)
-                updates.append(first_half)
-                moments.append(second_half)
-            else:
-                updates.append(self._background.submit(*task))
+                continue
+            first, *second = self._background.submit(
+                slab.group.layers[0], slab.name, downloaded, operands, step, is_late
+            )
+            updates.append(first)
+            moments += second
         slab.pending_updates, slab.pending_moments = updates, moments
 
 

@@ -104,11 +104,9 @@ class Link:
             return event - self._host_origin
         return float(self._origin.elapsed_time(event)) / 1e3
 
-    def _duration(self, span: TimedSpan) -> float:
-        return self.seconds(span.end) - self.seconds(span.start)
-
     def lane_seconds(self, record: StepRecord, lane: str) -> float:
-        return sum(self._duration(span) for span in record.spans if span.lane == lane)
+        spans = [span for span in record.spans if span.lane == lane]
+        return sum(self.seconds(span.end) - self.seconds(span.start) for span in spans)
 
     def trace(self, rank: int) -> list[dict[str, Any]]:
         """The remembered steps, as events of Chrome's trace format. Each lane shows as a thread."""
@@ -122,6 +120,7 @@ class Link:
             for lane, number in thread_ids.items()
         ]
         for span in spans:
+            start = self.seconds(span.start)
             events.append(
                 {
                     "ph": "X",
@@ -129,8 +128,8 @@ class Link:
                     "cat": span.lane,
                     "pid": rank,
                     "tid": thread_ids[span.lane],
-                    "ts": 1e6 * (self._wall_origin + self.seconds(span.start)),
-                    "dur": 1e6 * self._duration(span),
+                    "ts": 1e6 * (self._wall_origin + start),
+                    "dur": 1e6 * (self.seconds(span.end) - start),
                 }
             )
         return events

@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations, permutations
 from pathlib import Path
 
@@ -60,15 +60,11 @@ def cross_order(complexes: Sequence[str | None], stages: int) -> list[int]:
     if len(order) <= _MOST_DEVICES_FOR_ALL_ORDERS:
         return list(min(permutations(order), key=cost))
     while True:
-        best = min(_swaps(order), key=cost)
+        swaps = []  # each order in which two ranks have changed places
+        for i, j in combinations(range(len(order)), 2):
+            swaps.append(list(order))
+            swaps[-1][i], swaps[-1][j] = order[j], order[i]
+        best = min(swaps, key=cost)
         if cost(best) >= cost(order):
             return order
         order = best
-
-
-def _swaps(order: list[int]) -> Iterator[list[int]]:
-    """Each order in which two ranks have changed places."""
-    for i, j in combinations(range(len(order)), 2):
-        swapped = list(order)
-        swapped[i], swapped[j] = order[j], order[i]
-        yield swapped

@@ -2,10 +2,12 @@
 
 A rank works through its visits. In a visit, one stage is on the device and runs one pass for all
 micro-batches, so that a single upload of its weights serves them all. The last stage has only a
-backward visit, in which it runs both passes.
+backward visit, in which it runs both passes. Meanwhile the rank holds as many weights of later
+visits as fit.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -83,10 +85,10 @@ def _upcoming(
             yield slab, backward_done and not slab.group.is_tied
 
 
-class _Kept(NamedTuple):
+class _Saved(NamedTuple):
     """A micro-batch's forward pass through a stage, with its autograd graph."""
 
-    inputs: Tensor
+    inputs: Tensor  # (batch, tokens, hidden), or the model's own inputs in the first stage
     output: Tensor
 
 
@@ -101,7 +103,8 @@ class Passes:
     def __init__(
         self, chain: Chain, layout: StageLayout, slabs: list[Slab], link: Link, rank: int
     ) -> None:
-        self._layers, self._layout, self._link, self._rank = chain.layers, layout, link, rank
+        self._layers, self._layout, self._link = chain.layers, layout, link
+        self._new_exchange = partial(Exchange, layout, rank, link.device)
         self._stages = layout.stages
         self._last_stage = len(self._stages) - 1
         self._copies_inputs = any(layer.changes_input for layer in layout.problem.layers)
@@ -136,8 +139,8 @@ class Passes:
 
         After an error the buffers are as they were.
         """
-        self._begin(self._stages_in_training, batches)
-        stash: dict[int, list[_Kept | _ToRecompute]] = {}  # by stage, for each micro-batch
+        self._exchange = self._new_exchange(self._stages_in_training, batches)
+        stash: dict[int, list[_Saved | _ToRecompute]] = {}  # by stage, for each micro-batch
         buffers: dict[int, replay.BufferState] = {}  # by stage, from before its forward pass
         losses: list[Tensor] = []
 
@@ -204,7 +207,7 @@ class Passes:
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         """Returns the last layer's outputs, on the rank that has it."""
-        self._begin(range(len(self._stages)), batches)
+        self._exchange = self._new_exchange(range(len(self._stages)), batches)
         results = []
         for visit, _, _ in self._stream_weights(self._evaluation):
             for batch in batches:
@@ -214,9 +217,6 @@ class Passes:
                 else:
                     self._exchange.send(output)
         return results
-
-    def _begin(self, stages: Sequence[int], batches: Sequence[MicroBatch]) -> None:
-        self._exchange = Exchange(self._layout, self._rank, self._link.device, stages, batches)
 
     def _stream_weights(self, visits: list[VisitWeights]) -> Iterator[VisitWeights]:
         """Yields each visit with its weights on the device, and later ones' on their way."""
@@ -244,13 +244,13 @@ class Passes:
                     slab.release()
         self._exchange.finish()
 
-    def _forward(self, stage: int, batch: MicroBatch) -> _Kept | _ToRecompute:
+    def _forward(self, stage: int, batch: MicroBatch) -> _Saved | _ToRecompute:
         """Sends the stage's output on, and returns what its backward pass will need."""
         plan, hidden = self._layout.plan, self._input(stage, batch)
         if plan.keeps(self._stages[stage], len(self._layers)):
             inputs, output = self._run_with_graph(stage, hidden, batch)
             self._exchange.send(output.detach())
-            return _Kept(inputs, output)
+            return _Saved(inputs, output)
         random_state = replay.random_state(self._link.device)
         with torch.no_grad():
             self._exchange.send(self._run(stage, hidden, batch))
@@ -260,10 +260,10 @@ class Passes:
         return _ToRecompute(saved_activations.keep(hidden), random_state)
 
     def _restore_graph(
-        self, stage: int, stashed: _Kept | _ToRecompute, batch: MicroBatch
+        self, stage: int, stashed: _Saved | _ToRecompute, batch: MicroBatch
     ) -> tuple[Tensor, Tensor]:
         """Returns the stage's input and output, joined by an autograd graph."""
-        if isinstance(stashed, _Kept):
+        if isinstance(stashed, _Saved):
             return stashed
         if self._layout.plan.offloads_inputs and stage > 0:
             self._link.record.bytes["upload"] += stashed.inputs.nbytes

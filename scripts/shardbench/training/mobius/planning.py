@@ -26,23 +26,6 @@ from shardbench.training.mobius.slabs import Group, sums_in_fp32
 from shardbench.training.mobius.updates import SlabOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanOptions:
-    micro_batches: int
-    memory_limit: int | None
-    waits_for_norm: bool
-    uniform: bool
-    """Whether to consider only stages of even length."""
-    cross: bool
-    """Whether to put neighbouring stages under different PCIe root complexes."""
-    may_keep: bool
-    """Whether stages may keep their activations instead of recomputing them."""
-    is_compact: bool
-    """Of the optimizer's state."""
-    splits_updates: bool
-    """Whether the optimizer can leave its moments for later."""
-
-
 @dataclass(frozen=True)
 class StageLayout:
     """A plan, with the ranks that its stages run on. It is the same on every rank."""
@@ -121,9 +104,14 @@ def _shortage(needed: float, memory: float) -> str:
     return f"{needed_text}, and a device has {memory_text} to use"
 
 
-def _advice(trained: Iterable[bool], others: list[str]) -> str:
+def _advice(trained: Iterable[bool], remedies: list[str]) -> str:
     lora = ["LoRA"] if all(trained) else []
-    return f"Try {' or '.join(others + lora)}"
+    return f"Try {' or '.join(remedies + lora)}"
+
+
+def _host_advice(trained: Iterable[bool], is_compact: bool) -> str:
+    compact = [] if is_compact else ["the optimizer_state compact"]
+    return _advice(trained, [*compact, "more nodes"])
 
 
 def make(
@@ -131,12 +119,23 @@ def make(
     dtype: torch.dtype,
     device: torch.device,
     peers: Peers,
-    options: PlanOptions,
+    optimizer: SlabOptimizer,
     measure: Callable[[], Profile | None],
+    *,
+    micro_batches: int,
+    memory_limit: int | None,
+    waits_for_norm: bool,
+    uniform: bool,
+    cross: bool,
+    may_keep: bool,
 ) -> StageLayout:
-    """Every rank calls this. All take rank 0's profile, so that they find the same plan."""
+    """Every rank calls this. All take rank 0's profile, so that they find the same plan.
+
+    `uniform` allows only stages of even length. `cross` puts neighbouring stages under different
+    PCIe root complexes. With `may_keep`, stages may save their activations and not recompute them.
+    """
     devices: list[Any] = peers.gather(
-        [_device_memory(device, options.memory_limit), mapping.root_complex(device)]
+        [_device_memory(device, memory_limit), mapping.root_complex(device)]
     )
     memories, complexes = zip(*devices, strict=True)
     memory = min(memories)
@@ -154,21 +153,21 @@ def make(
     assert profile is not None
     layers, outputs, bandwidth = profile  # `gather` goes through JSON, which drops field names
     # The device's share of the updates has been tuned for the full state only.
-    shares_updates = device.type == "cuda" and not options.is_compact
+    shares_updates = device.type == "cuda" and not optimizer.is_compact
     staging = background.staging_bytes(memory) if shares_updates else 0
     problem = Problem(
         [Layer(*layer) for layer in layers],
         peers.count,
-        options.micro_batches,
+        micro_batches,
         memory - staging,
         bandwidth,
-        options.waits_for_norm,
+        waits_for_norm,
         device_updates=bool(staging),
         # A CPU rank's host runs the passes too, so it has no idle time to fill.
-        splits_updates=options.splits_updates and device.type == "cuda",
-        sums_in_fp32=sums_in_fp32(dtype, options.micro_batches),
+        splits_updates=shares_updates and optimizer.has_kernel(dtype),
+        sums_in_fp32=sums_in_fp32(dtype, micro_batches),
     )
-    plan = search.best_plan(problem, options.uniform, options.may_keep)
+    plan = search.best_plan(problem, uniform, may_keep)
     if plan is None:
         leanest = StagePlan(search.finest_cuts(problem), offloads_inputs=True)
         missing = -min(visit.free_bytes for visit in schedule.visits(problem, leanest))
@@ -180,14 +179,9 @@ def make(
         )
 
     order = list(range(peers.count))
-    if options.cross:
+    if cross:
         order = mapping.cross_order(complexes, stages=len(plan.cuts) + 1)
     return StageLayout(problem, plan, order, outputs, staging)
-
-
-def _host_advice(trained: Iterable[bool], is_compact: bool) -> str:
-    compact = [] if is_compact else ["the optimizer_state compact"]
-    return _advice(trained, [*compact, "more nodes"])
 
 
 def require_room(

@@ -59,10 +59,8 @@ class Profiler:
         hosts = peers.gather(host.name())
 
         def measure() -> list[float]:
-            return [
-                min(rates)
-                for rates in zip(*peers.gather(self._measure_rates(optimizer, peers)), strict=True)
-            ]
+            by_rank = peers.gather(self._measure_rates(optimizer, peers))
+            return [min(rates) for rates in zip(*by_rank, strict=True)]
 
         def ask_all_to_measure() -> list[float]:
             peers.gather(True)

@@ -137,7 +137,7 @@ def visits(problem: Problem, plan: StagePlan) -> list[Visit]:
         total, temporaries = span.total, span.most_temporaries
         weights, gradients, activations = total.weights, total.gradients, total.activations
         is_last = stage.stop == len(layers)
-        is_stashed_whole = plan.keeps(stage, len(layers)) and not is_last
+        saves_activations = plan.keeps(stage, len(layers)) and not is_last
 
         # What its resident layers take for good.
         resident = problem.span(stage.start, max(stage.start, min(plan.resident, stage.stop)))
@@ -148,7 +148,7 @@ def visits(problem: Problem, plan: StagePlan) -> list[Visit]:
         left_behind.append((waiting, gradients - waiting))
 
         # What it holds from its forward visit to its backward visit.
-        if is_stashed_whole:
+        if saves_activations:
             stashed[device] += micro_batches * (activations + layers[stage.stop - 1].output)
         elif index > 0 and not is_last and not plan.offloads_inputs:
             stashed[device] += micro_batches * layers[stage.start - 1].output
@@ -164,7 +164,7 @@ def visits(problem: Problem, plan: StagePlan) -> list[Visit]:
         # Once a micro-batch is done, each layer's gradients are copied into one vector.
         need += max(0, span.most_gradients - activations - temporaries)
         backward_seconds = total.backward
-        if not is_stashed_whole:  # the forward pass runs in this visit
+        if not saves_activations:  # the forward pass runs in this visit
             backward_seconds += forward_seconds
             need += activations
         backward.append((index, True, backward_seconds, upload, need))

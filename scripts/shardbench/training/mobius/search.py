@@ -51,7 +51,9 @@ def best_cuts(problem: Problem, plan: StagePlan, uniform: bool = False) -> Stage
     layers, fewest_cuts = len(problem.layers), problem.devices - 1
     counts = set(_sample(range(problem.devices, layers + 1)))
     counts |= {max(problem.devices, math.ceil(layers / length)) for length in range(1, 9)}
-    even = [_even_cuts(layers, stages) for stages in sorted(counts)]
+    even = []
+    for stages in sorted(counts):
+        even.append(tuple(layers * stage // stages for stage in range(1, stages)))
 
     @cache
     def seconds(cuts: Cuts) -> float:
@@ -78,10 +80,6 @@ def _sample(choices: range) -> list[int]:
     steps = _MOST_CHOICES // 4
     distances = {round((len(choices) / 2) ** (step / steps)) - 1 for step in range(steps + 1)}
     return sorted({choices[n] for distance in distances for n in (distance, -1 - distance)})
-
-
-def _even_cuts(layers: int, stages: int) -> Cuts:
-    return tuple(layers * stage // stages for stage in range(1, stages))
 
 
 def _fastest(problem: Problem, plans: Iterable[StagePlan]) -> StagePlan:

@@ -159,10 +159,6 @@ class Slab:
         if not self.is_cast:
             self.weights.copy_(self.master)
 
-    def allocate_host_gradient(self, stage: int) -> None:
-        if self.group.trained and not self.resident:
-            self.host_gradients[stage] = self.zeros_like(self.weights)
-
     def wait_for_update(self) -> None:
         for event in self._wait_for_host_update():
             self._link.host_waits(event)
@@ -235,12 +231,13 @@ class Slab:
             parameter.data = view
 
     def flatten_gradients(self, flat: Tensor | None) -> Tensor:
-        """Moves the gradients into one vector, into which later passes add.
+        """Moves the gradients into one vector, (slab's size,), into which later passes add.
 
         `flat` is that vector, after the first pass. A parameter that no pass has used has no
         `grad`, as in plain PyTorch.
         """
         parameters = self.group.parameters
+        is_filled = flat is None
         if flat is None:
             self._outside_flat = range(len(parameters))
             pieces = []
@@ -249,9 +246,7 @@ class Slab:
                 pieces.append(grad.to_dense().ravel())
                 if padding := _padding_after(parameter):
                     pieces.append(self._padding[:padding])
-            flat, is_filled = torch.cat(pieces), True
-        else:
-            is_filled = False
+            flat = torch.cat(pieces)
         unused = []
         for index in self._outside_flat:
             parameter, offset = parameters[index], self.offsets[index]

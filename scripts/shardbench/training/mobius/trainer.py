@@ -40,7 +40,7 @@ from shardbench.training.mobius.gradients import Gradients
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.passes import Passes
 from shardbench.training.mobius.profile import Profile, Profiler
-from shardbench.training.mobius.slabs import Group, Slab, Values
+from shardbench.training.mobius.slabs import Slab, Values
 from shardbench.training.mobius.updates import Overrides, SlabOptimizer
 from shardbench.training.optim.clipping import LossScale
 from shardbench.training.step import Mark, Update
@@ -68,7 +68,7 @@ class StreamingTrainer:
         """`example` is a step's micro-batches. `values` gives a parameter's starting value, until
         `value_taken` is called for it.
 
-        `planning.PlanOptions` explains `uniform`, `cross` and `may_keep`.
+        `planning.make` explains `uniform`, `cross` and `may_keep`.
         `variant` goes into the key under which profiles are cached.
         """
         self.optimizer, self.peers, self.link = optimizer, Peers(), Link(device)
@@ -105,17 +105,20 @@ class StreamingTrainer:
                     profile = profile.covering(other)
             return profile
 
-        options = planning.PlanOptions(
+        self.layout = layout = planning.make(
+            groups,
+            dtype,
+            device,
+            self.peers,
+            optimizer,
+            measure,
             micro_batches=len(example),
             memory_limit=memory_limit,
             waits_for_norm=bool(clip) or self.scale.dynamic,
             uniform=uniform,
             cross=cross,
             may_keep=may_keep,
-            is_compact=optimizer.is_compact,
-            splits_updates=optimizer.has_kernel(dtype) and not optimizer.is_compact,
         )
-        self.layout = layout = planning.make(groups, dtype, device, self.peers, options, measure)
 
         own_stages = set()
         self.own_buffers: list[Buffer] = []
@@ -273,12 +276,17 @@ class StreamingTrainer:
     ) -> list[Slab]:
         """Makes a slab of each group that this rank's stages use, if the host can hold them."""
         held = []
+        needed = sum(map(self.layout.offloaded_input_bytes, own_stages))
         for group in self.groups:
             stages = sorted(own_stages.intersection(self.layout.stages_of(group)))
-            if stages:
-                held.append((group, stages))
-        needed = sum(self._host_bytes(group, len(stages), dtype) for group, stages in held)
-        needed += sum(map(self.layout.offloaded_input_bytes, own_stages))
+            if not stages:
+                continue
+            held.append((group, stages))
+            per_weight = dtype.itemsize
+            if group.trained:  # the state, and a gradient for each stage
+                per_weight += self.optimizer.state_bytes(dtype) + dtype.itemsize * len(stages)
+            if not self.layout.is_resident(group) or self.link.device.type == "cpu":
+                needed += group.size * per_weight
         planning.require_host_memory(needed, self.peers, self.groups, self.optimizer.is_compact)
 
         allocated = []
@@ -287,20 +295,10 @@ class StreamingTrainer:
             slab = Slab(group, values, dtype, self.link, resident, self.optimizer)
             for parameter in group.parameters:
                 value_taken(parameter)
-            for stage in stages:
-                slab.allocate_host_gradient(stage)
+            if group.trained and not resident:
+                slab.host_gradients = {stage: slab.zeros_like(slab.weights) for stage in stages}
             allocated.append(slab)
         return allocated
-
-    def _host_bytes(self, group: Group, stages: int, dtype: torch.dtype) -> int:
-        """The host memory of a group that so many of this rank's `stages` use."""
-        if self.layout.is_resident(group) and self.link.device.type != "cpu":
-            return 0
-        per_weight = dtype.itemsize
-        if group.trained:
-            per_weight += self.optimizer.state_bytes(dtype)
-            per_weight += dtype.itemsize * stages  # a gradient for each
-        return group.size * per_weight
 
     def _prepare(self, batches: Sequence[Any]) -> list[MicroBatch]:
         prepared = [self.chain.prepare(batch) for batch in batches]
