@@ -3,35 +3,32 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardbench.engines.mesh.part import Part
 from shardbench.engines.mesh.pipeline import PipelineStage
 from shardbench.training.checkpointing import state
-from shardbench.training.checkpointing.plain_source import Shards
+from shardbench.training.checkpointing.plain_source import Shards, TorchSource
 from shardbench.training.checkpointing.state import Span, Unit
 from shardbench.training.optim.master import MasterOptimizer, local
 
 
-class MeshSource:
-    transient = False
-
+class MeshSource(TorchSource):
     def __init__(self, optimizer: MasterOptimizer, parts: Sequence[Part]) -> None:
         self.device = optimizer.device
-        self._optimizer, self._parts = optimizer, parts
+        self.optimizer, self._parts = optimizer, parts
         self._placements = {}
         for part in parts:
             self._placements.update(part.placements)
 
     def units(self) -> Iterator[Unit]:
-        for parameter, master, _ in self._optimizer.masters():
+        for parameter, master, _ in self.optimizer.masters():
             name, start, copy, _ = self._placements[parameter]
-            shard, optimizer = master, self._optimizer.inner
+            shard, optimizer = master, self.optimizer.inner
             if isinstance(master, DTensor):  # under `tuned.fully_shard` it is the parameter itself
                 shard = local(master.detach())
-                optimizer = Shards(optimizer, parameter, shard)  # type: ignore[assignment]
+                optimizer = Shards(optimizer, parameter, shard)
             length = shard.numel()
             span = Span(name, tuple(parameter.shape), start if length else 0, length, 0)
             yield Unit(shard, [span], optimizer, copy)
@@ -47,31 +44,13 @@ class MeshSource:
         part = self._parts[0]
         return state.persistent_buffers(part.network) if part.root is part.network else {}
 
-    def units_to_fill(self) -> Iterator[list[Unit]]:
-        units = list(self.units())
-        yield units
-        for unit in units:
-            if isinstance(unit.optimizer, Shards):
-                unit.optimizer.give_back()
-        self._optimizer.write_weights()
-
-    def size(self) -> int:
-        # The master, and AdamW's two moments.
-        vectors = 3 if isinstance(self._optimizer.inner, torch.optim.AdamW) else 1
-        total = 0
-        for parameter, master, _ in self._optimizer.masters():
-            total += local(master).nbytes * vectors // self._placements[parameter].copy[1]
-        return total
-
     def header(self) -> dict[str, Any]:
-        group = self._optimizer.inner.param_groups[0]
-        settings = {key: value for key, value in group.items() if key != "params"}
         return {
-            "groups": [settings],
-            "scaling": self._optimizer.loss_scale.state,
+            "groups": state.group_settings(self.optimizer),
+            "scaling": self.optimizer.loss_scale.state,
             "pretrained": self._parts[0].pretrained,
             "cuts": {name: cut._asdict() for name, cut in self._parts[0].cuts.items()},
         }
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        self._optimizer.loss_scale.restore(header.get("scaling"))
+        self.optimizer.loss_scale.restore(header.get("scaling"))

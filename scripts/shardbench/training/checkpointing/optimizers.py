@@ -58,6 +58,13 @@ def require_the_same_algorithm(saved: Mapping[str, Any], own: Mapping[str, Any])
             )
 
 
+def expected_vectors(optimizer: Any) -> int:
+    """For an estimate before the first step: a master, and how many moments usually go with it."""
+    if isinstance(optimizer, torch.optim.SGD):
+        return 1 + any(group["momentum"] for group in optimizer.param_groups)
+    return 3
+
+
 def has_its_own_state_dict(optimizer: Any) -> bool:
     for name in ("state_dict", "load_state_dict"):
         usual = getattr(torch.optim.Optimizer, name)

@@ -1,6 +1,7 @@
 """The state of a plain, DDP or FSDP2 model and its torch optimizer, as named pieces."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -27,24 +28,54 @@ class Shards:
 
     def give_back(self) -> None:
         """After a load, which may have made new tensors."""
-        whole: Any = self._parameter
+        parameter: Any = self._parameter
         shard = self._shard
         per_weight = state.tensors_of(Unit(shard, [], self))
         loaded = {}
         for key, value in self.state.get(shard, {}).items():
             if key in per_weight:
-                layout = {"shape": whole.shape, "stride": whole.stride()}
+                layout = {"shape": parameter.shape, "stride": parameter.stride()}
                 loaded[key] = DTensor.from_local(
-                    value, whole.device_mesh, whole.placements, **layout
+                    value, parameter.device_mesh, parameter.placements, **layout
                 )
             else:
                 loaded[key] = restoring.scalar(self._optimizer, shard, key, value)
-        self._optimizer.state[whole] = loaded
+        self._optimizer.state[parameter] = loaded
 
 
-class PlainSource:
+class TorchSource(ABC):
+    """What the sources of all torch optimizers share. `units` says where each master lies."""
+
     transient = False
+    optimizer: Any
 
+    @abstractmethod
+    def units(self) -> Iterator[Unit]: ...
+
+    @property
+    def _inner(self) -> Any:
+        """The optimizer that runs the algorithm."""
+        is_tuned = isinstance(self.optimizer, MasterOptimizer)
+        return self.optimizer.inner if is_tuned else self.optimizer
+
+    def units_to_fill(self) -> Iterator[list[Unit]]:
+        units = list(self.units())
+        yield units
+        for unit in units:
+            if isinstance(unit.optimizer, Shards):
+                unit.optimizer.give_back()
+        if isinstance(self.optimizer, MasterOptimizer):
+            self.optimizer.write_weights()
+
+    def size(self) -> int:
+        vectors = optimizers.expected_vectors(self._inner)
+        total = 0
+        for unit in self.units():
+            total += unit.master.nbytes * (vectors if unit.optimizer else 1) // unit.copy[1]
+        return total
+
+
+class PlainSource(TorchSource):
     def __init__(self, model: nn.Module, optimizer: Any, scheduler: Any = None) -> None:
         self._rank, self._ranks = 0, 1
         if dist.is_initialized():
@@ -109,12 +140,6 @@ class PlainSource:
         has_shards = any(isinstance(parameter, DTensor) for parameter in self._parameters)
         return has_shards or isinstance(self.optimizer, MasterOptimizer)
 
-    @property
-    def _inner(self) -> Any:
-        """The optimizer that runs the algorithm."""
-        is_tuned = isinstance(self.optimizer, MasterOptimizer)
-        return self.optimizer.inner if is_tuned else self.optimizer
-
     def why_not_the_optimizer(self) -> str | None:
         """Why its state cannot be saved in pieces, as it is now."""
         if self.stock_optimizer is not self.optimizer:
@@ -136,8 +161,7 @@ class PlainSource:
         """All ranks must have the same."""
         for parameter in self._parameters:
             self._place(parameter)  # it refuses layouts that we cannot save
-        spans = [self._names.spans(parameter, 0, 0, 0) for parameter in self._parameters]
-        return [[span.name, span.shape] for own in spans for span in own]
+        return [self._names.all(), [tuple(parameter.shape) for parameter in self._parameters]]
 
     def _masters(self) -> dict[Tensor, Tensor]:
         """Each trained parameter, and the tensor that the optimizer updates for it."""
@@ -171,14 +195,14 @@ class PlainSource:
             elif shard is not master:
                 optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)
-            spans = self._names.spans(parameter, start, shard.numel(), 0)
+            span = self._names.span(parameter, start, shard.numel())
             if parameter in self._outside and not isinstance(parameter, DTensor):
                 copy = (0, 1)
                 if self._rank and self._saved_ranks in (None, self._ranks):
-                    spans = [spans[0]._replace(name=f"{spans[0].name}{state.OF_RANK}{self._rank}")]
+                    span = span._replace(name=f"{span.name}{state.OF_RANK}{self._rank}")
             is_own_master = master.dtype == parameter.dtype
             is_exposed = is_own_master or optimizers.writes_outside_its_step(inner)
-            yield Unit(shard, spans, optimizer, copy, is_exposed)
+            yield Unit(shard, [span], optimizer, copy, is_exposed)
 
     def _place(self, parameter: Tensor) -> tuple[int, tuple[int, int]]:
         """Where this rank's part starts, and its index among the ranks with the same part."""
@@ -200,25 +224,9 @@ class PlainSource:
                 start = coordinate * math.ceil(len(parameter) / size) * parameter.shape[1:].numel()
         return start, (index, copies)
 
-    def units_to_fill(self) -> Iterator[list[Unit]]:
-        units = list(self.units())
-        yield units
-        for unit in units:
-            if isinstance(unit.optimizer, Shards):
-                unit.optimizer.give_back()
-        if isinstance(self.optimizer, MasterOptimizer):
-            self.optimizer.write_weights()
-
     def buffers(self) -> dict[str, Tensor]:
         buffers = state.persistent_buffers(self._model).items()
         return {state.unwrapped_name(name): own for name, own in buffers if state.is_plain(own)}
-
-    def size(self) -> int:
-        vectors = 2 if isinstance(self.optimizer, torch.optim.SGD) else 3
-        total = 0
-        for unit in self.units():
-            total += unit.master.nbytes * (vectors if unit.optimizer else 1) // unit.copy[1]
-        return total
 
     def header(self) -> dict[str, Any]:
         header = {

@@ -92,53 +92,37 @@ class Source(Protocol):
 
 
 class Names:
-    """The names under which a module's parameters are saved.
-
-    A module with `checkpoint_parts` holds several tensors end to end in its one parameter.
-    """
+    """The names under which a module's parameters are saved. A tied weight has its first."""
 
     def __init__(
         self, root: nn.Module, rename: Callable[[str], str] = str, outside: Iterable[Tensor] = ()
     ) -> None:
-        self._parts: dict[Tensor, Mapping[str, Iterable[int]]] = {}
-        for path, module in root.named_modules():
-            for name, parameter in module.named_parameters(path, recurse=False):
-                # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
-                shape = getattr(parameter, "ds_shape", parameter.shape)
-                parts = getattr(module, "checkpoint_parts", {name: shape})
-                parts = {rename(part): shape for part, shape in parts.items()}
-                self._parts.setdefault(parameter, parts)  # a tied weight keeps its first name
+        # Not the root's own method, which a wrapper may have changed.
+        self._names: dict[Tensor, str] = {p: rename(n) for n, p in nn.Module.named_parameters(root)}
         for index, tensor in enumerate(outside):
-            self._parts[tensor] = {f"{OUTSIDE}{index}": tensor.shape}
+            self._names[tensor] = f"{OUTSIDE}{index}"
+        # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
+        self._shapes = {p: tuple(getattr(p, "ds_shape", p.shape)) for p in self._names}
 
     def all(self) -> list[str]:
-        return [name for parts in self._parts.values() for name in parts]
+        return list(self._names.values())
 
     def group_of(self, groups: Iterable[Iterable[Tensor]]) -> dict[str, int]:
-        """For each tensor's name, the index of the group that has its parameter."""
+        """For each parameter's name, the index of its group."""
         found: dict[str, int] = {}
         for index, parameters in enumerate(groups):
-            for parameter in parameters:
-                found |= dict.fromkeys(self._parts.get(parameter, ()), index)
+            found |= {self._names[p]: index for p in parameters if p in self._names}
         return found
 
-    def spans(self, parameter: Tensor, start: int, length: int, offset: int) -> list[Span]:
-        """The spans of `length` of the parameter's elements from `start` on, without padding."""
-        if parameter not in self._parts:
+    def span(self, parameter: Tensor, start: int, length: int, offset: int = 0) -> Span:
+        """Of `length` of the parameter's elements from `start` on, without a shard's padding."""
+        if parameter not in self._names:
             raise CheckpointError("the optimizer has a parameter that is not part of the model")
-        spans = []
-        part_start = 0
-        for name, shape in self._parts[parameter].items():
-            part_end = part_start + math.prod(shape)
-            low = max(start, part_start)
-            high = min(start + length, part_end)
-            if high > low:
-                span = Span(name, tuple(shape), low - part_start, high - low, offset + low - start)
-            else:
-                span = Span(name, tuple(shape), start=0, length=0, offset=0)
-            spans.append(span)
-            part_start = part_end
-        return spans
+        shape = self._shapes[parameter]
+        length = min(length, math.prod(shape) - start)
+        if length <= 0:
+            start = length = offset = 0
+        return Span(self._names[parameter], shape, start, length, offset)
 
 
 def reshard(model: nn.Module) -> None:

@@ -38,7 +38,7 @@ class MobiusSource:
         places, spans = [], []
         for parameter, offset in zip(slab.group.parameters, slab.offsets, strict=True):
             places.append(slice(offset, offset + parameter.numel()))
-            spans.append(self._names.spans(parameter, 0, parameter.numel(), 0))
+            spans.append([self._names.span(parameter, 0, parameter.numel())])
         if not slab.group.trained:
             pairs = zip(places, spans, strict=True)
             yield [self._frozen(Unit(slab.master[place], own, None, copy)) for place, own in pairs]

@@ -143,7 +143,7 @@ class DeepSpeedSource:
         spans, offset = [], 0
         for parameter in self._zero.fp16_groups[index]:
             size = parameter.partition_numel()
-            spans += self._names.spans(parameter, self._rank * size, size, offset)
+            spans.append(self._names.span(parameter, self._rank * size, size, offset))
             offset += size
         return Unit(self._zero.fp32_partitioned_groups_flat[index], spans, self._zero.optimizer)
 
@@ -167,7 +167,7 @@ class DeepSpeedSource:
         """A master that every rank has, and that holds whole parameters end to end."""
         spans, offset = [], 0
         for parameter in parameters:
-            spans += self._names.spans(parameter, 0, parameter.numel(), offset)
+            spans.append(self._names.span(parameter, 0, parameter.numel(), offset))
             offset += parameter.numel()
         return Unit(master, spans, optimizer, (self._rank, self._ranks))
 
@@ -199,7 +199,7 @@ class DeepSpeedSource:
             spans = []
             for parameter in group:
                 start, length, offset = private_zero_state.own_fragment(parameter)
-                spans += self._names.spans(parameter, start, length, offset)
+                spans.append(self._names.span(parameter, start, length, offset))
             yield Unit(master, spans, optimizer)
 
     @torch.no_grad()
@@ -242,14 +242,13 @@ class DeepSpeedSource:
             size, shard = parameter.partition_numel(), parameter.ds_tensor.data
             if len(shard) != size or shard.dtype != parameter.dtype or zero.params_in_nvme_and_cpu:
                 raise CheckpointError("this writer cannot save frozen weights on NVMe or quantised")
-            yield Unit(shard, self._names.spans(parameter, self._rank * size, size, 0))
+            yield Unit(shard, [self._names.span(parameter, self._rank * size, size)])
 
     def buffers(self) -> dict[str, Tensor]:
         return persistent_buffers(self._engine.module)
 
     def size(self) -> int:
-        # The fp32 master, and for Adam two moments.
-        trained_bytes = 4 if isinstance(self._engine.basic_optimizer, torch.optim.SGD) else 12
+        trained_bytes = 4 * optimizers.expected_vectors(self._engine.basic_optimizer)
         total = 0
         for parameter in self._engine.module.parameters():
             if parameter.requires_grad:
