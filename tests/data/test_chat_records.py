@@ -205,8 +205,6 @@ def test_a_call_without_content_is_trained_on(here):
 @pytest.mark.ranks
 @pytest.mark.parametrize("engine", ["deepspeed", "mobius"])
 def test_a_run_on_weighted_chats_has_the_loss_of_torchs_ignore_index(here, engine):
-    import torch
-
     from support import plain
 
     save("a.jsonl", json_lines([{"messages": WEIGHTED}] * 9))
@@ -214,9 +212,10 @@ def test_a_run_on_weighted_chats_has_the_loss_of_torchs_ignore_index(here, engin
     run = result.folder.read_run()
     assert result.losses == pytest.approx(plain.losses(run), abs=1e-5)
     samples = plain.samples(run, run.corpus)
-    _, targets = map(torch.tensor, samples.in_order(range(samples.per_epoch)))
-    assert BAD.encode() in bytes(targets[:, 0].flatten().tolist())
-    assert b"lake" not in bytes(targets[:, 0][targets[:, 1] > 0].tolist())
+    arrays = samples.in_order(range(samples.per_epoch))
+    labels = arrays["labels"][arrays["labels"] >= 0]
+    assert BAD.encode() in bytes(arrays["input_ids"].flatten().tolist())
+    assert b"lake" not in bytes(labels.tolist())
 
 
 # A last record after ordinary ones, the template's addition if there is one, and `answers_only`.

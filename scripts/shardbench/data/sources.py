@@ -244,7 +244,8 @@ def _look_into(
         # A table with both, such as Alpaca's, has its records laid out in the text column.
         wanted = columns.CHATS + wanted if options.answers_only else wanted + columns.CHATS
 
-    prose, tables = [], []
+    prose: list[Path] = []
+    tables: list[Path] = []
     for path in files:
         file = InputFile(path, options.encoding)
         file_format = formats.detect(file, wanted, options.as_text)
