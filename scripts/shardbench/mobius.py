@@ -63,8 +63,8 @@ class Mobius:
         arguments.check_options(optimizer_state, dtype, betas, keep)
         arguments.check_numbers(clip=clip, eps=eps, weight_decay=weight_decay)
         model: Any = layers
-        self._is_whole = isinstance(layers, nn.Module) and not isinstance(layers, Iterable)
-        if not self._is_whole:
+        self._is_one_model = isinstance(layers, nn.Module) and not isinstance(layers, Iterable)
+        if not self._is_one_model:
             model = nn.ModuleList(model)
         elif not pretrained_models(model):
             kind = type(model).__name__
@@ -89,7 +89,7 @@ class Mobius:
         with _as_builtin_errors(), whole_model.without_checkpointing(model):
             planning.require_room(model, optimizer, dtype, self._device, memory_limit)
             chain: Chain = (
-                Layers(model, model) if not self._is_whole else self._split(model, batches)
+                Layers(model, model) if not self._is_one_model else self._split(model, batches)
             )
             self._trainer = StreamingTrainer(
                 chain,
@@ -111,9 +111,9 @@ class Mobius:
     def _split(self, model: nn.Module, examples: list[Any]) -> SplitModel:
         whole_model.require_labels(examples[0])
         whole_model.adapt(model, self._dtype)
-        whole = split(model, examples, self._dtype, self._device)
-        self._objective = whole_model.Objective(whole, examples[0])
-        return whole
+        chain = split(model, examples, self._dtype, self._device)
+        self._objective = whole_model.Objective(chain, examples[0])
+        return chain
 
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
@@ -127,7 +127,7 @@ class Mobius:
     def _on_device(self, batches: Any) -> list[Any]:
         if not batches:
             raise ValueError("a step needs at least one micro-batch")
-        if self._is_whole:
+        if self._is_one_model:
             return [whole_model.call_of(batch, self._dtype, self._device) for batch in batches]
         moved = []
         for inputs, targets in batches:
@@ -137,7 +137,7 @@ class Mobius:
 
     def _checked(self, batches: Batches, for_training: bool) -> list[Any]:
         moved = self._on_device(batches)
-        for call in moved if self._is_whole and for_training else ():
+        for call in moved if self._is_one_model and for_training else ():
             whole_model.require_labels(call)
         arguments.check_same_on_all(batches, self._trainer.peers)
         return moved
@@ -153,7 +153,7 @@ class Mobius:
         with self._in_charge(), whole_model.without_checkpointing(self._model):
             arguments.check_frozen_as_planned(self._model, self._trainer.groups)
             checked, weights = self._checked(batches, for_training=True), None
-            if self._is_whole:
+            if self._is_one_model:
                 checked, weights = self._objective.of_step(checked)
             return self._trainer.step(checked, lr, lambda _: None, weights).loss
 
@@ -162,16 +162,16 @@ class Mobius:
 
         For a list of layers, what the last one returns.
         """
-        self._trainer.require_whole_step()
+        self._trainer.require_intact_weights()
         with self._in_charge():
             return self._trainer.evaluate(self._checked(batches, for_training=False))
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Saves the trained model as it would save itself: under PEFT, only the adapter."""
-        if not self._is_whole:
+        if not self._is_one_model:
             raise TypeError("only a transformers or PEFT model has save_pretrained. Use `save`")
         trainer = self._trainer
-        trainer.require_whole_step()
+        trainer.require_intact_weights()
         path = model_folder.check(local_path(folder))
 
         def save(weights: Mapping[Tensor, Tensor]) -> None:
@@ -202,7 +202,7 @@ class Mobius:
 
     def save(self, folder: str | PathLike[str], step: int, **extra: Any) -> None:
         """Saves in the background, with the direct writer."""
-        self._trainer.require_whole_step()
+        self._trainer.require_intact_weights()
         with self._in_charge():
             tag, extra = f"step-{step}", {"step": step, **extra}
             self._saver().save(local_path(folder), tag, extra, with_frozen=self._saves_base)
@@ -213,7 +213,7 @@ class Mobius:
         if path.suffix == ".direct" and (path / MANIFEST).exists():
             raise ValueError(f"{folder} is one checkpoint. Give the folder that `save` was given")
         if trainer.peers.count > 1:  # after an error they may not be in step
-            trainer.require_whole_step()
+            trainer.require_intact_weights()
         with self._in_charge():
             saver = self._saver()
             self._source.has_changed = False

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from shardbench.records.provenance import filesystem
-from shardbench.training.checkpointing import disk
+from shardbench.system import disk
 from shardbench.writers import disk_probe
 
 

@@ -9,7 +9,7 @@ import torch
 from shardbench.records.traces import PARTS
 from shardbench.training.mobius import planning, profile, residual
 from shardbench.training.mobius.compact import CompactOptimizer
-from shardbench.training.mobius.updates import SlabOptimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
 from support import data, fine_tuning, mobius, plain, ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("gpu")]
@@ -132,7 +132,7 @@ def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
         residual.store(values[0], operands.weights, operands.state[-1])
         for number in (1, 2):
             operands.gradient.copy_(values[number])
-            adamw.apply(operands, Step(number, 1e-3, 0.5))
+            adamw.apply(operands, UpdateStep(number, 1e-3, 0.5))
         assert operands.weights[0].isnan()
         masters.append(residual.on_host(operands.weights, operands.state[-1]))
     torch.testing.assert_close(*masters, atol=1e-6, rtol=0, equal_nan=True)
@@ -145,7 +145,7 @@ def test_the_compact_update_compiles_and_gives_the_hosts_weights():
     for device in ("cpu", "cuda"):
         operands = adamw.blank(len(gradient), torch.bfloat16, partial(torch.zeros, device=device))
         operands.gradient.copy_(gradient)
-        adamw.apply(operands, Step(1, 1e-3, 0.5))
+        adamw.apply(operands, UpdateStep(1, 1e-3, 0.5))
         weights.append(operands.weights.cpu())
     assert not adamw.fallbacks.reasons
     torch.testing.assert_close(*weights)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardbench.training.mobius import compact as codes
 from shardbench.training.mobius.compact import CompactOptimizer
-from shardbench.training.mobius.updates import Step
+from shardbench.training.mobius.updates import UpdateStep
 from support import plain
 from support.ranks import measure
 
@@ -37,7 +37,7 @@ def test_it_follows_adamw_for_small_steps_and_gradients_of_any_size(dtype, betas
         operands.gradient.copy_(sizes * (drift + torch.randn(4096)) * 0.998**number)
         exact.grad = operands.gradient.float() * 0.5
         optimizer.step()
-        compact.apply(operands, Step(number, lr, 0.5))
+        compact.apply(operands, UpdateStep(number, lr, 0.5))
     for ours, theirs in zip(
         (master_of(operands) - start).chunk(8), (exact - start).chunk(8), strict=True
     ):
@@ -60,8 +60,8 @@ def test_the_kernel_gives_the_codes_of_torchs_operators(size, start, dtype):
         ours.gradient.normal_()
         for target, source in zip(theirs.inputs, ours.inputs, strict=True):
             target.copy_(source)
-        COMPACT.apply(ours, Step(number, 0.01, 0.3))
-        COMPACT._with_torch(theirs, Step(number, 0.01, 0.3))
+        COMPACT.apply(ours, UpdateStep(number, 0.01, 0.3))
+        COMPACT._with_torch(theirs, UpdateStep(number, 0.01, 0.3))
     assert COMPACT.has_kernel(dtype)
     # The kernel's fused multiply-adds can tip a value into the next code.
     torch.testing.assert_close(master_of(ours), master_of(theirs), atol=1e-7, rtol=4e-5)
@@ -95,9 +95,9 @@ def test_a_nan_reaches_the_weights_and_a_zero_gradient_moves_nothing(with_kernel
     operands.gradient.copy_(torch.tensor([torch.nan, torch.inf, 0]))
     for number in range(1, 50):
         if with_kernel:
-            compact.apply(operands, Step(number, 0.1, 1))
+            compact.apply(operands, UpdateStep(number, 0.1, 1))
         else:
-            compact._with_torch(operands, Step(number, 0.1, 1))
+            compact._with_torch(operands, UpdateStep(number, 0.1, 1))
     assert master_of(operands)[:2].isnan().all()
     assert master_of(operands)[2] == -0.5
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardbench.training.mobius import residual, updates
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Link
-from shardbench.training.mobius.updates import SlabOptimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
 
 ADAMW = SlabOptimizer((0.8, 0.95), 1e-6, 0.1)
 
@@ -39,7 +39,7 @@ def check_against_torch(size, dtype, apply=ADAMW.apply):
         operands.gradient.normal_()
         expected.grad = operands.gradient.float() * 0.3
         optimizer.step()
-        apply(operands, Step(number, 0.01, 0.3))
+        apply(operands, UpdateStep(number, 0.01, 0.3))
     torch.testing.assert_close(master_of(operands), expected, atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(operands.weights.float(), master_of(operands), atol=0, rtol=2**-8)
     assert not any(tensor[size] for tensor in whole.outputs)
@@ -82,7 +82,7 @@ def test_a_gpus_nan_stays_one():
 def test_our_kernel_splits_a_master_in_the_same_way():
     values = torch.tensor([1 + 2**-8, -1 - 3 * 2**-8, 0.3, -3.4e38, float("inf"), float("nan")])
     operands, expected = stored(values), stored(values)
-    ADAMW.apply(operands, Step(1, 0.0, 1.0))
+    ADAMW.apply(operands, UpdateStep(1, 0.0, 1.0))
     torch.testing.assert_close(operands.state, expected.state, atol=0, rtol=0, equal_nan=True)
 
 
@@ -101,7 +101,7 @@ def test_the_lowest_layer_that_has_landed_goes_first():
     background = Background(link, ADAMW, torch.float32, 0.0, 0)
     background._update = lambda name, *_: taken.append(name)
     landed = {layer: threading.Event() for layer in (4, 3, 2, 1)}
-    operands, step = ADAMW.blank(1, torch.float32, torch.zeros), Step(1, 0.0, 1.0)
+    operands, step = ADAMW.blank(1, torch.float32, torch.zeros), UpdateStep(1, 0.0, 1.0)
     done = [background.submit(n, n, event, operands, step)[0] for n, event in landed.items()]
     for layer in (2, 3, 4):
         landed[layer].set()
@@ -122,7 +122,7 @@ def test_late_moments_wait_for_all_weights_and_then_go_from_the_top_down():
     all_queued = threading.Event()
     background._update = lambda name, *_: all_queued.wait(10) and taken.append(name)
     background._store_moments = lambda name, *_: taken.append(-name)
-    operands, step = ADAMW.blank(1, torch.float32, torch.zeros), Step(1, 0.0, 1.0)
+    operands, step = ADAMW.blank(1, torch.float32, torch.zeros), UpdateStep(1, 0.0, 1.0)
     halves = [background.submit(n, n, landed, operands, step, True) for n in (1, 2, 3)]
     landed.set()
     all_queued.set()

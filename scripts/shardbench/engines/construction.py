@@ -4,7 +4,7 @@ from shardbench.engines.protocol import Engine, Setup
 from shardbench.settings.common import Settings
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
-from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers.writer import Writer
 
 
 def create_engine(setup: Setup[Settings]) -> Engine:

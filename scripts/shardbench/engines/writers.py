@@ -5,8 +5,7 @@ from shardbench.settings.common import Settings
 from shardbench.specs.writers.direct import DirectSettings
 from shardbench.specs.writers.stock import StockSettings
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing.direct.checkpointer import DirectWriter
-from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers.writer import DirectWriter, Writer
 
 
 def stock(engine: Engine, settings: StockSettings) -> Writer:

@@ -9,11 +9,11 @@ from shardbench.engines.protocol import Engine
 from shardbench.jobs import saver
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import Trainer, start_engine
+from shardbench.system import disk
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.peers import Peers
-from shardbench.training.checkpointing.writer import Writer
 from shardbench.writers import verify
+from shardbench.writers.writer import Writer
 
 
 def save(rank: Rank) -> None:

@@ -21,8 +21,8 @@ from shardbench.records.layout import RunFolder
 from shardbench.records.provenance import filesystem
 from shardbench.runs.run import Run
 from shardbench.specs.timing import HOST_STATE_BYTES, HOST_UPDATE_BYTES
+from shardbench.system import disk
 from shardbench.system.files import text_or_empty
-from shardbench.training.checkpointing import disk
 from shardbench.writers.disk_probe import ProbeFiles
 
 Row = dict[str, object]

@@ -14,10 +14,10 @@ from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import Trainer
 from shardbench.records import parquet
 from shardbench.runs.variants import resumed
+from shardbench.system import disk
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing import disk
-from shardbench.training.checkpointing.direct.checkpointer import DirectWriter
 from shardbench.writers import verify
+from shardbench.writers.writer import DirectWriter
 
 # On another number of ranks, sums are taken in another order. These bound the error of the loss,
 # and that of each kind of tensor as a share of its norm.

@@ -17,9 +17,10 @@ from shardbench.records.provenance import filesystem
 from shardbench.runs import footprint
 from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.specs.writers import WRITERS
-from shardbench.training.checkpointing import disk, randomness
-from shardbench.training.checkpointing.writer import Writer
+from shardbench.system import disk
+from shardbench.training.checkpointing import randomness
 from shardbench.writers import verify
+from shardbench.writers.writer import Writer
 
 
 def root(rank: Rank) -> Path:

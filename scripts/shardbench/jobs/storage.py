@@ -9,15 +9,13 @@ import torch
 from shardbench.jobs import checkpoint, memory_meter, saver
 from shardbench.jobs.rank import Rank
 from shardbench.models import factory
-from shardbench.settings.common import Settings
 from shardbench.specs import storage
 from shardbench.specs.writers import WRITERS
-from shardbench.system import host
+from shardbench.system import disk, host
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.state import WEIGHT
-from shardbench.training.checkpointing.writer import Writer
 from shardbench.writers.synthetic import SyntheticSource, own_spans
+from shardbench.writers.writer import Writer
 
 
 def write(rank: Rank) -> None:
@@ -81,18 +79,13 @@ def _start(rank: Rank) -> tuple[SyntheticSource, Writer]:
     rank.require_in_force({"parameters": sum(weight.numel() for weight in model.parameters())})
 
     spans = own_spans(shapes, rank.index, settings.total_ranks or settings.ranks)
-    source = SyntheticSource(list(spans), _dtypes(settings))
-    writer: Writer = WRITERS[settings.writer].construct(source, settings)
-    rank.require_in_force(writer.in_force())
-    return source, writer
-
-
-def _dtypes(settings: Settings) -> dict[str, torch.dtype]:
-    """What is saved for each weight, by kind."""
     dtypes = dict.fromkeys((WEIGHT, *settings.optimizer_spec.moments), torch.float32)
     if settings.half_weights:
         dtypes["half_weight"] = torch.bfloat16
-    return dtypes
+    source = SyntheticSource(list(spans), dtypes)
+    writer: Writer = WRITERS[settings.writer].construct(source, settings)
+    rank.require_in_force(writer.in_force())
+    return source, writer
 
 
 def _draw(rank: Rank, source: SyntheticSource, number: int) -> None:

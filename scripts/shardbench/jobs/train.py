@@ -19,7 +19,7 @@ from shardbench.jobs.steplog import StepLog, report_overhead
 from shardbench.models import fp8
 from shardbench.models.factory import compiles
 from shardbench.records.provenance import filesystem
-from shardbench.training.checkpointing import disk
+from shardbench.system import disk
 from shardbench.training.internals import private_compiler
 from shardbench.training.step import Mark, Update
 

@@ -94,7 +94,8 @@ def _switch(folder: Path) -> None:
         if (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, and the model has such a file")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    _flush(work / "new")
+    for path in (*(work / "new").rglob("*"), work / "new"):
+        fsync(path)
     names = [*new, *superseded]
     try:
         _keep(folder, names)
@@ -176,11 +177,6 @@ def _way(place: Path, target: Path) -> str:
 
 def _files(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-
-
-def _flush(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        fsync(path)
 
 
 def _flush_parents(folder: Path, names: list[Path]) -> None:

@@ -21,11 +21,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardbench.system import model_folder
+from shardbench.system import disk, model_folder
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.system.files import local_path
 from shardbench.system.patching import replaced
-from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.direct import manifest, placeholder, store
 from shardbench.training.checkpointing.direct.latest import DeepSpeedStore
 from shardbench.training.checkpointing.direct.unsharded import Checkpoint, write_universal

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardbench.training.checkpointing import json_values, randomness, restoring, state
 from shardbench.training.checkpointing.state import Piece, Source
-from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers.writer import Writer
 
 THREADS = 8  # as many as the disk probe and the direct writer use
 

@@ -18,9 +18,9 @@ from shardbench.specs.writers import WRITERS
 from shardbench.specs.writers.stock import BufferedSettings, StockSettings, StockWriterSpec
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing import randomness
-from shardbench.training.checkpointing.writer import Writer
 from shardbench.training.internals import deepspeed_workarounds as workarounds
 from shardbench.training.internals import private_deepspeed, private_torch
+from shardbench.writers.writer import Writer
 
 _TAG = "state"
 _UNIVERSAL_TAG = "universal"

@@ -12,7 +12,7 @@ Own = TypeVar("Own", bound=Settings)
 
 class WriterSpec(Spec, Generic[Own]):
     """`constructor` takes an `Engine` and the run's settings, and returns a `Writer` of
-    checkpointing/writer.py."""
+    writers/writer.py."""
 
     settings: type[Own]
     """`Settings`, or a subclass that declares the writer's own."""

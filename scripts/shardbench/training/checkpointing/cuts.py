@@ -1,5 +1,5 @@
 """Tensors that tensor parallelism has cut. Each part is saved under a name of its own, since it
-need not be a consecutive piece of the whole."""
+need not be a consecutive piece of the uncut tensor."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +14,8 @@ class Cut(NamedTuple):
     widths: Sequence[int] = ()
     """Along `dim`, of the matrices that the tensor fuses. Each is cut by itself."""
 
-    def take(self, whole: Tensor, index: int) -> Tensor:
-        matrices = whole.split(list(self.widths), self.dim) if self.widths else [whole]
+    def take(self, uncut: Tensor, index: int) -> Tensor:
+        matrices = uncut.split(list(self.widths), self.dim) if self.widths else [uncut]
         own = [matrix.tensor_split(self.parts, self.dim)[index] for matrix in matrices]
         return torch.cat(own, self.dim)
 

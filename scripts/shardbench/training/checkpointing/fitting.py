@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import frozen, optimizers, pretrained, restoring, state
+from shardbench.training.checkpointing import frozen, pretrained, restoring, state
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
+
+# For checkpoints that name no algorithm: the settings of a group that tell algorithms apart.
+_SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
+_SETTINGS_IN_TORCH = {"amsgrad", "decoupled_weight_decay"}
 
 
 class Fit:
@@ -28,7 +32,7 @@ class Fit:
     def require(self, source: Source, peers: Peers) -> None:
         """Raises on every rank unless it fits."""
         if not self._weights_only:
-            peers.run_on_first(lambda: _require_the_same_groups(self._header, source.header()))
+            peers.run_on_first(lambda: _require_the_same_optimizer(self._header, source.header()))
         self.require_the_tensors(source, peers)
         if peers.rank == 0:
             pretrained.warn_of_other_scaling(self._header, source)
@@ -56,23 +60,18 @@ class Fit:
         """The names of this rank's tensors, and of the frozen ones among them that have changed."""
         names: list[str] = []
         changed: list[str] = []
+        known = {*self._header.get("group_of", ()), *self._frozen}
         buffers = (state.whole(name, buffer) for name, buffer in source.buffers().items())
         for unit in itertools.chain(source.units(), buffers):
             names += [span.name for span in unit.spans]
             changed += frozen.differing(unit, self._frozen)
-            is_needed = self._strict or self._must_have_been_saved(unit)
+            is_needed = self._strict
+            if unit.optimizer and not self._weights_only:
+                # A tensor that is trained now may have been frozen then.
+                is_needed |= any(span.name not in known for span in unit.spans)
             for part in [unit] if is_needed else restoring.saved_parts([unit], self._catalogue):
                 self._want(part)
         return names, changed
-
-    def _must_have_been_saved(self, unit: Unit) -> bool:
-        """A tensor that is trained now may have been frozen then."""
-        if self._weights_only or not unit.optimizer:
-            return False
-        grouped = self._header.get("group_of", ())
-        return any(
-            span.name not in grouped and span.name not in self._frozen for span in unit.spans
-        )
 
     def _want(self, unit: Unit) -> None:
         try:
@@ -99,14 +98,26 @@ class Fit:
                 self.wanted.append(Piece(kind, span.name, span.start, values))
 
 
-def _require_the_same_groups(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _require_the_same_optimizer(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuses saved settings that would go to other weights, or to another algorithm."""
-    optimizers.require_the_same_algorithm(saved, own)
+    if "optimizer" in saved and "optimizer" in own and saved["optimizer"] != own["optimizer"]:
+        raise CheckpointError(
+            f"it is of another kind of optimizer: {saved['optimizer']} there, and "
+            f"{own['optimizer']} here"
+        )
     if own.get("lr_scheduler") and not saved.get("lr_scheduler"):
         warnings.warn("the checkpoint has no scheduler, so this one stays as it is", stacklevel=2)
     if "group_of" not in own:  # it keeps its own settings
         return
     groups, saved_groups, group_of = own["groups"], saved["groups"], own["group_of"]
+    for group, saved_group in zip(groups, saved_groups, strict=False):
+        telling = _SETTINGS
+        if "optimizer" not in saved and "maximize" in group and "maximize" in saved_group:
+            telling = _SETTINGS | _SETTINGS_IN_TORCH
+        if different := telling & (group.keys() ^ saved_group.keys()):
+            raise CheckpointError(
+                f"it is of another kind of optimizer: only one of the two has {min(different)}"
+            )
     if len(groups) != len(saved_groups):
         raise CheckpointError(
             f"its optimizer has {len(saved_groups)} group(s) of parameters, and this one "

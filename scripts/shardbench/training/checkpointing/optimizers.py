@@ -7,15 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing.state import WEIGHT, is_plain
 
 # Their implementations of one algorithm share their state.
 _LIBRARIES = ("torch", "deepspeed")
 _IMPLEMENTATIONS = ("DeepSpeedCPU", "Fused")
-# For checkpoints that name no algorithm: the settings of a group that tell algorithms apart.
-_SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
-_SETTINGS_IN_TORCH = {"amsgrad", "decoupled_weight_decay"}
 
 
 def algorithm(optimizer: Any) -> str:
@@ -27,35 +23,13 @@ def algorithm(optimizer: Any) -> str:
                 name = name.removeprefix(prefix)
             if name not in ("Adam", "AdamW"):
                 return name
-            return "Adam" if _adds_decay_to_gradients(optimizer) else "AdamW"
+            # Only Adam adds the decay to the gradient. DeepSpeed's classes have a switch for it.
+            switch = getattr(optimizer, "adam_w_mode", getattr(optimizer, "adamw_mode", False))
+            for group in optimizer.param_groups:
+                if group.get("weight_decay") and not group.get("decoupled_weight_decay", switch):
+                    return "Adam"
+            return "AdamW"
     return f"the class {type(optimizer).__name__}"
-
-
-def _adds_decay_to_gradients(adam: Any) -> bool:
-    """Only that tells Adam from AdamW. DeepSpeed's two classes have a switch for it."""
-    is_decoupled = getattr(adam, "adam_w_mode", getattr(adam, "adamw_mode", False))
-    return any(
-        group.get("weight_decay") and not group.get("decoupled_weight_decay", is_decoupled)
-        for group in adam.param_groups
-    )
-
-
-def require_the_same_algorithm(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """Compares two headers."""
-    if "optimizer" in saved and "optimizer" in own and saved["optimizer"] != own["optimizer"]:
-        raise CheckpointError(
-            f"it is of another kind of optimizer: {saved['optimizer']} there, and "
-            f"{own['optimizer']} here"
-        )
-    for group, saved_group in zip(own.get("groups", ()), saved.get("groups", ()), strict=False):
-        telling = _SETTINGS
-        if "optimizer" not in saved and "maximize" in group and "maximize" in saved_group:
-            telling = _SETTINGS | _SETTINGS_IN_TORCH
-        different = telling & (group.keys() ^ saved_group.keys())
-        if different and "group_of" in own:  # without that, it keeps its own settings
-            raise CheckpointError(
-                f"it is of another kind of optimizer: only one of the two has {min(different)}"
-            )
 
 
 def expected_vectors(optimizer: Any) -> int:

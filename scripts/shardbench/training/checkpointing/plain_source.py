@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import extra_state, optimizers, pretrained, restoring, state
+from shardbench.training.checkpointing import optimizers, pretrained, restoring, state
 from shardbench.training.checkpointing.state import Names, Unit
 from shardbench.training.optim.master import MasterOptimizer, local
 
@@ -235,7 +235,7 @@ class PlainSource(TorchSource):
             "group_of": self.group_of(),
             "lr_scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "buffers": list(self.buffers()),
-            "extra_state": extra_state.capture(self._model),
+            "extra_state": state.extra_states(self._model),
             "pretrained": self._pretrained,
         }
         if isinstance(self.optimizer, MasterOptimizer):
@@ -243,7 +243,7 @@ class PlainSource(TorchSource):
         return header
 
     def restore(self, header: Mapping[str, Any]) -> None:
-        extra_state.restore(self._model, header.get("extra_state", {}))
+        state.restore_extra_states(self._model, header.get("extra_state", {}))
         if isinstance(self.optimizer, MasterOptimizer):
             self.optimizer.loss_scale.restore(header.get("scaling"))
         if self._scheduler and header.get("lr_scheduler"):

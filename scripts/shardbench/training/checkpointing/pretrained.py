@@ -35,12 +35,18 @@ def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
     adapted = [module for module in paths if hasattr(module, "peft_config")]
     # A wrapper, such as that of torch.compile, passes the attribute on from the model in it.
     adapted = [module for module in adapted if hasattr(type(module), "save_pretrained")]
-    model = adapted[0] if adapted else models[0]
+    model: Any = adapted[0] if adapted else models[0]
     prefix = unwrapped_name(f"{paths[model]}.").removeprefix(".")
     if adapted:
         adapter = _adapter(model, prefix, names, is_injected=model is models[0])
         return adapter or {"prefix": "", "files": {}, "note": _NO_ADAPTER}
-    return {"prefix": prefix, "files": _configuration(model)}
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    config.pop("dtype", None)  # so that the model gets that of the exported weights
+    files = {"config.json": json.dumps(config, indent=2)}
+    if getattr(model, "generation_config", None):
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return {"prefix": prefix, "files": files}
 
 
 def warn_of_other_scaling(saved: Mapping[str, Any], source: Source) -> None:
@@ -58,11 +64,6 @@ def warn_of_other_scaling(saved: Mapping[str, Any], source: Source) -> None:
 
 def is_adapter(header: Mapping[str, Any]) -> bool:
     return bool({"keys", "note"} & set(header.get("pretrained") or ()))
-
-
-def adapter_names(header: Mapping[str, Any]) -> set[str]:
-    """Of the tensors that an adapter's export needs. Resized embeddings are, even if frozen."""
-    return set((header.get("pretrained") or {}).get("keys", ()))
 
 
 def embedding_names(root: nn.Module) -> list[str]:
@@ -84,16 +85,6 @@ def _adapter_settings(header: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _configuration(model: Any) -> dict[str, str]:
-    config = json.loads(model.config.to_json_string())
-    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
-    config.pop("dtype", None)  # so that the model gets that of the exported weights
-    files = {"config.json": json.dumps(config, indent=2)}
-    if getattr(model, "generation_config", None):
-        files["generation_config.json"] = model.generation_config.to_json_string()
-    return files
-
-
 def _adapter(
     model: Any, prefix: str, names: Iterable[str], is_injected: bool
 ) -> dict[str, Any] | None:
@@ -106,7 +97,9 @@ def _adapter(
     # PEFT picks and renames the adapter's entries of a state dict. Placeholders show us how.
     name_of = {torch.empty(1, 1, device="meta"): unwrapped_name(name) for name in names}
     state = {name.removeprefix(prefix): placeholder for placeholder, name in name_of.items()}
-    state |= {name: state[first] for name, first in _tied_copies(model).items() if first in state}
+    for name, first in tied_names(model).items():  # in `modules_to_save`, PEFT wants both names
+        if ".modules_to_save." in name and unwrapped_name(first) in state:
+            state[unwrapped_name(name)] = state[unwrapped_name(first)]
     is_resized = _is_resized(model.config, config.base_model_name_or_path)
     try:
         picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=is_resized)
@@ -127,15 +120,6 @@ def _adapter(
     settings = config.to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=sorted)  # its sets become lists
     return {"prefix": prefix, "keys": keys, "tied": tied, "files": {_ADAPTER_FILE: text}}
-
-
-def _tied_copies(model: nn.Module) -> dict[str, str]:
-    """Each further name of a tied weight in `modules_to_save`, and its first. PEFT wants both."""
-    return {
-        unwrapped_name(name): unwrapped_name(first)
-        for name, first in tied_names(model).items()
-        if ".modules_to_save." in name
-    }
 
 
 def _is_resized(config: Any, base: str | None) -> bool:

@@ -71,7 +71,7 @@ def _fill(units: list[Unit], catalogue: Catalogue, read: Read, weights_only: boo
     for unit in units:
         entry = checked_entry(unit, catalogue)
         if unit.optimizer and not weights_only:
-            set_state(unit, dtypes_for(unit.master, entry["dtypes"]), entry["scalars"])
+            set_state(unit, entry["dtypes"], entry["scalars"])
         tensors = {WEIGHT: unit.master} if weights_only else tensors_of(unit)
         for kind, tensor in tensors.items():
             flat = tensor.detach().reshape(-1)
@@ -102,26 +102,19 @@ def can_cast(saved: torch.dtype, own: torch.dtype) -> bool:
     return all(dtype.is_floating_point and dtype.itemsize >= 2 for dtype in (saved, own))
 
 
-def dtypes_for(master: Tensor, saved: Mapping[str, str]) -> Mapping[str, str]:
-    """A weight that is cast takes its state along, as in torch's `load_state_dict`."""
-    own = str(master.dtype).removeprefix("torch.")
-    if saved.get(WEIGHT, own) == own:
-        return saved
-    return {
-        kind: own if can_cast(getattr(torch, name), master.dtype) else name
-        for kind, name in saved.items()
-    }
-
-
 def set_state(unit: Unit, dtypes: Mapping[str, str], scalars: Mapping[str, Any]) -> None:
     """Gives the optimizer the saved scalars, and room for the saved tensors."""
     master, optimizer = unit.master, unit.optimizer
     previous = optimizer.state.pop(master, {})
     state = {key: scalar(optimizer, master, key, value) for key, value in scalars.items()}
+    is_cast = WEIGHT in dtypes and getattr(torch, dtypes[WEIGHT]) != master.dtype
     for kind, dtype_name in dtypes.items():
         if kind == WEIGHT:
             continue
         dtype = getattr(torch, dtype_name)
+        # A weight that is cast takes its state along, as in torch's `load_state_dict`.
+        if is_cast and can_cast(dtype, master.dtype):
+            dtype = master.dtype
         if isinstance(previous.get(kind), Tensor):
             state[kind] = previous[kind]
         else:

@@ -1,4 +1,4 @@
-"""An engine's state as pieces of whole, named tensors, however the engine lays it out.
+"""An engine's state as pieces of unsharded, named tensors, however the engine lays it out.
 
 So a checkpoint that is made of such pieces loads on any number of ranks and at any ZeRO stage.
 """
@@ -174,6 +174,23 @@ def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:
             if private_torch.is_persistent(module, name.rpartition(".")[2]):
                 buffers[name] = buffer
     return buffers
+
+
+def _with_extra_state(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in root.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            yield unwrapped_name(f"{path}.").strip("."), module
+
+
+def extra_states(root: nn.Module) -> dict[str, Any]:
+    """What modules add to their state dict through `get_extra_state`."""
+    return {path: module.get_extra_state() for path, module in _with_extra_state(root)}
+
+
+def restore_extra_states(root: nn.Module, states: Mapping[str, Any]) -> None:
+    for path, module in _with_extra_state(root):
+        if path in states:
+            module.set_extra_state(states[path])
 
 
 def _optimizer_state(unit: Unit) -> Mapping[str, Any]:

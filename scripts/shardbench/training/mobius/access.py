@@ -8,6 +8,7 @@ notice its use. So for as long as such a tensor lives, every call ends with the 
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -57,8 +58,15 @@ class Wide(NamedTuple):
 
 def wide_weights(model: Any, dtype: torch.dtype) -> dict[Tensor, Wide]:
     """An adapter's, and any that the model holds in more bits than most, such as a router's."""
-    usual = _usual_dtype(model)
     is_adapted = hasattr(model, "peft_config")
+    parameters = list(model.parameters())
+    if is_adapted:  # the frozen base decides, though its adapter may have more weights than it
+        parameters = [p for p in parameters if not p.requires_grad] or parameters
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
+        sizes[parameter.dtype] += parameter.numel()
+    usual = max(sizes, key=sizes.__getitem__)
+
     # PEFT's layers cast their inputs, but a copy of a whole module or a base's bias does not.
     prefix = getattr(getattr(model, "base_model", None), "prefix", "lora_")
     found: dict[Tensor, Wide] = {}
@@ -69,17 +77,6 @@ def wide_weights(model: Any, dtype: torch.dtype) -> dict[Tensor, Wide]:
             only_when_saved = parameter.dtype == usual and prefix not in name
             found[parameter] = Wide(parameter.dtype, values, only_when_saved)
     return found
-
-
-def _usual_dtype(model: nn.Module) -> torch.dtype:
-    """Of a frozen base, if there is one: its adapter may have more weights than it."""
-    parameters = list(model.parameters())
-    if hasattr(model, "peft_config"):
-        parameters = [p for p in parameters if not p.requires_grad] or parameters
-    sizes: dict[torch.dtype, int] = {}
-    for parameter in parameters:
-        sizes[parameter.dtype] = sizes.get(parameter.dtype, 0) + parameter.numel()
-    return max(sizes, key=sizes.__getitem__)
 
 
 class Access:
@@ -124,7 +121,7 @@ class Access:
             return
         trainer = self._trainer
         if parameter in self._trained:
-            trainer.require_whole_step()
+            trainer.require_intact_weights()
             if trainer.peers.count > 1:
                 raise RuntimeError(
                     "on several ranks each trains only its own layers. Use the engine's "

@@ -20,7 +20,7 @@ from shardbench.training.checkpointing import threads
 from shardbench.training.mobius.budget import MOST_STAGING_BYTES
 from shardbench.training.mobius.link import Event, Link, StepRecord, TimedSpan
 from shardbench.training.mobius.slabs import ALIGNMENT
-from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, Step
+from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, UpdateStep
 
 _LANES = 3  # one chunk is uploaded, one is updated and one is downloaded
 _BYTES_PER_WEIGHT = 22  # of a chunk, at most: the operands, and the gradient and master in fp32
@@ -88,7 +88,7 @@ class Background:
         name: str,
         downloaded: Event,
         operands: SlabOperands,
-        step: Step,
+        step: UpdateStep,
         late_moments: bool = False,
     ) -> list[Future[list[Event]]]:
         """Queues an update, whose gradient is on the host once `downloaded` has passed.
@@ -118,7 +118,7 @@ class Background:
         name: str,
         for_device: SlabOperands,
         on_host: Callable[[], None],
-        step: Step,
+        step: UpdateStep,
         record: StepRecord,
     ) -> list[Event]:
         device_work = _Work(self._update_on_device, name, for_device, step, record)
@@ -129,7 +129,7 @@ class Background:
         return device_work.done.result()
 
     def _store_moments(
-        self, name: str, operands: SlabOperands, step: Step, record: StepRecord
+        self, name: str, operands: SlabOperands, step: UpdateStep, record: StepRecord
     ) -> list[Event]:
         start = time.perf_counter()
         self._optimizer.apply_half("moments", operands, step)
@@ -139,7 +139,7 @@ class Background:
         return []
 
     def _update_on_device(
-        self, name: str, operands: SlabOperands, step: Step, record: StepRecord
+        self, name: str, operands: SlabOperands, step: UpdateStep, record: StepRecord
     ) -> list[Event]:
         """Queues each chunk's upload, update and download. Returns each lane's last event."""
         link, ends = self._link, {}

@@ -20,7 +20,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, Step, call_kernel
+from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, UpdateStep, call_kernel
 from shardbench.training.tuning.compiling import Compiled
 
 VARIANCE_UNIT = 2.0**-58
@@ -66,20 +66,6 @@ def _root_below(variance: Tensor) -> Tensor:
     return ((variance.int() >> 3 << 23) + _ONE).view(torch.float32)
 
 
-def decode_moments(momentum: Tensor, variance: Tensor, unit: float) -> tuple[Tensor, Tensor]:
-    size = _from_code(momentum.abs(), _MOMENTUM_SHIFT) * _root_below(variance) * unit
-    return size * momentum.sign(), _from_code(variance, _VARIANCE_SHIFT) * VARIANCE_UNIT
-
-
-def encode_moments(
-    first: Tensor, second: Tensor, unit: float, first_noise: Noise, second_noise: Noise
-) -> tuple[Tensor, Tensor]:
-    variance = _to_code(second / VARIANCE_UNIT, _VARIANCE_SHIFT, 255, second_noise)
-    ratio = first.abs() * (1 / unit) / _root_below(variance)
-    size = _to_code(ratio, _MOMENTUM_SHIFT, 127, first_noise)
-    return torch.where(first < 0, -size, size).to(torch.int8), variance.to(torch.uint8)
-
-
 def decode_master(weights: Tensor, residual: Tensor) -> Tensor:
     return (weights.float().view(torch.int32) + (residual.int() << 8)).view(torch.float32)
 
@@ -97,7 +83,8 @@ def _decode(own: list[Tensor], unit: float) -> list[Tensor]:
     """The master and the two moments, in fp32."""
     weights, momentum, variance, *residual = own
     master = decode_master(weights, *residual) if residual else weights
-    return [master, *decode_moments(momentum, variance, unit)]
+    size = _from_code(momentum.abs(), _MOMENTUM_SHIFT) * _root_below(variance) * unit
+    return [master, size * momentum.sign(), _from_code(variance, _VARIANCE_SHIFT) * VARIANCE_UNIT]
 
 
 def _encode(own: list[Tensor], full: list[Tensor], unit: float, noise: list[Noise]) -> None:
@@ -106,7 +93,11 @@ def _encode(own: list[Tensor], full: list[Tensor], unit: float, noise: list[Nois
     residual: list[Tensor] = []
     if own[0].dtype != torch.float32:
         weights, *residual = encode_master(master, noise[0])
-    encoded = [weights, *encode_moments(first, second, unit, noise[1], noise[2]), *residual]
+    variance = _to_code(second / VARIANCE_UNIT, _VARIANCE_SHIFT, 255, noise[2])
+    ratio = first.abs() * (1 / unit) / _root_below(variance)
+    size = _to_code(ratio, _MOMENTUM_SHIFT, 127, noise[1])
+    momentum = torch.where(first < 0, -size, size).to(torch.int8)
+    encoded = [weights, momentum, variance.to(torch.uint8), *residual]
     for target, values in zip(own, encoded, strict=True):
         target.copy_(values)
 
@@ -172,7 +163,7 @@ class CompactOptimizer(SlabOptimizer):
         for part in parts if take_back else ():
             _encode([t[part] for t in own], [t[part] for t in full], self._unit, [NEAREST] * 3)
 
-    def _with_kernel(self, operands: SlabOperands, step: Step) -> None:
+    def _with_kernel(self, operands: SlabOperands, step: UpdateStep) -> None:
         seeds = torch.tensor(_seeds(operands.start, step.number), dtype=torch.uint32)
         constants = [*self._constants(step), self._unit, VARIANCE_UNIT]
         call_kernel("compact_adamw", [seeds, *operands.inputs], operands, constants)
@@ -181,7 +172,7 @@ class CompactOptimizer(SlabOptimizer):
     def _fused_update(self) -> Compiled:
         return Compiled(_update, "update", self.fallbacks, dynamic=True, autotune=False)
 
-    def _with_torch(self, operands: SlabOperands, step: Step) -> None:
+    def _with_torch(self, operands: SlabOperands, step: UpdateStep) -> None:
         device = operands.gradient.device
         fused = self._fused_update if device.type == "cuda" else None
         # As tensors, or each step would be compiled anew. Python does not wait for their copies.

@@ -19,7 +19,7 @@ from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Event, Link
 from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.slabs import Slab
-from shardbench.training.mobius.updates import SlabOptimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
 from shardbench.training.optim.clipping import (
     LossScale,
     global_norm,
@@ -141,7 +141,7 @@ class Gradients:
         # There is one run, unless a step has left some of the parameters unused.
         for start, stop, number in slab.count_step():
             operands = of_slab.part(start, stop)
-            step = Step(number, self._lr * own.lr_scale, factor, own.weight_decay)
+            step = UpdateStep(number, self._lr * own.lr_scale, factor, own.weight_decay)
             if slab.resident:
                 self._optimizer.apply(operands, step)
                 continue

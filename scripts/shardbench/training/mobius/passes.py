@@ -54,8 +54,17 @@ def plan_prefetches(
         prefetch = []
         if later:  # what the next visit uses too stays on the device
             prefetch = [slab for slab in needed if slab in slabs[later[0].stage]]
+
+        # The slabs that are needed after this visit, in order, and whether it may fetch each.
+        upcoming = [(slab, True) for other in later if other.upload for slab in slabs[other.stage]]
+        for other in next_step:
+            # Weights whose update has not started would be stale in the next step. An update starts
+            # after its stage's backward visit, but that of tied weights only at the step's end.
+            is_done = visit.backward and other.stage > visit.stage
+            upcoming += [(slab, is_done and not slab.group.is_tied) for slab in slabs[other.stage]]
+
         free_bytes = visit.free_bytes
-        for slab, may_fetch in _upcoming(visit, later, next_step, slabs):
+        for slab, may_fetch in upcoming:
             # One that may not come yet still takes its bytes, as it is needed before the rest.
             free_bytes -= slab.streamed_bytes
             if free_bytes < 0:
@@ -64,25 +73,6 @@ def plan_prefetches(
                 prefetch.append(slab)
         planned.append(VisitWeights(visit, needed, prefetch))
     return planned
-
-
-def _upcoming(
-    visit: Visit,
-    later: Sequence[Visit],
-    next_step: Sequence[Visit],
-    slabs: Mapping[int, list[Slab]],
-) -> Iterator[tuple[Slab, bool]]:
-    """The slabs that are needed after `visit`, in order, and whether it may fetch each."""
-    for other in later:
-        if other.upload:
-            for slab in slabs[other.stage]:
-                yield slab, True
-    for other in next_step:
-        # Weights whose update has not started would be stale in the next step. An update starts
-        # after its stage's backward visit, but that of tied weights only at the end of the step.
-        backward_done = visit.backward and other.stage > visit.stage
-        for slab in slabs[other.stage]:
-            yield slab, backward_done and not slab.group.is_tied
 
 
 class _Saved(NamedTuple):

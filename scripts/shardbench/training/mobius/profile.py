@@ -21,7 +21,7 @@ from shardbench.training.internals import private_torch
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.schedule import Layer
 from shardbench.training.mobius.slabs import Group, Values
-from shardbench.training.mobius.updates import SlabOptimizer, Step
+from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
 
 _SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}  # parameters; far more than a cache holds
 _COPY_BYTES = 1 << 24
@@ -232,7 +232,7 @@ class Profiler:
                 end = link.now()
             while True:  # at least once, and for as long as the uploads last
                 began = time.perf_counter()
-                optimizer.apply(operands, Step(number=1, lr=0.0, factor=1.0))
+                optimizer.apply(operands, UpdateStep(number=1, lr=0.0, factor=1.0))
                 update_seconds.append(time.perf_counter() - began)
                 if link.has_passed(end):
                     break

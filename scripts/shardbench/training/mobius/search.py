@@ -111,7 +111,7 @@ def _leanest_cuts(problem: Problem, plan: StagePlan) -> Cuts:
 def _uses_of_spare_memory(
     problem: Problem, base: StagePlan, choices: set[Cuts], may_keep: bool
 ) -> Iterator[StagePlan]:
-    """For each number of resident layers, plans with all kept activations that fit, and none."""
+    """For each number of resident layers, plans with all saved activations that fit, and none."""
     layers = len(problem.layers)
 
     def most(plan: StagePlan, name: str) -> int:
@@ -131,7 +131,7 @@ def _uses_of_spare_memory(
             plan = replace(lean, resident=resident)
             if may_keep:
                 yield replace(plan, kept=most(plan, "kept"))
-            yield plan  # kept activations also take memory from the prefetch
+            yield plan  # saved activations also take memory from the prefetch
 
 
 def _descend(cuts: Cuts, layers: int, cost: Callable[[Cuts], Any]) -> Cuts:

@@ -41,7 +41,12 @@ def _simulate_passes(
     for device in range(devices):
         own = limit_prefetch([visit for visit in order if visit.stage % devices == device])
         remaining.append(iter(own))
-        prefetched.append(_head_start(problem, own))
+        head_start = 0.0
+        if own and not problem.waits_for_norm:  # it fetches while a step ends on resident stages
+            without_upload = takewhile(lambda visit: not visit.upload, reversed(own))
+            idle = sum(visit.seconds for visit in without_upload)
+            head_start = min(own[-1].free_bytes, bandwidth * problem.micro_batches * idle)
+        prefetched.append(head_start)
     idle_at = [0.0] * devices
     ready_at = [0.0] * problem.micro_batches  # when each leaves the visit before
     starts: dict[int, float] = {}
@@ -62,15 +67,6 @@ def _simulate_passes(
         starts.setdefault(visit.stage, start)
         ends[visit.stage] = clock
     return starts, ends
-
-
-def _head_start(problem: Problem, own: list[Visit]) -> float:
-    """The bytes that a device fetches for the next step while it ends one on resident stages."""
-    if problem.waits_for_norm or not own:
-        return 0.0
-    without_upload = takewhile(lambda visit: not visit.upload, reversed(own))
-    link_idle_seconds = sum(visit.seconds for visit in without_upload)
-    return min(own[-1].free_bytes, problem.bandwidth * problem.micro_batches * link_idle_seconds)
 
 
 def _with_updates(

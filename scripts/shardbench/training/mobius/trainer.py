@@ -148,7 +148,7 @@ class StreamingTrainer:
 
         The loss is the sum of the micro-batches' losses times their `weights`, or else their mean.
         """
-        self.require_whole_step()
+        self.require_intact_weights()
         batches = self._prepare(batches)
         loss_scale = self.scale.value
         if weights is None:
@@ -188,7 +188,7 @@ class StreamingTrainer:
         mark("optimizer")
         return Update(loss=loss, lr=lr, skipped=not applied, loss_scale=loss_scale)
 
-    def require_whole_step(self) -> None:
+    def require_intact_weights(self) -> None:
         if self.failure:
             remedy = "Load a checkpoint" if self.peers.count == 1 else "Start all ranks again"
             raise RuntimeError(f"the weights may be partly changed: {self.failure}. {remedy}")

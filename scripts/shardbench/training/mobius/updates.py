@@ -79,7 +79,7 @@ class Overrides(NamedTuple):
     weight_decay: float | None = None
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
     number: int
     lr: float
     factor: float
@@ -195,7 +195,7 @@ class SlabOptimizer:
         return dtype != torch.float16 and host_kernels() is not None
 
     @torch.no_grad()
-    def apply(self, operands: SlabOperands, step: Step) -> None:
+    def apply(self, operands: SlabOperands, step: UpdateStep) -> None:
         """Updates the operands in place, on the device that they are on."""
         if operands.gradient.is_cpu and self.has_kernel(operands.gradient.dtype):
             self._with_kernel(operands, step)
@@ -203,7 +203,7 @@ class SlabOptimizer:
             self._with_torch(operands, step)
 
     def apply_half(
-        self, half: Literal["weights", "moments"], operands: SlabOperands, step: Step
+        self, half: Literal["weights", "moments"], operands: SlabOperands, step: UpdateStep
     ) -> None:
         """`apply` in two passes over the same gradient: first the weights, later the moments.
 
@@ -211,20 +211,20 @@ class SlabOptimizer:
         """
         call_kernel(f"adamw_{half}", operands.inputs, operands, self._constants(step))
 
-    def _with_kernel(self, operands: SlabOperands, step: Step) -> None:
+    def _with_kernel(self, operands: SlabOperands, step: UpdateStep) -> None:
         call_kernel("adamw", operands.inputs, operands, self._constants(step))
 
-    def _weight_decay(self, step: Step) -> float:
+    def _weight_decay(self, step: UpdateStep) -> float:
         return self.weight_decay if step.weight_decay is None else step.weight_decay
 
-    def _constants(self, step: Step) -> list[float]:
+    def _constants(self, step: UpdateStep) -> list[float]:
         """The fields of `Constants` in adamw.cpp, in their order."""
         beta1, beta2 = self.betas
         own = adam.coefficients_of(step.number, step.lr, self.betas, self._weight_decay(step))
         values = [step.factor, own.decay, beta1, 1 - beta1, beta2, 1 - beta2]
         return [*values, own.step_size, own.second_bias**-0.5, self.eps]
 
-    def _with_torch(self, operands: SlabOperands, step: Step) -> None:
+    def _with_torch(self, operands: SlabOperands, step: UpdateStep) -> None:
         chunk = _CHUNK[operands.gradient.device.type]
         number = torch.full((), float(step.number), device=operands.gradient.device)
         has_residual = operands.state[0].dtype == torch.bfloat16
@@ -245,7 +245,12 @@ class SlabOptimizer:
                 weights.copy_(master)
 
     def _update_chunk(
-        self, master: Tensor, gradient: Tensor, moments: list[Tensor], number: Tensor, step: Step
+        self,
+        master: Tensor,
+        gradient: Tensor,
+        moments: list[Tensor],
+        number: Tensor,
+        step: UpdateStep,
     ) -> None:
         """All are in fp32. `number` is the step's, on their device."""
         exp_avg, exp_avg_sq = moments
@@ -274,7 +279,12 @@ class SlabSgd(SlabOptimizer):
         return False
 
     def _update_chunk(
-        self, master: Tensor, gradient: Tensor, moments: list[Tensor], number: Tensor, step: Step
+        self,
+        master: Tensor,
+        gradient: Tensor,
+        moments: list[Tensor],
+        number: Tensor,
+        step: UpdateStep,
     ) -> None:
         master.add_(gradient, alpha=-step.lr)
 

@@ -16,7 +16,7 @@ from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE
 
 
 def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: Any) -> None:
-    """Call it on every rank, with the model or its engine. Only rank 0 holds the whole weights."""
+    """Call it on every rank, with the model or its engine. Only rank 0 holds all weights."""
     module: Any = model
     # On the type, since DeepSpeed's engine passes unknown attributes on to its module.
     if not hasattr(type(module), "save_pretrained") and hasattr(module, "module"):

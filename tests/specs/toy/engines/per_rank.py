@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from shardbench.training.checkpointing import randomness
-from shardbench.training.checkpointing.writer import Writer
+from shardbench.writers.writer import Writer
 
 
 class PerRankWriter(Writer):

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from shardbench.system import disk
 from shardbench.system.files import local_path
 from shardbench.system.patching import replaced
-from shardbench.training.checkpointing import disk
 from shardbench.training.checkpointing.direct import store
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 

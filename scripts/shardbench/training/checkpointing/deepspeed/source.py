@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import extra_state, optimizers, pretrained, restoring, state
+from shardbench.training.checkpointing import optimizers, pretrained, restoring, state
 from shardbench.training.checkpointing.state import Names, Unit, persistent_buffers
 from shardbench.training.contract.structure import full_size
 from shardbench.training.internals import deepspeed_workarounds as workarounds
@@ -270,7 +270,7 @@ class DeepSpeedSource:
             "loss_scaler": scaling,
             "lr_scheduler": engine.lr_scheduler.state_dict() if engine.lr_scheduler else None,
             "buffers": list(self.buffers()),
-            "extra_state": extra_state.capture(engine.module),
+            "extra_state": state.extra_states(engine.module),
         }
 
     def restore(self, header: Mapping[str, Any]) -> None:
@@ -280,7 +280,7 @@ class DeepSpeedSource:
     def restore_progress(self, header: Mapping[str, Any]) -> None:
         """All of it that is not the optimizer's."""
         engine, scaler = self._engine, private_zero_state.loss_scaler(self._zero)
-        extra_state.restore(engine.module, header.get("extra_state", {}))
+        state.restore_extra_states(engine.module, header.get("extra_state", {}))
         for name, value in header.get("counters", {}).items():
             setattr(engine, name, value)
         saved = header.get("loss_scaler", {})

@@ -14,9 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardbench.system import disk
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import digest_files, fsync
-from shardbench.training.checkpointing import disk, json_values, pretrained, randomness, threads
+from shardbench.training.checkpointing import json_values, randomness, threads
 from shardbench.training.checkpointing.direct import manifest, stock, store
 from shardbench.training.checkpointing.direct.snapshot import Snapshot
 from shardbench.training.checkpointing.direct.store import Store
@@ -62,7 +63,9 @@ class Save:
         if contents.header is not None:
             record["header"] = contents.header
         self._record = json_values.dumps(record)  # as JSON, it is safe from later changes
-        only = None if contents.with_frozen else pretrained.adapter_names(source.header())
+        only = None
+        if not contents.with_frozen:  # an adapter's export needs resized embeddings, even if frozen
+            only = set((source.header().get("pretrained") or {}).get("keys", ()))
         self._snapshot = Snapshot(source, only, peers.rank == 0, transfers.chunk_bytes)
         if not self._snapshot.holds_up_the_caller and not contents.stock:
             self.caller_released.set()

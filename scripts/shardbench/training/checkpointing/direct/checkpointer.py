@@ -24,7 +24,6 @@ from shardbench.training.checkpointing.direct.transfers import DiskTransfers
 from shardbench.training.checkpointing.fitting import Fit
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.state import WEIGHT, Piece, Source
-from shardbench.training.checkpointing.writer import Writer
 
 
 class Loaded(NamedTuple):
@@ -115,12 +114,12 @@ class Checkpointer:
         strict: bool = True,
         kept: Container[str] = (),
     ) -> Loaded | None:
-        """The newest checkpoint that is whole, or the one with `tag`. None if there is none.
+        """The newest checkpoint that is intact, or the one with `tag`. None if there is none.
 
         Nothing changes until all of it is known to fit and to be intact. `Fit` has the options.
         The weights and buffers that `kept` names stay as they are, and get their optimizer state.
         """
-        return self._first_whole(root, tag, partial(self._load, weights_only, strict, kept))
+        return self._first_intact(root, tag, partial(self._load, weights_only, strict, kept))
 
     def check(
         self, root: Path, tag: str | None = None, weights_only: bool = False, strict: bool = True
@@ -131,11 +130,11 @@ class Checkpointer:
             with self._verified(reader, weights_only, strict):
                 pass
 
-        return self._first_whole(root, tag, check)
+        return self._first_intact(root, tag, check)
 
     def peek(self, root: Path, tag: str | None) -> Loaded | None:
         """What `load` would return, without looking at any tensor."""
-        return self._first_whole(root, tag, lambda _reader: None)
+        return self._first_intact(root, tag, lambda _reader: None)
 
     def _candidates(self, root: Path, tag: str | None) -> list[str]:
         """The folders to try, in order."""
@@ -151,9 +150,15 @@ class Checkpointer:
             store.report_passed_over(root, found, self._store.is_shared)
         return [str(entry.path.absolute()) for entry in found]
 
-    def _first_whole(
+    def _first_intact(
         self, root: Path, tag: str | None, use: Callable[[Reader], None]
     ) -> Loaded | None:
+
+        def unpack(records: list[dict[str, Any]]) -> None:
+            records[0]["header"] = stock.unpack(records[0]["header"])
+            for record in records:
+                record["extra"] = stock.unpack(record["extra"])
+
         root = self._begin(root)
         # Rank 0 lists them, so that all ranks try the same ones in the same order.
         paths = self.peers.run_on_first(partial(self._candidates, root, tag))
@@ -161,7 +166,7 @@ class Checkpointer:
         for path in map(Path, paths):
             try:
                 records = self.peers.run_on_first(partial(manifest.read, path))
-                self.peers.run_on_all(partial(_unpack, records))
+                self.peers.run_on_all(partial(unpack, records))
                 use(Reader(path, records))
             except DamagedCheckpointError as error:
                 damaged.append(f"{path} is damaged: {error}")
@@ -286,12 +291,6 @@ def _buffer_limit(asked: int | None, state_bytes: int, peers: Peers) -> int:
     return asked or min(host.memory() // 4, available // 2) // ranks
 
 
-def _unpack(records: list[dict[str, Any]]) -> None:
-    records[0]["header"] = stock.unpack(records[0]["header"])
-    for record in records:
-        record["extra"] = stock.unpack(record["extra"])
-
-
 def _copy_of_containers(value: Any) -> Any:
     """A scheduler may empty the state that it is given. Other objects stay the ones they are."""
     if type(value) is dict:
@@ -299,41 +298,3 @@ def _copy_of_containers(value: Any) -> Any:
     if type(value) is list:
         return list(map(_copy_of_containers, value))
     return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-class DirectWriter(Writer):
-    """The checkpointer, as a job's writer."""
-
-    background = True
-
-    def __init__(self, source: Source, memory: int | None, keep: int | None = None) -> None:
-        self._checkpointer = Checkpointer(source, memory, keep)
-
-    def reserve(self) -> None:
-        self._checkpointer.reserve()
-
-    def save(self, folder: Path, extra: dict[str, Any]) -> None:
-        self._checkpointer.save(folder, f"step-{extra['step']}", extra)
-
-    def before_update(self) -> None:
-        with self.blocking():
-            self._checkpointer.before_update()
-
-    def wait(self) -> None:
-        self._checkpointer.wait()
-
-    def load(self, folder: Path) -> dict[str, Any]:
-        loaded = self._checkpointer.load(folder)
-        if loaded is None:
-            raise CheckpointError(f"{folder} holds no checkpoint")
-        return loaded.extra
-
-    def in_force(self) -> dict[str, object]:
-        save, held = self._checkpointer.last, self._checkpointer.transfers.allocated_bytes
-        io = None
-        if save and save.direct is not None:
-            io = "direct" if save.direct else "buffered"
-        return {"writer": "direct", "writer_io": io, "writer_host_bytes": held}
-
-    def close(self) -> None:
-        self._checkpointer.close()

@@ -1,10 +1,14 @@
-"""What a job asks of a checkpoint writer."""
+"""What a job asks of a checkpoint writer, and the direct writer in that form."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from shardbench.system.errors import CheckpointError
+from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
+from shardbench.training.checkpointing.state import Source
 
 
 class Writer:
@@ -55,3 +59,39 @@ class Writer:
             yield
         finally:
             self.blocked_seconds += time.perf_counter() - start
+
+
+class DirectWriter(Writer):
+    background = True
+
+    def __init__(self, source: Source, memory: int | None, keep: int | None = None) -> None:
+        self._checkpointer = Checkpointer(source, memory, keep)
+
+    def reserve(self) -> None:
+        self._checkpointer.reserve()
+
+    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+        self._checkpointer.save(folder, f"step-{extra['step']}", extra)
+
+    def before_update(self) -> None:
+        with self.blocking():
+            self._checkpointer.before_update()
+
+    def wait(self) -> None:
+        self._checkpointer.wait()
+
+    def load(self, folder: Path) -> dict[str, Any]:
+        loaded = self._checkpointer.load(folder)
+        if loaded is None:
+            raise CheckpointError(f"{folder} holds no checkpoint")
+        return loaded.extra
+
+    def in_force(self) -> dict[str, object]:
+        save, held = self._checkpointer.last, self._checkpointer.transfers.allocated_bytes
+        io = None
+        if save and save.direct is not None:
+            io = "direct" if save.direct else "buffered"
+        return {"writer": "direct", "writer_io": io, "writer_host_bytes": held}
+
+    def close(self) -> None:
+        self._checkpointer.close()
