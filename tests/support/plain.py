@@ -22,9 +22,11 @@ def model(settings, device="cpu"):
     return built
 
 
-def samples(run, corpus):
+def samples(run, corpus, one_per_sample=False):
     settings, path = run.settings, tokens_file(Path("results"), corpus.key)
-    return cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+    return cache.samples(
+        corpus, path, settings.task, settings.seq_len, settings.seed, one_per_sample
+    )
 
 
 def tensors(arrays, device="cpu"):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardbench.jobs import attention, checkpoint, probe, resume, storage, train
+from shardbench.jobs import attention, checkpoint, feed, probe, resume, storage, train
 from shardbench.jobs.rank import Rank, join, report_binding, report_hardware
 from shardbench.models import from_file
 from shardbench.records.layout import RunFolder
@@ -66,6 +66,7 @@ def main(settings_file: str, phase: str) -> None:
         run = folder.read_run()
         probe.ask_nccl_to_log(run, folder)
         device = join(run.settings)
+        feed.choose_packing(Rank(run, folder, device, run.settings))  # it decides an epoch's steps
         rank = Rank(run, folder, device, folder.settings_in_steps(run))
         if phase != "second":  # which may have other ranks
             report_hardware(rank)

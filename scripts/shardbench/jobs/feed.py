@@ -4,8 +4,24 @@ import torch
 
 from shardbench.data.corpus import Corpus
 from shardbench.data.sampling import Arrays
+from shardbench.jobs import memory_meter
 from shardbench.jobs.rank import Rank
+from shardbench.models import packing
+from shardbench.system.errors import RunError
 from shardbench.training.step import Arguments, Step
+
+
+def choose_packing(rank: Rank) -> None:
+    """Records share a sample only if a trial shows that the model keeps them apart."""
+    if not any(corpus.is_packed for corpus in rank.run.corpora):
+        return
+    if rank.settings.model.hf and rank.settings.model.hf.has_encoder:
+        raise RunError("unsupported", "a model with an encoder needs running text, not records")
+    reasons = rank.gather(packing.why_not_packed(rank.settings, rank.device))
+    memory_meter.reset_peaks(rank)  # the trial is no part of the run
+    if reason := next(filter(None, reasons), None):
+        rank.folder.write_note("unpacked", str(rank.index), {"reason": reason})
+        rank.say(f"each sample holds one record, since {reason}")
 
 
 def padding_share(rank: Rank) -> float:
@@ -17,7 +33,7 @@ def padding_share(rank: Rank) -> float:
 class Feed:
     def __init__(self, rank: Rank, corpus: Corpus) -> None:
         self.samples = rank.folder.samples(rank.settings, corpus)
-        self._rank = rank
+        self._rank, self._is_unpacked = rank, bool(rank.folder.why_not_packed())
         self._shares, self._own_share = rank.layout.data, rank.layout.data_index(rank.index)
 
     def share(self, done: int) -> range:
@@ -44,6 +60,8 @@ class Feed:
 
     def _micro_batches(self, arrays: Arrays) -> list[Arguments]:
         device, parts = self._rank.device, {}
+        if self._is_unpacked:  # the model may not take them, and never looks ahead to the padding
+            arrays.pop("position_ids", None)
         for name, array in arrays.items():
             tensor = torch.from_numpy(array)
             if device.type == "cuda":  # from pinned memory, the host need not wait for the copy

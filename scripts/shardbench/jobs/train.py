@@ -175,8 +175,11 @@ def start_engine(rank: Rank, saves: bool = False) -> Engine:
         disk.prepare(swap_folder, 0, "nvme_dir")
     assert rank.run.corpus is not None
     example = Feed(rank, rank.run.corpus).shuffled(0).micro_batches[0]
-    packs = any(corpus.content == "chats" for corpus in rank.run.corpora)
+    why_not_packed = rank.folder.why_not_packed()
+    packs = any(corpus.is_packed for corpus in rank.run.corpora) and not why_not_packed
     engine = create_engine(Setup(settings, rank.device, swap_folder, example, packs, saves))
+    if why_not_packed:
+        engine.fallbacks.add("packing", f"each sample holds one record, since {why_not_packed}")
     in_force = engine.in_force()
     if fp8.is_used(engine.network) and in_force["precision"] == "bf16":
         in_force["precision"] = "fp8"

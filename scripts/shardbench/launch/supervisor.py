@@ -56,6 +56,8 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     finally:
         node.remove_scratch(folder, run)
 
+    if data_columns:
+        data_columns |= tokens.of_samples(folder, run)
     row |= data_columns | origin | {"wall_seconds": time.monotonic() - start}
     if run.settings.largest_micro_batch:
         tried = folder.settings_as_tried(run)

@@ -1,5 +1,6 @@
 """Makes sure of a run's tokens before its ranks start."""
 
+from contextlib import suppress
 from typing import Any
 
 from shardbench.data import cache
@@ -20,10 +21,7 @@ def prepare(folder: RunFolder, run: Run) -> dict[str, Any]:
             path = tokens_file(folder.results, corpus.key)
             reading = cache.checked_or_built(corpus, path)
             print(f"{prefix}data: {corpus.name}: {reading}", flush=True)
-            samples = folder.samples(run.settings, corpus)
-            if corpus.is_packed:
-                padding = f"{samples.padding_share:.1%} padding"
-                print(f"  packed into {samples.per_epoch:,} sample(s), {padding}", flush=True)
+            folder.samples(run.settings, corpus)  # too little data needs no ranks to be refused
             columns |= {
                 f"{prefix}read_format": ", ".join(reading.formats),
                 f"{prefix}read_columns": ", ".join(reading.columns) or None,
@@ -31,13 +29,21 @@ def prepare(folder: RunFolder, run: Run) -> dict[str, Any]:
                 f"{prefix}unusable_rows": reading.left_out,
                 f"{prefix}read_tokens": reading.tokens,
                 f"{prefix}answer_tokens": reading.answer_tokens,
-                f"{prefix}padding_share": samples.padding_share,
             }
+    except InputError as error:
+        raise RunError("failed", str(error)) from None
+    return columns
+
+
+def of_samples(folder: RunFolder, run: Run) -> dict[str, Any]:
+    """The columns that depend on how the ranks have packed the records."""
+    columns: dict[str, Any] = {}
+    with suppress(InputError, RunError):  # which has then ended the run
+        for prefix, corpus in zip(("", "eval_"), run.corpora, strict=False):
+            columns[f"{prefix}padding_share"] = folder.samples(run.settings, corpus).padding_share
         if run.corpus:
             columns["tokens_per_step"] = summary.real_tokens(run.settings, columns["padding_share"])
         if run.settings.epochs:
             settings = folder.settings_in_steps(run)
             columns |= {"steps": settings.steps, "warmup_steps": settings.warmup_steps}
-    except InputError as error:
-        raise RunError("failed", str(error)) from None
     return columns

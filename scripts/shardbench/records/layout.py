@@ -186,7 +186,14 @@ class RunFolder:
     def samples(self, settings: Settings, corpus: Corpus) -> Samples:
         """The launcher and the ranks all get them here, so that they count the same ones."""
         path = tokens_file(self.results, corpus.key)
-        return cache.samples(corpus, path, settings.task, settings.seq_len, settings.seed)
+        one_per_sample = bool(self.why_not_packed())
+        return cache.samples(
+            corpus, path, settings.task, settings.seq_len, settings.seed, one_per_sample
+        )
+
+    def why_not_packed(self) -> str | None:
+        """The ranks try the model as they start, and note if it cannot keep records apart."""
+        return next((note["reason"] for note in self.read_notes("unpacked")), None)
 
     def write_run(self, run: Run) -> None:
         text = run.model_dump_json(indent=2) + "\n"

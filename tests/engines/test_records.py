@@ -1,0 +1,110 @@
+"""Records that share a sample never see each other, under any engine."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import data, plain
+from support.experiments import ROOT
+from support.families import FAMILIES
+from support.layouts import CLIPPED, PIPELINE, TENSOR, saved_weights
+from support.ranks import measure
+
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here", "described")]
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "intermediate_size": 48}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 16}
+CONFIGS = FAMILIES | {
+    "qwen3_5_text": LINEAR | {"num_hidden_layers": 4, "num_key_value_heads": 2},
+    "lfm2": {"layer_types": 8 * ["conv", "full_attention"], "num_hidden_layers": 16}
+    | {"intermediate_size": 48, "num_key_value_heads": 2},
+    "mamba": {"num_hidden_layers": 4},
+    "bloom": {},
+}
+OWN_MODEL = (ROOT / "examples/own_model.py").read_text()
+
+
+def model_of(kind):
+    if kind in CONFIGS:
+        return data.hf_folder(kind, True, initializer_range=0.2, **CONFIGS[kind])
+    if kind == "py":
+        return f"py:{data.save('mine.py', OWN_MODEL)}:build"
+    return {"arch": kind.removeprefix("own "), "layers": 2, "hidden": 32, "heads": 2}
+
+
+def chats(name, order):
+    draw = random.Random(0)
+    records = [
+        {"prompt": draw.randbytes(draw.randint(1, 9)).hex(), "completion": "yes"[: 1 + number % 3]}
+        for number in range(13)
+    ]
+    random.Random(order).shuffle(records)
+    return str(data.save(name, data.json_lines(records)))
+
+
+def summed_loss_alone(network, batch):
+    """Each record goes through the model by itself, without position_ids."""
+    total = 0
+    names = ("input_ids", "labels", "position_ids")
+    for tokens, labels, positions in zip(*(batch[name] for name in names), strict=True):
+        starts = (positions == 0).nonzero().flatten()[1:]
+        for own in zip(tokens.tensor_split(starts), labels.tensor_split(starts), strict=True):
+            logits = network.head.logits(network.head.norm(network(own[0][None])))[0]
+            total = total + F.cross_entropy(logits, own[1], reduction="sum")
+    return total
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("own gpt2", {"engine": "tensor"}),
+        ("own llama", {"engine": "mobius"}),
+        ("gpt2", {"engine": "pipeline"}),
+        ("gemma2", {"engine": "fsdp2", "answers_only": True}),
+        ("mamba", {"engine": "deepspeed", "tuned": False}),
+        ("lfm2", {"engine": "fsdp2", "recompute": True, "pipeline_schedule": "gpipe"} | PIPELINE),
+        ("qwen3_5_text", {"engine": "mobius", "recompute": True}),
+        ("qwen3_5_text", {"engine": "deepspeed", "recompute": True}),
+        ("bloom", {"engine": "deepspeed"}),
+        ("py", {"engine": "fsdp2"} | TENSOR),
+    ],
+    ids=str,
+)
+def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
+    files = {"data": chats("train.jsonl", 1), "eval_data": chats("dev.jsonl", 2)}
+    batch = {"ranks_per_node": 2, "micro_batch": 1, "global_batch": 4, "steps": 3, "seq_len": 64}
+    result = measure(model=model_of(kind), save_model=True, **files | batch | CLIPPED | settings)
+    run, is_packed = result.folder.read_run(), kind not in ("bloom", "py")
+    assert result.losses
+    assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
+
+    network = plain.model(run.settings)
+    optimizer = torch.optim.SGD(network.parameters(), run.settings.lr)
+    samples, losses = plain.samples(run, run.corpus, one_per_sample=not is_packed), []
+    for step in range(3):
+        batch = plain.tensors(samples.take(4 * step, 4))
+        loss = summed_loss_alone(network, batch) / (batch["labels"] != -100).sum()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), run.settings.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert result.losses == pytest.approx(losses, abs=1e-5)
+    saved = saved_weights(result)
+    for name, parameter in network.named_parameters():
+        torch.testing.assert_close(saved[name], parameter, atol=2e-5, rtol=0)
+
+    # The training file has the same records in another order.
+    alone = plain.tensors(plain.samples(run, run.corpus, one_per_sample=True).in_order(range(13)))
+    expected = summed_loss_alone(network.eval(), alone) / (alone["labels"] != -100).sum()
+    assert result.row["eval_loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert (result.row["eval_samples"] < 13) == is_packed
+    padding = 1 - alone["is_token"].sum().item() / (64 * result.row["eval_samples"])
+    assert result.row["eval_padding_share"] == pytest.approx(padding)
+
+
+def test_an_epoch_covers_every_record_of_a_model_that_cannot_pack_them():
+    files = {"data": chats("train.jsonl", 1), "seq_len": 256}
+    row = measure(model=model_of("py"), epochs=1, micro_batch=1, **files).row
+    assert (row["status"], row["steps"]) == ("ok", 13)
