@@ -95,6 +95,7 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     for name, parameter in network.named_parameters():
         torch.testing.assert_close(saved[name], parameter, atol=2e-5, rtol=0)
 
+    network.load_state_dict(saved, strict=False)  # so that training's rounding plays no part
     # The training file has the same records in another order.
     alone = plain.tensors(plain.samples(run, run.corpus, one_per_sample=True).in_order(range(13)))
     expected = summed_loss_alone(network.eval(), alone) / (alone["labels"] != -100).sum()
