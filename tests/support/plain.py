@@ -19,6 +19,7 @@ def model(settings, device="cpu"):
         for parameter in built.parameters():
             parameter.copy_(weights.starting_value(parameter))
     weights.fill_buffers()
+    factory.keep_records_apart(built)
     return built
 
 
