@@ -45,18 +45,13 @@ def _line(entry: Entry) -> str:
     return f"| `{entry.name}` | {_default(entry)} | {_applies_to(entry)} | {meaning} |\n"
 
 
-def _presets() -> str:
-    *others, last = (f"`{name}`" for name in PRESETS)
-    text = (
-        f"{_PRESETS_START}{', '.join(others)} and {last}. They are shapes, without trained weights."
-    )
-    return textwrap.fill(text, 110, break_on_hyphens=False) + "\n"
-
-
 def updated(page: str) -> str:
     """The page, with a new table under `_HEADING` and a new paragraph of presets."""
     before, after = re.split(_PRESETS_START + r"(?:.+\n)+", page)
-    page = before + _presets() + after
+    *others, last = (f"`{name}`" for name in PRESETS)
+    presets = f"{_PRESETS_START}{', '.join(others)} and {last}."
+    presets += " They are shapes, without trained weights."
+    page = before + textwrap.fill(presets, 110, break_on_hyphens=False) + "\n" + after
     table = _HEADING + "| --- | --- | --- | --- |\n" + "".join(map(_line, SETTINGS.values()))
     before, after = re.split(re.escape(_HEADING) + r"(?:\|.*\n)*", page)
     return before + table + after

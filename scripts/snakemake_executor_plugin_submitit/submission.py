@@ -77,11 +77,9 @@ class Submission:
 
 def _attempts() -> Iterator[int]:
     """Counts from 0 without end, with exponential backoff between the numbers."""
-    pause = 1.0
     for attempt in itertools.count():
         yield attempt
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        time.sleep(min(2**attempt, _LONGEST_PAUSE))
 
 
 def submit(parameters: dict[str, Any], tasks: list[Task], warn: Warn) -> Iterator[Submission]:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shardbench.experiment.plan import Plan, load
+from shardbench.experiment.plan import load
 from shardbench.records.layout import RESULTS, RunFolder, report_folder
 from shardbench.system.errors import InputError, in_words
 from shardbench.system.files import PACKAGE, nearest_existing
@@ -114,7 +114,7 @@ def profile_path(name: str) -> str:
 
 def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) -> list[str]:
     """Readies the results for Snakemake, and returns further options for it."""
-    from shardbench.records import attempts
+    from shardbench.records import attempts, staleness
     from shardbench.workflow import upkeep
 
     statuses = set() if retry is None else attempts.read_statuses(retry)
@@ -133,7 +133,22 @@ def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) ->
             _check_writable(report_folder(RESULTS, planned.name))
             _check_writable(RESULTS / "runs")
             upkeep.rebuild_if_damaged(report_folder(RESULTS, planned.name), planned.runs.values())
-        return _retry(statuses, planned, parsed.dryrun) if statuses else []
+        if not statuses:
+            return []
+
+        # Set aside the runs with these statuses, so that Snakemake measures them again.
+        folders = [RunFolder.of(RESULTS, run_id) for run_id in planned.runs]
+        matching = attempts.matching(folders, statuses)
+        if matching and attempts.STALE in statuses:
+            rows = [row for row in map(attempts.record_of, folders) if row]
+            for warning in staleness.mixed_partitions(attempts.earlier_rows(folders) + rows):
+                print(f"note: {warning}", file=sys.stderr)
+        if parsed.dryrun:  # which changes nothing, and must show the same jobs
+            return ["--forcerun", *(str(folder.record) for folder in matching)] if matching else []
+        for folder in matching:
+            attempts.set_aside(folder)
+        print(f"Measuring {len(matching):,} run(s) again", file=sys.stderr, flush=True)
+        return []
 
 
 def _check_writable(folder: Path) -> None:
@@ -145,25 +160,3 @@ def _check_writable(folder: Path) -> None:
     except OSError as error:
         error.filename = str(existing.absolute())
         raise InputError(f"cannot write to {in_words(error)}") from None
-
-
-def _retry(statuses: set[str], planned: Plan, dry_run: bool) -> list[str]:
-    """Sets aside the runs with these statuses, so that Snakemake measures them again.
-
-    For a dry run it changes nothing, and returns the options that show the same jobs.
-    """
-    from shardbench.records import attempts, staleness
-
-    folders = [RunFolder.of(RESULTS, run_id) for run_id in planned.runs]
-    matching = attempts.matching(folders, statuses)
-    if matching and attempts.STALE in statuses:
-        rows = [row for row in map(attempts.record_of, folders) if row]
-        for warning in staleness.mixed_partitions(attempts.earlier_rows(folders) + rows):
-            print(f"note: {warning}", file=sys.stderr)
-    if dry_run:
-        records = [str(folder.record) for folder in matching]
-        return ["--forcerun", *records] if records else []
-    for folder in matching:
-        attempts.set_aside(folder)
-    print(f"Measuring {len(matching):,} run(s) again", file=sys.stderr, flush=True)
-    return []

@@ -12,7 +12,6 @@ from shardbench.data.sources import Sources
 from shardbench.experiment import document
 from shardbench.experiment.document import Node, optional_items, optional_mapping
 from shardbench.experiment.overlays import typed, typed_items
-from shardbench.settings.units import UNITS
 from shardbench.settings.values import Switch, Text
 from shardbench.system.errors import unknown
 
@@ -22,6 +21,15 @@ _REFUSED_IN_A_STYLE = {
     "text.usetex": "LaTeX would run the labels as code. Name the paper's font under font.family",
     "backend": "it is no part of a style",
 }
+_KINDS_OF_UNIT: list[dict[str, float]] = [
+    {"ms": 1e-3, "s": 1, "min": 60, "h": 3600},
+    {"MB": 1e6, "GB": 1e9, "TB": 1e12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40},
+    {"MB/s": 1e6, "GB/s": 1e9, "MiB/s": 2**20, "GiB/s": 2**30, "Gbit/s": 1e9 / 8},
+    {"tokens/s": 1, "ktokens/s": 1e3, "Mtokens/s": 1e6},
+    {"GFLOP/s": 1e9, "TFLOP/s": 1e12, "PFLOP/s": 1e15},
+]
+UNITS = {unit: kind for kind in _KINDS_OF_UNIT for unit in kind}
+"""For each unit, the sizes of all units of its kind."""
 
 
 class Look(BaseModel):

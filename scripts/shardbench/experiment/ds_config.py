@@ -162,20 +162,15 @@ def _warning(key: str, value: object) -> str | None:
     for section, known in _LENIENT.items():
         name = deepspeed_keys.name_in(section, key)
         if key.startswith(section) and name not in known.split():
-            return f"{_IGNORED} {section}{name.replace('/', '.')}{_hint(name, known.split())}"
+            ignored = f"{_IGNORED} {section}{name.replace('/', '.')}"
+            for right in deepspeed_keys.ALL:  # the name may be misplaced, or else mistyped
+                if name in right.split(".")[1:]:
+                    return f"{ignored}. It belongs under {right.partition(f'.{name}')[0]}"
+            close = difflib.get_close_matches(name, known.split(), n=1, cutoff=0.75)
+            return f"{ignored}. Did you mean {close[0]}?" if close else ignored
     if key == "optimizer.type" and str(value).lower() not in _OPTIMIZERS:
         return f"the optimizer {value} cannot be measured; adamw stands in"
     return None
-
-
-def _hint(name: str, known: list[str]) -> str:
-    """The right section for a misplaced name, or else the right spelling for a mistyped one."""
-    for key in deepspeed_keys.ALL:
-        if name in key.split(".")[1:]:
-            section = key.partition(f".{name}")[0]
-            return f". It belongs under {section}"
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-    return f". Did you mean {close[0]}?" if close else ""
 
 
 def _asks_for_nothing(path: Path, key: str, value: object) -> bool:

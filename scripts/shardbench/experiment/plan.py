@@ -10,7 +10,7 @@ from shardbench.data.corpus import Corpus
 from shardbench.data.sources import Options, Sources
 from shardbench.experiment import appearance, describer, document, naming, sections
 from shardbench.experiment.appearance import Appearance
-from shardbench.experiment.document import Node, optional_items
+from shardbench.experiment.document import optional_items
 from shardbench.experiment.grid import Resources, Study, merge, read_study
 from shardbench.experiment.overlays import Overlay, read_overlay, typed
 from shardbench.experiment.resolve import completed, resolve
@@ -96,6 +96,11 @@ def load(path: Path) -> Plan:
     finally:
         describer.stop()
 
+    trackers = []
+    for item in optional_items(entries.get("trackers")):
+        trackers.append(typed(Annotated[Literal["tensorboard", "wandb"], spelled()], item))
+        if reason := why_not_installed(trackers[-1], extra=trackers[-1]):
+            raise item.error(reason)
     container = USUAL_IMAGE
     if "container" in entries:
         image = typed(Text, entries["container"])
@@ -106,7 +111,7 @@ def load(path: Path) -> Plan:
         studies=ids_by_study,
         resources=_resources_by_run(studies, ids_by_study),
         container=container,
-        trackers=_trackers(entries.get("trackers")),
+        trackers=list(dict.fromkeys(trackers)),
         figures=sections.figures(entries.get("figures"), list(ids_by_study)),
         appearance=appearance.read(entries.get("appearance"), sources),
         predictions=sections.predictions(entries.get("predictions")),
@@ -154,17 +159,6 @@ def _model_notes(run: Run) -> list[str]:
     if shape.hf.weights and run.settings.tokenizer == "bytes":
         notes.append("its trained weights are fed bytes, not its own tokens. See `tokenizer:`")
     return [f"{model_label(shape)}: {note}" for note in notes]
-
-
-def _trackers(node: Node | None) -> list[str]:
-    names = []
-    for item in optional_items(node):
-        name = typed(Annotated[Literal["tensorboard", "wandb"], spelled()], item)
-        if reason := why_not_installed(name, extra=name):
-            raise item.error(reason)
-        if name not in names:
-            names.append(name)
-    return names
 
 
 def _study_runs(study: Study, sources: Sources) -> list[Run]:

@@ -99,10 +99,10 @@ def _file_shape(sources: Sources, source: str, seq_len: int | None) -> Shape:
     if file is None or not file.is_file():
         raise InputError(f"model: there is no file {name}, here or beside the experiment")
     digest = py.digest(file, function)
-    sizes = describer.describe_file(file, function, digest, None)
+    sizes = describer.describe(file, None, function, digest)
     counts = sizes["hf"]
     if seq_len is not None:
-        counts = counts | describer.describe_file(file, function, digest, seq_len)
+        counts = counts | describer.describe(file, seq_len, function, digest)
         # A token must be one that it can both read and predict.
         sizes = sizes | {"vocab": min(sizes["vocab"], counts.pop("scored_tokens", sizes["vocab"]))}
     model = HfModel(

@@ -16,16 +16,11 @@ from shardbench.training import saved_activations
 from shardbench.training.optim.master import local
 from shardbench.training.step import Mark, Phase
 
-_USUAL_POOL = (0, 0)  # of torch's allocator
-
 
 def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
     """Reports each size as its maximum over ranks."""
     all_ranks = rank.gather(sizes)
-    highest = {}
-    for column in sizes:
-        highest[column] = max(of_rank.get(column, 0) for of_rank in all_ranks)
-    rank.report(name, highest)
+    rank.report(name, {column: max(own.get(column, 0) for own in all_ranks) for column in sizes})
 
 
 def host_peak() -> int | None:
@@ -40,7 +35,7 @@ def _held_by_cuda_graphs() -> int:
     """A replay writes its activations into the graphs' own pool, and the allocator sees none."""
     held = 0
     for segment in torch.cuda.memory_snapshot():
-        if tuple(segment["segment_pool_id"]) != _USUAL_POOL:
+        if tuple(segment["segment_pool_id"]) != (0, 0):  # the allocator's usual pool
             held += segment["total_size"] - segment["allocated_size"]
     return held
 

@@ -17,8 +17,7 @@ _PYXIS_MOUNTS = "--container-mounts="
 
 
 def _listed(variable: str) -> list[str]:
-    words: list[str] = json.loads(os.environ.get(variable, "[]"))
-    return words
+    return list(json.loads(os.environ.get(variable, "[]")))
 
 
 def _pyxis_image() -> str | None:
@@ -51,8 +50,7 @@ def srun_options(folders: Iterable[Path]) -> list[str]:
     options = _listed(SRUN_OPTIONS)
     if not _pyxis_image():
         return options
-    mounts = _mounts(folders)
-    others = []
+    mounts, others = _mounts(folders), []
     for option in options:
         if option.startswith(_PYXIS_MOUNTS):
             mounts.append(option.removeprefix(_PYXIS_MOUNTS))

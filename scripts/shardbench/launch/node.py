@@ -163,8 +163,8 @@ def _run_phase(
             children[rank] = stack.enter_context(processes.child(command, own_environment))
 
         watchdog = Watchdog(folder, children, settings.hang_seconds)
-        codes = processes.wait_for_all_or_a_failure(list(children.values()), watchdog.stuck)
-        if watchdog.found_hang:
+        codes = watchdog.wait()
+        if codes is None:
             watchdog.dump_stacks(settings.nodes)
             return False
         # A rank notes this after the last barrier, so all results are written. One of gloo's

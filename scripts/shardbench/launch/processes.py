@@ -7,8 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 
 import psutil
@@ -89,15 +88,3 @@ def _kill_session(leader: int) -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if os.getsid(pid) == leader:
                     os.kill(pid, signal.SIGKILL)
-
-
-def wait_for_all_or_a_failure(
-    processes: Sequence[Process], give_up: Callable[[], bool]
-) -> list[int | None]:
-    """Returns the exit codes, with None for a process that still runs."""
-    while True:
-        codes = [process.poll() for process in processes]
-        all_ended = None not in codes
-        if any(codes) or all_ended or give_up():
-            return codes
-        time.sleep(0.1)

@@ -146,10 +146,9 @@ def _smaller_micro_batch(folder: RunFolder, run: Run) -> int | None:
     machine = Machine(known.get("device", "cpu"), known.get("device_bytes"), host.memory())
     tried = folder.settings_as_tried(run).micro_batch
     for choice in micro_batch_choices(run.settings):
-        if choice.micro_batch >= tried:
-            continue
-        if choice.micro_batch == 1 or not footprint.why_it_cannot_fit(choice, machine):
-            return choice.micro_batch
+        size = choice.micro_batch
+        if size < tried and (size == 1 or not footprint.why_it_cannot_fit(choice, machine)):
+            return size
     return None
 
 

@@ -1,4 +1,4 @@
-"""Tells when a node's ranks are stuck, and gets each one's stack into the log."""
+"""Waits for a node's ranks, tells when they are stuck, and gets each one's stack into the log."""
 
 import contextlib
 import resource
@@ -28,9 +28,19 @@ class Watchdog:
         self._last_log_size = -1
         self._last_disk_bytes: int | None = None
         self._last_look = self._last_progress = time.monotonic()
-        self.found_hang = False
 
-    def stuck(self) -> bool:
+    def wait(self) -> list[int | None] | None:
+        """Until all ranks have ended or one has failed. Returns their exit codes so far, or None
+        for a hang."""
+        while True:
+            codes = [process.poll() for process in self._ranks.values()]
+            if any(codes) or None not in codes:
+                return codes
+            if self._is_stuck():
+                return None
+            time.sleep(0.1)
+
+    def _is_stuck(self) -> bool:
         """Whether this node's watchdog, or another node's, has found a hang."""
         now = time.monotonic()
         if now - self._last_look < _POLL_SECONDS:
@@ -53,8 +63,7 @@ class Watchdog:
             self._folder.write_fault(min(self._ranks), "hang", reason)
         # All nodes write their faults to the run's folder.
         faults = self._folder.read_notes("fault") if quiet else []
-        self.found_hang = any(fault["status"] == "hang" for fault in faults)
-        return self.found_hang
+        return any(fault["status"] == "hang" for fault in faults)
 
     def _disk_bytes(self) -> int:
         total = 0

@@ -8,12 +8,11 @@ from dataclasses import replace
 
 from shardbench.analysis import samples
 from shardbench.experiment import appearance
-from shardbench.experiment.appearance import Appearance, Look
+from shardbench.experiment.appearance import UNITS, Appearance, Look
 from shardbench.report.charts import wording
 from shardbench.report.charts.bars import Bars, Panel, Values
 from shardbench.report.charts.drawing import Chart, join_sentences
 from shardbench.report.charts.lines import Lines, Series
-from shardbench.settings import units
 
 
 def restyled(chart: Chart, look: Look) -> Chart:
@@ -35,7 +34,7 @@ def _in_units(axis: str, look: Look) -> tuple[str, float]:
     """The axis' label with its new unit, and what to multiply its values by."""
     for old, new in look.units.items():
         if old in wording.words(axis):
-            return wording.replace_word(axis, old, new), units.factor(old, new)
+            return wording.replace_word(axis, old, new), UNITS[old][old] / UNITS[old][new]
     return axis, 1.0
 
 

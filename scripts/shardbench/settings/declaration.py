@@ -21,7 +21,7 @@ WRITER_JOBS: tuple[Job, ...] = (*SAVING_JOBS, "storage")
 @dataclass(frozen=True)
 class Setting:
     """Run ids leave out settings at their default. So a released default must never change, and a
-    new setting's default must mean what earlier releases did."""
+    new setting's default must mean what stored runs did."""
 
     meaning: str
     """In Markdown, for the reference."""

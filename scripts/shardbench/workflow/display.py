@@ -93,17 +93,14 @@ class Display(logging.Filter):
             del os.environ[LIVE_VIEW]
 
     def _pass_on(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message, is_warning = record.getMessage(), record.levelno >= logging.WARNING
         if message.startswith(_NOTHING_TO_DO):
             verdict = text_or_empty(verdict_log(RESULTS, self._plan.name))
             self._say(f"{_NOTHING_TO_DO}.\n{verdict}".rstrip())
         elif message.startswith(_INTERRUPTED):
             self.is_interrupted = True
             self._say(message)
-        elif record.levelno >= logging.WARNING:
-            if not message.startswith(_REPEATED):
-                self._say(message)
-        elif message.startswith(_SHOWN):
+        elif message.startswith(_SHOWN) or (is_warning and not message.startswith(_REPEATED)):
             self._say(message)
 
     def _job_starts(self, job: dict[str, Any]) -> None:

@@ -41,9 +41,15 @@ def _failures(
     """Each cause stands once, with the log of the first run that met it."""
     by_cause: dict[str, list[dict[str, Any]]] = {}
     for run in runs:
-        if run["status"] != "ok":
-            reason = _whole_reason(run, RunFolder.of(results, run["run_id"]))
-            by_cause.setdefault(f"{run['status']}: {reason}", []).append(run)
+        if run["status"] == "ok":
+            continue
+        # The report leaves out what may be private, and the run's own folder has it.
+        folder, reason = RunFolder.of(results, run["run_id"]), run["reason"]
+        if record := attempts.record_of(folder):
+            reason = record["reason"]
+        elif reason.startswith(NOT_TOKENISED):
+            reason = f"{NOT_TOKENISED}: {why_no_tokens(results, folder.read_run())}"
+        by_cause.setdefault(f"{run['status']}: {reason}", []).append(run)
     labels = label_by_run({study: own for study, own in studies.items() if len(own) > 1})
 
     lines, to_retry = [], set()
@@ -62,12 +68,3 @@ def _failures(
         statuses = ",".join(sorted(to_retry))
         lines.append(f"To measure these again, use `shardbench run` with --retry {statuses}")
     return lines
-
-
-def _whole_reason(run: dict[str, Any], folder: RunFolder) -> object:
-    """The report leaves out what may be private, and the run's own folder has it."""
-    if record := attempts.record_of(folder):
-        return record["reason"]
-    if run["reason"].startswith(NOT_TOKENISED):
-        return f"{NOT_TOKENISED}: {why_no_tokens(folder.results, folder.read_run())}"
-    return run["reason"]
