@@ -42,9 +42,16 @@ def test_a_loss_that_is_not_finite_is_diverged_and_keeps_its_steps(here):
     assert result.table("steps")["loss"].notna().tolist() == [True, True, False, False]
 
 
-@pytest.mark.parametrize(("precision", "remedy"), [("fp16", "scale_power"), ("bf16", "lower lr")])
-def test_a_run_whose_gradients_always_overflow_is_diverged(here, precision, remedy):
-    row = measure(precision=precision, before=hooks.overflow_gradients).row
+@pytest.mark.parametrize(
+    ("engine", "precision", "remedy"),
+    [
+        ("deepspeed", "fp16", "scale_power"),
+        ("deepspeed", "bf16", "lower lr"),
+        ("fsdp2", "fp16", "Raise steps"),
+    ],
+)
+def test_a_run_whose_gradients_always_overflow_is_diverged(here, engine, precision, remedy):
+    row = measure(engine=engine, precision=precision, before=hooks.overflow_gradients).row
     assert (row["status"], row["step_seconds"]) == ("diverged", None)
     assert row["reason"].endswith(remedy)
 
