@@ -37,10 +37,11 @@ def test_losses_follow_plain_fp32(here, described, kind, settings):
     result = ranks.measure(model=model, before=hooks.share_the_gpu, **files | batch | settings)
     run = result.folder.read_run()
     losses, network = plain.train(run, "cuda")
-    print("RESULT", kind, settings, result.losses, losses, result.row["not_tuned"])
-    assert result.losses == pytest.approx(losses, abs=0.02)
+    assert result.losses[0] == pytest.approx(losses[0], abs=0.002)
+    # An update is about one rounding step of a weight in bf16.
+    assert result.losses == pytest.approx(losses, abs=0.05)
     assert result.row["eval_loss"] == pytest.approx(
-        plain.evaluation(network.cpu(), run)[0], abs=0.02
+        plain.evaluation(network.cpu(), run)[0], abs=0.05
     )
     assert "packing" not in (result.row["not_tuned"] or "")
     assert not result.row["recompilations"]

@@ -105,6 +105,17 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     assert result.row["eval_padding_share"] == pytest.approx(padding)
 
 
+def test_model_flops_count_attention_within_records_only():
+    records = data.json_lines([{"prompt": "a" * 20, "completion": "b" * 9}] * 8)
+    settings = {"data": str(data.save("equal.jsonl", records)), "steps": 3}
+    row = measure(seq_len=256, **settings).row
+    alone = measure(seq_len=row["read_tokens"] // 8, **settings).row
+    assert alone["padding_share"] == 0
+    assert row["flops_per_token"] == alone["flops_per_token"]
+    tflops = row["flops_per_token"] * row["tokens_per_second"] / 1e12
+    assert row["tflops_per_device"] == pytest.approx(tflops)
+
+
 def test_an_epoch_covers_every_record_of_a_model_that_cannot_pack_them():
     files = {"data": chats("train.jsonl", 1), "seq_len": 256}
     row = measure(model=model_of("py"), epochs=1, micro_batch=1, **files).row

@@ -46,6 +46,7 @@ class RecordSamples(Samples):
         self._starts, self._record_ends = starts[by_sample], record_ends[by_sample]
         self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(sample_of))])
         self.padding_share = 1 - int(sizes.sum()) / (self.per_epoch * seq_len)
+        self.context_share = float(np.average(sizes, weights=sizes)) / seq_len
 
     @property
     def per_epoch(self) -> int:

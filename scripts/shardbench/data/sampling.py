@@ -37,6 +37,8 @@ class Samples:
 
     padding_share = 0.0
     """Of all positions in an epoch."""
+    context_share = 1.0
+    """The length of the record that a token is in, on average over the tokens, over `seq_len`."""
 
     def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
         self._tokens = tokens

@@ -7,7 +7,6 @@ from shardbench.data.sampling import Arrays
 from shardbench.jobs import memory_meter
 from shardbench.jobs.rank import Rank
 from shardbench.models import packing
-from shardbench.system.errors import RunError
 from shardbench.training.step import Arguments, Step
 
 
@@ -15,8 +14,6 @@ def choose_packing(rank: Rank) -> None:
     """Records share a sample only if a trial shows that the model keeps them apart."""
     if not any(corpus.is_packed for corpus in rank.run.corpora):
         return
-    if rank.settings.model.hf and rank.settings.model.hf.has_encoder:
-        raise RunError("unsupported", "a model with an encoder needs running text, not records")
     reasons = rank.gather(packing.why_not_packed(rank.settings, rank.device))
     memory_meter.reset_peaks(rank)  # the trial is no part of the run
     if reason := next(filter(None, reasons), None):

@@ -90,6 +90,9 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     padding = row.get("padding_share"), row.get("eval_padding_share")
     row |= summary.speeds(settings, step_rows, row.get("peak_tflops"), *padding)
     row |= summary.hfu_with_engine_recompute(run.settings, row)
+    for prefix, corpus in zip(("", "eval_"), run.corpora, strict=False):
+        context_share = folder.samples(settings, corpus).context_share
+        row |= summary.within_records(settings, row, prefix, context_share)
     row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
         row |= {"status": "failed", "reason": "with its restarts, every step was one of warm-up"}

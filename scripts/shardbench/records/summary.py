@@ -138,6 +138,24 @@ def hfu_with_engine_recompute(settings: Settings, row: Mapping[str, Any]) -> dic
     return {"hfu": row["mfu"] * with_padding * hardware_flops / row["flops_per_token"]}
 
 
+def within_records(
+    settings: Settings, row: Mapping[str, Any], prefix: str, context_share: float
+) -> dict[str, Any]:
+    """Takes the attention between records, which the model does not need, out of the model FLOPs.
+
+    `prefix` is that of training's columns or the evaluation's. HFU stays, as the kernel runs it.
+    """
+    flops = costs.forward_flops(settings) if prefix else costs.flops_of(settings)
+    if context_share == 1 or flops is None:
+        return {}
+    needed = flops - costs.masked_attention_flops(settings, context_share) * (1 if prefix else 3)
+    columns: dict[str, Any] = {} if prefix else {"flops_per_token": round(needed)}
+    for name in (f"{prefix}tflops_per_device", f"{prefix}mfu"):
+        if row.get(name):
+            columns[name] = row[name] * needed / flops
+    return columns
+
+
 def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
     """The columns that follow from the speed, together with the profile and the power."""
     step_seconds = row.get("step_seconds")

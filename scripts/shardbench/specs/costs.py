@@ -75,6 +75,17 @@ def flops_of(settings: Settings) -> int | None:
     return in_full - frozen + 6 * adapter_parameters(settings)
 
 
+def masked_attention_flops(settings: Settings, context_share: float) -> float:
+    """Those of a token's forward pass that records shorter than `seq_len` do not need."""
+    shape = settings.model
+    attention = ARCHITECTURES[shape.arch].attention_flops(shape, settings.seq_len)
+    needed = attention * context_share
+    if shape.hf and (trace := shape.hf.trace):  # a window may be shorter still
+        needed = (attention - trace.windowed_flops) * context_share
+        needed += min(trace.windowed_flops, trace.masked_flops * context_share)
+    return attention - needed
+
+
 def hardware_flops(settings: Settings, recomputed: float) -> float | None:
     """Model FLOPs, plus a second forward pass for the share of blocks that is recomputed."""
     needed, blocks = flops_of(settings), block_flops(settings.model, settings.seq_len)
