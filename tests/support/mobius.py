@@ -72,7 +72,7 @@ def go_back(memory_limit):
     submit = background.submit
 
     def submit_and_wait(*arguments):
-        (done := submit(*arguments)).result()
+        (done := submit(*arguments))[0].result()
         return done
 
     background.submit = submit_and_wait
