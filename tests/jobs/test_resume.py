@@ -10,8 +10,8 @@ from support.ranks import measure
 pytestmark = pytest.mark.ranks
 
 PLACES = ("none", "cpu", "nvme")
-# Its blocks are large enough for DeepSpeed to swap, on two ranks too. Its norms are not.
-SWAPPABLE = {"model": {"layers": 1, "hidden": 256, "heads": 2}, "steps": 4, "micro_batch": 1}
+# Its largest matrices are large enough for DeepSpeed to swap, on two ranks too.
+SWAPPABLE = {"model": {"layers": 1, "hidden": 384, "heads": 2}, "steps": 4, "micro_batch": 1}
 NVME = pytest.mark.needs("libaio")
 
 

@@ -137,12 +137,15 @@ class SyntheticSource:
                 units.append(_as_unit(part.span, tensors))
             yield units
             for part, unit in zip(parts, units, strict=True):
-                loaded = tensors_of(unit)
-                for kind in self._dtypes:
-                    # As bytes, since random bits hold NaNs, which equal nothing.
-                    expected = self._window(part, kind).view(torch.uint8)
-                    if torch.equal(loaded[kind].view(torch.uint8), expected):
-                        self._unconfirmed.discard((part.span.name, part.span.start, kind))
+                self._compare(part, unit)
+
+    def _compare(self, part: _Windows, unit: Unit) -> None:
+        loaded = tensors_of(unit)
+        for kind in self._dtypes:
+            # As bytes, since random bits hold NaNs, which equal nothing.
+            expected = self._window(part, kind).view(torch.uint8)
+            if torch.equal(loaded[kind].view(torch.uint8), expected):
+                self._unconfirmed.discard((part.span.name, part.span.start, kind))
 
     def _batches(self) -> Iterator[list[_Windows]]:
         batch: list[_Windows] = []
