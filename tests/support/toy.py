@@ -41,7 +41,7 @@ class Toy:
         return self.step == step and all(map(torch.equal, self.tensors.values(), expected))
 
     def units(self):
-        return (state.whole(*item)._replace(copy=self.copy) for item in self.tensors.items())
+        return (state.unsharded(*item)._replace(copy=self.copy) for item in self.tensors.items())
 
     def units_to_fill(self):
         yield list(self.units())

@@ -40,7 +40,7 @@ class DcpWriter(Writer):
         catalogue: dict[str, Any] = {}
         buffers = []
         if rank == 0:
-            buffers = [state.whole(name, buffer) for name, buffer in source.buffers().items()]
+            buffers = [state.unsharded(name, buffer) for name, buffer in source.buffers().items()]
         for units in (source.units(), buffers):
             for unit in units:
                 catalogue |= state.describe(unit)

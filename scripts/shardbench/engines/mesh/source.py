@@ -37,7 +37,7 @@ class MeshSource(TorchSource):
             if isinstance(part.root, PipelineStage):  # only its own ranks update a stage's buffers
                 axes = [axis for axis in part.mesh.mesh_dim_names or () if axis != "stage"]
                 for name in part.root.buffer_names:
-                    unit = state.whole(name, part.network.get_buffer(name))
+                    unit = state.unsharded(name, part.network.get_buffer(name))
                     yield unit._replace(copy=part.place_among(axes), is_buffer=True)
 
     def buffers(self) -> dict[str, Tensor]:

@@ -61,7 +61,7 @@ class Fit:
         names: list[str] = []
         changed: list[str] = []
         known = {*self._header.get("group_of", ()), *self._frozen}
-        buffers = (state.whole(name, buffer) for name, buffer in source.buffers().items())
+        buffers = (state.unsharded(name, buffer) for name, buffer in source.buffers().items())
         for unit in itertools.chain(source.units(), buffers):
             names += [span.name for span in unit.spans]
             changed += frozen.differing(unit, self._frozen)

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit, tensors_of, whole
+from shardbench.training.checkpointing.state import (
+    WEIGHT,
+    Piece,
+    Source,
+    Unit,
+    tensors_of,
+    unsharded,
+)
 
 Catalogue = Mapping[str, Mapping[str, Any]]
 """For each tensor's name: its `shape`, the `dtypes` of its kinds, and the optimizer's `scalars`."""
@@ -52,7 +59,7 @@ def fill(
 
 def _batches(source: Source) -> Iterator[list[Unit]]:
     yield from source.units_to_fill()
-    yield [whole(name, buffer) for name, buffer in source.buffers().items()]
+    yield [unsharded(name, buffer) for name, buffer in source.buffers().items()]
 
 
 def saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:

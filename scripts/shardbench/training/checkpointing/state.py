@@ -162,7 +162,7 @@ def group_settings(optimizer: Any) -> list[dict[str, Any]]:
     return settings
 
 
-def whole(name: str, tensor: Tensor) -> Unit:
+def unsharded(name: str, tensor: Tensor) -> Unit:
     """The unit of a tensor that is neither sharded nor optimized, such as a buffer."""
     return Unit(tensor, [Span(name, tuple(tensor.shape), 0, tensor.numel(), 0)])
 

@@ -67,11 +67,11 @@ class MobiusSource:
         """Found anew each time, since a forward pass may replace a buffer."""
         trainer = self._trainer
         buffers = trainer.own_persistent_buffers().items()
-        units = [state.whole(name, buffer)._replace(is_buffer=True) for name, buffer in buffers]
+        units = [state.unsharded(name, buffer)._replace(is_buffer=True) for name, buffer in buffers]
         if self._with_frozen:
             copy = trainer.peers.rank, trainer.peers.count
             for name, tensor in trainer.tensors_outside_layers().items():
-                units.append(self._frozen(state.whole(name, tensor)._replace(copy=copy)))
+                units.append(self._frozen(state.unsharded(name, tensor)._replace(copy=copy)))
         return units
 
     def units(self) -> Iterator[Unit]:

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing import frozen, json_values, pretrained
-from shardbench.training.checkpointing.state import Unit, unwrapped_name, whole
+from shardbench.training.checkpointing.state import Unit, unsharded, unwrapped_name
 from shardbench.training.internals import private_transformers
 
 Shapes = dict[str, tuple[int, ...]]
@@ -96,7 +96,7 @@ def _base(model: Any) -> Iterator[Unit]:
         is_whole = type(weight.data) is Tensor and weight.numel() > 0 and not weight.is_meta
         is_an_adapters = model.peft_config.keys() & name.split(".")
         if is_whole and not (weight.requires_grad or is_an_adapters or name in embeddings):
-            yield whole(unwrapped_name(name), weight)
+            yield unsharded(unwrapped_name(name), weight)
 
 
 def _other_adapters(

@@ -40,7 +40,7 @@ class Snapshot:
         self._exposed: list[Piece] | None = None
         """None if all units are, and have yet to be asked for."""
         for name, buffer in source.buffers().items() if has_buffers else ():
-            self._copied += self._pieces(state.whole(name, buffer.clone()))
+            self._copied += self._pieces(state.unsharded(name, buffer.clone()))
         if units := self._units_on_the_device():
             self._exposed = []
             for unit in units:
