@@ -36,12 +36,12 @@ def runs_of(study):
 
 @given(DEGREES, DEGREES, DEGREES, DEGREES)
 def test_coordinates_are_those_of_a_row_major_mesh(pipeline, replicas, shards, tensor):
-    layout = Layout(pipeline * replicas * shards * tensor, tensor, pipeline, replicas)
-    mesh = torch.arange(layout.ranks).view(pipeline, replicas, shards, tensor)
-    for rank in range(layout.ranks):
-        place = layout.coordinates(rank)
-        assert mesh[place] == rank
-        assert layout.data_index(rank) == place.replica * shards + place.shard
+    degrees = {"tensor": tensor, "stage": pipeline, "replica": replicas}
+    layout = Layout(pipeline * replicas * shards * tensor, degrees)
+    assert list(layout.sizes.values()) == [pipeline, replicas, shards, tensor]
+    mesh = torch.arange(layout.ranks).view(pipeline, replicas * shards, tensor)
+    for share in range(replicas * shards):
+        assert {layout.data_index(rank) for rank in mesh[:, share].flatten().tolist()} == {share}
 
 
 @given(st.integers(0, 1), DEGREES, st.lists(DEGREES, max_size=3), st.integers(0, 3))
@@ -84,9 +84,7 @@ def test_a_grid_marks_impossible_layouts_and_keeps_one_global_batch():
         ({"engine": "pipeline", "precision": "fp8"}, "has no fp8"),
         ({"pipeline_parallel": 2, "accumulation": 1}, "an accumulation of 2 or more"),
         ({"pipeline_parallel": 2, "pipeline_schedule": "interleaved"}, "too few for 4 pipeline"),
-        ({"tensor_parallel": 2, "model": "hf:gpt2"}, "no tp_plan for gpt2"),
-        ({"pipeline_parallel": 2, "model": "hf:gpt2"}, "no pp_plan for gpt2"),
-        ({"tensor_parallel": 2, "model": "hf:deepseek_v3"}, "no tensor parallelism for"),
+        ({"engine": "deepspeed", "tensor_parallel": 2, "model": "hf:gpt2"}, "has no tp_plan"),
         ({"engine": "deepspeed", "tensor_parallel": 2, "model": "hf:phi3"}, "Use engine: fsdp2"),
         ({"attention": "eager"}, "For our models use math"),
         ({"precision": "fp8", "device": "cpu"}, "need a GPU"),

@@ -45,8 +45,7 @@ def test_sizes_flops_and_logits_are_those_of_transformers(kind):
     flops = costs.flops_per_token(settings.model, 16) * 16
     assert counter.get_total_flops() == pytest.approx(flops, rel=1e-3)
     ours = plain.model(settings)
-    ours.head.loss = lambda logits, _: logits
-    torch.testing.assert_close(ours(tokens, tokens), logits, atol=1e-4, rtol=1e-2)
+    torch.testing.assert_close(ours(tokens), logits, atol=1e-4, rtol=1e-2)
     drawn = plain.model(one_run(model=f"hf:{kind}", pretrained=False).settings)
     for own, other in zip(drawn.parameters(), theirs.parameters(), strict=True):
         assert own.mean().item() == pytest.approx(other.mean().item(), abs=0.01)

@@ -25,7 +25,7 @@ def test_its_decoder_continues_what_its_encoder_reads(t5):
     text = torch.randint(256, (3, 17))
     labels = text[:, 9:].contiguous()
     theirs = t5(input_ids=text[:, :8], decoder_input_ids=text[:, 8:16], labels=labels).loss
-    torch.testing.assert_close(plain.model(settings)(text[:, :-1], text[:, 1:]), theirs)
+    torch.testing.assert_close(plain.model(settings)(text[:, :-1], text[:, 1:]) / 24, theirs)
 
 
 @pytest.mark.ranks
@@ -48,5 +48,6 @@ def test_it_trains_as_in_plain_pytorch_and_its_checkpoint_is_verified(t5, settin
 def test_it_is_for_no_other_job_or_task(t5):
     assert "for checkpoint, resume and storage jobs" in one_run(model="hf:t5").unsupported
     assert "needs the task lm" in one_run("checkpoint", model="hf:t5", seq_len=1).unsupported
-    assert "and not t5" in one_run("checkpoint", model="hf:t5", engine="pipeline").unsupported
+    piped = one_run("checkpoint", model="hf:t5", engine="pipeline", ranks_per_node=2)
+    assert "it has an encoder and a decoder" in piped.unsupported
     assert one_run("storage", model="hf:t5").unsupported is None

@@ -72,7 +72,6 @@ def test_logits(fields, config, weights):
     kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     theirs = kind.from_config(config).eval()
     ours = factory.build(Shape(layers=2, hidden=64, heads=2, vocab=300, **fields))
-    ours.head.loss = lambda logits, _targets: logits
     tokens = torch.randint(300, (3, 40))
     with torch.no_grad():
         for weight in theirs.parameters():
@@ -81,5 +80,8 @@ def test_logits(fields, config, weights):
             assert own.shape == other.shape
             own.copy_(other)
         torch.testing.assert_close(
-            ours(tokens, tokens), theirs(tokens).logits, atol=1e-5, rtol=1e-4
+            ours.head.logits(ours.head.norm(ours(tokens))),
+            theirs(tokens).logits,
+            atol=1e-5,
+            rtol=1e-4,
         )

@@ -57,7 +57,10 @@ def train(run, device="cpu", **optimizer_options):
     for step in range(settings.steps):
         optimizer.param_groups[0]["lr"] = learning_rate(settings, step)
         batch = stream.take(step * settings.global_batch, settings.global_batch)
-        loss = network(**tensors(batch, device)) / (batch["labels"] != -100).sum()
+        labels = batch["labels"]
+        if settings.model.hf and settings.model.hf.has_encoder:
+            labels = labels[:, settings.seq_len // 2 :]
+        loss = network(**tensors(batch, device)) / (labels != -100).sum()
         loss.backward()
         if settings.clip:
             torch.nn.utils.clip_grad_norm_(network.parameters(), settings.clip)
