@@ -4,4 +4,4 @@ The public interface is the command line, the settings, the Parquet columns, and
 `tuned`, `direct`, `trainer`, `mobius` and `results`. The other modules are internal.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -4,6 +4,7 @@ import pytest
 
 from shardbench.analysis import ceilings, tables
 from shardbench.analysis.cells import along, cells
+from shardbench.records import migration
 from shardbench.records.staleness import PLATFORM
 from shardbench.report import findings
 from shardbench.runs.catalog import SETTINGS
@@ -48,7 +49,7 @@ def test_a_run_from_before_a_setting_ran_at_its_default():
     at_default = [name for name, entry in SETTINGS.items() if run[name] == entry.default]
     assert {"bind_cores", "zero_stage", "seed"} <= set(at_default)
     for name in {*at_default, "deepspeed"} - {"engine"}:
-        assert sizes([run, run | {name: None}]) == [2], name
+        assert sizes([run, migration.row(run | {name: None})]) == [2], name
 
 
 def test_a_setting_that_does_not_apply_stays_null():

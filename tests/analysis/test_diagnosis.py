@@ -82,7 +82,7 @@ def test_the_page_and_recommend_give_the_finding_and_the_figure_falls_to_the_spe
     page = build.from_tables(report).read_text()
     assert page.index("Bound by Python") < page.index("trains at")
     results = tables.read(report)
-    assert "Bound by Python" in recommend.answer(results, recommend.Question())
+    assert "Bound by Python" in recommend.answer(results, recommend.RecommendOptions())
     levels = list(csv.DictReader((report / "figures/s-ceiling-to-speed-1.csv").open()))
     rates = [float(level["tokens_per_second"]) for level in levels]
     (run,) = results.runs

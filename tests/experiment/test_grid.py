@@ -139,6 +139,7 @@ def test_released_ids_never_change():
         file=Path("valid.txt"),
         builtin=False,
         digest="f690a1bdb28a124f",
+        layout={"content": "prose"},
         tokenizer=tokenizer,
         vocab=50257,
     )

@@ -29,6 +29,8 @@ NEW_IDS = {
     "tool-calls-and-weights",
     "optimizer-of-a-ds-config",
     "split-dropout",
+    "chats",
+    "balanced-experts",
 }
 CORRECTED_SETTINGS = {"optimizer-of-a-ds-config": {"weight_decay": 0.1, "betas": "[0.9, 0.95]"}}
 # These improve from release to release. tests/advice/ pins today's.

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from shardbench.analysis import rows, tables
 from shardbench.analysis.cells import hardware
-from shardbench.analysis.tables import Row
 from shardbench.records.layout import RunFolder
 from shardbench.runs import catalog
 from shardbench.settings.common import Settings
@@ -38,6 +37,8 @@ _MOST_RUNS = 300  # the latest
 _NEAREST = 3
 _SAME_SIZE = 0.01
 _NOISE = 1.05  # between repeats of one run
+
+Size = tuple[float, ...]
 
 
 class Measured(NamedTuple):
@@ -69,10 +70,15 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
     measured = []
     unusable: Counter[Path] = Counter()
     for _, run, report in sorted(found.values(), key=itemgetter(0))[-_MOST_RUNS:]:
-        if settings := _settings_of(run, report):
-            measured.append(Measured(settings, hardware([run]), run["step_seconds"]))
-        else:
-            unusable[report] += 1
+        settings = rows.settings_of(run)
+        if not settings:  # an `hf:` model's counts are only in the run's folder, which may be gone
+            try:
+                stored = RunFolder.of(report.parent.parent, run["run_id"]).read_run()
+            except InputError:
+                unusable[report] += 1
+                continue
+            settings = catalog.from_columns(run).model_copy(update={"model": stored.settings.model})
+        measured.append(Measured(settings, hardware([run]), run["step_seconds"]))
     for report, count in unusable.items():
         print(
             f"note: {count:,} run(s) of hf: or py: models in {report} correct no prediction. "
@@ -82,42 +88,26 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
     return measured
 
 
-def _settings_of(run: Row, report: Path) -> Settings | None:
-    """The counts of an `hf:` model are only in the run's folder, which may be gone."""
-    if settings := rows.settings_of(run):
-        return settings
-    try:
-        stored = RunFolder.of(report.parent.parent, run["run_id"]).read_run()
-    except InputError:
-        return None
-    return catalog.from_columns(run).model_copy(update={"model": stored.settings.model})
-
-
 def formula_seconds(settings: Settings, rates: Rates | None) -> float | None:
     if rates is None or costs.flops_per_token(settings.model, settings.seq_len) is None:
         return None
     return ENGINES[settings.engine].step_seconds(settings, rates)
 
 
-class _Error(NamedTuple):
-    size: tuple[float, ...]
-    ratio: float
-    """Of the measured time to the formula's."""
-
-
 class Calibration:
     def __init__(
         self, measured: Sequence[Measured], rates_for: Callable[[Settings], Rates | None]
     ) -> None:
-        self._by_kind: dict[tuple[object, ...], list[_Error]] = defaultdict(list)
+        # An error is a run's size, and the ratio of its measured time to the formula's.
+        self._by_kind: dict[tuple[object, ...], list[tuple[Size, float]]] = defaultdict(list)
         self._by_hardware: dict[str, list[float]] = defaultdict(list)
         for run in measured:
             rates = rates_for(run.settings)
             predicted = formula_seconds(run.settings, rates)
             if rates and predicted and rates.name == run.hardware:
-                error = _Error(_size(run.settings), run.step_seconds / predicted)
-                self._by_kind[_kind(run.settings, rates)].append(error)
-                self._by_hardware[rates.name].append(error.ratio)
+                ratio = run.step_seconds / predicted
+                self._by_kind[_kind(run.settings, rates)].append((_size(run.settings), ratio))
+                self._by_hardware[rates.name].append(ratio)
 
     def estimate(self, settings: Settings, rates: Rates | None) -> Estimate:
         seconds = formula_seconds(settings, rates)
@@ -128,7 +118,7 @@ class Calibration:
             return Estimate(seconds, *_interval(seconds, [1, *self._by_hardware[rates.name]]))
 
         size = _size(settings)
-        by_distance = sorted((math.dist(size, error.size), error.ratio) for error in similar)
+        by_distance = sorted((math.dist(size, other), ratio) for other, ratio in similar)
         ratios = [ratio for distance, ratio in by_distance if distance < _SAME_SIZE]
         if ratios:
             return Estimate(seconds * median(ratios), *_interval(seconds, ratios), len(ratios))
@@ -136,7 +126,7 @@ class Calibration:
         nearest = by_distance[:_NEAREST]
         # The weights keep distant runs from outvoting one that is almost the same.
         factor = fmean([ratio for _, ratio in nearest], [distance**-2 for distance, _ in nearest])
-        possible = [1, *(error.ratio for error in similar)]  # here the formula may be right
+        possible = [1, *(ratio for _, ratio in similar)]  # here the formula may be right
         return Estimate(seconds * factor, *_interval(seconds, possible), len(nearest))
 
 
@@ -152,7 +142,7 @@ def _kind(settings: Settings, rates: Rates) -> tuple[object, ...]:
     return rates.name, *traits, *(getattr(settings, name) for name in _KIND)
 
 
-def _size(settings: Settings) -> tuple[float, ...]:
+def _size(settings: Settings) -> Size:
     """In logarithms, so that a distance is a factor."""
     counts = [costs.parameters_of(settings), settings.model.layers, settings.ranks]
     counts += [settings.seq_len, settings.micro_batch, settings.global_batch]

@@ -1,7 +1,6 @@
 """`shardbench compare`: two sets of results side by side."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -52,7 +51,10 @@ def compare(first: Tables, second: Tables, tolerance: float) -> Comparison:
     pairs = _pair_up(before, after)
     if not pairs:
         raise InputError("the two sets have no configuration in common")
-    measures = [_shared_measures(_measures(a, first), _measures(b, second)) for a, b in pairs]
+    measures = []  # for each pair, those that both sides have
+    for a, b in pairs:
+        of_a, of_b = _measures(a, first), _measures(b, second)
+        measures.append([(name, of_a[name], of_b[name]) for name in of_a if name in of_b])
 
     # Bonferroni's correction, so that all intervals hold together with 95% confidence.
     intervals = sum(not old.exact for _, old, _ in chain.from_iterable(measures))
@@ -63,24 +65,33 @@ def compare(first: Tables, second: Tables, tolerance: float) -> Comparison:
     for (a, b), shared in zip(pairs, measures, strict=True):
         label = f"{a.example['study']}: {labels[run_key(a.example)]}"
         if a.faults or b.faults:
-            verdict = _status_verdict(a, b)
+            verdict = ""
+            if change := len(b.ok) / len(b.runs) - len(a.ok) / len(a.runs):  # of the finished share
+                verdict = "better" if change > 0 else REGRESSION
             rows.append((label, "status", a.faults or "ok", b.faults or "ok", "", "", verdict))
         for name, old, new in shared:
             ratio = noise.ratio(new.samples, old.samples, confidence)
             if ratio is not None:
                 rows.append((label, name, *_judge(old, new, ratio, tolerance)))
 
-    remarks = list(_context_remarks(first.runs, second.runs))
-    remarks += _pairing_remarks(before, after, pairs)
+    remarks = []
+    for column in _CONTEXT_COLUMNS.split():
+        in_a, in_b = _list_values(first.runs, column), _list_values(second.runs, column)
+        if in_a != in_b:
+            remarks.append(f"{column}: {in_a or 'none'} in A, {in_b or 'none'} in B")
+    for side_name, side in (("A", before), ("B", after)):
+        if alone := [cell.label for cell in _unpaired(side, pairs)]:
+            remarks.append(f"Only in {side_name}: {'; '.join(alone[:_MAX_UNPAIRED_NAMED])}")
+            if len(alone) > _MAX_UNPAIRED_NAMED:
+                remarks[-1] += f" and {len(alone) - _MAX_UNPAIRED_NAMED:,} more"
+    if any(len(cell.ok) == 1 for cell in chain.from_iterable(pairs)):
+        remarks.append("Without repeats, the noise between runs is guessed from that within a run")
     return Comparison(rows, remarks)
 
 
 def _pair_up(before: list[Cell], after: list[Cell]) -> list[Pair]:
     """Pairs cells by a run's id, or else by settings that match just one cell on each side."""
-    after_by_run = {}
-    for cell in after:
-        for run in cell.runs:
-            after_by_run[run_key(run)] = cell
+    after_by_run = {run_key(run): cell for cell in after for run in cell.runs}
     pairs = []
     for cell in before:
         shared_ids = [key for key in map(run_key, cell.runs) if key in after_by_run]
@@ -123,22 +134,6 @@ def _measures(cell: Cell, tables: Tables) -> dict[str, Measure]:
     return {name: measure for name, measure in measures.items() if any(measure.samples)}
 
 
-def _shared_measures(
-    old: dict[str, Measure], new: dict[str, Measure]
-) -> list[tuple[str, Measure, Measure]]:
-    return [(name, old[name], new[name]) for name in old if name in new]
-
-
-def _status_verdict(a: Cell, b: Cell) -> str:
-    """Compares the shares of runs that finished."""
-    change = len(b.ok) / len(b.runs) - len(a.ok) / len(a.runs)
-    if change < 0:
-        return REGRESSION
-    if change > 0:
-        return "better"
-    return ""
-
-
 def _judge(old: Measure, new: Measure, ratio: noise.Ratio, tolerance: float) -> tuple[str, ...]:
     """The columns from "A" to "verdict"."""
     interval = ""
@@ -162,25 +157,5 @@ def _judge(old: Measure, new: Measure, ratio: noise.Ratio, tolerance: float) -> 
     return old_median, new_median, f"{ratio.value:.3f}", interval, verdict
 
 
-def _context_remarks(first: list[Row], second: list[Row]) -> Iterator[str]:
-    for column in _CONTEXT_COLUMNS.split():
-        in_a, in_b = _list_values(first, column), _list_values(second, column)
-        if in_a != in_b:
-            yield f"{column}: {in_a or 'none'} in A, {in_b or 'none'} in B"
-
-
 def _list_values(runs: list[Row], column: str) -> str:
     return ", ".join(sorted({str(run[column]) for run in runs if run[column]}))
-
-
-def _pairing_remarks(before: list[Cell], after: list[Cell], pairs: list[Pair]) -> Iterator[str]:
-    for side_name, side in (("A", before), ("B", after)):
-        labels = [cell.label for cell in _unpaired(side, pairs)]
-        if not labels:
-            continue
-        remark = f"Only in {side_name}: {'; '.join(labels[:_MAX_UNPAIRED_NAMED])}"
-        if len(labels) > _MAX_UNPAIRED_NAMED:
-            remark += f" and {len(labels) - _MAX_UNPAIRED_NAMED:,} more"
-        yield remark
-    if any(len(cell.ok) == 1 for cell in chain.from_iterable(pairs)):
-        yield "Without repeats, the noise between runs is guessed from that within a run"

@@ -33,7 +33,7 @@ def of(run: Row) -> dict[str, Any]:
             zero[name] = {"device": run[name]}
         if run[name] == "nvme":
             zero[name]["nvme_path"] = run["nvme_dir"]
-    if run["tensor_parallel"] not in (None, 1):
+    if run["tensor_parallel"] > 1:
         config["tensor_parallel"] = {"autotp_size": run["tensor_parallel"]}
     method = run["offload_method"]
     if method in ("reflow", "zenflow"):
@@ -41,25 +41,19 @@ def of(run: Row) -> dict[str, Any]:
     if method == "superoffload":
         zero["offload_optimizer"]["super_offload"] = True
 
-    unused = _unused_prefixes(run)
+    unused = []  # the beginnings of the dotted keys that have no effect on this run
+    if "nvme" not in (run["offload_param"], run["offload_optimizer"]):
+        unused.append("aio.")
+    if run["precision"] != "fp16":
+        unused.append("fp16.")
+    if run["zero_stage"] < 3:
+        unused.append("zero_optimization.stage3_")
+    if method != "superoffload":
+        unused.append("zero_optimization.offload_optimizer.cpuadam_cores_perc")
     for key in KEYS:
-        if not key.startswith(unused):
+        if not key.startswith(tuple(unused)):
             _copy_key(key, in_force, config)
     return config
-
-
-def _unused_prefixes(run: Row) -> tuple[str, ...]:
-    """The beginnings of the dotted keys that have no effect on this run."""
-    prefixes = []
-    if "nvme" not in (run["offload_param"], run["offload_optimizer"]):
-        prefixes.append("aio.")
-    if run["precision"] != "fp16":
-        prefixes.append("fp16.")
-    if run["zero_stage"] < 3:
-        prefixes.append("zero_optimization.stage3_")
-    if run["offload_method"] != "superoffload":
-        prefixes.append("zero_optimization.offload_optimizer.cpuadam_cores_perc")
-    return tuple(prefixes)
 
 
 def _copy_key(dotted_key: str, source: dict[str, Any], target: dict[str, Any]) -> None:

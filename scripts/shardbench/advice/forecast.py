@@ -56,7 +56,14 @@ def _all_reports() -> list[Path]:
 
 def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
     """Joins the finished probes of these reports, or of every readable one under ./results."""
-    sources = _read_probes(reports)
+    sources = []
+    for report in reports or _all_reports():
+        try:
+            sources.append(tables.read(report, "probe"))
+        except InputError as error:
+            if reports:  # an unreadable report is an error only if the user named it
+                raise
+            print(f"note: no probes from {report}: {error}", file=sys.stderr)
     runs, frames = [], []
     for index, source in enumerate(sources):
         if not source.probe_runs:
@@ -71,19 +78,6 @@ def probes_in(reports: Sequence[Path] | None = None) -> Tables | None:
     if not runs:
         return None
     return dataclasses.replace(sources[0], runs=runs, probes=pd.concat(frames, ignore_index=True))
-
-
-def _read_probes(named: Sequence[Path] | None) -> list[Tables]:
-    """An unreadable report is an error only if the user named it."""
-    readable = []
-    for report in named or _all_reports():
-        try:
-            readable.append(tables.read(report, "probe"))
-        except InputError as error:
-            if named:
-                raise
-            print(f"note: no probes from {report}: {error}", file=sys.stderr)
-    return readable
 
 
 def _also_serves(probe: Row) -> str | None:
@@ -129,12 +123,8 @@ class Forecast:
         `device: auto` is taken for a GPU unless a probe looked for one and found none.
         """
         probe = self._best_probe(settings)
-        if probe:
-            probed = machine_of(probe)
-        elif settings.device == "cpu":
-            probed = Machine("cpu", None, None)
-        else:
-            probed = Machine("cuda", None, None)
+        unprobed = Machine("cpu" if settings.device == "cpu" else "cuda", None, None)
+        probed = machine_of(probe) if probe else unprobed
         gpu_is_given = self._options.device_memory and settings.device != "cpu"
         return Machine(
             "cuda" if gpu_is_given else probed.device,
@@ -146,17 +136,11 @@ class Forecast:
         placement = {name: getattr(settings, name) for name in _PLACEMENT}
         key = (settings.device, *placement.values())
         if key not in self._cached_rates:
-            self._cached_rates[key] = self._probed_rates(settings, placement)
+            probe, machine, rates = self._best_probe(settings), self.machine(settings), None
+            if self._probes and probe and probe["device"] == machine.device:
+                rates = rates_of(self._probes, probe | placement)
+            self._cached_rates[key] = rates and dataclasses.replace(rates, machine=machine)
         return self._cached_rates[key]
-
-    def _probed_rates(self, settings: Settings, placement: Row) -> Rates | None:
-        probe, machine = self._best_probe(settings), self.machine(settings)
-        if self._probes is None or probe is None or probe["device"] != machine.device:
-            return None
-        rates = rates_of(self._probes, probe | placement)
-        if rates is None:
-            return None
-        return dataclasses.replace(rates, machine=machine)
 
     @property
     def machine_names(self) -> list[str]:
@@ -192,7 +176,8 @@ class Forecast:
             predicted["disk_bytes"] = settings.probe_bytes
         else:
             predicted["disk_bytes"] = footprint.disk_bytes(run.job, settings)
-        predicted["device_hours"] = _device_hours(run.job, settings, rates, step.seconds)
+        seconds = rates and _run_seconds(run.job, settings, rates, step.seconds)
+        predicted["device_hours"] = seconds and seconds * settings.ranks / 3600
         predicted["excess"] = _excess(predicted, settings, machine)
         if run.unsupported:
             predicted = dict.fromkeys(predicted)
@@ -260,49 +245,33 @@ def _excess(predicted: Row, settings: Settings, machine: Machine) -> str | None:
     return None
 
 
-def _device_hours(
-    job: Job, settings: Settings, rates: Rates | None, step_seconds: float | None
-) -> float | None:
-    if rates is None:
-        return None
-    seconds = _run_seconds(job, settings, rates, step_seconds)
-    if seconds is None:
-        return None
-    return seconds * settings.ranks / 3600
-
-
 def _run_seconds(
     job: Job, settings: Settings, rates: Rates, step_seconds: float | None
 ) -> float | None:
     """The time from a run's start to its record, without building operators or evaluating."""
 
-    def write_and_read(size: int) -> float | None:
-        return timing.seconds_for((size, rates.disk_write), (size, rates.disk_read))
+    def on_disk(written: int, read: int) -> float | None:
+        return timing.seconds_for((written, rates.disk_write), (read, rates.disk_read))
 
     if job == "probe":
-        return _START_SECONDS + (write_and_read(_PROBE_DISK_SAMPLES * settings.probe_bytes) or 0)
+        size = _PROBE_DISK_SAMPLES * settings.probe_bytes
+        return _START_SECONDS + (on_disk(size, size) or 0)
     if job == "storage":
-        return _storage_seconds(settings, rates)
-    # With `epochs`, the number of steps is unknown until the data is tokenised.
-    if step_seconds is None or settings.epochs:
-        return None
-    steps = settings.steps + _OVERHEAD_BLOCKS * settings.overhead_steps + settings.profile_steps
-    if job == "train":
-        return _START_SECONDS + steps * step_seconds
-    if job == "resume":  # the steps after the save run twice
-        steps += settings.steps - settings.resume_step
-    disk_seconds = write_and_read(footprint.disk_bytes(job, settings))
+        # One more save is warm-up, and each of the others is read twice: timed, and compared.
+        size, training = footprint.checkpoint_bytes(settings), 0.0
+        disk_seconds = on_disk((settings.saves + 1) * size, 2 * settings.saves * size)
+    else:
+        # With `epochs`, the number of steps is unknown until the data is tokenised.
+        if step_seconds is None or settings.epochs:
+            return None
+        steps = settings.steps + _OVERHEAD_BLOCKS * settings.overhead_steps + settings.profile_steps
+        if job == "train":
+            return _START_SECONDS + steps * step_seconds
+        if job == "resume":  # the steps after the save run twice
+            steps += settings.steps - settings.resume_step
+        size, training = footprint.disk_bytes(job, settings), steps * step_seconds
+        disk_seconds = on_disk(size, size)
     if disk_seconds is None:
         return None
     # The ranks start twice, since new processes load the checkpoint.
-    return 2 * _START_SECONDS + steps * step_seconds + disk_seconds
-
-
-def _storage_seconds(settings: Settings, rates: Rates) -> float | None:
-    """One more save is warm-up, and each of the others is read twice: timed, and compared."""
-    size = footprint.checkpoint_bytes(settings)
-    written, read = (settings.saves + 1) * size, 2 * settings.saves * size
-    disk_seconds = timing.seconds_for((written, rates.disk_write), (read, rates.disk_read))
-    if disk_seconds is None:
-        return None
-    return 2 * _START_SECONDS + disk_seconds
+    return 2 * _START_SECONDS + training + disk_seconds

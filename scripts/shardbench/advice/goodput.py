@@ -34,7 +34,7 @@ class Costs(NamedTuple):
     load: float
 
 
-class Schedule(NamedTuple):
+class SaveSchedule(NamedTuple):
     """The interval between saves, and the share of the time that then trains."""
 
     steps: int
@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     goodput: float
 
 
-def schedule(costs: Costs, step_seconds: float, mtbf: float, restart: float) -> Schedule:
+def schedule(costs: Costs, step_seconds: float, mtbf: float, restart: float) -> SaveSchedule:
     """Young's interval, and Daly's expected time for failures that come at random.
 
     `mtbf` is the mean time between the job's failures. All times are in seconds.
@@ -59,9 +59,9 @@ def schedule(costs: Costs, step_seconds: float, mtbf: float, restart: float) -> 
     recovery = restart + costs.load + max(0, wait_until_durable)
     failures_per_period = (interval + costs.save) / mtbf
     if failures_per_period + recovery / mtbf > _MAX_EXPONENT:
-        return Schedule(steps, interval, 0.0)
+        return SaveSchedule(steps, interval, 0.0)
     expected_seconds = mtbf * math.exp(recovery / mtbf) * math.expm1(failures_per_period)
-    return Schedule(steps, interval, interval / expected_seconds)
+    return SaveSchedule(steps, interval, interval / expected_seconds)
 
 
 def measured_costs(trained: Cell, cells: list[Cell], tables: Tables) -> list[tuple[Cell, Costs]]:
@@ -74,9 +74,7 @@ def measured_costs(trained: Cell, cells: list[Cell], tables: Tables) -> list[tup
         if costs is not None:
             distance = len(differences(trained, cell))
             by_distance.setdefault(distance, []).append((cell, costs))
-    if not by_distance:
-        return []
-    return by_distance[min(by_distance)]
+    return by_distance[min(by_distance)] if by_distance else []
 
 
 def _costs_of(cell: Cell, tables: Tables) -> Costs | None:
@@ -88,7 +86,7 @@ def _costs_of(cell: Cell, tables: Tables) -> Costs | None:
     whole_cost = samples.median(samples.saves(cell, tables, "cost_seconds"))
     if whole_cost is not None:
         return Costs(whole_cost, durable, load)
-    # Without that column, estimate how much the write slows the steps beside it.
+    # Where that is unknown, estimate how much the write slows the steps beside it.
     step_while_saving = samples.median(samples.column(cell, "saving_step_seconds"))
     usual_step = samples.median(samples.column(cell, "step_seconds_mean"))
     lost_share = 0.0

@@ -10,7 +10,7 @@ from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
 
 
-class Network(NamedTuple):
+class BusBandwidth(NamedTuple):
     """The bus bandwidths of all-gather and reduce-scatter in bytes/s, and their source."""
 
     gather: float
@@ -18,15 +18,15 @@ class Network(NamedTuple):
     source: str
 
 
-def network_of(tables: Tables, run: Row, given: float | None) -> Network | None:
+def network_of(tables: Tables, run: Row, given: float | None) -> BusBandwidth | None:
     """Bus bandwidth between nodes: as given in GB/s, or from the probe on the most nodes."""
     if given:
-        return Network(given * 1e9, given * 1e9, "as given")
+        return BusBandwidth(given * 1e9, given * 1e9, "as given")
     most_nodes = max((probe["nodes"] for probe in tables.probe_runs), default=1)
     for nodes in range(most_nodes, 1, -1):
         gather, reduce = _probed_rates(tables, run | {"nodes": nodes})
         if gather and reduce:
-            return Network(gather, reduce, f"as probed on {nodes} nodes")
+            return BusBandwidth(gather, reduce, f"as probed on {nodes} nodes")
     return None
 
 
@@ -36,7 +36,9 @@ def _probed_rates(tables: Tables, run: Row) -> tuple[float | None, float | None]
     return gather, reduce
 
 
-def step_seconds(tables: Tables, run: Row, measured: float, nodes: int, network: Network) -> float:
+def step_seconds(
+    tables: Tables, run: Row, measured: float, nodes: int, network: BusBandwidth
+) -> float:
     """The measured step, plus the time by which its collectives grow.
 
     None of the added time is assumed to overlap with computation.

@@ -11,7 +11,7 @@ from shardbench.advice import exported_config, goodput, projection
 from shardbench.analysis import diagnosis, ranking
 from shardbench.analysis.cells import Cell, cells, hardware, matching
 from shardbench.analysis.labels import number, size
-from shardbench.analysis.ranking import Entry
+from shardbench.analysis.ranking import RankedCell
 from shardbench.analysis.tables import Row, Tables
 from shardbench.runs.catalog import SETTINGS, from_columns
 from shardbench.specs.engines import ENGINES
@@ -29,7 +29,7 @@ MeasuredSaves = list[tuple[Cell, goodput.Costs]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class RecommendOptions:
     """The options of the command, which docs/answers.md explains."""
 
     studies: Sequence[str] = ()
@@ -49,7 +49,7 @@ class Question:
     output: Path | None = None
 
 
-def answer(tables: Tables, asked: Question) -> str:
+def answer(tables: Tables, asked: RecommendOptions) -> str:
     """The text that the command prints. With `asked.output`, it also writes that file."""
     runs = matching(tables.runs, asked.studies, asked.where)
     eligible = []
@@ -84,7 +84,7 @@ def answer(tables: Tables, asked: Question) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _why_excluded(cell: Cell, asked: Question) -> str | None:
+def _why_excluded(cell: Cell, asked: RecommendOptions) -> str | None:
     """The reason, worded to follow a count of configurations. None if the cell is eligible."""
     if not cell.values("tokens_per_second"):
         return "without a speed"
@@ -107,7 +107,7 @@ def _why_excluded(cell: Cell, asked: Question) -> str | None:
     return None
 
 
-def _advice(entries: list[Entry], tables: Tables, asked: Question) -> Iterator[str]:
+def _advice(entries: list[RankedCell], tables: Tables, asked: RecommendOptions) -> Iterator[str]:
     """The lines for one workload, whose entries come with the fastest first."""
     best, *others = entries
     cell, run = best.cell, best.cell.example
@@ -119,12 +119,19 @@ def _advice(entries: list[Entry], tables: Tables, asked: Question) -> Iterator[s
     if cell.faults:
         yield f"  Beware: {cell.faults}"
     yield f"  Settings: {_settings_text(run)} (run {run['run_id']})"
-    yield f"  Memory: {', '.join(_memory_peaks(cell))}"
+    peaks = []
+    for column, ranks, where in (
+        ("peak_device_bytes", 1, "on a GPU"),
+        ("peak_device_reserved_bytes", 1, "with the allocator's cache"),
+        ("peak_host_bytes", cell.key["ranks_per_node"], "on a node"),
+    ):
+        if cell.values(column):
+            peaks.append(f"{size(ranks * max(cell.values(column)))} {where}")
+    yield f"  Memory: {', '.join(peaks)}"
     findings = diagnosis.of_cell(cell, tables)
     yield from (f"  {finding}" for finding in findings)
     if not findings and diagnosis.wants_a_profile(cell):
         yield f"  It uses little of the GPU. {diagnosis.HINT}"
-    yield from _export(entries, asked.output)
     yield from _how_to_reproduce(entries, asked.output)
 
     saving_cells = cells([other for other in tables.runs if other["writer"]])
@@ -146,62 +153,34 @@ def _settings_text(run: Row) -> str:
     return f"{text.removesuffix('}')}, env: {variables}}}" if variables else text
 
 
-def _memory_peaks(cell: Cell) -> Iterator[str]:
-    for column, ranks, where in (
-        ("peak_device_bytes", 1, "on a GPU"),
-        ("peak_device_reserved_bytes", 1, "with the allocator's cache"),
-        ("peak_host_bytes", cell.key["ranks_per_node"], "on a node"),
-    ):
-        peaks = cell.values(column)
-        if peaks:
-            yield f"{size(ranks * max(peaks))} {where}"
-
-
-def _fastest_with_deepspeed(entries: list[Entry]) -> Entry | None:
-    for entry in entries:
-        if entry.cell.example["deepspeed_config"]:
-            return entry
-    return None
-
-
-def _export(entries: list[Entry], output: Path | None) -> Iterator[str]:
-    """Writes the configuration of the fastest DeepSpeed run to `output`, and says so."""
-    exported = _fastest_with_deepspeed(entries)
-    if exported is None:
-        if output:
-            yield "  No DeepSpeed run is among these, so there is no ds_config.json"
-        return
-    if exported is not entries[0]:
+def _how_to_reproduce(entries: list[RankedCell], output: Path | None) -> Iterator[str]:
+    """Code for the winner. Writes the fastest DeepSpeed run's configuration, with its own code."""
+    best = entries[0]
+    exported = next((entry for entry in entries if entry.cell.example["deepspeed_config"]), None)
+    if exported and exported is not best:
         yield f"  The fastest with DeepSpeed is {exported.cell.label} ({number(exported.rate)})"
-    if output is None:
+    if exported and output:
+        text = json.dumps(exported_config.of(exported.cell.example), indent=2) + "\n"
+        try:
+            if output.exists() and output.read_bytes() != text.encode():
+                raise InputError(f"{output} exists, with other contents. Name another file")
+            output.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {output}: {error.strerror}") from None
+        yield f"  Wrote {output}"
+    elif exported:
         yield "  --output ds_config.json writes its configuration"
-        return
-    _write_config(exported.cell.example, output)
-    yield f"  Wrote {output}"
+    elif output:
+        yield "  No DeepSpeed run is among these, so there is no ds_config.json"
 
-
-def _write_config(run: Row, output: Path) -> None:
-    text = json.dumps(exported_config.of(run), indent=2) + "\n"
-    try:
-        if output.exists() and output.read_bytes() != text.encode():
-            raise InputError(f"{output} exists, with other contents. Name another file")
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
-
-
-def _how_to_reproduce(entries: list[Entry], output: Path | None) -> Iterator[str]:
-    """Code for the winner, and for the run whose configuration is written if that is another."""
-    best = entries[0].cell.example
-    code = _code_lines(best, output or Path("ds_config.json"))
-    if code:
+    run = best.cell.example
+    if code := _code_lines(run, output or Path("ds_config.json")):
         yield "  In your own training:"
         yield from code
     else:
-        part = "layout" if _splits_the_model(best) else f"engine {best['engine']}"
+        part = "layout" if _splits_the_model(run) else f"engine {run['engine']}"
         yield f"  The {part} runs only in the workflow"
-    exported = _fastest_with_deepspeed(entries)
-    if output and exported and exported is not entries[0]:
+    if output and exported and exported is not best:
         yield f"  With {output}:"
         yield from _code_lines(exported.cell.example, output)
 
@@ -216,7 +195,7 @@ def _code_lines(run: Row, ds_config: Path) -> list[str]:
 
 
 def _checkpoint_advice(
-    trained: Cell, saves: MeasuredSaves, step_seconds: float, nodes: int, asked: Question
+    trained: Cell, saves: MeasuredSaves, step_seconds: float, nodes: int, asked: RecommendOptions
 ) -> str:
     """Names the writer and the interval that give the best goodput."""
     if not saves:
@@ -224,12 +203,9 @@ def _checkpoint_advice(
     if asked.node_mtbf is None:
         return "give --node-mtbf for an interval"
     job_mtbf = 3600 * asked.node_mtbf / nodes  # the job fails when any of its nodes does
-
-    def schedule_for(costs: goodput.Costs) -> goodput.Schedule:
-        return goodput.schedule(costs, step_seconds, job_mtbf, asked.restart)
-
-    cell, costs = max(saves, key=lambda save: schedule_for(save[1]).goodput)
-    schedule = schedule_for(costs)
+    schedules = [goodput.schedule(own, step_seconds, job_mtbf, asked.restart) for _, own in saves]
+    schedule = max(schedules, key=lambda own: own.goodput)
+    cell, costs = saves[schedules.index(schedule)]
     basis = f"a save costs {number(costs.save)} s, a load {number(costs.load)} s"
     differences = goodput.differences(trained, cell)
     if differences:
@@ -241,7 +217,7 @@ def _checkpoint_advice(
 
 
 def _projections(
-    cell: Cell, saves: MeasuredSaves, measured_step: float, tables: Tables, asked: Question
+    cell: Cell, saves: MeasuredSaves, measured_step: float, tables: Tables, asked: RecommendOptions
 ) -> Iterator[str]:
     run = cell.example
     if not ENGINES[run["engine"]].splits_batch:

@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from statistics import median
 
 from shardbench.analysis.tables import Row, Tables
 from shardbench.records.staleness import PLATFORM
 from shardbench.specs.timing import HOST_STATE_BYTES, HOST_UPDATE_BYTES
+
+# No probe uses transformers.
+_platform = itemgetter(*(name for name in PLATFORM if name != "transformers_version"))
 
 
 def matmul(tables: Tables, run: Row) -> float | None:
@@ -27,9 +31,7 @@ def copy(tables: Tables, run: Row, link: str) -> float | None:
 def collective(tables: Tables, run: Row, link: str = "all_gather") -> float | None:
     """Bytes/s of the largest message, from probes with the same ranks, label and `env`."""
     same = ["label", "nodes", "ranks_per_node", "device", "device_name"]
-    probes = _matching_probes(tables, run, same)
-    # A row of an earlier release has null for no variables.
-    probes = [probe for probe in probes if (probe["env"] or "{}") == (run["env"] or "{}")]
+    probes = [probe for probe in _matching_probes(tables, run, same) if probe["env"] == run["env"]]
     return _rate_at_largest_size(tables, probes, link)
 
 
@@ -62,11 +64,8 @@ def _rows(tables: Tables, probes: Iterable[Row], link: str) -> list[Row]:
 
 
 def _equal_probes(tables: Tables, run: Row, columns: Sequence[str]) -> list[Row]:
-    matching = []
-    for probe in tables.probe_runs:
-        if all(probe[column] == run[column] for column in (*columns, "source")):
-            matching.append(probe)
-    return matching
+    values = itemgetter(*columns, "source")
+    return [probe for probe in tables.probe_runs if values(probe) == values(run)]
 
 
 def _matching_probes(tables: Tables, run: Row, columns: Sequence[str]) -> list[Row]:
@@ -80,10 +79,6 @@ def _matching_probes(tables: Tables, run: Row, columns: Sequence[str]) -> list[R
 
     chosen = _platform(max(matching, key=preference))
     return [probe for probe in matching if _platform(probe) == chosen]
-
-
-def _platform(run: Row) -> list[object]:
-    return [run[name] for name in PLATFORM if name != "transformers_version"]  # no probe uses it
 
 
 def _rates_by_size(tables: Tables, probes: Iterable[Row], link: str) -> list[float]:

@@ -1,11 +1,11 @@
 """Groups runs that differ in nothing but their repeat, and lines such groups up along an axis."""
 
-import json
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import chain, combinations
+from operator import itemgetter
 from typing import Any
 
 from shardbench.analysis import labels
@@ -90,7 +90,10 @@ class Cell:
     @property
     def faults(self) -> str:
         """Describes the runs that are not `ok`, as in "1 of 3 failed". Empty if there are none."""
-        counts = Counter(_describe_status(run) for run in self.runs if run["status"] != "ok")
+        counts: Counter[str] = Counter()
+        for run in self.runs:
+            if run["status"] != "ok":
+                counts[f"{run['status']} (predicted)" if run["predicted"] else run["status"]] += 1
         if len(self.runs) == 1:
             return next(iter(counts), "")
         return ", ".join(f"{n} of {len(self.runs)} {status}" for status, n in counts.items())
@@ -98,11 +101,6 @@ class Cell:
     def values(self, column: str) -> list[float]:
         """The column's known values in the runs that are `ok`."""
         return [run[column] for run in self.ok if run[column] is not None]
-
-
-def _describe_status(run: Row) -> str:
-    status: str = run["status"]
-    return f"{status} (predicted)" if run["predicted"] else status
 
 
 def cells(runs: Sequence[Row]) -> list[Cell]:
@@ -122,22 +120,9 @@ def cells(runs: Sequence[Row]) -> list[Cell]:
 def _key_of(run: Row) -> Row:
     key = {name: run[name] for name in _KEY_COLUMNS}
     for name, entry in catalog.SETTINGS.items():
-        key[name] = None if run["job"] in entry.setting.unmeasured_in else _setting_of(run, name)
+        if run["job"] in entry.setting.unmeasured_in:
+            key[name] = None
     return key | staleness.platform_of(run)
-
-
-def _setting_of(run: Row, name: str) -> Any:
-    """A run that was stored before a setting existed has null there, and ran at its default."""
-    if run[name] is not None or name not in catalog.SETTINGS:
-        return run[name]
-    if name == "steps" and run["epochs"]:  # unknown until the run has seen its data
-        return None
-    default = catalog.SETTINGS[name].default
-    if default is None or not catalog.applies(name, run["job"], run["engine"], run["writer"]):
-        return None
-    if not catalog.SETTINGS[name].setting.used_if(run):
-        return None
-    return json.dumps(default) if isinstance(default, dict) else default
 
 
 def _fill_in_unfinished(runs: Sequence[Row], keys: list[Row]) -> None:
@@ -149,16 +134,17 @@ def _fill_in_unfinished(runs: Sequence[Row], keys: list[Row]) -> None:
     finished = [key for run, key in zip(runs, keys, strict=True) if run["status"] == "ok"]
     if not finished:
         return
+    unknown_at_the_start = (*HARDWARE, *_RESOLVED_AT_RUN_TIME)
     finished_by_request: dict[FrozenKey, list[Row]] = {}
     for key in finished:
-        finished_by_request.setdefault(_requested(key), []).append(key)
-    differing = varying(finished)
+        finished_by_request.setdefault(without(key, unknown_at_the_start), []).append(key)
+    differing, platform = varying(finished), itemgetter(*staleness.PLATFORM)
     for run, key in zip(runs, keys, strict=True):
         if run["status"] == "ok":
             continue
-        repeats = finished_by_request.get(_requested(key), [])
+        repeats = finished_by_request.get(without(key, unknown_at_the_start), [])
         if run["backend"]:  # its ranks connected, so it has recorded its platform
-            repeats = [other for other in repeats if _platform(other) == _platform(key)]
+            repeats = [other for other in repeats if platform(other) == platform(key)]
             unknown = [name for name in (*_CONDITIONS, "compile") if key[name] is None]
         else:  # what it recorded is its launcher's, which may have run on the submitting host
             key.update(dict.fromkeys(staleness.PLATFORM))
@@ -171,15 +157,6 @@ def _fill_in_unfinished(runs: Sequence[Row], keys: list[Row]) -> None:
             key.update({name: repeats[-1][name] for name in (*HARDWARE, *unknown)})
         else:
             key.update({name: finished[0][name] for name in unknown if name not in differing})
-
-
-def _platform(key: Row) -> list[object]:
-    return [key[name] for name in staleness.PLATFORM]
-
-
-def _requested(key: Row) -> FrozenKey:
-    """The part of a key that is known before the run starts."""
-    return without(key, (*HARDWARE, *_RESOLVED_AT_RUN_TIME))
 
 
 def without(key: Row, columns: Container[str]) -> FrozenKey:
@@ -215,7 +192,10 @@ def names(keys: Sequence[Row]) -> list[str]:
 
 
 def _name(key: Row, axes: Sequence[str]) -> str:
-    name = labels.label({axis: key[axis] for axis in axes}) or _default_name(key)
+    name = labels.label({axis: key[axis] for axis in axes})
+    if not name:  # no setting tells this key from the others
+        main_settings = ("engine", "zero_stage", "writer", "model")
+        name = labels.label({axis: key.get(axis) for axis in main_settings}) or str(key["job"])
     if key.get("writer") and not WRITERS[key["writer"]].writes_files:
         name += f" {labels.SERIALISES_ONLY}"
     if key.get("engine"):
@@ -224,12 +204,6 @@ def _name(key: Row, axes: Sequence[str]) -> str:
         if not engine.is_exact(catalog.from_columns(key)):
             name += f" {labels.INEXACT}"
     return name
-
-
-def _default_name(key: Row) -> str:
-    """The label of a key that no setting tells from the others."""
-    main_settings = ("engine", "zero_stage", "writer", "model")
-    return labels.label({name: key.get(name) for name in main_settings}) or str(key["job"])
 
 
 def along(
@@ -249,7 +223,8 @@ def along(
     differing = varying([cell.key for _, cell in points])
     candidates = [name for name in reversed(free) if name in differing]
 
-    for fixed in _subsets(candidates):
+    subsets = (combinations(candidates, size) for size in range(len(candidates) + 1))
+    for fixed in chain.from_iterable(subsets):
         still_free = set(candidates) - set(fixed)
         curves: dict[FrozenKey, dict[float, Cell]] = {}
         for x, cell in points:
@@ -264,12 +239,6 @@ def along(
     }
 
 
-def _subsets(columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """All subsets, from the smallest to the largest."""
-    for size in range(len(columns) + 1):
-        yield from combinations(columns, size)
-
-
 def matching(
     runs: Iterable[Row], studies: Sequence[str], where: Mapping[str, Sequence[Any]]
 ) -> list[Row]:
@@ -278,7 +247,7 @@ def matching(
     for run in runs:
         if studies and set(studies).isdisjoint(run["studies"]):
             continue
-        if all(_setting_of(run, name) in allowed for name, allowed in where.items()):
+        if all(run[name] in allowed for name, allowed in where.items()):
             selected.append(run)
     return selected
 

@@ -4,7 +4,7 @@ A cause is named only if it takes a large share of the step in every repeat, and
 steps vary by themselves.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _LOW_MFU = 0.2
 HINT = "`profile_steps: 2` would show why"
 
 
-class Finding(NamedTuple):
+class Bottleneck(NamedTuple):
     cause: str
     evidence: str
     remedy: str
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
         return f"{self.cause}: {self.evidence}. Try {self.remedy}. {gain}"
 
 
-class _Loss(NamedTuple):
+class _LostTime(NamedTuple):
     """What one cause costs one run's step."""
 
     seconds: float
@@ -46,7 +46,7 @@ class _Loss(NamedTuple):
     least_share: float = _LEAST_SHARE
 
 
-def of_cell(cell: Cell, tables: Tables) -> list[Finding]:
+def of_cell(cell: Cell, tables: Tables) -> list[Bottleneck]:
     """The largest gain first."""
     runs = [run for run in cell.timed if run["step_seconds"]]
     if not runs or cell.key["job"] != "train":
@@ -56,7 +56,8 @@ def of_cell(cell: Cell, tables: Tables) -> list[Finding]:
         losses = []
         for run in runs:
             loss = check(run, tables)
-            if loss and _is_beyond_noise(loss, run):
+            noise = run["step_seconds_p75"] - run["step_seconds_p25"]
+            if loss and loss.seconds > max(loss.least_share * run["step_seconds"], noise):
                 losses.append((min(loss.seconds / run["step_seconds"], 0.99), loss))
         # A bad node or GPU is in only some of the repeats.
         if len(losses) == len(runs) or (losses and check in (_straggler, _throttling)):
@@ -64,13 +65,8 @@ def of_cell(cell: Cell, tables: Tables) -> list[Finding]:
             evidence = f"{number(loss.seconds)} s of a step ({share:.0%}) {loss.evidence}"
             if len(losses) < len(runs):
                 evidence += f", in {len(losses)} of {len(runs)} repeats"
-            findings.append(Finding(loss.cause, evidence, loss.remedy, 1 / (1 - share)))
+            findings.append(Bottleneck(loss.cause, evidence, loss.remedy, 1 / (1 - share)))
     return sorted(findings, key=lambda finding: finding.gain, reverse=True)
-
-
-def _is_beyond_noise(loss: _Loss, run: Row) -> bool:
-    spread = run["step_seconds_p75"] - run["step_seconds_p25"]
-    return bool(loss.seconds > max(loss.least_share * run["step_seconds"], spread))
 
 
 def wants_a_profile(cell: Cell) -> bool:
@@ -85,9 +81,8 @@ def _remedy(run: Row, cause: str, usual: str) -> str:
 
 
 def _place(run: Row, rank: int) -> str:
-    if run["rank_places"] is None:  # a row of an earlier release
-        return f"rank {rank}"
-    return f"rank {rank} on {run['rank_places'][rank]}"
+    places = run["rank_places"]
+    return f"rank {rank} on {places[rank]}" if places else f"rank {rank}"
 
 
 def _timed_seconds_by_rank(run: Row, tables: Tables, column: str) -> dict[int, float]:
@@ -100,7 +95,7 @@ def _timed_seconds_by_rank(run: Row, tables: Tables, column: str) -> dict[int, f
     return {rank: median(values) for rank, values in seconds.items()}
 
 
-def _data(run: Row, tables: Tables) -> _Loss | None:
+def _data(run: Row, tables: Tables) -> _LostTime | None:
     by_rank = _timed_seconds_by_rank(run, tables, "data_seconds")
     if not by_rank:
         return None
@@ -112,10 +107,10 @@ def _data(run: Row, tables: Tables) -> _Loss | None:
         "a faster file system for results/cache, which holds the tokens, or fewer and longer "
         "samples, since Python prepares each by itself"
     )
-    return _Loss(by_rank[rank], "Slow data", evidence, remedy)
+    return _LostTime(by_rank[rank], "Slow data", evidence, remedy)
 
 
-def _straggler(run: Row, _tables: Tables) -> _Loss | None:
+def _straggler(run: Row, _tables: Tables) -> _LostTime | None:
     rank = run["straggler_rank"]
     if rank is None:
         return None
@@ -123,7 +118,7 @@ def _straggler(run: Row, _tables: Tables) -> _Loss | None:
     if run["nodes"] > 1:
         remedy = f"--submitit-sbatch exclude={health.node_of(run, rank)}, or {remedy}"
     seconds = _in_a_timed_step(run, run["straggler_seconds"])
-    return _Loss(seconds, "A slow rank", f"go to waiting for {_place(run, rank)}", remedy)
+    return _LostTime(seconds, "A slow rank", f"go to waiting for {_place(run, rank)}", remedy)
 
 
 def _in_a_timed_step(run: Row, seconds: float) -> float:
@@ -131,7 +126,7 @@ def _in_a_timed_step(run: Row, seconds: float) -> float:
     return float(seconds * min(1, run["step_seconds"] / run["profiled_step_seconds"]))
 
 
-def _network(run: Row, _tables: Tables) -> _Loss | None:
+def _network(run: Row, _tables: Tables) -> _LostTime | None:
     """What even the rank that waits least must wait. The rest is waiting for slower ranks."""
     on_gpu = run["device"] == "cuda"
     if run["rank_waiting_seconds"] is None or (not on_gpu and run["nodes"] == 1):
@@ -142,13 +137,13 @@ def _network(run: Row, _tables: Tables) -> _Loss | None:
         evidence += f", while the nodes send {number(sent / 1e6)} MB"
     cause = "A slow link between the nodes" if run["nodes"] > 1 else "A slow link between the GPUs"
     remedy = _remedy(run, "network", "a larger `micro_batch`")
-    if not ENGINES[run["engine"]].splits_batch or (run["pipeline_parallel"] or 1) > 1:
+    if not ENGINES[run["engine"]].splits_batch or run["pipeline_parallel"] > 1:
         cause = "Ranks that wait for each other's part of the model"
     least = _LEAST_SHARE if on_gpu else _LEAST_NETWORK_SHARE_ON_A_CPU
-    return _Loss(seconds, cause, evidence, remedy, least)
+    return _LostTime(seconds, cause, evidence, remedy, least)
 
 
-def _python(run: Row, _tables: Tables) -> _Loss | None:
+def _python(run: Row, _tables: Tables) -> _LostTime | None:
     if run["device"] != "cuda" or run["python_seconds"] is None:
         return None
     remedy = "a larger `micro_batch` or `seq_len`"
@@ -157,14 +152,14 @@ def _python(run: Row, _tables: Tables) -> _Loss | None:
     elif not run["compile"]:
         remedy = "`compile: true`"
     evidence = "pass with an idle GPU, while Python prepares its kernels"
-    return _Loss(run["python_seconds"], "Bound by Python", evidence, remedy)
+    return _LostTime(run["python_seconds"], "Bound by Python", evidence, remedy)
 
 
-def _host_optimizer(run: Row, tables: Tables) -> _Loss | None:
+def _host_optimizer(run: Row, tables: Tables) -> _LostTime | None:
     if run["device"] != "cuda":
         return None
     seconds = run["host_optimizer_seconds"]
-    if seconds is None and run["offload_optimizer"] not in (None, "none"):
+    if seconds is None and run["offload_optimizer"] != "none":
         by_rank = _timed_seconds_by_rank(run, tables, "optimizer_seconds")
         seconds = min(by_rank.values(), default=None)
     if seconds is None:
@@ -173,18 +168,18 @@ def _host_optimizer(run: Row, tables: Tables) -> _Loss | None:
     if run["offload_optimizer"] == "nvme":
         remedy = "`offload_optimizer: cpu`, or a larger `global_batch`"
     evidence = "pass while the GPU waits for the update on the host"
-    return _Loss(seconds, "Bound by the host's optimizer", evidence, remedy)
+    return _LostTime(seconds, "Bound by the host's optimizer", evidence, remedy)
 
 
-def _copies(run: Row, _tables: Tables) -> _Loss | None:
+def _copies(run: Row, _tables: Tables) -> _LostTime | None:
     if not run["exposed_copy_seconds"]:
         return None
     evidence = "go to copies between the host and the GPU that no computation hides"
     remedy = _remedy(run, "copies", "a larger `micro_batch`, or less offload")
-    return _Loss(run["exposed_copy_seconds"], "Bound by the link to the host", evidence, remedy)
+    return _LostTime(run["exposed_copy_seconds"], "Bound by the link to the host", evidence, remedy)
 
 
-def _throttling(run: Row, _tables: Tables) -> _Loss | None:
+def _throttling(run: Row, _tables: Tables) -> _LostTime | None:
     rank, clock, highest = run["throttled_rank"], run["gpu_clock_mhz"], run["gpu_highest_clock_mhz"]
     if rank is None or not clock or not highest or run["throttled_share"] < _LEAST_SHARE:
         return None
@@ -196,43 +191,30 @@ def _throttling(run: Row, _tables: Tables) -> _Loss | None:
         f"another node than {health.node_of(run, rank)}, and have its cooling and power checked"
     )
     seconds = run["step_seconds"] * (1 - clock / highest)
-    return _Loss(seconds, "A throttled GPU", evidence, remedy, _LEAST_THROTTLING)
+    return _LostTime(seconds, "A throttled GPU", evidence, remedy, _LEAST_THROTTLING)
 
 
-_CHECKS: tuple[Callable[[Row, Tables], _Loss | None], ...] = (
-    _data,
-    _straggler,
-    _network,
-    _python,
-    _host_optimizer,
-    _copies,
-    _throttling,
-)
-
-
-def _of_cluster(probes: Iterable[Row], tables: Tables) -> Iterator[str]:
-    """Sentences about the finished probes of one cluster."""
-    outliers, has_sockets = [], False
-    for run in probes:
-        outliers += health.outliers(run, tables)
-        has_sockets |= health.uses_sockets_beside_infiniband(run)
-    if has_sockets:
-        yield (
-            "NCCL uses TCP sockets, although the nodes have InfiniBand. Check that libibverbs is "
-            "installed, also in a container, and that NCCL_IB_DISABLE and NCCL_NET are not set"
-        )
-    outliers.sort(key=lambda outlier: outlier.share)
-    yield from (outlier.text for outlier in outliers[:_MOST_OUTLIERS])
-    if len(outliers) > _MOST_OUTLIERS:
-        yield f"{len(outliers) - _MOST_OUTLIERS:,} more are slow, by less"
-    if nodes := ",".join(sorted({node for outlier in outliers for node in outlier.nodes})):
-        ours = f"--submitit-sbatch exclude={nodes}"
-        yield f"To avoid the slow nodes, give sbatch --exclude={nodes} and shardbench {ours}"
+_CHECKS = (_data, _straggler, _network, _python, _host_optimizer, _copies, _throttling)
 
 
 def of_clusters(tables: Tables) -> Iterator[str]:
     """A joined report has the probes of several clusters, whose nodes may have the same names."""
     for source in dict.fromkeys(run["source"] for run in tables.probe_runs):
+        prefix = f"{source}: " if source else ""
         probes = [run for run in tables.probe_runs if run["source"] == source]
-        for sentence in _of_cluster(probes, tables):
-            yield f"{source}: {sentence}" if source else sentence
+        if any(
+            run["has_infiniband"] and "Socket" in (run["nccl_transport"] or "") for run in probes
+        ):
+            yield (
+                f"{prefix}NCCL uses TCP sockets, although the nodes have InfiniBand. Check that "
+                "libibverbs is installed, also in a container, and that NCCL_IB_DISABLE and "
+                "NCCL_NET are not set"
+            )
+        outliers = [outlier for run in probes for outlier in health.outliers(run, tables)]
+        outliers.sort(key=lambda outlier: outlier.share)
+        yield from (prefix + outlier.text for outlier in outliers[:_MOST_OUTLIERS])
+        if len(outliers) > _MOST_OUTLIERS:
+            yield f"{prefix}{len(outliers) - _MOST_OUTLIERS:,} more are slow, by less"
+        if nodes := ",".join(sorted({node for outlier in outliers for node in outlier.nodes})):
+            options = f"sbatch --exclude={nodes} and shardbench --submitit-sbatch exclude={nodes}"
+            yield f"{prefix}To avoid the slow nodes, give {options}"

@@ -14,8 +14,15 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
     for study, cells in studies.items():
         results = []
         for cell in cells:
-            value, unit = _main_result(cell, tables)
-            if value:
+            if cell.key["job"] in ("checkpoint", "storage"):
+                rates, unit = samples.save_rates(cell, tables, "durable_seconds"), "GB/s saved"
+            elif cell.key["job"] != "train":  # a probe has many results, and a resume job a verdict
+                continue
+            elif cell.key["steps"] == 0:
+                rates, unit = samples.eval_rates(cell, tables), "tokens/s evaluated"
+            else:
+                rates, unit = samples.tokens_per_second(cell, tables), "tokens/s"
+            if value := samples.median(rates):
                 results.append((value, f"{number(value)} {unit}", cell))
         results.sort(key=lambda result: result[0], reverse=True)
         for _, text, cell in results[:_MOST_ROWS_OF_A_STUDY]:
@@ -23,14 +30,3 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
         if len(results) > _MOST_ROWS_OF_A_STUDY:
             rows.append((study, f"and {len(results) - _MOST_ROWS_OF_A_STUDY:,} slower", ""))
     return [("study", "configuration", "median"), *rows] if rows else []
-
-
-def _main_result(cell: Cell, tables: Tables) -> tuple[float | None, str]:
-    """A probe has many results and a resume job a verdict, so neither has one."""
-    if cell.key["job"] in ("checkpoint", "storage"):
-        return samples.median(samples.save_rates(cell, tables, "durable_seconds")), "GB/s saved"
-    if cell.key["job"] != "train":
-        return None, ""
-    if cell.key["steps"] == 0:
-        return samples.median(samples.eval_rates(cell, tables)), "tokens/s evaluated"
-    return samples.median(samples.tokens_per_second(cell, tables)), "tokens/s"

@@ -5,25 +5,18 @@ Noise only ever slows a sample down, so each is judged by its best sample.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from statistics import median, median_high
 from typing import NamedTuple
 
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Row, Tables
 
-
-class _Probe(NamedTuple):
-    words: str
-    least_on_a_gpu: float
-    """Of the usual rank's rate. Healthy GPUs differ by up to 10% under their power limit."""
-
-
+# For each probe of a rank: what it does, and the least share of the usual rank's rate on a GPU.
 _RANK_PROBES = {
-    "rank_matmul": _Probe("multiplies matrices", 0.85),
-    "rank_host_to_device": _Probe("copies to its GPU", 0.7),
-    "host_optimizer": _Probe("runs the host's optimizer", 0.5),
-    "kernel_launch": _Probe("launches kernels", 0.5),
+    "rank_matmul": ("multiplies matrices", 0.85),  # healthy GPUs differ by 10% under a power limit
+    "rank_host_to_device": ("copies to its GPU", 0.7),
+    "host_optimizer": ("runs the host's optimizer", 0.5),
+    "kernel_launch": ("launches kernels", 0.5),
 }
 _LEAST_ON_A_CPU = 0.4  # its ranks share their cores with everything else
 _LEAST_FOR_A_PAIR = 0.7
@@ -75,28 +68,23 @@ def slow_pairs(rates: dict[Pair, float]) -> dict[Pair, float]:
 
 
 def outliers(run: Row, tables: Tables) -> list[Outlier]:
-    """The worst first."""
-    found = [*_slow_ranks(run, tables), *_slow_links(pair_rates(run, tables))]
-    return sorted(found, key=lambda outlier: outlier.share)
-
-
-def _slow_ranks(run: Row, tables: Tables) -> Iterator[Outlier]:
-    for link, probe in _RANK_PROBES.items():
+    """The slow ranks, nodes and links, with the worst first."""
+    found = []
+    for link, (words, least_on_a_gpu) in _RANK_PROBES.items():
         seconds = best_seconds(run, tables, link)
         if len(seconds) < 2:
             continue
         usual = median_high(1 / own for own in seconds.values())
-        least = probe.least_on_a_gpu if run["device"] == "cuda" else _LEAST_ON_A_CPU
+        least = least_on_a_gpu if run["device"] == "cuda" else _LEAST_ON_A_CPU
         for rank, own in seconds.items():
             share = 1 / own / usual
             if share < least:
                 place = run["rank_places"][rank]
-                text = f"Rank {rank} on {place} {probe.words} at {share:.0%} of the usual speed"
-                yield Outlier((node_of(run, rank),), text, share)
+                text = f"Rank {rank} on {place} {words} at {share:.0%} of the usual speed"
+                found.append(Outlier((node_of(run, rank),), text, share))
 
-
-def _slow_links(rates: dict[Pair, float]) -> Iterator[Outlier]:
-    """A node that is slow with all of its partners is at fault. Otherwise the path between is."""
+    # A node that is slow with all of its partners is at fault. Otherwise the path between is.
+    rates = pair_rates(run, tables)
     slow = slow_pairs(rates)
     meetings = Counter(node for pair in rates for node in pair)
     slow_meetings = Counter(node for pair in slow for node in pair)
@@ -105,12 +93,10 @@ def _slow_links(rates: dict[Pair, float]) -> Iterator[Outlier]:
         share = median(share for pair, share in slow.items() if node in pair)
         partners = f"all {meetings[node]} nodes that it met"
         text = f"{node} has {share:.0%} of the usual bandwidth to {partners}"
-        yield Outlier((node,), text, share)
+        found.append(Outlier((node,), text, share))
     for pair, share in slow.items():
         if bad_nodes.isdisjoint(pair):
             speed = f"{number(rates[pair] / 1e9)} GB/s, {share:.0%} of the usual"
-            yield Outlier((), f"The link between {pair[0]} and {pair[1]} has {speed}", share)
-
-
-def uses_sockets_beside_infiniband(run: Row) -> bool:
-    return bool(run["has_infiniband"]) and "Socket" in (run["nccl_transport"] or "")
+            text = f"The link between {pair[0]} and {pair[1]} has {speed}"
+            found.append(Outlier((), text, share))
+    return sorted(found, key=lambda outlier: outlier.share)

@@ -36,7 +36,7 @@ def source_names(reports: Sequence[Path]) -> list[str]:
 def is_joined(report: Path) -> bool:
     path = report / "runs.parquet"
     parquet.read(path, "runs")
-    return parquet.metadata(path, _JOINED_KEY) is not None
+    return _JOINED_KEY in parquet.metadata(path)
 
 
 def supersedes(draft: Path, target: Path) -> bool:
@@ -45,27 +45,15 @@ def supersedes(draft: Path, target: Path) -> bool:
     They need all its studies, which name the figures. And they must come from the same reports,
     which may have been measured further since, or else have all its measurements.
     """
-    if not _studies(target) <= _studies(draft):
-        return False
-    old, new = (_origins(report) for report in (target, draft))
-    if old and old <= new:
-        return True
-    return _measurements(target) <= _measurements(draft)
-
-
-def _studies(report: Path) -> set[str]:
-    studies = parquet.read(report / "runs.parquet", "runs")["studies"]
-    return set().union(*studies.to_pylist())
-
-
-def _origins(report: Path) -> set[str]:
-    return set(json.loads(parquet.metadata(report / "runs.parquet", _ORIGINS_KEY) or "[]"))
-
-
-def _measurements(report: Path) -> set[tuple[Any, ...]]:
-    """An id alone is not enough, since it is the same on another cluster or another night."""
-    runs = parquet.read(report / "runs.parquet", "runs").select(_MEASUREMENT)
-    return {tuple(run.values()) for run in runs.to_pylist()}
+    studies, origins, measurements = [], [], []  # each of the target, and then of the draft
+    for path in (target / "runs.parquet", draft / "runs.parquet"):
+        runs = parquet.read(path, "runs")
+        studies.append(set().union(*runs["studies"].to_pylist()))
+        origins.append(set(json.loads(parquet.metadata(path).get(_ORIGINS_KEY, "[]"))))
+        # An id alone is not enough, since it is the same on another cluster or another night.
+        measurements.append({tuple(run.values()) for run in runs.select(_MEASUREMENT).to_pylist()})
+    has_same_origins = bool(origins[0]) and origins[0] <= origins[1]
+    return studies[0] <= studies[1] and (has_same_origins or measurements[0] <= measurements[1])
 
 
 def write(reports: Mapping[str | None, Path], destination: Path) -> None:
@@ -89,7 +77,7 @@ def store_figures(report: Path, wanted: tables.Tables) -> None:
     """Keeps those figures and that appearance in the report's tables, for later drawings."""
     path = report / "runs.parquet"
     figures = {name: own.model_dump() for name, own in wanted.figures.items()}
-    metadata = parquet.all_metadata(path)
+    metadata = parquet.metadata(path)
     metadata[tables.FIGURES_KEY] = secrets.hide(json.dumps(figures))
     metadata[tables.APPEARANCE_KEY] = secrets.hide(wanted.appearance.model_dump_json())
     parquet.write(path, parquet.read(path, "runs").replace_schema_metadata(metadata))

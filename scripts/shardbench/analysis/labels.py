@@ -22,10 +22,7 @@ INEXACT, SERIALISES_ONLY = "(changes the mathematics)", "(serialises only)"
 
 def count_distinct(rows: Sequence[Mapping[str, object]], columns: Sequence[str]) -> int:
     """The number of different combinations of values in these columns."""
-    combinations = set()
-    for row in rows:
-        combinations.add(tuple(row[name] for name in columns))
-    return len(combinations)
+    return len({tuple(row[name] for name in columns) for row in rows})
 
 
 def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
@@ -39,16 +36,14 @@ def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
     derived = [name for name in reversed(kept) if name in _DERIVED]
     primary = [name for name in reversed(kept) if name not in _DERIVED]
     for name in derived + primary:
+        # A default needs no words if the other rows, such as another engine's, have no value.
+        usual = (None, SETTINGS[name].default) if name in SETTINGS else (None,)
+        if name in _ALWAYS_NAMED and any(row[name] not in usual for row in rows):
+            continue
         fewer = [other for other in kept if other != name]
-        if not _must_be_named(rows, name) and count_distinct(rows, fewer) == distinct_rows:
+        if count_distinct(rows, fewer) == distinct_rows:
             kept = fewer
     return kept
-
-
-def _must_be_named(rows: Sequence[Mapping[str, object]], name: str) -> bool:
-    """A default needs no words if the other rows, such as another engine's, have no value."""
-    usual = (None, SETTINGS[name].default) if name in SETTINGS else (None,)
-    return name in _ALWAYS_NAMED and any(row[name] not in usual for row in rows)
 
 
 def worth_naming(rows: Sequence[Mapping[str, object]]) -> list[str]:

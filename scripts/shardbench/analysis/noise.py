@@ -30,13 +30,6 @@ class Ratio(NamedTuple):
         return self.low > 1 + tolerance or self.high < 1 / (1 + tolerance)
 
 
-class _Uncertainty(NamedTuple):
-    """The variance of the logarithm of a median, and its degrees of freedom."""
-
-    variance: float
-    freedom: int
-
-
 def ratio(top: Samples, bottom: Samples, confidence: float = 0.95) -> Ratio | None:
     """The ratio of the medians, with Welch's interval on the logarithms."""
     numerator, denominator = samples.median(top), samples.median(bottom)
@@ -46,49 +39,45 @@ def ratio(top: Samples, bottom: Samples, confidence: float = 0.95) -> Ratio | No
     first, second = _uncertainty(top), _uncertainty(bottom)
     if first is None or second is None:
         return Ratio(value, 0, math.inf)
-    variance = first.variance + second.variance
+    variance = first[0] + second[0]
     if variance == 0:
         return Ratio(value, value, value)
     # The Welch-Satterthwaite equation.
-    freedom = variance**2 / sum(side.variance**2 / side.freedom for side in (first, second))
+    freedom = variance**2 / sum(own**2 / own_freedom for own, own_freedom in (first, second))
     half_width = student(confidence, freedom) * math.sqrt(variance)
     factor = math.exp(min(_MAX_EXPONENT, half_width))
     return Ratio(value, value / factor, value * factor)
 
 
-def _uncertainty(runs: Samples) -> _Uncertainty | None:
-    """Estimated from the spread between repeats, since the samples of one run are correlated.
+def _uncertainty(runs: Samples) -> tuple[float, int] | None:
+    """The variance of the logarithm of the median, and its degrees of freedom.
 
-    Without repeats, it comes from the spread of the run's samples. A single sample gives None.
+    It comes from the spread between repeats, since the samples of one run are correlated. Without
+    repeats, it comes from the spread of the run's samples. A single sample gives None.
     """
-    log_runs = []
+    log_runs, within_runs = [], []
     for run in runs:
         logs = [math.log(value) for value in run if value > 0]
         if logs:
             log_runs.append(logs)
-    within_runs = [_robust_variance(logs) for logs in log_runs if len(logs) > 1]
+        # Quartiles are better if there are enough values, since the median also ignores outliers.
+        if len(logs) >= _MIN_VALUES_FOR_QUARTILES and (spread := samples.quartiles(logs)):
+            within_runs.append(((spread.high - spread.low) / _IQR_PER_SIGMA) ** 2)
+        elif len(logs) > 1:
+            within_runs.append(statistics.variance(logs))
 
     repeats = len(log_runs)
     if repeats == 1:
         if not within_runs:
             return None
-        return _Uncertainty(within_runs[0], len(log_runs[0]) - 1)
+        return within_runs[0], len(log_runs[0]) - 1
 
     variance = statistics.variance(map(statistics.median, log_runs))
     if within_runs:
         # A few repeats can agree by chance, more closely than the noise of their samples allows.
         floor = statistics.mean(within_runs) / statistics.mean(map(len, log_runs))
         variance = max(variance, floor)
-    return _Uncertainty(variance / repeats, repeats - 1)
-
-
-def _robust_variance(values: list[float]) -> float:
-    """Uses the quartiles if there are enough values, since the median also ignores outliers."""
-    if len(values) < _MIN_VALUES_FOR_QUARTILES:
-        return statistics.variance(values)
-    spread = samples.quartiles(values)
-    assert spread is not None
-    return ((spread.high - spread.low) / _IQR_PER_SIGMA) ** 2
+    return variance / repeats, repeats - 1
 
 
 def student(confidence: float, freedom: float) -> float:

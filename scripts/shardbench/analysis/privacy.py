@@ -1,7 +1,7 @@
 """What a report may say of a run. People publish reports, so those hold no data and no secret.
 
 A run's own folder is private, and keeps everything. Every table that is written to a report, or
-read from one, passes through here. So this also covers the tables of earlier releases.
+read from one, passes through here.
 """
 
 import json

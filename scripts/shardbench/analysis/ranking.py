@@ -15,7 +15,7 @@ from shardbench.records.staleness import PLATFORM
 _WORKLOAD = ("job", "source", *TRAINED, "task", "seq_len", "device", "device_name", "label")
 
 
-class Entry(NamedTuple):
+class RankedCell(NamedTuple):
     """A cell with its samples of tokens/s and their median."""
 
     cell: Cell
@@ -23,33 +23,30 @@ class Entry(NamedTuple):
     rate: float
 
 
-def by_workload(cells: list[Cell], tables: Tables) -> dict[str, list[Entry]]:
+def by_workload(cells: list[Cell], tables: Tables) -> dict[str, list[RankedCell]]:
     """For each workload's label, the cells that have a speed, with the fastest first."""
-    groups: dict[FrozenKey, list[Entry]] = {}
+    groups: dict[FrozenKey, list[RankedCell]] = {}
     for cell in cells:
         rates = samples.tokens_per_second(cell, tables)
         rate = samples.median(rates)
         if rate:
             workload = tuple((name, cell.key[name]) for name in _WORKLOAD)
-            groups.setdefault(workload, []).append(Entry(cell, rates, rate))
+            groups.setdefault(workload, []).append(RankedCell(cell, rates, rate))
 
     workload_labels = names([dict(workload) for workload in groups])
     ranked = {}
     for label, entries in zip(workload_labels, groups.values(), strict=True):
-        ranked[label] = sorted(_relabelled(entries), key=attrgetter("rate"), reverse=True)
+        # An entry's label says only what differs within its workload.
+        labels = names([entry.cell.key for entry in entries])
+        relabelled = [
+            entry._replace(cell=dataclasses.replace(entry.cell, label=own))
+            for entry, own in zip(entries, labels, strict=True)
+        ]
+        ranked[label] = sorted(relabelled, key=attrgetter("rate"), reverse=True)
     return ranked
 
 
-def _relabelled(entries: list[Entry]) -> list[Entry]:
-    """Labels the entries by only what differs within their workload."""
-    labels = names([entry.cell.key for entry in entries])
-    return [
-        entry._replace(cell=dataclasses.replace(entry.cell, label=label))
-        for entry, label in zip(entries, labels, strict=True)
-    ]
-
-
-def lead(winner: Entry, runner_up: Entry) -> str:
+def lead(winner: RankedCell, runner_up: RankedCell) -> str:
     """Says how far the winner is ahead, and whether that could be noise."""
     ratio = noise.ratio(winner.rates, runner_up.rates)
     assert ratio is not None

@@ -16,7 +16,7 @@ from shardbench.analysis import privacy
 from shardbench.experiment.appearance import Appearance
 from shardbench.experiment.plan import studies_by_run
 from shardbench.experiment.sections import DeclaredFigure
-from shardbench.records import damage, parquet, staleness, summary
+from shardbench.records import damage, migration, parquet, staleness, summary
 from shardbench.records.layout import RunFolder, read_plan, why_no_tokens
 from shardbench.records.schemas import SCHEMAS
 from shardbench.system import secrets
@@ -86,13 +86,11 @@ class Tables:
         """A run's rows in the table `name`, with None for what is unknown."""
         table = self._indexed[name]
         positions = table.positions_by_run.get(run_key(run), [])
-        columns = [map(_nan_to_none, array[positions].tolist()) for array in table.columns.values()]
+        columns = []
+        for array in table.columns.values():
+            # pandas reads a null as NaN, which is the only value that differs from itself.
+            columns.append([None if v != v else v for v in array[positions].tolist()])
         return [dict(zip(table.columns, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-def _nan_to_none(value: object) -> object:
-    """pandas reads a null as NaN, which is the only value that differs from itself."""
-    return None if value != value else value
 
 
 def collect(report: Path, destination: Path | None = None) -> None:
@@ -116,20 +114,17 @@ def collect(report: Path, destination: Path | None = None) -> None:
 def _join(skipped: Mapping[str, str], folders: list[RunFolder]) -> dict[str, pa.Table]:
     parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items()}
     for folder in folders:
-        for name, table in _tables_of(folder, skipped).items():
+        stored = damage.read(folder)
+        own = stored.tables
+        if not folder.record.exists():  # a run that was cut off keeps what it had measured
+            run, too_large = folder.read_run(), skipped.get(folder.run_id)
+            row = summary.unmeasured_row(run, too_large, why_no_tokens(folder.results, run))
+            own["runs"] = parquet.from_rows("runs", [row])
+        elif stored.damage:
+            own = {"runs": parquet.from_rows("runs", [damage.row_of(folder, stored)])}
+        for name, table in own.items():
             parts[name].append(table)
     return {name: pa.concat_tables(tables).combine_chunks() for name, tables in parts.items()}
-
-
-def _tables_of(folder: RunFolder, skipped: Mapping[str, str]) -> dict[str, pa.Table]:
-    stored = damage.read(folder)
-    if not folder.record.exists():  # a run that was cut off keeps what it had measured
-        run, too_large = folder.read_run(), skipped.get(folder.run_id)
-        row = summary.unmeasured_row(run, too_large, why_no_tokens(folder.results, run))
-        return stored.tables | {"runs": parquet.from_rows("runs", [row])}
-    if stored.damage:
-        return {"runs": parquet.from_rows("runs", [damage.row_of(folder, stored)])}
-    return stored.tables
 
 
 def _with_plan(runs: pa.Table, studies: list[list[str]], plan: Row) -> pa.Table:
@@ -144,11 +139,6 @@ def _with_plan(runs: pa.Table, studies: list[list[str]], plan: Row) -> pa.Table:
     added[APPEARANCE_KEY] = json.dumps(plan["appearance"])
     added = {key: secrets.hide(text) for key, text in added.items()}
     return runs.replace_schema_metadata(runs.schema.metadata | added)
-
-
-def _metadata(report: Path, key: str) -> str:
-    """JSON, which names labels and settings' values, and so may hold what those did."""
-    return secrets.hide(parquet.metadata(report / "runs.parquet", key) or "{}")
 
 
 def read(report: Path, job: str | None = None) -> Tables:
@@ -168,14 +158,17 @@ def read(report: Path, job: str | None = None) -> Tables:
         has_job = [name == job for name in runs["job"].to_pylist()]
         runs = runs.filter(pa.array(has_job, pa.bool_()))
     runs = privacy.public(runs)
-    declared = json.loads(_metadata(report, FIGURES_KEY))
-    stale = json.loads(_metadata(report, STALE_KEY))
-    appearance = _metadata(report, APPEARANCE_KEY)
+    # The metadata names labels and settings' values, and so may hold the secrets that those did.
+    stored = parquet.metadata(report / "runs.parquet")
+    declared, stale, appearance = (
+        json.loads(secrets.hide(stored.get(key, "{}")))
+        for key in (FIGURES_KEY, STALE_KEY, APPEARANCE_KEY)
+    )
     return Tables(
-        runs=[run | {"stale": stale.get(run_key(run))} for run in runs.to_pylist()],
+        runs=[migration.row(run) | {"stale": stale.get(run_key(run))} for run in runs.to_pylist()],
         steps=tables["steps"].to_pandas(),
         checkpoints=tables["checkpoints"].to_pandas(),
         probes=tables["probes"].to_pandas(),
         figures={name: DeclaredFigure(**fields) for name, fields in declared.items()},
-        appearance=Appearance.model_validate_json(appearance),
+        appearance=Appearance.model_validate(appearance),
     )

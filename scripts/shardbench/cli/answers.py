@@ -155,7 +155,7 @@ def recommend(
         if name not in measured.studies():
             raise InputError(f"--study: {unknown('study', name, measured.studies())}")
     node_counts = " ".join(_split("--project", project or "")).split()
-    question = advice.Question(
+    question = advice.RecommendOptions(
         studies=studies,
         where=_where(where or []),
         device_memory=_parse("--device-memory", Size, device_memory),

@@ -25,6 +25,10 @@ Content = Literal["prose", "texts", "chats", "pairs"]
 """Plain text, or what a table's rows hold."""
 
 
+def has_table_suffix(file: Path) -> bool:
+    return Path(file.name.lower().removesuffix(".gz")).suffix in _FIRST_TABLE_SUFFIXES
+
+
 class DataLayout(BaseModel, frozen=True):
     """What planning found in the files."""
 
@@ -49,8 +53,7 @@ class Corpus(BaseModel, frozen=True):
     """The shards after the first."""
     builtin: bool
     digest: str
-    layout: DataLayout | None = None
-    """None in the oldest stored runs, where the file's suffix says it."""
+    layout: DataLayout
     encoding: str | None = None
     tokenizer: Tokenizer
     vocab: int
@@ -75,16 +78,8 @@ class Corpus(BaseModel, frozen=True):
         return f"{self.file}{more}"
 
     @property
-    def _has_table_suffix(self) -> bool:
-        return Path(self.file.name.lower().removesuffix(".gz")).suffix in _FIRST_TABLE_SUFFIXES
-
-    @property
     def content(self) -> Content:
-        if self.layout:
-            return self.layout.content
-        if self.pair_length:
-            return "pairs"
-        return "texts" if self._has_table_suffix else "prose"
+        return self.layout.content
 
     @property
     def is_packed(self) -> bool:
@@ -99,13 +94,13 @@ class Corpus(BaseModel, frozen=True):
         and must differ for one that is now read in another way.
         """
         parts: list[object] = [self.digest, self.tokenizer.digest]
-        if self.content == "texts" or (self.content == "pairs" and self._has_table_suffix):
+        if self.content == "texts" or (self.content == "pairs" and has_table_suffix(self.file)):
             parts.append(self.empty_row)
         if self.content == "chats":
             parts += ["chats", self.chat_template and self.chat_template.model_dump()]
-        if self.layout and self.layout.named_columns:
+        if self.layout.named_columns:
             parts.append(self.layout.named_columns)
-        if self.layout and self.layout.below_title:
+        if self.layout.below_title:
             parts.append("below a title")
         if self.encoding not in (None, "utf-8", "cp1252"):  # ids have always stood for these two
             parts.append(self.encoding)
@@ -124,8 +119,7 @@ class Corpus(BaseModel, frozen=True):
         return digest_value(parts)
 
     def contents(self, reading: DataSummary) -> CorpusReader:
-        layout = self.layout or DataLayout(content=self.content)
-        return CorpusReader(self.files, layout.wanted, reading, self.encoding)
+        return CorpusReader(self.files, self.layout.wanted, reading, self.encoding)
 
     def chats(self, reading: DataSummary) -> Iterator[Rendered]:
         return self.contents(reading).chats(Renderer(self.chat_template, self.answers_only))

@@ -41,12 +41,11 @@ def matching(folders: Iterable[RunFolder], statuses: set[str]) -> list[RunFolder
 
 def earlier_rows(folders: Iterable[RunFolder]) -> list[dict[str, Any]]:
     """The rows of the runs' attempts that were set aside."""
-    rows = []
-    for folder in folders:
-        for attempt in earlier(folder):
-            if row := record_of(attempt):
-                rows.append(row)
-    return rows
+    return [
+        damage.row_of(attempt, damage.read(attempt))
+        for folder in folders
+        for attempt in earlier(folder)
+    ]
 
 
 def earlier(folder: RunFolder) -> list[RunFolder]:
@@ -56,16 +55,12 @@ def earlier(folder: RunFolder) -> list[RunFolder]:
         attempt = RunFolder(path)
         if path.name.isdigit() and attempt.record.exists():
             attempts.append(attempt)
-    return sorted(attempts, key=_number)
-
-
-def _number(attempt: RunFolder) -> int:
-    return int(attempt.path.name)
+    return sorted(attempts, key=lambda attempt: int(attempt.path.name))
 
 
 def set_aside(folder: RunFolder) -> None:
     """Moves a run's results to attempts/<number>/."""
-    last_number = max(map(_number, earlier(folder)), default=0)
+    last_number = max((int(attempt.path.name) for attempt in earlier(folder)), default=0)
     target = folder.path / "attempts" / str(last_number + 1)
     target.mkdir(parents=True, exist_ok=True)
     staying = (folder.settings, folder.micro_batch)

@@ -38,27 +38,26 @@ def read(folder: RunFolder) -> Stored:
     tables = {}
     faults = []
     for name in SCHEMAS:
-        if folder.table(name).exists():
-            try:
-                tables[name] = _read_table(folder, name)
-            except InputError as error:
-                faults.append(str(error))
+        path = folder.table(name)
+        if not path.exists():
+            continue
+        try:
+            table = parquet.read(path, name)
+        except InputError as error:
+            faults.append(str(error))
+            continue
+        if name == "runs" and (len(table) != 1 or table["status"].null_count):
+            faults.append(f"{path} is damaged: it should hold one run")
+        elif set(table["run_id"].unique().to_pylist()) - {folder.run_id}:
+            faults.append(f"{path} holds the rows of another run")
+        else:
+            tables[name] = table
     record = tables.get("runs")
     if record and not faults and record["status"][0].as_py() == "ok":
         for name in TABLES_OF_JOB.get(record["job"][0].as_py(), ()):
             if name not in tables:
                 faults.append(f"{folder.table(name)} is missing")
     return Stored(tables, "; ".join(faults) or None)
-
-
-def _read_table(folder: RunFolder, name: str) -> pa.Table:
-    path = folder.table(name)
-    table = parquet.read(path, name)
-    if name == "runs" and (len(table) != 1 or table["status"].null_count):
-        raise InputError(f"{path} is damaged: it should hold one run")
-    if set(table["run_id"].unique().to_pylist()) - {folder.run_id}:
-        raise InputError(f"{path} holds the rows of another run")
-    return table
 
 
 def row_of(folder: RunFolder, stored: Stored) -> dict[str, Any]:

@@ -16,18 +16,19 @@ from pydantic import BaseModel, ValidationError
 from shardbench.data import cache
 from shardbench.data.corpus import Corpus
 from shardbench.data.sampling import Samples
-from shardbench.records import scratch
+from shardbench.records import migration
 from shardbench.runs.run import Run
 from shardbench.runs.variants import with_micro_batch, with_steps
 from shardbench.settings.common import Settings
 from shardbench.system.errors import InputError, Status
-from shardbench.system.files import write_text
+from shardbench.system.files import digest_value, write_text
 
 RESULTS = Path("results")
 PLAN_FILE = "plan.json"
 STAMP_PREFIX = ".built-"
 TOKENISED = "Tokenised"
 """How the log of the rule `tokenize` begins if it succeeded."""
+_LOCATIONS_FILE = ".locations.json"
 _MOST_IDS_SHOWN = 5
 
 
@@ -67,7 +68,7 @@ def some_ids(run_ids: Sequence[str]) -> str:
     return shown
 
 
-class _Plan(BaseModel):
+class _PlanFile(BaseModel):
     studies: dict[str, list[str]]
     figures: dict[str, dict[str, Any]] = {}
     appearance: dict[str, Any] = {}
@@ -78,7 +79,7 @@ def read_plan(report: Path) -> dict[str, Any]:
     """`studies` with their run ids, `figures`, `appearance`, and why `skipped` runs cannot fit."""
     path = report / PLAN_FILE
     try:
-        return dict(_Plan.model_validate_json(path.read_bytes()))
+        return dict(_PlanFile.model_validate_json(path.read_bytes()))
     except (FileNotFoundError, ValidationError):
         raise InputError(
             f"{path} is damaged or missing. `shardbench run <experiment>` writes it again, and "
@@ -164,8 +165,9 @@ class RunFolder:
 
     def read_run(self) -> Run:
         try:
-            return Run.model_validate_json(self.settings.read_bytes())
-        except (FileNotFoundError, ValidationError):
+            stored = json.loads(self.settings.read_bytes())
+            return Run.model_validate(migration.settings_file(stored))
+        except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
             raise InputError(
                 f"{self.settings} is damaged or missing. `shardbench run` writes it again"
             ) from None
@@ -225,7 +227,28 @@ class RunFolder:
     def scratch(self, setting: str, purpose: str) -> Path:
         """This run's own folder under `checkpoint_dir` or `nvme_dir`, as this node expands it.
 
-        The name is the same for every attempt, so the next one removes what a killed one left.
+        The name follows from the run's absolute path. So two working folders can share such a
+        directory, and the next attempt removes what a killed one left. results/ remembers where it
+        has been, so that after a move a folder with a former name is found and renamed.
         """
         base = Path(os.path.expanduser(os.path.expandvars(setting))).absolute()
-        return scratch.folder(self.path, base, purpose)
+        results, run = self.results.resolve(), self.path.resolve()
+
+        def folder_of(path: Path) -> Path:
+            return base / f"shardbench-{purpose}-{digest_value(str(path))}"
+
+        locations = []  # of results/runs/, the latest first
+        with suppress(OSError, ValueError, TypeError):
+            locations = list(map(Path, json.loads((results / _LOCATIONS_FILE).read_bytes())))
+        former = [location for location in locations if location != run.parent]
+        if locations[:1] != [run.parent]:
+            with suppress(OSError):
+                text = json.dumps([run.parent, *former], default=str)
+                write_text(results / _LOCATIONS_FILE, text)
+
+        for location in former:
+            with suppress(OSError):  # there is no such folder, or another rank has renamed it
+                # If the run is still there, this is a copy, which owns only what was copied too.
+                if not (location / run.name).exists() or base.resolve().is_relative_to(results):
+                    folder_of(location / run.name).rename(folder_of(run))
+        return folder_of(run)

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shardbench.records.schemas import FORMAT_VERSION, SCHEMAS, VERSION_KEY
+from shardbench.records import migration
+from shardbench.records.schemas import SCHEMAS
 from shardbench.system.errors import InputError
 from shardbench.system.files import atomic
 
@@ -50,24 +51,11 @@ def _digest(pages: memoryview, footer: memoryview) -> bytes:
     return digest.digest()
 
 
-def _has_changed(content: bytes) -> bool:
-    """Whether it differs from its digest. A file of the first release has none."""
-    before, footer = _split(content)
-    length = len(_DIGEST_MARK) + _DIGEST_BYTES
-    if before[-length:-_DIGEST_BYTES] != _DIGEST_MARK:
-        return False
-    return before[-_DIGEST_BYTES:] != _digest(before[:-length], footer)
-
-
-def all_metadata(path: Path) -> dict[str, str]:
+def metadata(path: Path) -> dict[str, str]:
     """The schema's metadata, for a file that `read` has accepted."""
     with path.open("rb") as file:
         found: dict[bytes, bytes] = pq.read_schema(file).metadata
     return {key.decode(): value.decode() for key, value in found.items()}
-
-
-def metadata(path: Path, key: str) -> str | None:
-    return all_metadata(path).get(key)
 
 
 def read(path: Path, name: str) -> pa.Table:
@@ -76,38 +64,16 @@ def read(path: Path, name: str) -> pa.Table:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if _has_changed(content):
+    before, footer = _split(content)
+    length = len(_DIGEST_MARK) + _DIGEST_BYTES
+    has_digest = before[-length:-_DIGEST_BYTES] == _DIGEST_MARK
+    if has_digest and before[-_DIGEST_BYTES:] != _digest(before[:-length], footer):
         raise InputError(f"cannot read {path}, which is damaged: its checksum does not match")
     try:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         table = file.read(use_threads=False)
         table.validate(full=True)
-        _check_version(path, table)
-        return _with_schema(table, SCHEMAS[name])
+        return migration.table(table, SCHEMAS[name], path)
     except (OSError, UnicodeError, KeyError, pa.ArrowException) as error:
         cause = " ".join(str(error).split()).removesuffix(".")
         raise InputError(f"cannot read {path}, which is damaged: {cause}") from None
-
-
-def _check_version(path: Path, table: pa.Table) -> None:
-    version = (table.schema.metadata or {}).get(VERSION_KEY, b"")
-    if not version.isdigit():
-        raise InputError(f"{path} has no format version, so shardbench did not write it")
-    if int(version) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {int(version)}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade shardbench"
-        )
-
-
-def _with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    if table.schema.equals(schema):
-        return table.replace_schema_metadata(schema.metadata)
-    present = set(table.column_names)
-    columns = []
-    for field in schema:
-        if field.name in present:
-            columns.append(table[field.name])
-        else:  # the column is newer than the file
-            columns.append(pa.nulls(len(table), field.type))
-    return pa.Table.from_arrays(columns, schema=schema)

@@ -1,7 +1,7 @@
 """The columns of the four tables. docs/results.md describes each.
 
 A release may add a column: older files read as null there. Anything else needs a new
-FORMAT_VERSION and a migration.
+FORMAT_VERSION and a step in records/migration.py.
 """
 
 import pyarrow as pa

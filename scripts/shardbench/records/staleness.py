@@ -4,7 +4,7 @@ This host knows its own code, libraries and hardware. Of a partition's nodes and
 libraries it knows only what the newest record says.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -29,6 +29,7 @@ PLATFORM = (*HARDWARE, *LIBRARIES)
 _WHERE = ("slurm_job_id", "slurm_partition", "label", "container", "backend")
 COLUMNS = ("run_id", "started_at", "code_fingerprint", "model_digest", *_WHERE, *PLATFORM)
 """All that this module reads of a row."""
+_installed = cache(provenance.version)
 
 
 def platform_of(row: Row) -> dict[str, str | None]:
@@ -51,10 +52,19 @@ def reasons(rows: Iterable[Row]) -> dict[str, str]:
             current.append(row)
 
     on_slurm = [row for row in newest_first if row["backend"] and _is_from_slurm(row)]
-    for run_id, difference in _differences_from_newest(on_slurm, HARDWARE, _nodes_of):
-        found[run_id].append(difference)
-    for run_id, difference in _differences_from_newest(current, LIBRARIES, _environment_of):
-        found[run_id].append(difference)
+    # Each of these is compared with the newest run of its place: its nodes, or its environment.
+    compared: list[tuple[Row, Sequence[str], str]] = [
+        (row, HARDWARE, _nodes_of(row)) for row in on_slurm
+    ]
+    compared += [(row, LIBRARIES, row["container"] or "this environment") for row in current]
+    newest: dict[tuple[str, str], str] = {}
+    for row, columns, place in compared:
+        platform = platform_of(row)
+        for name in columns:
+            value = platform[name]
+            if value is not None and value != newest.setdefault((place, name), value):
+                latest = f"the newest in {place} has {newest[place, name]}"
+                found[row["run_id"]].append(f"other {name} ({value}; {latest})")
 
     for row in newest_first:
         if row["code_fingerprint"] not in (None, provenance.code_fingerprint()):
@@ -89,26 +99,6 @@ def _nodes_of(row: Row) -> str:
     return words
 
 
-def _environment_of(row: Row) -> str:
-    return str(row["container"] or "this environment")
-
-
-def _differences_from_newest(
-    newest_first: Sequence[Row], columns: Sequence[str], place_of: Callable[[Row], str]
-) -> Iterator[tuple[str, str]]:
-    """Yields a run's id, and a value in which it differs from the newest run of its place."""
-    newest: dict[tuple[str, str], str] = {}
-    for row in newest_first:
-        place, platform = place_of(row), platform_of(row)
-        for name in columns:
-            value = platform[name]
-            if value is None:
-                continue
-            latest = newest.setdefault((place, name), value)
-            if value != latest:
-                yield row["run_id"], f"other {name} ({value}; the newest in {place} has {latest})"
-
-
 def _differences_from_this_host(row: Row) -> Iterator[str]:
     platform = platform_of(row)
     if not row["container"]:
@@ -120,13 +110,13 @@ def _differences_from_this_host(row: Row) -> Iterator[str]:
         return
     for name, values in _hardware_here().items():
         recorded = platform[name]
-        if recorded and not any(_is_same_hardware(name, recorded, value) for value in values):
+        if not recorded:
+            continue
+        kinds = [recorded]
+        if name == "device_name":  # which joins several kinds, and names a slice after its MIG
+            kinds = [kind.partition(" MIG ")[0] for kind in recorded.split(" + ")]
+        if set(kinds).isdisjoint(values):
             yield f"other {name} ({recorded}; this machine has {', '.join(values) or 'none'})"
-
-
-@cache
-def _installed(package: str) -> str | None:
-    return provenance.version(package)
 
 
 @cache
@@ -139,13 +129,6 @@ def _is_same_version(recorded: str, installed: str) -> bool:
     if first.local and second.local:
         return first == second
     return first.public == second.public
-
-
-def _is_same_hardware(column: str, recorded: str, present: str) -> bool:
-    if column != "device_name":
-        return recorded == present
-    # A record joins the names of several kinds of GPU, and names a slice of one after its MIG.
-    return any(name.partition(" MIG ")[0] == present for name in recorded.split(" + "))
 
 
 @cache

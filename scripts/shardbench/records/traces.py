@@ -88,7 +88,11 @@ def parts_of_steps(
     activity_of_phase = {"data": "fetching" if on_gpu else "fetching on a CPU"}
     if offloads_optimizer:
         activity_of_phase["optimizer"] = "offloaded update"
-    spans += _phases(annotations, activity_of_phase)
+    # A phase lasts from the start of its step, or the end of the phase before, to its own end.
+    marks = [event for event in annotations if event["name"].startswith((STEP, END_OF))]
+    for before, mark in pairwise(marks):
+        if activity := activity_of_phase.get(mark["name"].removeprefix(END_OF)):
+            spans.append(_Span(before["ts"], mark["ts"], activity))
     return [_split(_span(step, "step"), spans) for step in steps]
 
 
@@ -125,14 +129,6 @@ def _on_a_cpu(events: Iterable[Event], thread: object) -> Iterator[_Span]:
             yield _span(event, "matmul")
         elif name.startswith(("aten::", "CompiledFunction")):
             yield _span(event, "kernel")
-
-
-def _phases(annotations: Iterable[Event], activities: Mapping[str, str]) -> Iterator[_Span]:
-    """A phase lasts from the start of its step, or the end of the phase before, to its own end."""
-    marks = [event for event in annotations if event["name"].startswith((STEP, END_OF))]
-    for before, mark in pairwise(marks):
-        if activity := activities.get(mark["name"].removeprefix(END_OF)):
-            yield _Span(before["ts"], mark["ts"], activity)
 
 
 def _split(step: _Span, spans: Iterable[_Span]) -> dict[str, float]:

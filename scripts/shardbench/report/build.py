@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from shardbench.analysis import joining, privacy, tables
-from shardbench.records import parquet
+from shardbench.records import migration, parquet
 from shardbench.records.layout import STAMP_PREFIX
 from shardbench.records.schemas import SCHEMAS
 from shardbench.report import figures, own_files, page, restyling
@@ -16,8 +16,6 @@ from shardbench.report.own_files import FIGURES, PAGE
 from shardbench.system import secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files, user_cache, write_text
-
-_OLD_VERDICT = "verdict.log"  # where earlier releases kept the failures' whole messages
 
 Change = Callable[[tables.Tables], tables.Tables]
 """May replace the figures and the appearance that the tables name."""
@@ -28,7 +26,7 @@ def from_runs(report: Path) -> None:
     # A stamp tells Snakemake that the report is up to date, which the old one no longer is.
     for stamp in report.glob(f"{STAMP_PREFIX}*"):
         stamp.unlink()
-    (report / _OLD_VERDICT).unlink(missing_ok=True)
+    (report / migration.PRIVATE_LOG).unlink(missing_ok=True)
     with _draft_folder(report) as draft:
         tables.collect(report, draft)
         _draw(report, tables.read(draft), draft)
@@ -46,9 +44,9 @@ def from_tables(report: Path, change: Change = lambda results: results) -> Path:
 
 
 def _move_out_what_is_private(report: Path) -> None:
-    """An earlier release put training text and secrets in the table that lies beside the page."""
+    """The table lies beside the page, so it may hold no more than what is read from it."""
     path = report / "runs.parquet"
-    stored, metadata = parquet.read(path, "runs"), parquet.all_metadata(path)
+    stored, metadata = parquet.read(path, "runs"), parquet.metadata(path)
     runs = privacy.public(stored)
     cleaned = {key: secrets.hide(text) for key, text in metadata.items()}
     if runs.select(privacy.COLUMNS).equals(stored.select(privacy.COLUMNS)) and cleaned == metadata:
@@ -57,7 +55,7 @@ def _move_out_what_is_private(report: Path) -> None:
     private.mkdir(0o700, parents=True, exist_ok=True)
     shutil.copy(path, private)
     with contextlib.suppress(FileNotFoundError):
-        shutil.move(report / _OLD_VERDICT, private / _OLD_VERDICT)
+        shutil.move(report / migration.PRIVATE_LOG, private / migration.PRIVATE_LOG)
     parquet.write(path, runs.replace_schema_metadata(cleaned))
     note = f"{path} held training text or secrets, and now does not. The old one is in {private}"
     print(f"note: {note}", file=sys.stderr)

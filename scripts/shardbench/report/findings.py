@@ -41,7 +41,15 @@ def overall(runs: list[Row]) -> Iterator[str]:
     fingerprints = {run["code_fingerprint"] for run in runs} - {None}
     if len(fingerprints) > 1:
         yield "The runs were made by different versions of the measuring code"
-    yield from _platform_caveats(runs)
+    platforms = [staleness.platform_of(run) for run in runs if run["backend"]]
+    for column in staleness.PLATFORM:
+        counts = Counter(platform[column] for platform in platforms if platform[column])
+        if len(counts) > 1:
+            values = ", ".join(f"{value} in {count:,}" for value, count in counts.items())
+            yield f"Runs that differ in {column} are not pooled: {values}"
+    stale = {run["run_id"]: run["stale"] for run in runs if run.get("stale")}
+    for line in staleness.remarks(stale, runs):
+        yield f"Stale runs: {line}"
 
 
 def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
@@ -65,18 +73,6 @@ def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
         count = f"{len(unprofiled):,} configuration(s) use little of the GPU"
         lines.append(f"{count}, such as {unprofiled[0]}. {diagnosis.HINT}")
     return lines
-
-
-def _platform_caveats(runs: list[Row]) -> Iterator[str]:
-    platforms = [staleness.platform_of(run) for run in runs if run["backend"]]
-    for column in staleness.PLATFORM:
-        counts = Counter(platform[column] for platform in platforms if platform[column])
-        if len(counts) > 1:
-            values = ", ".join(f"{value} in {count:,}" for value, count in counts.items())
-            yield f"Runs that differ in {column} are not pooled: {values}"
-    stale = {run["run_id"]: run["stale"] for run in runs if run.get("stale")}
-    for line in staleness.remarks(stale, runs):
-        yield f"Stale runs: {line}"
 
 
 def _status_counts(runs: Iterable[Row]) -> str:
@@ -105,44 +101,28 @@ def of_study(cells: list[Cell], tables: Tables) -> Iterator[str]:
 def _training(cells: list[Cell], tables: Tables) -> Iterator[str]:
     # Configurations that change the mathematics compete only if there are no others.
     exact = [cell for cell in cells if cell.example["exact"] is not False]
-    inexact_left_out = 0 < len(exact) < len(cells)
     workloads = ranking.by_workload(exact or cells, tables)
     if not workloads:  # no run has a speed, as in a study that only evaluates
-        yield from _evaluation_losses(cells)
-        return
-    for name in list(workloads)[:_MAX_SENTENCES]:
-        sentence = _winner(workloads[name], inexact_left_out)
-        if len(workloads) > 1:
-            sentence = f"For {name}, {sentence}"
-        yield sentence
+        for cell in cells[:_MAX_SENTENCES]:
+            if loss := samples.median(samples.column(cell, "eval_loss")):
+                yield f"{cell.label} has an evaluation loss of {loss:.4g}"
+    for name, (best, *others) in list(workloads.items())[:_MAX_SENTENCES]:
+        if not others:
+            claim = "trains at"
+        elif 0 < len(exact) < len(cells):
+            claim = "is the fastest exact one, at"
+        else:
+            claim = "is the fastest, at"
+        sentence = f"{best.cell.label} {claim} {number(best.rate)} tokens/s"
+        if mfu := samples.median(samples.column(best.cell, "mfu")):
+            sentence += f" ({mfu:.1%} MFU)"
+        if best.cell.faults:
+            sentence += f", but {best.cell.faults}"
+        if others:
+            sentence += f": {ranking.lead(best, others[0])}"
+        yield f"For {name}, {sentence}" if len(workloads) > 1 else sentence
     if len(workloads) > _MAX_SENTENCES:
         yield f"shardbench recommend ranks all {len(workloads):,} workloads"
-
-
-def _winner(entries: list[ranking.Entry], inexact_left_out: bool) -> str:
-    best, *others = entries
-    if not others:
-        claim = "trains at"
-    elif inexact_left_out:
-        claim = "is the fastest exact one, at"
-    else:
-        claim = "is the fastest, at"
-    sentence = f"{best.cell.label} {claim} {number(best.rate)} tokens/s"
-    mfu = samples.median(samples.column(best.cell, "mfu"))
-    if mfu:
-        sentence += f" ({mfu:.1%} MFU)"
-    if best.cell.faults:
-        sentence += f", but {best.cell.faults}"
-    if others:
-        sentence += f": {ranking.lead(best, others[0])}"
-    return sentence
-
-
-def _evaluation_losses(cells: list[Cell]) -> Iterator[str]:
-    for cell in cells[:_MAX_SENTENCES]:
-        loss = samples.median(samples.column(cell, "eval_loss"))
-        if loss:
-            yield f"{cell.label} has an evaluation loss of {loss:.4g}"
 
 
 def _saves(cells: list[Cell], tables: Tables) -> Iterator[str]:
@@ -152,25 +132,20 @@ def _saves(cells: list[Cell], tables: Tables) -> Iterator[str]:
         if WRITERS[cell.key["writer"]].writes_files:
             by_model.setdefault(cell.key["model"], []).append(cell)
     for model in list(by_model)[:_MAX_SENTENCES]:
-        clauses = list(_shortest_times(by_model[model], tables))
+        clauses = []
+        for column, name in _SAVE_TIMES.items():
+            times = {}
+            for cell in by_model[model]:
+                if seconds := samples.median(samples.saves(cell, tables, column)):
+                    times[cell.label] = seconds
+            if times:
+                fastest, seconds = min(times.items(), key=itemgetter(1))
+                clause = f"{name} is {number(seconds)} s"
+                clauses.append(
+                    f"the shortest {clause} ({fastest})" if len(times) > 1 else f"the {clause}"
+                )
         if clauses:
             yield f"For {model}, {', '.join(clauses)}"
-
-
-def _shortest_times(cells: list[Cell], tables: Tables) -> Iterator[str]:
-    for column, name in _SAVE_TIMES.items():
-        times = {}
-        for cell in cells:
-            seconds = samples.median(samples.saves(cell, tables, column))
-            if seconds:
-                times[cell.label] = seconds
-        if not times:
-            continue
-        fastest = min(times, key=lambda label: times[label])
-        if len(times) > 1:
-            yield f"the shortest {name} is {number(times[fastest])} s ({fastest})"
-        else:
-            yield f"the {name} is {number(times[fastest])} s"
 
 
 def _storage(cells: list[Cell], tables: Tables) -> Iterator[str]:
@@ -195,22 +170,14 @@ def _links(cells: list[Cell], tables: Tables) -> Iterator[str]:
             unit, factor = samples.unit_of(link)
             best = max(samples.median(rates) or 0 for rates in by_size.values())
             clauses.append(f"{link} {number(best * factor)} {unit}")
-        sentence = f"At their best size, {', '.join(clauses)}{_host_rates(cell.example, tables)}"
-        if len(cells) > 1:
-            sentence = f"{cell.label}: {sentence}"
-        yield sentence
-
-
-def _host_rates(run: Row, tables: Tables) -> str:
-    """Further sentences, for a probe that has measured them."""
-    launches = health.best_seconds(run, tables, "kernel_launch")
-    if not launches:
-        return ""
-    rows = [row for row in tables.of(run, "probes") if row["link"] == "host_optimizer"]
-    update = statistics.median(row["bytes_per_second"] for row in rows) / 1e9
-    launch = statistics.median(launches.values()) * 1e6
-    text = f". A rank's host optimizer moves {number(update)} GB/s"
-    text += f", and a kernel's launch takes {number(launch)} \N{MICRO SIGN}s"
-    if run["nccl_transport"]:
-        text += f". NCCL's network is {run['nccl_transport']}"
-    return text
+        sentence = f"At their best size, {', '.join(clauses)}"
+        run = cell.example
+        if launches := health.best_seconds(run, tables, "kernel_launch"):
+            rows = [row for row in tables.of(run, "probes") if row["link"] == "host_optimizer"]
+            update = statistics.median(row["bytes_per_second"] for row in rows) / 1e9
+            launch = statistics.median(launches.values()) * 1e6
+            sentence += f". A rank's host optimizer moves {number(update)} GB/s"
+            sentence += f", and a kernel's launch takes {number(launch)} \N{MICRO SIGN}s"
+            if run["nccl_transport"]:
+                sentence += f". NCCL's network is {run['nccl_transport']}"
+        yield f"{cell.label}: {sentence}" if len(cells) > 1 else sentence

@@ -24,14 +24,10 @@ _STEP = re.compile(rb"^step (\d+)/\d+  loss (\S+)  ([\d,]+) tokens/s.*\n", re.MU
 _POLL_SECONDS = 5.0
 
 
-class _Curve(NamedTuple):
+class _LiveCurve(NamedTuple):
     add: Callable[[int, dict[str, float]], None]
     flush: Callable[[], None]
     close: Callable[[], None]
-
-
-def _remove_from_tensorboard(report: Path, study: str, run_id: str) -> None:
-    shutil.rmtree(_tensorboard_folder(report, study, run_id), ignore_errors=True)
 
 
 def _tensorboard_folder(report: Path, study: str, run_id: str) -> Path:
@@ -39,25 +35,26 @@ def _tensorboard_folder(report: Path, study: str, run_id: str) -> Path:
     return report / "tensorboard" / study / f"{run_id}-live"
 
 
-def _tensorboard(report: Path, study: str, run_id: str) -> _Curve:
+def _tensorboard(report: Path, study: str, run_id: str) -> _LiveCurve:
     from tensorboard.summary import Writer
 
-    _remove_from_tensorboard(report, study, run_id)  # the log is read from its start again
-    writer = Writer(str(_tensorboard_folder(report, study, run_id)))
+    folder = _tensorboard_folder(report, study, run_id)
+    shutil.rmtree(folder, ignore_errors=True)  # the log is read from its start again
+    writer = Writer(str(folder))
 
     def add(step: int, scalars: dict[str, float]) -> None:
         for name, value in scalars.items():
             writer.add_scalar(name, value, step)
 
-    return _Curve(add, writer.flush, writer.close)
+    return _LiveCurve(add, writer.flush, writer.close)
 
 
-def _wandb(report: Path, study: str, run_id: str) -> _Curve:
+def _wandb(report: Path, study: str, run_id: str) -> _LiveCurve:
     """As a run of its own, since W&B cannot replace the values of a step."""
     folder = report / "wandb-live"
     folder.mkdir(exist_ok=True)
     session = trackers.wandb_session(folder, group=study, job_type="live", name=f"{run_id} (live)")
-    return _Curve(
+    return _LiveCurve(
         lambda step, scalars: session.log(scalars, step=step), lambda: None, session.finish
     )
 
@@ -69,7 +66,7 @@ class _Watched:
     def __init__(self, report: Path, study: str, run_id: str, names: Sequence[str]) -> None:
         self.folder = RunFolder.of(report.parent.parent, run_id)
         self._place, self._names = (report, study, run_id), names
-        self._curves: list[_Curve] = []
+        self._curves: list[_LiveCurve] = []
         self._offset = 0
 
     def send_new_steps(self) -> None:
@@ -93,7 +90,7 @@ class _Watched:
         for curve in self._curves:
             curve.close()
         if self.folder.record.exists():  # the exact curve takes its place
-            _remove_from_tensorboard(*self._place)
+            shutil.rmtree(_tensorboard_folder(*self._place), ignore_errors=True)
 
 
 def follow(report: Path, names: Sequence[str], pause: Callable[[float], bool]) -> None:

@@ -62,7 +62,7 @@ def _figures_of(page: Path) -> set[str]:
     """The names of the files that were drawn with this page."""
     names = set()
     if page.exists():
-        # Only the files that it links to: an earlier release wrote fewer kinds. It shows the PNG.
+        # The files that it links to, and beside each CSV the PNG that it shows.
         names = {unquote(name) for name in _FIGURE_LINK.findall(page.read_bytes())}
         names |= {name.removesuffix("csv") + "png" for name in names if name.endswith(".csv")}
     return names

@@ -32,16 +32,9 @@ _COLUMNS = [  # heading, column, unit
     ("first save until durable, s", "first_durable_seconds", 1),
     ("loss error after resuming", "resume_loss_error", 1),
 ]
-_READING = (
-    "data",
-    "read_format",
-    "read_columns",
-    "read_rows",
-    "unusable_rows",
-    "read_tokens",
-    "answer_tokens",
-    "padding_share",
-)
+_READING = """
+    data read_format read_columns read_rows unusable_rows read_tokens answer_tokens padding_share
+"""
 _PROVENANCE = """
     source device_name cpu_name hosts slurm_partition filesystem data data_digest shardbench_version
     commit code_fingerprint python_version torch_version deepspeed_version transformers_version
@@ -64,21 +57,18 @@ class Picture(NamedTuple):
 
 def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str]) -> str:
     studies = {study: cells(runs) for study, runs in tables.studies().items()}
-    findings_by_study = {
-        study: list(findings.of_study(study_cells, tables))
-        for study, study_cells in studies.items()
-    }
+    measured = [own for own in _COLUMNS if any(run[own[1]] is not None for run in tables.runs)]
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
         name=name,
         overall=findings.overall(tables.runs),
         causes=findings.causes(studies, tables),
-        findings=findings_by_study,
+        findings={study: findings.of_study(own, tables) for study, own in studies.items()},
         pictures=pictures,
         runs=tables.runs,
         labels=label_by_run(studies),
-        columns=_measured_columns(tables.runs),
+        columns=measured,
         failures=[run for run in tables.runs if run["status"] != "ok"],
         readings=_readings(tables.runs),
         provenance=_provenance(tables.runs),
@@ -88,23 +78,14 @@ def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str])
     )
 
 
-def _measured_columns(runs: list[Row]) -> list[tuple[str, str, float]]:
-    """Those of `_COLUMNS` in which some run has a value."""
-    measured = []
-    for heading, column, unit in _COLUMNS:
-        if any(run[column] is not None for run in runs):
-            measured.append((heading, column, unit))
-    return measured
-
-
 def _readings(runs: list[Row]) -> list[Row]:
     """What was read: one entry for each way in which the runs read some data."""
     counts: Counter[tuple[object, ...]] = Counter()
     for run in runs:
         for prefix, use in (("", "training"), ("eval_", "evaluation")):
             if run[f"{prefix}read_format"]:
-                counts[(use, *(run[prefix + name] for name in _READING))] += 1
-    names = ("use", *_READING, "runs")
+                counts[(use, *(run[prefix + name] for name in _READING.split()))] += 1
+    names = ("use", *_READING.split(), "runs")
     return [dict(zip(names, (*values, n), strict=True)) for values, n in counts.items()]
 
 

@@ -3,6 +3,7 @@
 The charts themselves heed the rest, which only change how they are drawn.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -33,8 +34,9 @@ def restyled(chart: Chart, look: Look) -> Chart:
 def _in_units(axis: str, look: Look) -> tuple[str, float]:
     """The axis' label with its new unit, and what to multiply its values by."""
     for old, new in look.units.items():
-        if old in wording.words(axis):
-            return wording.replace_word(axis, old, new), UNITS[old][old] / UNITS[old][new]
+        if old in axis.replace(",", " ").split():
+            renamed = re.sub(rf"(?<!\S){re.escape(old)}(?![^\s,])", new, axis)
+            return renamed, UNITS[old][old] / UNITS[old][new]
     return axis, 1.0
 
 

@@ -5,7 +5,7 @@ So it costs a run no time, and compute nodes need no network.
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -94,7 +94,4 @@ def _wandb(folder: Path, run: Row, curve: Curve) -> None:
         session.summary.update(_known(run, MEASURED) | {"status": run["status"]})
 
 
-TRACKERS: dict[str, Callable[[Path, Row, Curve], None]] = {
-    "tensorboard": _tensorboard,
-    "wandb": _wandb,
-}
+TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import seaborn as sns
 from matplotlib.artist import Artist
@@ -17,30 +17,31 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
 from shardbench.analysis import samples
-from shardbench.analysis.cells import Cell, varying
+from shardbench.analysis.cells import varying
 from shardbench.analysis.labels import number
 from shardbench.analysis.samples import Samples
 from shardbench.analysis.tables import Row
 from shardbench.report.charts import drawing, rows, wording
 
 MAX_ROWS = 30
-_CEILING_DASHES = ("--", ":")
-_TEXT_BACKGROUND = {"color": "w", "pad": 0.5, "lw": 0}
+_CEILING_DASHES: Any = ("--", ":")
+_AFTER_A_BAR: dict[str, Any] = {
+    "textcoords": "offset points",
+    "va": "center",
+    "bbox": {"color": "w", "pad": 0.5, "lw": 0},
+    "in_layout": False,  # or a long text would squeeze its panel
+}
 
 Values = Sequence[float | None]
 """One value for each cell, or None where it is unknown."""
 
 
-class _Fill(NamedTuple):
-    shade: float
-    hatch: str
-
-    def style(self, engine: str | None) -> dict[str, Any]:
-        return {"fc": drawing.colour(engine, self.shade), "ec": "w", "lw": 0, "hatch": self.hatch}
-
-
 # The colour shows the engine, so the parts of a stack differ in shade and hatching.
-_PART_FILLS = (_Fill(-0.4, "xxxxx"), _Fill(0, ""), _Fill(0.2, "/////"), _Fill(0.7, ""))
+_PART_FILLS = ((-0.4, "xxxxx"), (0, ""), (0.2, "/////"), (0.7, ""))
+
+
+def _fill_style(engine: str | None, shade: float, hatch: str) -> dict[str, Any]:
+    return {"fc": drawing.colour(engine, shade), "ec": "w", "lw": 0, "hatch": hatch}
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,13 @@ class Bars(drawing.Chart):
     @cached_property
     def shown(self) -> list[int]:
         """The indices of the cells that get a row, from the top down."""
-        return sorted(self._best(), key=lambda i: wording.place(self.cells[i].label, self.look))
+        indices = list(range(len(self.cells)))
+        if len(indices) > MAX_ROWS:  # the best stay, and those without a value come last
+            medians = [samples.median(own) for own in self.panels[0].samples]
+            measured = {index: value for index, value in enumerate(medians) if value is not None}
+            best_first = sorted(measured, key=measured.__getitem__, reverse=not self.lowest_first)
+            indices = (best_first + [i for i in indices if i not in measured])[:MAX_ROWS]
+        return sorted(indices, key=lambda i: wording.place(self.cells[i].label, self.look))
 
     @cached_property
     def _rows(self) -> rows.Rows:
@@ -97,20 +104,6 @@ class Bars(drawing.Chart):
         for panel in self.panels:
             texts += [panel.axis, panel.mark, *panel.parts, *panel.ceilings]
         return texts
-
-    def _best(self) -> list[int]:
-        indices = list(range(len(self.cells)))
-        if len(indices) <= MAX_ROWS:
-            return indices
-        medians, unmeasured = {}, []
-        for index in indices:
-            median = samples.median(self.panels[0].samples[index])
-            if median is None:
-                unmeasured.append(index)
-            else:
-                medians[index] = median
-        best_first = sorted(medians, key=medians.__getitem__, reverse=not self.lowest_first)
-        return (best_first + unmeasured)[:MAX_ROWS]
 
     def remarks(self) -> list[str]:
         remarks = super().remarks()
@@ -152,12 +145,14 @@ class Bars(drawing.Chart):
         return figure
 
     def _legend(self) -> dict[str, Artist]:
+        engines = {cell.key["engine"] for cell in self.cells}
+        common_engine = engines.pop() if len(engines) == 1 else None
         legend: dict[str, Artist] = {}
         for name, colour in zip(self._rows.colour_of or [], self._colours, strict=False):
             legend[name] = Patch(color=colour, lw=0)
         for panel in self.panels:
             for name, fill in zip(panel.parts, _PART_FILLS, strict=False):
-                legend[name] = Patch(**fill.style(self._common_engine()))
+                legend[name] = Patch(**_fill_style(common_engine, *fill))
             if panel.parts and panel.mark:
                 legend[panel.mark] = Line2D([], [], color="k", marker="|", ms=8, ls="")
             for name, dashes in zip(panel.ceilings, _CEILING_DASHES, strict=False):
@@ -166,10 +161,6 @@ class Bars(drawing.Chart):
             if not panel.parts and any(len(runs) > 1 for runs in panel.samples):
                 legend["a repeat"] = Line2D([], [], color="k", mfc="w", marker="o", ms=2.5, ls="")
         return legend
-
-    def _common_engine(self) -> str | None:
-        engines = {cell.key["engine"] for cell in self.cells}
-        return engines.pop() if len(engines) == 1 else None
 
     def _is_stack(self, panel: Panel, index: int) -> bool:
         """Beside stacks, a plain bar would look like one of their parts. It gets only the mark."""
@@ -209,7 +200,12 @@ class Bars(drawing.Chart):
         ends = []
         for position, index in enumerate(self.shown):
             cell, y, runs = self.cells[index], self._rows.slot(position), panel.samples[index]
-            stack_end = _draw_stack(axes, panel, index, y, cell.key["engine"], self._bar_height)
+            stack_end = 0.0  # seaborn's bars do not stack
+            for values, fill in zip(panel.parts.values(), _PART_FILLS, strict=False):
+                if length := values[index]:
+                    style = _fill_style(cell.key["engine"], *fill)
+                    axes.barh(y, length, self._bar_height, left=stack_end, **style)
+                    stack_end += length
             spread = samples.spread(runs)
             if spread and self._is_stack(panel, index):
                 axes.plot([spread.low, spread.high], [y, y], "k", lw=0.9)
@@ -217,13 +213,26 @@ class Bars(drawing.Chart):
                     axes.plot(spread.median, y, "k|", ms=8)
             repeats = [statistics.median(run) for run in runs if run]
             ends.append(max(stack_end, spread.high if spread else 0, *repeats))
-            _annotate(axes, _bar_text(cell, runs, name_faults), ends[-1], y)
+
+            # After the bar come its median, and a cross if some runs have no result.
+            words = [number(spread.median)] if spread else []
+            if cell.faults:
+                words.append(f"{drawing.CROSS} {cell.faults if name_faults else ''}")
+            text, size = "  ".join(words), drawing.small_size()
+            axes.annotate(text, (ends[-1], y), xytext=(3, 0), size=size, **_AFTER_A_BAR)
         # The numbers after the bars take a larger share of a narrower panel.
         x_limit = (1.15 + 0.12 * len(self.panels)) * max(ends)
 
         for name, dashes in zip(panel.ceilings, _CEILING_DASHES, strict=False):
-            levels = self._draw_ceiling(axes, name, panel.ceilings[name], dashes)
+            # A line across each row that has a value.
+            levels, tops, bottoms = [], [], []
+            for position, index in enumerate(self.shown):
+                if level := panel.ceilings[name][index]:
+                    levels.append(level)
+                    tops.append(self._rows.slot(position) - 0.5)
+                    bottoms.append(self._rows.slot(position) + 0.5)
             if levels:
+                axes.vlines(levels, tops, bottoms, "0.2", dashes, label=name, lw=0.9)
                 x_limit = max(x_limit, 1.05 * max(levels))
 
         axes.set_xlim(0, x_limit or 1)
@@ -233,19 +242,6 @@ class Bars(drawing.Chart):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if not x_limit:  # no row has a value
             axes.set_xticks([])
-
-    def _draw_ceiling(self, axes: Axes, name: str, values: Values, dashes: Any) -> list[float]:
-        """Draws a line across each row that has a value, and returns those values."""
-        levels, tops, bottoms = [], [], []
-        for position, index in enumerate(self.shown):
-            level, y = values[index], self._rows.slot(position)
-            if level:
-                levels.append(level)
-                tops.append(y - 0.5)
-                bottoms.append(y + 0.5)
-        if levels:
-            axes.vlines(levels, tops, bottoms, "0.2", dashes, label=name, lw=0.9)
-        return levels
 
     def data(self) -> Iterator[Row]:
         settings = varying([cell.key for cell in self.cells])
@@ -260,60 +256,18 @@ class Bars(drawing.Chart):
             yield row
 
     def table(self) -> list[list[str]]:
-        rows = [self._table_row(index) for index in self.shown]
-        if not any(row["no result"] for row in rows):
-            for row in rows:
-                del row["no result"]
-        headings = list(rows[0])
-        return [headings] + [list(row.values()) for row in rows]
-
-    def _table_row(self, index: int) -> dict[str, str]:
-        cell = self.cells[index]
-        row = {"configuration": self.named(cell.label)}
-        for panel in self.panels:
-            row[self.named(panel.axis)] = drawing.with_quartiles(
-                samples.spread(panel.samples[index])
-            )
-            if panel is self.panels[0]:  # the parts of further panels have the same names
-                for name, values in panel.parts.items():
-                    value = values[index]
-                    row[self.named(name)] = "" if value is None else number(value)
-        row["no result"] = cell.faults
-        return row
-
-
-def _draw_stack(
-    axes: Axes, panel: Panel, index: int, y: int, engine: str | None, height: float
-) -> float:
-    """Draws a cell's parts, if it has any, and returns their sum. seaborn's bars do not stack."""
-    total = 0.0
-    for values, fill in zip(panel.parts.values(), _PART_FILLS, strict=False):
-        if length := values[index]:
-            axes.barh(y, length, height, left=total, **fill.style(engine))
-            total += length
-    return total
-
-
-def _bar_text(cell: Cell, runs: Samples, name_faults: bool) -> str:
-    """The median, and a cross if some runs have no result."""
-    words = []
-    median = samples.median(runs)
-    if median is not None:
-        words.append(number(median))
-    if cell.faults:
-        explanation = cell.faults if name_faults else ""
-        words.append(f"{drawing.CROSS} {explanation}")
-    return "  ".join(words)
-
-
-def _annotate(axes: Axes, text: str, x: float, y: int) -> None:
-    annotation = axes.annotate(
-        text,
-        (x, y),
-        xytext=(3, 0),
-        textcoords="offset points",
-        va="center",
-        size=drawing.small_size(),
-        bbox=_TEXT_BACKGROUND,
-    )
-    annotation.set_in_layout(False)  # or a long text would squeeze its panel
+        has_faults = any(self.cells[index].faults for index in self.shown)
+        table = []
+        for index in self.shown:
+            row = {"configuration": self.named(self.cells[index].label)}
+            for panel in self.panels:
+                spread = samples.spread(panel.samples[index])
+                row[self.named(panel.axis)] = drawing.with_quartiles(spread)
+                if panel is self.panels[0]:  # the parts of further panels have the same names
+                    for name, values in panel.parts.items():
+                        value = values[index]
+                        row[self.named(name)] = "" if value is None else number(value)
+            if has_faults:
+                row["no result"] = self.cells[index].faults
+            table.append(list(row.values()))
+        return [list(row), *table]

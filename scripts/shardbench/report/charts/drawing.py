@@ -5,7 +5,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -50,12 +50,13 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Chart(ABC):
     """What a figure's files are made from: a picture, its data and a table."""
 
     title: str
     cells: Sequence[Cell]
+    _: KW_ONLY
     note: str = ""
     look: Look = field(default_factory=Look)
 
@@ -146,10 +147,8 @@ def letters(inches: float) -> int:
 def colour(engine: str | None, shade: float = 0) -> Colour:
     """The engine's colour. `shade` goes from -1 for black to 1 for white."""
     base = to_rgb(ENGINES[engine].colour if engine else _NO_ENGINE)
-    if shade > 0:
-        red, green, blue = (channel + shade * (1 - channel) for channel in base)
-    else:
-        red, green, blue = (channel + shade * channel for channel in base)
+    target = 1 if shade > 0 else 0
+    red, green, blue = (channel + abs(shade) * (target - channel) for channel in base)
     return red, green, blue
 
 

@@ -2,17 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import seaborn as sns
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from shardbench.analysis import samples
 from shardbench.analysis.cells import Cell
@@ -69,11 +69,12 @@ class Series:
         return max((spread.median for spread in self.spreads().values()), default=0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Lines(drawing.Chart):
+    series: Sequence[Series]
     x: str
     y: str
-    series: Sequence[Series]
+    """The labels of the axes."""
     log: Sequence[str] = ()
     """The axes with a logarithmic scale: "x", "y" or both."""
     slopes: Mapping[str, float] = field(default_factory=dict)
@@ -84,11 +85,9 @@ class Lines(drawing.Chart):
 
     def if_any(self) -> "Lines | None":
         """This chart, or None if it has no point to draw."""
-        if any(series.spreads() for series in self.series):
-            return self
-        return None
+        return self if any(series.spreads() for series in self.series) else None
 
-    @property
+    @cached_property
     def _has_ideal(self) -> bool:
         return any(series.ideal for series in self.series)
 
@@ -183,29 +182,37 @@ class Lines(drawing.Chart):
             xlabel=drawing.wrap(self.named(self.x), drawing.letters(0.8 * width)), ylabel=y_label
         )
         axes.grid()
-        self._set_scales(axes)
-        self._set_x_ticks(axes, width)
-        self._include_origin(axes)
-        # The guides come last, since they span the final limits.
+        self._set_scales_and_ticks(axes, width)
+        if self.from_zero and "y" not in self.log:
+            axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
+        if self.slopes and "x" not in self.log:
+            axes.set_xlim(0, 1.04 * axes.get_xlim()[1])
+        # The guides come last, since they span the final limits, and leave those as they are.
+        xs = axes.get_xlim()
         for name, slope in self.slopes.items():
-            _draw_guide(axes, slope, guide_dashes[name])
+            guide: Style = {"c": _GUIDE_COLOUR, "ls": guide_dashes[name], "lw": 0.8, "zorder": 1}
+            axes.plot(xs, [slope * x for x in xs], scalex=False, scaley=False, **guide)
         return figure
 
-    def _set_scales(self, axes: Axes) -> None:
+    def _set_scales_and_ticks(self, axes: Axes, width: float) -> None:
         if "x" in self.log:
             axes.set_xscale("log")
         if "y" in self.log:
             axes.set_yscale("log")
         # `number` rounds to three digits, which could give neighbouring ticks the same text.
-        x_tick_text = _tick_text if self.x_text is number else self.x_text
-        _format_axis(axes.xaxis, x_tick_text, is_log="x" in self.log)
-        _format_axis(axes.yaxis, _tick_text, is_log="y" in self.log)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda value, _position: f"{value:,.10g}")
+            axis.set_minor_formatter(NullFormatter())
+            if axis.get_scale() == "log":
+                # Powers of ten alone would leave a narrow range with one tick or none.
+                low, high = axis.get_view_interval()
+                multiples = LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,))
+                axis.set_major_locator(MaxNLocator(5) if high < 5 * low else multiples)
+        if self.x_text is not number:
+            axes.xaxis.set_major_formatter(lambda value, _position: self.x_text(value))
 
-    def _set_x_ticks(self, axes: Axes, width: float) -> None:
-        """If x counts something, puts the ticks on the measured values or on whole numbers."""
-        xs: set[float] = set()
-        for series in self.series:
-            xs.update(series.points)
+        # If x counts something, the ticks go on the measured values or on whole numbers.
+        xs = {x for series in self.series for x in series.points}
         if self.slopes or not all(float(x).is_integer() for x in xs):
             return
         if "x" in self.log or len(xs) <= 6:
@@ -216,49 +223,35 @@ class Lines(drawing.Chart):
         else:
             axes.locator_params(axis="x", integer=True, nbins=int(1.4 * width))
 
-    def _include_origin(self, axes: Axes) -> None:
-        if self.from_zero and "y" not in self.log:
-            axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
-        if self.slopes and "x" not in self.log:
-            axes.set_xlim(0, 1.04 * axes.get_xlim()[1])
-
     def data(self) -> Iterator[Row]:
-        has_ideal = self._has_ideal
         for series in self.series:
             for x in sorted(series.points):
                 row: Row = {"configuration": series.label, self.x: x}
                 row |= drawing.spread_columns(self.y, samples.spread(series.points[x]))
-                if has_ideal:
+                if self._has_ideal:
                     row["ideal"] = series.ideal.get(x)
                 row["faults"] = series.faults.get(x, "")
                 yield row
 
     def table(self) -> list[list[str]]:
-        has_ideal = self._has_ideal
         headings = ["configuration", self.named(self.x), self.named(self.y)]
-        if has_ideal:
+        if self._has_ideal:
             headings.append("of the ideal")
         rows = [headings]
-        for series in sorted(self.series, key=lambda s: wording.place(s.label, self.look))[
-            :_MAX_IN_TABLE
-        ]:
-            for x in _thin_out(series.points):
+        in_order = sorted(self.series, key=lambda series: wording.place(series.label, self.look))
+        for series in in_order[:_MAX_IN_TABLE]:
+            # At most _MAX_MARKED points, at even intervals and always with the largest x.
+            stride = max(1, math.ceil(len(series.points) / _MAX_MARKED))
+            for x in sorted(sorted(series.points, reverse=True)[::stride]):
                 spread = samples.spread(series.points[x])
                 result = f"{drawing.with_quartiles(spread)} {series.faults.get(x, '')}".strip()
                 row = [self.named(series.label), self.x_text(x), result]
                 if spread and series.ideal:
                     row.append(f"{spread.median / series.ideal[x]:.0%}")
-                elif has_ideal:
+                elif self._has_ideal:
                     row.append("")
                 rows.append(row)
         return rows
-
-
-def _thin_out(xs: Collection[float]) -> list[float]:
-    """At most `_MAX_MARKED` of the values, at even intervals and always with the largest."""
-    stride = max(1, math.ceil(len(xs) / _MAX_MARKED))
-    largest_first = sorted(xs, reverse=True)
-    return sorted(largest_first[::stride])
 
 
 def _draw_series(axes: Axes, series: Series, style: Style) -> None:
@@ -295,38 +288,3 @@ def _draw_faults(axes: Axes, series: Series, colour: drawing.Colour) -> None:
     """These points may have no y, so their crosses sit at 4% of the axes' height."""
     if xs := list(series.faults):
         axes.plot(xs, [0.04] * len(xs), "x", c=colour, ms=5, transform=axes.get_xaxis_transform())
-
-
-def _draw_guide(axes: Axes, slope: float, dashes: str) -> None:
-    """Draws a line through the origin, behind the curves and without changing the limits."""
-    left, right = axes.get_xlim()
-    axes.plot(
-        [left, right],
-        [slope * left, slope * right],
-        c=_GUIDE_COLOUR,
-        ls=dashes,
-        lw=0.8,
-        zorder=1,
-        scalex=False,
-        scaley=False,
-    )
-
-
-def _tick_text(value: float) -> str:
-    return f"{value:,.10g}"
-
-
-def _format_axis(axis: Axis, tick_text: Callable[[float], str], is_log: bool) -> None:
-    if is_log:
-        axis.set_major_locator(_log_locator(*axis.get_view_interval()))
-    axis.set_major_formatter(FuncFormatter(lambda value, _position: tick_text(value)))
-    axis.set_minor_formatter(NullFormatter())
-
-
-def _log_locator(low: float, high: float) -> Locator:
-    """Powers of ten alone would leave a narrow range with one tick or none."""
-    if high < 5 * low:
-        return MaxNLocator(5)
-    if high < 200 * low:
-        return LogLocator(subs=(1, 2, 5))
-    return LogLocator(subs=(1,))

@@ -45,11 +45,11 @@ class Matrix(drawing.Chart):
     def _shown_rows(self) -> list[str]:
         if len(self.rows) <= MAX_ROWS:
             return self._ordered(self.rows)
-        failures_first = sorted(self.rows, key=self._has_failure, reverse=True)
+        failed = [
+            name for name, row in self.rows.items() if any(v.good is False for v in row.values())
+        ]
+        failures_first = list(dict.fromkeys([*failed, *self.rows]))
         return self._ordered(failures_first[:MAX_ROWS])
-
-    def _has_failure(self, row: str) -> bool:
-        return any(verdict.good is False for verdict in self.rows[row].values())
 
     def remarks(self) -> list[str]:
         remarks = super().remarks()

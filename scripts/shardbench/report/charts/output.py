@@ -36,28 +36,24 @@ _LATEX_TRANSLATION = str.maketrans(_LATEX_ESCAPES)
 
 def save(chart: drawing.Chart, data: Iterable[Row], stem: Path) -> None:
     """Writes the chart's files, whose names are `stem` and an ending. `data` is for the CSV."""
-
-    def path(ending: str) -> Path:
-        return stem.with_name(stem.name + ending)  # with_suffix would cut "by-model.layers" short
-
     with chart.style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
-        _save_pdf(chart.draw(drawing.ONE_COLUMN), chart.title, path("-1col.pdf"))
+        _save_pdf(chart.draw(drawing.ONE_COLUMN), chart.title, f"{stem}-1col.pdf")
         wide = chart.draw(chart.look.width or drawing.TWO_COLUMNS)
-        _save_pdf(wide, chart.title, path(".pdf"))
+        _save_pdf(wide, chart.title, f"{stem}.pdf")
         wide.set_layout_engine("none")  # the others keep the PDF's layout
-        wide.savefig(path(".svg"), metadata={"Date": None, "Title": chart.title})
-        wide.savefig(path(".png"), dpi=180)
-    path(".csv").write_text(as_csv(data), encoding="utf-8", newline="")
-    path(".tex").write_text(as_latex(chart), encoding="utf-8")
+        wide.savefig(f"{stem}.svg", metadata={"Date": None, "Title": chart.title})
+        wide.savefig(f"{stem}.png", dpi=180)
+    Path(f"{stem}.csv").write_text(as_csv(data), encoding="utf-8", newline="")
+    Path(f"{stem}.tex").write_text(as_latex(chart), encoding="utf-8")
 
 
-def _save_pdf(figure: Figure, title: str, path: Path) -> None:
+def _save_pdf(figure: Figure, title: str, path: str) -> None:
     """Draws in memory, since matplotlib turns a full disk into an error about something else."""
     metadata = {"CreationDate": None, "Title": title}  # a date would change the bytes
     content = io.BytesIO()
     figure.savefig(content, format="pdf", metadata=metadata)
-    path.write_bytes(content.getvalue())
+    Path(path).write_bytes(content.getvalue())
 
 
 def as_csv(rows: Iterable[Row]) -> str:

@@ -26,9 +26,6 @@ class Waterfall(drawing.Chart):
     levels: Sequence[Level]
     axis: str
 
-    def _step_seconds(self) -> float:
-        return sum(level.seconds for level in self.levels)
-
     def texts(self) -> list[str]:
         return [*(level.name for level in self.levels), "measured", self.axis]
 
@@ -48,9 +45,9 @@ class Waterfall(drawing.Chart):
         widths = [end - start for start, end in zip(starts, ends, strict=True)]
         bars = axes.barh(range(len(names)), widths, left=starts, color=colours, height=0.7)
         texts = [number(rates[0])]
+        step_seconds = sum(level.seconds for level in self.levels)
         for level in self.levels[1:]:
-            share = level.seconds / self._step_seconds()
-            texts.append(f"{number(level.seconds)} s ({share:.0%})")
+            texts.append(f"{number(level.seconds)} s ({level.seconds / step_seconds:.0%})")
         axes.bar_label(bars, [*texts, number(rates[-1])], padding=2, size=drawing.small_size())
 
         axes.set_yticks(range(len(names)), labels)

@@ -3,7 +3,6 @@
 A label is phrases between commas, such as "deepspeed, ZeRO-3, tuned", and options name those.
 """
 
-import re
 from collections.abc import Sequence
 
 from shardbench.analysis import labels
@@ -37,11 +36,3 @@ def matching(texts: Sequence[str], wanted: str) -> list[int]:
 def place(label: str, look: Look) -> list[bool]:
     """A key to sort by: labels with an earlier entry of the order come first."""
     return [not _says(label, wanted) for wanted in look.order]
-
-
-def words(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def replace_word(text: str, old: str, new: str) -> str:
-    return re.sub(rf"(?<!\S){re.escape(old)}(?![^\s,])", new, text)

@@ -1,6 +1,7 @@
-"""What a report shows. Each module turns cells into a chart, or None if it does not apply."""
+"""What a report shows. Each function turns cells into a chart, or None if it does not apply."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from shardbench.analysis.cells import Cell, cells
 from shardbench.analysis.tables import Tables
@@ -9,15 +10,9 @@ from shardbench.report.figures import (
     breakdown,
     checkpoints,
     declared,
-    links,
-    losses,
-    node_pairs,
     predictions,
-    profiles,
-    scaling,
-    step_by_bandwidth,
-    throughput,
-    traffic,
+    probes,
+    training,
 )
 
 MakeChart = Callable[[list[Cell], Tables], Chart | dict[str, Chart] | None]
@@ -25,27 +20,27 @@ MakeChart = Callable[[list[Cell], Tables], Chart | dict[str, Chart] | None]
 
 # The job of the studies that get the figure (None for the whole experiment), its name, its maker.
 FIGURES: list[tuple[str | None, str, MakeChart]] = [
-    ("train", "throughput", throughput.training),
+    ("train", "throughput", training.throughput),
     ("train", "throughput", declared.swept),
-    ("train", "strong-scaling", scaling.strong),
-    ("train", "weak-scaling", scaling.weak),
-    ("train", "network", step_by_bandwidth.step_time),
-    ("train", "step-time", throughput.step_time),
+    ("train", "strong-scaling", partial(training.scaling, strong=True)),
+    ("train", "weak-scaling", partial(training.scaling, strong=False)),
+    ("train", "network", training.step_by_bandwidth),
+    ("train", "step-time", training.step_time),
     ("train", "phases", breakdown.phases),
-    ("train", "ceiling-to-speed", profiles.waterfalls),
+    ("train", "ceiling-to-speed", breakdown.waterfalls),
     ("train", "memory", breakdown.memory),
-    ("train", "loss", losses.curves),
-    ("train", "traffic", traffic.by_model_size),
-    ("train", "evaluation", throughput.evaluation),
+    ("train", "loss", training.losses),
+    ("train", "traffic", breakdown.traffic),
+    ("train", "evaluation", training.evaluation),
     ("checkpoint", "checkpoint-bandwidth", checkpoints.bandwidth),
     ("resume", "resume-matrix", checkpoints.resumes),
     ("resume", "checkpoint-bandwidth", checkpoints.bandwidth),
     ("storage", "checkpoint-bandwidth", checkpoints.bandwidth),
-    ("probe", "link-bandwidth", links.bandwidth),
-    ("probe", "node-pairs", node_pairs.matrices),
-    (None, "traffic", traffic.by_model_size),
-    (None, "predicted_memory", predictions.memory),
-    (None, "predicted_step", predictions.step_time),
+    ("probe", "link-bandwidth", probes.links),
+    ("probe", "node-pairs", probes.node_pairs),
+    (None, "traffic", breakdown.traffic),
+    (None, "predicted_memory", partial(predictions.scatter, column="peak_device_bytes")),
+    (None, "predicted_step", partial(predictions.scatter, column="step_seconds")),
 ]
 
 
@@ -55,22 +50,13 @@ def charts(tables: Tables) -> Iterator[tuple[str | None, str, Chart]]:
         chart = declared.declared(figure, tables)
         if chart:
             yield None, name, chart
-    for study, runs in tables.studies().items():
-        for name, chart in _built_in_charts(runs[0]["job"], cells(runs), tables):
-            yield study, f"{study}-{name}", chart
-    for name, chart in _built_in_charts(None, cells(tables.runs), tables):
-        yield None, name, chart
-
-
-def _built_in_charts(
-    job: str | None, job_cells: list[Cell], tables: Tables
-) -> Iterator[tuple[str, Chart]]:
-    for figure_job, name, make_chart in FIGURES:
-        if figure_job != job:
-            continue
-        made = make_chart(job_cells, tables)
-        if isinstance(made, dict):
-            for suffix, chart in made.items():
-                yield name + suffix, chart
-        elif made is not None:
-            yield name, made
+    groups = [(study, runs[0]["job"], runs) for study, runs in tables.studies().items()]
+    for study, job, runs in [*groups, (None, None, tables.runs)]:
+        own_cells = cells(runs)
+        for figure_job, name, make_chart in FIGURES:
+            made = make_chart(own_cells, tables) if figure_job == job else None
+            if isinstance(made, Chart):
+                made = {"": made}
+            stem = f"{study}-{name}" if study else name
+            for suffix, chart in (made or {}).items():
+                yield study, stem + suffix, chart

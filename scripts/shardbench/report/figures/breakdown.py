@@ -1,22 +1,31 @@
-"""Where a step's time and a rank's memory go."""
+"""Where a step's time, a rank's memory and the link to the host go."""
 
-from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
 
-from shardbench.analysis import samples
+from shardbench.analysis import ceilings, samples
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.tables import Tables
 from shardbench.records import summary
+from shardbench.records.traces import PARTS
 from shardbench.report.charts.bars import Bars, Panel
+from shardbench.report.charts.drawing import Chart
+from shardbench.report.charts.lines import Lines, Series
+from shardbench.report.charts.waterfall import Level, Waterfall
 
 _PHASES = ("data", "forward", "backward", "optimizer")
-_MEMORY_KINDS = {  # each name in the legend, and the stem of its column
-    "weights": "model",
-    "gradients": "gradient",
-    "optimizer": "optimizer",
-    "activations": "activation",
+_MOST_WATERFALLS = 12
+_WATERFALL_NOTE = (
+    "A label gives the part's time, and its share of the step. Compare those: "
+    "the same time makes a shorter bar further down"
+)
+_MEMORY_KINDS = {  # each name in the legend, and its column
+    "weights": "model_bytes",
+    "gradients": "gradient_bytes",
+    "optimizer": "optimizer_bytes",
+    "activations": "activation_bytes",
 }
+_DIRECTIONS = {"bytes_to_device": "to the device", "bytes_to_host": "to the host"}
 
 
 def phases(cells: list[Cell], tables: Tables) -> Bars | None:
@@ -25,66 +34,111 @@ def phases(cells: list[Cell], tables: Tables) -> Bars | None:
     totals = []
     for cell in cells:
         steps_by_run = [summary.timed_rows(tables.of(run, "steps")) for run in cell.timed]
-        totals.append([[_mean_step_seconds(steps)] for steps in steps_by_run if steps])
-        all_steps = list(chain.from_iterable(steps_by_run))
+        totals.append([[fmean(row["seconds"] for row in rows)] for rows in steps_by_run if rows])
         for phase in _PHASES:
-            parts[phase].append(_mean_phase_seconds(all_steps, phase))
+            seconds = [row[f"{phase}_seconds"] for row in chain.from_iterable(steps_by_run)]
+            parts[phase].append(fmean(seconds) if seconds and None not in seconds else None)
     if not any(totals):
         return None
     panel = Panel("mean_step_seconds", "mean step time, s", totals, parts=parts)
     return Bars(title="time by phase", cells=cells, panels=[panel], lowest_first=True)
 
 
-def _mean_step_seconds(steps: Sequence[summary.Step]) -> float:
-    return fmean(step["seconds"] for step in steps)
+def waterfalls(cells: list[Cell], tables: Tables) -> dict[str, Chart]:
+    """From the ceiling down to the measured speed, for each cell with `profile_steps`."""
+    charts: dict[str, Chart] = {}
+    for number, cell in enumerate(cells, 1):
+        if cell.values("python_seconds") and len(charts) < _MOST_WATERFALLS:
+            charts[f"-{number}"] = Waterfall(
+                title=f"from the ceiling to the speed of {cell.label}",
+                cells=[cell],
+                levels=_levels(cell, tables),
+                axis="tokens/s",
+                note=f"{cell.label}. {_WATERFALL_NOTE}" if len(cells) > 1 else _WATERFALL_NOTE,
+            )
+    return charts
 
 
-def _mean_phase_seconds(steps: Sequence[summary.Step], phase: str) -> float | None:
-    seconds = [step[f"{phase}_seconds"] for step in steps]
-    if not seconds or None in seconds:
-        return None
-    return fmean(seconds)
+def _levels(cell: Cell, tables: Tables) -> list[Level]:
+    # The mean shares of the repeats, of the median step that the other figures show.
+    step_seconds = samples.median(samples.step_seconds(cell, tables))
+    assert step_seconds is not None
+    runs = [run for run in cell.timed if run["python_seconds"] is not None]
+    seconds = {}
+    for column in PARTS:
+        seconds[column] = step_seconds * fmean(run[column] / run["step_seconds"] for run in runs)
+
+    # Matmuls and attention are split into the model's FLOPs at the ceiling's rate, and the rest.
+    matmuls = seconds.pop("matmul_seconds") + seconds.pop("attention_seconds")
+    parts = {"products and attention alone": matmuls}
+    run = cell.example
+    ceiling, rate = "the probed ceiling", ceilings.matmul(tables, run)
+    if not rate and run["peak_tflops"]:
+        ceiling, rate = "the datasheet's peak", run["peak_tflops"] * 1e12
+    if rate and run["flops_per_token"]:
+        least = run["flops_per_token"] * run["tokens_per_step"] / cell.ranks / rate
+        if least < matmuls:
+            parts = {ceiling: least, "products and attention below it": matmuls - least}
+    parts |= {PARTS[column]: own for column, own in seconds.items() if own}
+
+    levels, so_far = [], 0.0
+    for name, own in parts.items():
+        so_far += own
+        if so_far:
+            levels.append(Level(name, own, run["tokens_per_step"] / so_far))
+    return levels
 
 
 def memory(cells: list[Cell], _tables: Tables) -> Bars | None:
     if any(cell.values("peak_device_bytes") for cell in cells):
-        panels = [_memory_panel(cells, "device"), _memory_panel(cells, "host")]
+        places = {"device": "GPU", "host": "host"}
     elif any(cell.values("peak_host_bytes") for cell in cells):
-        panels = [_memory_panel(cells, "host")]
+        places = {"host": "host"}
     else:
         return None
-    note = ""
-    if any(panel.parts for panel in panels):
-        note = "Each part is shown at its own peak"
+    panels, note = [], ""
+    for place, words in places.items():
+        parts = {}
+        for name, column in _MEMORY_KINDS.items():
+            parts[name] = [_gib_in(place, cell, column) for cell in cells]
+        if any(chain.from_iterable(parts.values())):
+            note = "Each part is shown at its own peak"
+        else:
+            parts = {}
+        peaks = [samples.column(cell, f"peak_{place}_bytes", 2**30) for cell in cells]
+        axis = f"{words} memory of a rank, GiB"
+        panels.append(Panel(f"peak_{place}_gib", axis, peaks, parts=parts, mark="peak"))
     return Bars(title="memory by kind", cells=cells, panels=panels, lowest_first=True, note=note)
 
 
-def _memory_panel(cells: list[Cell], place: str) -> Panel:
-    """`place` is "device" or "host"."""
-    parts = {}
-    for name, kind in _MEMORY_KINDS.items():
-        parts[name] = [_gib_of_kind(cell, kind, place) for cell in cells]
-    if not any(chain.from_iterable(parts.values())):
-        parts = {}
-    place_name = "GPU" if place == "device" else "host"
-    return Panel(
-        name=f"peak_{place}_gib",
-        axis=f"{place_name} memory of a rank, GiB",
-        samples=[samples.column(cell, f"peak_{place}_bytes", 2**30) for cell in cells],
-        parts=parts,
-        mark="peak",
-    )
-
-
-def _gib_of_kind(cell: Cell, kind: str, place: str) -> float | None:
-    # The plain columns count what is on the rank's own device, which for a CPU is the host.
+def _gib_in(place: str, cell: Cell, column: str) -> float | None:
+    """The plain columns count what is on the rank's own device, which for a CPU is the host."""
     own_place = "device" if cell.key["device"] == "cuda" else "host"
-    if place == own_place:
-        column = f"{kind}_bytes"
-    elif place == "host":
-        column = f"host_{kind}_bytes"
-    else:
-        return None
-    if column not in cell.example:
+    if place != own_place:
+        column = f"{place}_{column}"
+    if column not in cell.example:  # a CPU has nothing on a GPU, and no activations are offloaded
         return None
     return samples.median(samples.column(cell, column, 2**30))
+
+
+def traffic(cells: list[Cell], _tables: Tables) -> Lines | None:
+    """Bytes between host and device against the model's size, for the engines that count them."""
+    engines = sorted({cell.key["engine"] for cell in cells if cell.values("bytes_to_device")})
+    cells = [cell for cell in cells if cell.key["engine"] in engines]
+    series = []
+    for cell in cells:
+        bytes_per_weight = 4 if cell.key["precision"] == "fp32" else 2
+        weights_gb = cell.example["parameters"] * bytes_per_weight / 1e9
+        for column, direction in _DIRECTIONS.items():
+            point = {weights_gb: samples.column(cell, column, 1e9)}
+            label = f"{cell.label}: {direction}"
+            series.append(Series(label, cell.key["engine"], point, group=direction))
+    return Lines(
+        title=f"traffic of {' and '.join(engines)}",
+        cells=cells,
+        series=series,
+        x="the model's weights, GB",
+        y="traffic in a step, GB",
+        slopes={"the weights once": 1, "twice": 2},
+        note="The traffic includes any optimizer state that is updated on the device",
+    ).if_any()

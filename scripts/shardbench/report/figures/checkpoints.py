@@ -3,6 +3,7 @@
 from shardbench.analysis import ceilings, samples
 from shardbench.analysis.cells import Cell, names, without
 from shardbench.analysis.tables import Row, Tables
+from shardbench.records import migration
 from shardbench.report.charts.bars import Bars, Panel
 from shardbench.report.charts.drawing import CROSS, join_sentences
 from shardbench.report.charts.matrix import Matrix, Verdict
@@ -17,13 +18,25 @@ _KEY_TO_SIGNS = (
     f"{_UNSUPPORTED} unsupported"
 )
 _ERROR_COLUMNS = ("resume_loss_error", "resume_state_error")
+# The stem of a column of seconds, the probe that bounds it, and its name.
+_TRANSFERS = (("durable", "disk_write", "save until durable"), ("load", "disk_read", "cold load"))
 _DISK_NOISE = 1.1  # by this factor a writer may beat the probe by chance
 
 
 def bandwidth(cells: list[Cell], tables: Tables) -> Bars:
-    save = _bandwidth_panel(cells, tables, "durable", "disk_write", "save until durable")
-    load = _bandwidth_panel(cells, tables, "load", "disk_read", "cold load")
-    panels = [save, load]
+    panels = []
+    has_probe = outruns_the_probe = False
+    for kind, link, name in _TRANSFERS:
+        rates, probed = [], []  # GB/s for each cell
+        for cell in cells:
+            rates.append(samples.save_rates(cell, tables, f"{kind}_seconds"))
+            ceiling, rate = ceilings.disk(tables, cell.example, link), samples.median(rates[-1])
+            probed.append(ceiling and ceiling / 1e9)
+            if ceiling:
+                has_probe = True
+                outruns_the_probe |= (rate or 0) > _DISK_NOISE * ceiling / 1e9
+        axis, limits = f"{name}, GB/s", {"probed disk": probed}
+        panels.append(Panel(f"{kind}_gb_per_second", axis, rates, ceilings=limits))
     if cells[0].key["job"] in TRAINING_JOBS:
         stalls = [samples.saves(cell, tables, "stall_seconds") for cell in cells]
         panels.append(Panel("stall_seconds", "stall, s", stalls))
@@ -31,44 +44,17 @@ def bandwidth(cells: list[Cell], tables: Tables) -> Bars:
     if any(map(any, costs)):
         panels.append(Panel("cost_seconds", "whole cost, s", costs))
 
-    filesystems: set[str] = set()
-    for cell in cells:
-        filesystems.update(run["filesystem"] for run in cell.ok if run["filesystem"])
+    filesystems = {run["filesystem"] for cell in cells for run in cell.ok if run["filesystem"]}
     notes = []
     if filesystems:
         notes.append(f"On {', '.join(sorted(filesystems))}")
-    if not any(save.ceilings["probed disk"]) and not any(load.ceilings["probed disk"]):
+    if not has_probe:
         notes.append("No matching probe")
-    if _outruns_the_probe(save) or _outruns_the_probe(load):
+    if outruns_the_probe:
         notes.append("A writer outran the probe: try a larger probe_bytes")
-    if any(_had_no_warm_up(cell) for cell in cells):
+    if any(migration.timed_its_first_save(run) for cell in cells for run in cell.timed):
         notes.append("With first, cold saves, which are no fair comparison")
     return Bars(title="checkpoints", cells=cells, panels=panels, note=join_sentences(notes))
-
-
-def _outruns_the_probe(panel: Panel) -> bool:
-    for rates, ceiling in zip(panel.samples, panel.ceilings["probed disk"], strict=True):
-        rate = samples.median(rates)
-        if rate and ceiling and rate > _DISK_NOISE * ceiling:
-            return True
-    return False
-
-
-def _had_no_warm_up(cell: Cell) -> bool:
-    """So it was with the runs of release 0.1.0."""
-    for run in cell.timed:
-        if run["first_stall_seconds"] is None and run["first_durable_seconds"] is None:
-            return True
-    return False
-
-
-def _bandwidth_panel(cells: list[Cell], tables: Tables, kind: str, link: str, name: str) -> Panel:
-    rates, probed = [], []
-    for cell in cells:
-        rates.append(samples.save_rates(cell, tables, f"{kind}_seconds"))
-        disk_rate = ceilings.disk(tables, cell.example, link)
-        probed.append(None if disk_rate is None else disk_rate / 1e9)
-    return Panel(f"{kind}_gb_per_second", f"{name}, GB/s", rates, ceilings={"probed disk": probed})
 
 
 def resumes(cells: list[Cell], _tables: Tables) -> Matrix:

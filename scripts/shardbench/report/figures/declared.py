@@ -69,7 +69,18 @@ def declared(figure: DeclaredFigure, tables: Tables) -> Chart | None:
         runs = [run for run in runs if run["job"] in jobs]
     if not runs:
         return None
-    return _curves_or_bars(figure, cells(runs), tables)
+    shown = cells(runs)
+    # Curves if x is a number and there is a point to draw, and otherwise bars.
+    if figure.x in columns.NUMBERS:
+        if curves := _curves(figure, figure.x, shown, tables):
+            return curves
+    elif x := figure.x:
+        # Bars with the same x stand together, in the order in which the values first appear.
+        values = [cell.key[x] for cell in shown]
+        shown.sort(key=lambda cell: values.index(cell.key[x]))
+    y_label = _axis_label(figure.y)
+    panel = Panel(y_label, y_label, [_measure(cell, figure.y, tables) for cell in shown])
+    return Bars(title=_title(figure), cells=shown, panels=[panel])
 
 
 def swept(study: list[Cell], tables: Tables) -> dict[str, Chart]:
@@ -89,22 +100,6 @@ def swept(study: list[Cell], tables: Tables) -> dict[str, Chart]:
     return charts
 
 
-def _curves_or_bars(figure: DeclaredFigure, shown: list[Cell], tables: Tables) -> Chart:
-    """Curves if x is a number and there is a point to draw, and otherwise bars."""
-    x = figure.x
-    if x in columns.NUMBERS:
-        curves = _curves(figure, x, shown, tables)
-        if curves:
-            return curves
-    elif x:
-        # Bars with the same x stand together, in the order in which the values first appear.
-        values = [cell.key[x] for cell in shown]
-        shown = sorted(shown, key=lambda cell: values.index(cell.key[x]))
-    y_label = _axis_label(figure.y)
-    panel = Panel(y_label, y_label, [_measure(cell, figure.y, tables) for cell in shown])
-    return Bars(title=_title(figure), cells=shown, panels=[panel])
-
-
 def _curves(figure: DeclaredFigure, x: str, shown: list[Cell], tables: Tables) -> Lines | None:
     _, x_unit = _unit(x)
 
@@ -122,14 +117,8 @@ def _curves(figure: DeclaredFigure, x: str, shown: list[Cell], tables: Tables) -
         free.append("model")
     measure = partial(_measure, column=figure.y, tables=tables)
     series = [Series.of(label, curve, measure) for label, curve in along(shown, x_of, free).items()]
-    return Lines(
-        title=_title(figure),
-        cells=shown,
-        series=series,
-        x=_axis_label(x),
-        y=_axis_label(figure.y),
-        log=figure.log,
-    ).if_any()
+    x_label, y_label = _axis_label(x), _axis_label(figure.y)
+    return Lines(_title(figure), shown, series, x_label, y_label, log=figure.log).if_any()
 
 
 def _measure(cell: Cell, column: str, tables: Tables) -> Samples:
