@@ -33,6 +33,10 @@ NEW_IDS = {
     "balanced-experts",
 }
 CORRECTED_SETTINGS = {"optimizer-of-a-ds-config": {"weight_decay": 0.1, "betas": "[0.9, 0.95]"}}
+# The releases could split only some of the models that are not built in.
+NO_LONGER_A_REASON = re.compile(
+    "the engine (tensor|pipeline) (splits|cannot cut)|no (pipeline|tensor parallelism) for (hf|py):"
+)
 # These improve from release to release. tests/advice/ pins today's.
 ESTIMATES = {
     "cannot_fit",
@@ -57,21 +61,13 @@ def stored_runs(release):
     return {path.name: RunFolder(path) for path in release.glob("results/runs/*")}
 
 
-def has_gained_support(old, new):
-    """The releases could split only some of the models that are not built in."""
-    is_split = old["engine"] in ("tensor", "pipeline")
-    is_split |= (old.get("tensor_parallel") or 1) * (old.get("pipeline_parallel") or 1) > 1
-    was_refused = old["unsupported"] and old["model.arch"] in ("hf", "py") and is_split
-    return was_refused and not new["unsupported"]
-
-
 def test_plan_gives_the_same_ids_settings_counts_and_reasons(release, described):
     for old, new in zip(read_packed("plan.json.xz"), plan_of_the_grid(), strict=True):
         assert new.keys() >= old.keys()
         assert (new["run_id"] != old["run_id"]) == (old["study"] in NEW_IDS), old
         expected = old | CORRECTED_SETTINGS.get(old["study"], {})
         compared = old.keys() - ESTIMATES - {"run_id"}
-        if has_gained_support(old, new):  # an unsupported run has no predictions
+        if NO_LONGER_A_REASON.match(old["unsupported"] or ""):  # and it had no predictions
             compared = {key for key in compared if not key.startswith(("predicted_", "unsupp"))}
         assert {key: new[key] for key in compared} == {key: expected[key] for key in compared}, old
 
