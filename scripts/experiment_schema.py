@@ -15,7 +15,7 @@ from shardbench.experiment.grid import RESOURCE_TYPES
 from shardbench.experiment.overlays import LISTS_OF_NAMES
 from shardbench.experiment.plan import SECTIONS
 from shardbench.experiment.sections import FIGURE_KEYS, Predictions
-from shardbench.runs.catalog import SETTINGS, Entry
+from shardbench.runs.catalog import SETTINGS, SettingEntry
 from shardbench.settings.declaration import ALL_JOBS
 from shardbench.specs.architectures import PRESETS
 
@@ -50,7 +50,7 @@ def _ref(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 
-def _value(entry: Entry) -> Schema:
+def _value(entry: SettingEntry) -> Schema:
     declared = entry.adapter.json_schema()
     declared = declared.get("anyOf", [declared])[0]  # without its null
     if "enum" in declared:

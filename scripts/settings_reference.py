@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from shardbench.analysis import labels
-from shardbench.runs.catalog import SETTINGS, Entry
+from shardbench.runs.catalog import SETTINGS, SettingEntry
 from shardbench.settings.declaration import ALL_JOBS, TRAINING_JOBS
 from shardbench.specs.architectures import PRESETS
 
@@ -14,7 +14,7 @@ _HEADING = "| Setting | Default | For | Meaning |\n"
 _PRESETS_START = "The presets are "
 
 
-def _default(entry: Entry) -> str:
+def _default(entry: SettingEntry) -> str:
     if entry.setting.default_text is not None:
         return entry.setting.default_text
     if entry.setting.is_size and entry.default:
@@ -22,7 +22,7 @@ def _default(entry: Entry) -> str:
     return str(entry.default).lower()
 
 
-def _applies_to(entry: Entry) -> str:
+def _applies_to(entry: SettingEntry) -> str:
     if entry.engines:
         return f"engine {', '.join(entry.engines)}"
     if entry.writers:
@@ -38,7 +38,7 @@ def _applies_to(entry: Entry) -> str:
     return f"job {', '.join(jobs)}"
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: SettingEntry) -> str:
     meaning = entry.setting.meaning
     if entry.setting.unmeasured_in == entry.setting.jobs:
         meaning += "; not part of a run's id"

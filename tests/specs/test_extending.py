@@ -24,7 +24,7 @@ def extended(here, monkeypatch):
     shutil.copytree(PACKAGE, COPY)
     shutil.copytree(Path(__file__).with_name("toy"), COPY, dirs_exist_ok=True)
     edit("specs/engines/__init__.py", '"mobius",', '"mobius", "replicas",')
-    edit("specs/writers/__init__.py", '"direct",', '"direct", "per_rank",')
+    edit("specs/writers/__init__.py", '"direct"', '"direct", "per_rank"')
     monkeypatch.setenv("PYTHONPATH", str(here / "scripts"))
 
 
@@ -106,7 +106,7 @@ def run_script(name):
         ("architectures/llama", '"llama2-7b"', '"gpt2"', "gpt2 and llama both have a preset gpt2"),
         ("architectures/llama", '"llama2-7b"', '"qwen3-8b"', "both have a preset qwen3-8b"),
         ("writers/per_rank", "def host_bytes", "def host", "abstract method"),
-        ("writers/per_rank", '"per_rank"', '"other"', "must be in a module of that name"),
+        ("writers/per_rank", '"per_rank"', '"direct"', "two writers with the name direct"),
     ],
 )
 def test_a_faulty_spec_is_an_error_at_import(extended, name, old, new, message):

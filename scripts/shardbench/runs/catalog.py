@@ -16,24 +16,19 @@ from shardbench.specs.architectures import OWN_ARCHITECTURES, model_label
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
 
-
-def _arch_spellings() -> dict[str, str]:
-    spellings: dict[str, str] = {}
-    for name, spec in OWN_ARCHITECTURES.items():
-        spellings |= dict.fromkeys(spec.spellings, name)
-    return spellings
-
-
+_ARCH_SPELLINGS = {
+    spelling: name for name, spec in OWN_ARCHITECTURES.items() for spelling in spec.spellings
+}
 # The settings whose value names a spec: the valid names, and their other spellings.
 _NAMING_A_SPEC: dict[str, tuple[list[str], dict[str, str]]] = {
     "engine": (list(ENGINES), {}),
     "writer": (list(WRITERS), {}),
-    "model.arch": (list(OWN_ARCHITECTURES), _arch_spellings()),
+    "model.arch": (list(OWN_ARCHITECTURES), _ARCH_SPELLINGS),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class SettingEntry:
     name: str
     setting: Setting
     default: Any
@@ -45,7 +40,7 @@ class Entry:
     """The same for writers."""
 
 
-def _entry(name: str, field: FieldInfo) -> Entry:
+def _entry(name: str, field: FieldInfo) -> SettingEntry:
     declared = [item for item in field.metadata if isinstance(item, Setting)]
     if len(declared) != 1:
         raise TypeError(f"the setting {name} must be annotated with one Setting")
@@ -55,10 +50,12 @@ def _entry(name: str, field: FieldInfo) -> Entry:
         kind = Annotated[Literal[*names], spelled(**spellings)]
         listed = f"{', '.join(names[:-1])} or {names[-1]}"
         setting = replace(setting, meaning=setting.meaning.format(names=listed))
-    return Entry(name=name, setting=setting, default=field.default, adapter=TypeAdapter(kind))
+    return SettingEntry(
+        name=name, setting=setting, default=field.default, adapter=TypeAdapter(kind)
+    )
 
 
-def _common_entries() -> Iterator[Entry]:
+def _common_entries() -> Iterator[SettingEntry]:
     for name, field in Settings.model_fields.items():
         if name != "largest_micro_batch":  # which follows from `micro_batch: max`
             yield _entry(name, field)
@@ -68,9 +65,9 @@ def _common_entries() -> Iterator[Entry]:
                     yield _entry(f"model.{shape_name}", shape_field)
 
 
-def _owned_entries() -> list[Entry]:
+def _owned_entries() -> list[SettingEntry]:
     """The settings that engines and writers declare, each with its owners."""
-    found: dict[str, Entry] = {}
+    found: dict[str, SettingEntry] = {}
     for engine in ENGINES.values():
         for name, field in _own_fields(engine.settings):
             entry = found.get(name) or _entry(name, field)
@@ -89,9 +86,9 @@ def _own_fields(model: type[BaseModel]) -> list[tuple[str, FieldInfo]]:
     return [(name, field) for name, field in model.model_fields.items() if name not in common]
 
 
-def _in_column_order() -> Iterator[Entry]:
+def _in_column_order() -> Iterator[SettingEntry]:
     """An engine's settings follow `tuned` and a writer's `writer`, unless they name a place."""
-    placed: dict[str, list[Entry]] = {}
+    placed: dict[str, list[SettingEntry]] = {}
     of_engines, of_writers = [], []
     for entry in _owned_entries():
         if entry.setting.column_before is not None:
@@ -110,21 +107,14 @@ def _in_column_order() -> Iterator[Entry]:
             yield from of_writers
 
 
-def _settings_classes() -> list[type[Settings]]:
-    """Every spec's class of settings and its bases, each once."""
-    spec_classes = [engine.settings for engine in ENGINES.values()]
-    spec_classes += [writer.settings for writer in WRITERS.values()]
-    classes: list[type[Settings]] = []
-    for spec_class in spec_classes:
-        for base in spec_class.__mro__:
-            if issubclass(base, Settings) and base not in classes:
-                classes.append(base)
-    return classes
-
-
 def _compose() -> type[Settings]:
     """One class that extends every spec's, so that each spec can take a run's settings."""
-    classes = _settings_classes()
+    classes: list[type[Settings]] = []  # every spec's class and its bases, each once
+    specs: list[Any] = [*ENGINES.values(), *WRITERS.values()]
+    for spec in specs:
+        for base in spec.settings.__mro__:
+            if issubclass(base, Settings) and base not in classes:
+                classes.append(base)
     declared_in: dict[str, type] = {}
     for cls in classes:
         for name in vars(cls).get("__annotations__", {}):

@@ -14,7 +14,7 @@ def parse(text: str) -> dict[str, str]:
     return kinds
 
 
-def _kind(entry: catalog.Entry) -> str:
+def _kind(entry: catalog.SettingEntry) -> str:
     """A setting's kind follows from the JSON type of its values. An object is stored as text."""
     schema = entry.adapter.json_schema(mode="serialization")
     if "anyOf" in schema:  # an optional setting: its type, and then null

@@ -32,7 +32,9 @@ class Run(BaseModel):
         """A digest of what is measured. Defaults are left out, so a new setting changes no id."""
         settings = {}
         for name, value in _changed(self.settings, DEFAULTS).items():
-            if _bears_on_id(name, self.job):
+            # SETTINGS does not list a derived field, such as `largest_micro_batch`.
+            declared = SETTINGS[name].setting if name in SETTINGS else None
+            if not declared or (declared.in_id and self.job not in declared.unmeasured_in):
                 settings[name] = value
         shape = self.settings.model
         identity = {
@@ -44,9 +46,10 @@ class Run(BaseModel):
         }
         if self.eval_corpus:
             identity["eval_data"] = self.eval_corpus.identity
-        if self.settings.has_split_dropout:  # earlier releases drew one mask for all ranks' heads
+        # A correction gives the runs that it changes new ids, so that no old result is reused.
+        if self.settings.has_split_dropout:  # each rank draws its own masks for its heads
             identity["dropout"] = "split"
-        if shape.hf and shape.hf.is_balanced and self.corpus:  # and left out the balancing loss
+        if shape.hf and shape.hf.is_balanced and self.corpus:  # with the balancing loss
             identity["experts"] = "balanced"
         return digest_value(identity)
 
@@ -65,13 +68,6 @@ class Run(BaseModel):
     def can_restart(self) -> bool:
         """Whether it can go on from a save. Any other run starts again from its first step."""
         return self.job == "train" and ENGINES[self.settings.engine].can_restart(self.settings)
-
-
-def _bears_on_id(name: str, job: Job) -> bool:
-    if name == "largest_micro_batch":  # a derived field, which SETTINGS does not list
-        return True
-    setting = SETTINGS[name].setting
-    return setting.in_id and job not in setting.unmeasured_in
 
 
 def _changed(values: BaseModel, defaults: BaseModel) -> dict[str, object]:

@@ -15,9 +15,15 @@ _MUST_BE_OFFERED = [name for name, entry in SETTINGS.items() if entry.setting.en
 
 def why_unsupported(job: Job, settings: Settings) -> str | None:
     if job == "storage":
-        return _why_storage_unsupported(settings)
+        able = [name for name, spec in WRITERS.items() if isinstance(spec, SourceWriterSpec)]
+        if settings.writer in able:
+            return WRITERS[settings.writer].why_unsupported(job, settings)
+        return (
+            f"the writer {settings.writer} saves a live engine, and a storage job has none. "
+            f"Valid: {', '.join(able)}"
+        )
     if job == "probe" and settings.precision == "fp8":
-        return "a probe has no products in fp8. Use bf16"
+        return "a probe has no matmuls in fp8. Use bf16"
     engine = ENGINES[settings.engine]
     reason = (
         _why_model_unsupported(settings)
@@ -65,16 +71,6 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
     if settings.save_model and not ENGINES[settings.engine].can_restart(settings):
         return "save_model cannot read the weights under an offload_method or AutoTP"
     return None
-
-
-def _why_storage_unsupported(settings: Settings) -> str | None:
-    able = [name for name, spec in WRITERS.items() if isinstance(spec, SourceWriterSpec)]
-    if settings.writer not in able:
-        return (
-            f"the writer {settings.writer} saves a live engine, and a storage job has none. "
-            f"Valid: {', '.join(able)}"
-        )
-    return WRITERS[settings.writer].why_unsupported("storage", settings)
 
 
 def _why_encoder_unsupported(job: Job, settings: Settings) -> str | None:

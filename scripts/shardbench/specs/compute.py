@@ -10,16 +10,16 @@ from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
 from shardbench.specs.work import Rates, Work
 
-# Shares of the probed matrix product.
-_MATRICES = 1.0
+# Shares of the probed matmul's rate.
+_MATMULS = 1.0
 _ATTENTION = 0.5
-_FP8_MATRICES = 1.6
+_FP8_MATMULS = 1.6
 
-# How often a byte that a block keeps crosses the device's memory outside the products.
-_COMPILED_CROSSINGS = 5.0
-_EAGER_CROSSINGS = 7.0
-_SCORE_CROSSINGS = 6  # unfused scores, their softmax and its gradient are written and read
-# The bytes that cross it for one logit, and for one weight in one pass.
+# Memory traffic outside the matmuls, in bytes for each byte of a block's saved activations.
+_COMPILED_TRAFFIC = 5.0
+_EAGER_TRAFFIC = 7.0
+_SCORE_TRAFFIC = 6  # unfused scores, their softmax and its gradient are written and read
+# The same for one logit, and for one weight in one pass.
 _FUSED_LOSS_BYTES, _PLAIN_LOSS_BYTES = 8, 44
 _TRAINED_WEIGHT_BYTES = 16.0  # to gather it, and to add up its gradient
 _FROZEN_WEIGHT_BYTES = 6.0
@@ -32,7 +32,7 @@ _ADAPTER_OPERATORS = 6
 _ADAPTER_MODULES = 0.4  # three more, but the frozen layer beside them has no gradient to hook
 _LAUNCHING = 2.05  # times that, with a GPU's kernels to launch
 _USUAL_LAUNCH_SECONDS = 1e-5  # as probed on an H200's host, in results/reference/writers
-_EVENNESS = 8
+_P_NORM = 8
 """A GPU computes while Python launches the next kernels, but each has stretches in which it is the
 slower one. So their times are joined by this norm, which is 9% above their maximum at most."""
 
@@ -41,33 +41,33 @@ def seconds(settings: Settings, rates: Rates, work: Work) -> float:
     """For a model whose FLOPs are known."""
     recomputed = max(settings.recompute, work.recomputed_share)
     blocks = work.passes * settings.model.layers * work.block_share
-    busy = _product_seconds(settings, rates, recomputed)
-    busy += _moved_bytes(settings, rates, work, recomputed) / rates.memory
+    busy = _matmul_seconds(settings, rates, recomputed)
+    busy += _memory_traffic(settings, rates, work, recomputed) / rates.memory
     on_gpu = rates.machine.device == "cuda"
     # A forward pass is about a third of both.
     in_python = blocks * (1 + recomputed / 3) * _python_seconds(settings, on_gpu, work)
     if on_gpu:
         busy += blocks * _BLOCK_GAP_SECONDS
         in_python *= (rates.launch or _USUAL_LAUNCH_SECONDS) / _USUAL_LAUNCH_SECONDS
-        both: float = (busy**_EVENNESS + in_python**_EVENNESS) ** (1 / _EVENNESS)
+        both: float = (busy**_P_NORM + in_python**_P_NORM) ** (1 / _P_NORM)
     else:
         both = busy + in_python
     return both * (1 + work.bubble)
 
 
-def _product_seconds(settings: Settings, rates: Rates, recomputed: float) -> float:
+def _matmul_seconds(settings: Settings, rates: Rates, recomputed: float) -> float:
     shape, architecture = settings.model, ARCHITECTURES[settings.model.arch]
     flops = costs.hardware_flops(settings, recomputed)
     block_flops = costs.block_flops(shape, settings.seq_len)
     assert flops is not None
     assert block_flops is not None
     attention = (3 + recomputed) * architecture.attention_flops(shape, settings.seq_len)
-    matrices = flops - attention
+    matmuls = flops - attention
     if settings.precision == "fp8":  # which only the blocks use
         in_blocks = (3 + recomputed) * block_flops - attention
-        matrices -= in_blocks * (1 - 1 / _FP8_MATRICES)
+        matmuls -= in_blocks * (1 - 1 / _FP8_MATMULS)
     attention = (3 + recomputed) * _executed_attention(settings)
-    for_a_token = (matrices / _MATRICES + attention / _ATTENTION) / rates.matmul
+    for_a_token = (matmuls / _MATMULS + attention / _ATTENTION) / rates.matmul
     return for_a_token * settings.tokens_per_step / settings.ranks
 
 
@@ -85,13 +85,13 @@ def _executed_attention(settings: Settings) -> float:
     return unmasked + masked
 
 
-def _moved_bytes(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:
-    """What all kernels but the products read and write."""
+def _memory_traffic(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:
+    """The bytes that all kernels but the matmuls read and write."""
     compiled = settings.compiles(rates.machine.device == "cuda")
     scores = memory.score_bytes(settings)
     others = memory.block_bytes(settings, rates.machine) - scores
-    crossings = _COMPILED_CROSSINGS if compiled else _EAGER_CROSSINGS
-    in_block = (1 + recomputed / 3) * (crossings * others + _SCORE_CROSSINGS * scores)
+    traffic = _COMPILED_TRAFFIC if compiled else _EAGER_TRAFFIC
+    in_block = (1 + recomputed / 3) * (traffic * others + _SCORE_TRAFFIC * scores)
     for_a_logit = _FUSED_LOSS_BYTES if settings.tuned and compiled else _PLAIN_LOSS_BYTES
     in_micro_batch = settings.model.layers * in_block + for_a_logit * memory.logits(settings)
     micro_batches = settings.global_batch / settings.micro_batch / settings.ranks

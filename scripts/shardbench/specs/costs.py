@@ -70,7 +70,7 @@ def flops_of(settings: Settings) -> int | None:
     in_full = flops_per_token(shape, seq_len, settings.task)
     if in_full is None or not settings.lora_rank:
         return in_full
-    # The backward pass of a frozen matrix has one product, not two: it needs no gradient itself.
+    # The backward pass of a frozen matrix has one matmul, not two: it needs no gradient itself.
     frozen = in_full // 3 - ARCHITECTURES[shape.arch].attention_flops(shape, seq_len)
     return in_full - frozen + 6 * adapter_parameters(settings)
 

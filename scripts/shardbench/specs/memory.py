@@ -16,8 +16,8 @@ GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries
 _GPU_PROCESS_BYTES = 2 * GIB
 _PINNING = 1.2  # pinned buffers are rounded up
-_ALWAYS_KEPT_SHARE = 0.6  # of the blocks' activations, even by a compiler
-_FP8_SHARE = 0.68  # of them, since the products keep their inputs in 8 bits
+_ALWAYS_SAVED_SHARE = 0.6  # of the blocks' activations, even by a compiler
+_FP8_SHARE = 0.68  # of them, since the matmuls save their inputs in 8 bits
 
 
 class Machine(NamedTuple):
@@ -54,18 +54,18 @@ UNSPLIT = Split()
 
 
 def hidden_bytes(settings: Settings) -> int:
-    """What one block hands to the next."""
+    """What one block hands to the next: (micro_batch, seq_len, hidden)."""
     values = settings.micro_batch * settings.seq_len * settings.model.hidden
     return values * costs.weight_bytes(settings)
 
 
 def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
-    """What one block keeps for a micro-batch, unless it is recomputed."""
+    """One block's saved activations for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
     if shape.hf and shape.hf.gathered_width:  # then every rank has all activations
         split = split._replace(tensor=1)
-    # The norms' inputs and outputs are whole on every rank.
+    # The norms' inputs and outputs are unsharded on every rank.
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
@@ -77,14 +77,14 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
 
 
 def score_bytes(settings: Settings) -> int:
-    """What a block's attention keeps for a micro-batch, beyond what a fused kernel does."""
+    """What a block's attention saves for a micro-batch, beyond what a fused kernel does."""
     shape, size = settings.model, costs.weight_bytes(settings)
     trace = shape.hf and shape.hf.trace
     is_eager = settings.attention == "eager" or (shape.hf and shape.hf.is_eager)
     if trace and is_eager:
         wide = trace.eager_attention_wide_values
         narrow = trace.eager_attention_values - wide
-        # In fp32 there is no cast, so a value that is kept in both types is kept once.
+        # In fp32 there is no cast, so a value that is saved in both types is saved once.
         each = 4 * max(wide, narrow) if size == 4 else 4 * wide + size * narrow
     elif is_eager or settings.attention == "math":
         each = 4 * (trace.scores if trace else shape.heads * settings.seq_len)
@@ -94,27 +94,26 @@ def score_bytes(settings: Settings) -> int:
 
 
 def logits(settings: Settings, split: Split = UNSPLIT) -> int:
-    """Their number in a micro-batch."""
+    """Their number in a micro-batch: (micro_batch, targets, vocab)."""
     targets = settings.micro_batch * predictions_per_sample(settings.task, settings.seq_len)
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
     return targets * width // split.tensor
 
 
-def kept_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
-    """The bytes of activations that a rank's blocks keep for one micro-batch."""
+def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
+    """The bytes of activations that a rank's blocks save for one micro-batch."""
     each = hidden_bytes(settings) if settings.recompute else block_bytes(settings, machine, split)
     return each * settings.model.layers / split.stages
 
 
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
-    """What autograd keeps for the backward pass."""
+    """What autograd saves for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
     head = 2 * hidden_bytes(settings) + logit_bytes * logits(settings, split)
     if ARCHITECTURES[settings.model.arch].wide_activations(settings.model):
-        head += (
-            4 * hidden_bytes(settings) // costs.weight_bytes(settings)
-        )  # the last norm's, in fp32
-    return int(split.in_flight * kept_by_blocks(settings, machine, split) + head)
+        # The last norm's, in fp32.
+        head += 4 * hidden_bytes(settings) // costs.weight_bytes(settings)
+    return int(split.in_flight * saved_by_blocks(settings, machine, split) + head)
 
 
 def pass_bytes(
@@ -141,15 +140,15 @@ def reducing_bytes(
     """
     if settings.lora_rank:
         return 0
-    shape, kept = settings.model, split.in_flight * kept_by_blocks(settings, machine, split)
+    shape, saved = settings.model, split.in_flight * saved_by_blocks(settings, machine, split)
     head = costs.largest_parameter(shape) / split.tensor
     unit = unit_blocks * costs.block_parameters(shape) / split.tensor
-    after_unit = kept * (1 - unit_blocks * split.stages / shape.layers) + for_a_weight * unit
+    after_unit = saved * (1 - unit_blocks * split.stages / shape.layers) + for_a_weight * unit
     if not shape.tied:
-        return max(kept + for_a_weight * head, after_unit)
+        return max(saved + for_a_weight * head, after_unit)
     # A tied head's gradient waits for the embedding's, and the two are added at the very end.
     waiting = costs.weight_bytes(settings) * head
-    return waiting + max(kept, after_unit, waiting + for_a_weight * head)
+    return waiting + max(saved, after_unit, waiting + for_a_weight * head)
 
 
 def replays_blocks(settings: Settings, machine: Machine) -> bool:
@@ -166,24 +165,23 @@ def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
     total = gradient_bytes(trained, settings, stage)
     if settings.offload_param == "none":
         weights = parameters * costs.weight_bytes(settings)
-        total += _shard(weights, settings) if stage >= 3 else weights // settings.tensor_parallel
+        total += _on_a_rank(weights, settings, is_sharded=stage >= 3)
     if settings.offload_optimizer == "none":
         optimizer = trained * costs.optimizer_bytes(settings)
-        total += (
-            _shard(optimizer, settings) if stage >= 1 else optimizer // settings.tensor_parallel
-        )
+        total += _on_a_rank(optimizer, settings, is_sharded=stage >= 1)
     return total
 
 
-def _shard(size: int, settings: Settings) -> int:
-    return size * settings.replicas // settings.ranks
+def _on_a_rank(size: int, settings: Settings, is_sharded: bool) -> int:
+    if is_sharded:
+        return size * settings.replicas // settings.ranks
+    return size // settings.tensor_parallel
 
 
 def gradient_bytes(parameters: int, settings: Settings, stage: int) -> int:
-    whole = parameters * costs.weight_bytes(settings)
-    if stage < 2:
-        return whole // settings.tensor_parallel
-    return _shard(whole, settings) if settings.offload_optimizer == "none" else 0
+    if stage >= 2 and settings.offload_optimizer != "none":
+        return 0
+    return _on_a_rank(parameters * costs.weight_bytes(settings), settings, is_sharded=stage >= 2)
 
 
 def offloaded_bytes(settings: Settings, place: str) -> int:
@@ -231,7 +229,7 @@ def least_bytes(
     is_known = not settings.model.hf and not settings.lora_rank
     # In the first step, they are gone before the optimizer's state comes.
     if is_known and settings.steps > 1:
-        device += _ALWAYS_KEPT_SHARE * kept_by_blocks(settings, machine, split)
+        device += _ALWAYS_SAVED_SHARE * saved_by_blocks(settings, machine, split)
     node = offloaded_bytes(settings, "cpu") / settings.nodes if on_host else 0
     if machine.device == "cpu":
         return LeastBytes(0, int(node + settings.ranks_per_node * device))

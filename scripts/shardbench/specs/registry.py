@@ -32,18 +32,18 @@ AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
 class Registry(dict[str, AnySpec], Generic[AnySpec]):
-    """The `SPEC` of each named module of a package. A lookup has no fallback."""
+    """The specs that the named modules of a package make, in order. A lookup has no fallback."""
 
-    def __init__(self, kind: str, package: str, names: Iterable[str]) -> None:
+    def __init__(self, kind: str, package: str, modules: Iterable[str]) -> None:
         self.kind = kind
-        for name in names:
+        for name in modules:
             module = importlib.import_module(f"{package}.{name}")
-            spec = vars(module).get("SPEC")
-            if not isinstance(spec, Spec):
+            specs = [value for value in vars(module).values() if isinstance(value, Spec)]
+            if not specs:
                 raise TypeError(f"{module.__name__} needs an instance of its spec: SPEC = Name()")
-            if spec.name != name:
-                raise TypeError(f"the {kind} {spec.name} must be in a module of that name")
-            self[name] = cast(AnySpec, spec)
+            for spec in specs:
+                if self.setdefault(spec.name, cast(AnySpec, spec)) is not spec:
+                    raise TypeError(f"there are two {kind}s with the name {spec.name}")
 
     def __missing__(self, name: str) -> AnySpec:
         raise InputError(unknown(self.kind, name, self))

@@ -34,7 +34,7 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
         ]
     if row["attention"] == "eager":
         lines.append('model.set_attn_implementation("eager")')
-    elif row["attention"] not in (None, "auto"):
+    elif row["attention"] != "auto":
         backend = f"torch.nn.attention.SDPBackend.{SDPA_BACKENDS[row['attention']]}"
         lines.append(f"# train inside: with torch.nn.attention.sdpa_kernel({backend}):")
     return lines
@@ -42,9 +42,7 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
 
 def optimizer(row: Mapping[str, Any]) -> str:
     spec = OPTIMIZERS[row["optimizer"]]
-    # A row of an earlier release has none of the optimizer's settings.
-    stored = {name: row[name] for name in ("optimizer", "lr", *spec.settings)}
-    settings = Settings(**{name: value for name, value in stored.items() if value is not None})
+    settings = Settings(**{name: row[name] for name in ("optimizer", "lr", *spec.settings)})
     arguments = [f"{name}={value!r}" for name, value in settings.optimizer_arguments.items()]
     constructor = spec.constructor.replace(":", ".")
     return f"optimizer = {constructor}(model.parameters(), {', '.join(arguments)})"

@@ -22,9 +22,7 @@ _FUSED_UPDATE_BYTES, _TUNED_UPDATE_BYTES, _STOCK_UPDATE_BYTES = 38, 73, 137
 _NOT_HIDDEN = 1 / 3  # of the copies between host and device
 
 
-class Transfers(NamedTuple):
-    """In seconds."""
-
+class TransferSeconds(NamedTuple):
     network: float
     link: float
     disk: float
@@ -51,11 +49,8 @@ def bytes_between_nodes(settings: Settings, traffic: Traffic) -> float:
 
 def zero_traffic(settings: Settings, machine: Machine, stage: int) -> Traffic:
     """As the ZeRO paper counts, with each micro-batch gathered and reduced by itself."""
-    ranks, passes, trained = (
-        settings.ranks,
-        settings.accumulation,
-        costs.trained_parameters(settings),
-    )
+    ranks, passes = settings.ranks, settings.accumulation
+    trained = costs.trained_parameters(settings)
     model = costs.parameters_of(settings) * costs.weight_bytes(settings)
     gradients = trained * costs.weight_bytes(settings)
     # Below stage 3 only what was updated is gathered.
@@ -81,7 +76,7 @@ def seconds_for(*transfers: tuple[float, float | None]) -> float | None:
     return total
 
 
-def transfer_seconds(settings: Settings, rates: Rates, traffic: Traffic) -> Transfers | None:
+def transfer_seconds(settings: Settings, rates: Rates, traffic: Traffic) -> TransferSeconds | None:
     swapped = memory.swap_bytes(settings)
     network = seconds_for((traffic.gathered, rates.gather), (traffic.reduced, rates.reduce))
     up = seconds_for((traffic.to_device, rates.to_device))
@@ -89,7 +84,7 @@ def transfer_seconds(settings: Settings, rates: Rates, traffic: Traffic) -> Tran
     disk = seconds_for((swapped, rates.disk_write), (swapped, rates.disk_read))
     if network is None or up is None or down is None or disk is None:
         return None
-    return Transfers(network, max(up, down), disk)  # the link carries both at once
+    return TransferSeconds(network, max(up, down), disk)  # the link carries both at once
 
 
 def host_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:

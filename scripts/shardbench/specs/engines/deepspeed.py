@@ -49,10 +49,6 @@ def _check_stage(value: int) -> int:
     return value
 
 
-def _offload_method_label(method: str) -> str:
-    return "" if method == "plain" else method
-
-
 class DeepSpeedSettings(Settings):
     zero_stage: Annotated[
         Natural,
@@ -65,7 +61,7 @@ class DeepSpeedSettings(Settings):
         Setting(
             "plain, or [reflow, superoffload or zenflow](#engines), which turn "
             "`offload_optimizer: cpu` on",
-            label=_offload_method_label,
+            label=lambda method: "" if method == "plain" else method,
             always_labelled=True,
             column_before="device_memory_limit",
         ),
@@ -172,7 +168,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         state = self.state_bytes(costs.parameters_of(settings), settings)
         in_passes = _gathered_bytes(settings) + _pass_bytes(settings, machine)
         bucket = _bucket_bytes(settings, machine)
-        state += _secondary_partition_bytes(settings)
+        # ZeRO++ keeps a second copy of the weights, which so many neighbouring ranks share.
+        secondary = settings.zero_key("zero_hpz_partition_size")
+        if settings.zero_stage == 3 and secondary > 1:
+            state += costs.parameters_of(settings) * costs.weight_bytes(settings) // secondary
         return int(state + bucket + max(in_passes, _update_bytes(settings, machine)))
 
     def host_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> float:
@@ -183,13 +182,17 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def least_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> LeastBytes:
         partly = "zero_optimization.offload_optimizer.ratio" in settings.deepspeed
-        stage, split = settings.zero_stage, _split(settings)
+        stage, split = settings.zero_stage, memory.Split(tensor=settings.tensor_parallel)
         return memory.least_bytes(settings, machine, stage, split, on_host=not partly)
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         traffic = timing.zero_traffic(settings, machine, settings.zero_stage)
         if settings.zero_stage == 3 and traffic.to_host:
-            traffic = _with_gradients_on_the_host(traffic, settings)
+            # The gradients' sum stays on the host: each micro-batch's go down, and it comes back.
+            size = costs.trained_parameters(settings) * costs.weight_bytes(settings)
+            each_way = settings.accumulation * size / settings.ranks
+            up, down = traffic.to_device + each_way, traffic.to_host + each_way
+            traffic = traffic._replace(to_device=up, to_host=down)
         # Unlike the paper, DeepSpeed all-reduces whole buckets at stages 1 and 2.
         all_reduces = settings.zero_stage in (1, 2)
         if settings.tensor_parallel > 1:
@@ -220,7 +223,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         if row["zero_stage"] > 1 and row["nodes"] > 1:
             network += f", or `engine: fsdp2` with `replicas: {row['nodes']}`"
         remedies = {"network": network}
-        if row["offload_method"] in (None, "plain"):
+        if row["offload_method"] == "plain":
             remedies["host optimizer"] = "`engine: mobius`, or `offload_method: reflow`"
         return remedies
 
@@ -244,10 +247,6 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return [*lines, f"engine, *_ = deepspeed.initialize({', '.join(arguments)})"]
 
 
-def _split(settings: DeepSpeedSettings) -> memory.Split:
-    return memory.Split(tensor=settings.tensor_parallel)
-
-
 def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     model = settings.model.hf
     if not model:
@@ -263,15 +262,6 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
             "offload, LoRA or fp8. Use engine: fsdp2"
         )
     return None
-
-
-def _with_gradients_on_the_host(traffic: Traffic, settings: DeepSpeedSettings) -> Traffic:
-    """ZeRO-3 keeps their sum there, so each micro-batch's go down, and the sum comes back up."""
-    size = costs.trained_parameters(settings) * costs.weight_bytes(settings)
-    each_way = settings.accumulation * size / settings.ranks
-    return traffic._replace(
-        to_device=traffic.to_device + each_way, to_host=traffic.to_host + each_way
-    )
 
 
 def _under_zero_plus_plus(traffic: Traffic, settings: DeepSpeedSettings) -> Traffic:
@@ -297,7 +287,7 @@ def _unit_blocks(settings: DeepSpeedSettings) -> int:
 
 
 def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
-    split = _split(settings)
+    split = memory.Split(tensor=settings.tensor_parallel)
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
     for_a_weight = costs.weight_bytes(settings)
     if settings.offload_optimizer != "none" and machine.device == "cuda":
@@ -317,14 +307,6 @@ def _gathered_bytes(settings: DeepSpeedSettings) -> int:
         return 0
     live = min(costs.parameters_of(settings), settings.zero_key("stage3_max_live_parameters"))
     return (live + _unit_parameters(settings)) * costs.weight_bytes(settings)
-
-
-def _secondary_partition_bytes(settings: DeepSpeedSettings) -> int:
-    """ZeRO++ keeps a second copy of the weights, which so many neighbouring ranks share."""
-    ranks = settings.zero_key("zero_hpz_partition_size")
-    if settings.zero_stage < 3 or ranks <= 1:
-        return 0
-    return costs.parameters_of(settings) * costs.weight_bytes(settings) // ranks
 
 
 def _bucket_bytes(settings: DeepSpeedSettings, machine: Machine) -> int:

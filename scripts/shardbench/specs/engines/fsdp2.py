@@ -107,7 +107,7 @@ def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
         return peak
     # The gradients, which are counted as state, come only as the activations go.
     gradients = memory.gradient_bytes(costs.trained_parameters(settings), settings, stage=3)
-    return max(peak - gradients, reducing - memory.kept_by_blocks(settings, machine, split))
+    return max(peak - gradients, reducing - memory.saved_by_blocks(settings, machine, split))
 
 
 def _unit_blocks(settings: Settings) -> int:

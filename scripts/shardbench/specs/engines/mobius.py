@@ -62,7 +62,7 @@ class _Shares(NamedTuple):
     """Of the blocks."""
 
 
-class Mobius(EngineSpec[MobiusSettings]):
+class MobiusSpec(EngineSpec[MobiusSettings]):
     name = "mobius"
     constructor = "shardbench.engines.mobius:MobiusEngine"
     settings = MobiusSettings
@@ -110,8 +110,8 @@ class Mobius(EngineSpec[MobiusSettings]):
         return memory.state_bytes(parameters, settings, stage=3) - spared // settings.ranks
 
     def device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
-        head = memory.pass_bytes(settings, machine) - memory.kept_by_blocks(settings, machine)
-        wanted = _resident_bytes(settings) + _kept_bytes(settings, machine) + head
+        head = memory.pass_bytes(settings, machine) - memory.saved_by_blocks(settings, machine)
+        wanted = _resident_bytes(settings) + _saved_bytes(settings, machine) + head
         available = _available_bytes(settings, machine)
         return int(wanted if available is None else min(wanted, available))
 
@@ -139,7 +139,7 @@ class Mobius(EngineSpec[MobiusSettings]):
         return _traffic(settings, _uses_of_spare_memory(settings, machine)[0].streamed)
 
     def step_seconds(self, settings: MobiusSettings, rates: Rates) -> float | None:
-        """The engine spends spare device memory on resident layers or on kept activations."""
+        """The engine spends spare device memory on resident layers or on saved activations."""
         uses = _uses_of_spare_memory(settings, rates.machine)
         times = [_step_seconds(settings, rates, *shares) for shares in uses]
         return min((seconds for seconds in times if seconds), default=None)
@@ -153,7 +153,7 @@ class Mobius(EngineSpec[MobiusSettings]):
 
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
         lines = ["from shardbench.mobius import Mobius  # docs/mobius.md shows the loop"]
-        if row.get("optimizer_state") == "compact":
+        if row["optimizer_state"] == "compact":
             lines.append('# Give it optimizer_state="compact".')
         return lines
 
@@ -176,14 +176,14 @@ def _uses_of_spare_memory(settings: MobiusSettings, machine: Machine) -> list[_S
     if available is None:
         return [_Shares(0, 0)]
     spare = max(0, available - _working_bytes(settings, machine))
-    kept, resident = _kept_bytes(settings, machine), _resident_bytes(settings)
+    saved, resident = _saved_bytes(settings, machine), _resident_bytes(settings)
 
     def left_over(size: float, room: float) -> float:
         return 1 - max(0.0, min(1.0, room / size))
 
     return [
-        _Shares(left_over(resident, spare), left_over(kept, spare - resident)),
-        _Shares(left_over(resident, spare - kept), left_over(kept, spare)),
+        _Shares(left_over(resident, spare), left_over(saved, spare - resident)),
+        _Shares(left_over(resident, spare - saved), left_over(saved, spare)),
     ]
 
 
@@ -210,17 +210,13 @@ def _step_seconds(
     on_device += timing.device_update_seconds(settings, rates, work) * (1 - streamed)
     on_host = timing.host_update_seconds(settings, rates, work) * streamed
     if settings.clip:
-        on_host = _after_the_backward_pass(settings, on_device, on_host)
+        # The host's updates must then wait for the norm of the gradients.
+        backward = on_device * 3 / 4  # with the recomputation
+        if settings.optimizer_state == "full" and settings.optimizer_spec.is_adam:
+            with_late_moments = min(on_host, backward / HALF_UPDATE)
+            on_host -= (1 - HALF_UPDATE) * with_late_moments
+        on_host += backward
     return max(on_device, transfers.link, on_host)  # all three work at once
-
-
-def _after_the_backward_pass(settings: MobiusSettings, on_device: float, on_host: float) -> float:
-    """The host's time for a step, if its updates must wait for the norm of the gradients."""
-    backward = on_device * 3 / 4  # with the recomputation
-    if settings.optimizer_state == "full" and settings.optimizer_spec.is_adam:
-        with_late_moments = min(on_host, backward / HALF_UPDATE)
-        on_host -= (1 - HALF_UPDATE) * with_late_moments
-    return backward + on_host
 
 
 def _available_bytes(settings: MobiusSettings, machine: Machine) -> float | None:
@@ -247,19 +243,19 @@ def _working_bytes(settings: MobiusSettings, machine: Machine) -> float:
     """With every block recomputed: one pass, the other micro-batches' inputs, and the weights and
     gradients of two layers."""
     lean = settings.model_copy(update={"recompute": True})
-    inputs = (settings.micro_batches - 1) * memory.kept_by_blocks(lean, machine) / settings.ranks
+    inputs = (settings.micro_batches - 1) * memory.saved_by_blocks(lean, machine) / settings.ranks
     weights = 4 * costs.weight_bytes(settings) * costs.largest_parameter(settings.model)
     return memory.pass_bytes(lean, machine) + inputs + weights
 
 
-def _kept_bytes(settings: MobiusSettings, machine: Machine) -> float:
+def _saved_bytes(settings: MobiusSettings, machine: Machine) -> float:
     """The activations and gradients that would spare it all recomputation.
 
     A lone rank would then have one stage, which ends a micro-batch before it starts the next.
     """
     in_flight = settings.micro_batches if settings.ranks > 1 else 1
     gradients = costs.weight_bytes(settings) * costs.trained_parameters(settings)
-    return (in_flight * memory.kept_by_blocks(settings, machine) + gradients) / settings.ranks
+    return (in_flight * memory.saved_by_blocks(settings, machine) + gradients) / settings.ranks
 
 
-SPEC = Mobius()
+SPEC = MobiusSpec()

@@ -5,19 +5,4 @@ from typing import Any
 from shardbench.specs.registry import Registry
 from shardbench.specs.writers.interface import WriterSpec
 
-WRITERS: Registry[WriterSpec[Any]] = Registry(
-    "writer",
-    __name__,
-    [
-        "torch",
-        "mock",
-        "python",
-        "fast",
-        "gds",
-        "decoupled",
-        "dcp",
-        "dcp_async",
-        "nvrx",
-        "direct",
-    ],
-)
+WRITERS: Registry[WriterSpec[Any]] = Registry("writer", __name__, ["stock", "dcp", "direct"])

@@ -1,14 +1,12 @@
-"""torch's distributed checkpoint."""
+"""The writers of torch's distributed checkpoint (DCP)."""
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.specs import costs
-from shardbench.specs.writers.interface import SourceWriterSpec
+from shardbench.specs.writers.interface import SourceWriterSpec, WriterSpec
 
 
-class Dcp(SourceWriterSpec[Settings]):
-    name = "dcp"
-    constructor = "shardbench.engines.writers:dcp"
+class _WritesDcp(WriterSpec[Settings]):
     settings = Settings
     writes_files = True
 
@@ -21,8 +19,31 @@ class Dcp(SourceWriterSpec[Settings]):
     def host_bytes(self, settings: Settings) -> float:
         return self.checkpoint_bytes(settings) / settings.ranks
 
+
+class Dcp(_WritesDcp, SourceWriterSpec[Settings]):
+    name = "dcp"
+    constructor = "shardbench.engines.writers:dcp"
+
     def storage_job_bytes(self, settings: Settings) -> float:
         return 0  # it writes straight from the tensors
 
 
-SPEC = Dcp()
+class AsyncDcp(Dcp):
+    """It writes beside training, from a copy on the host."""
+
+    name = "dcp_async"
+    constructor = "shardbench.engines.writers:dcp_async"
+
+    def storage_job_bytes(self, settings: Settings) -> float:
+        return self.host_bytes(settings)
+
+
+class Nvrx(_WritesDcp):
+    """NVIDIA's asynchronous writer, of nvidia-resiliency-ext."""
+
+    name = "nvrx"
+    constructor = "shardbench.engines.writers:nvrx"
+    has_second_process = True
+
+
+DCP, DCP_ASYNC, NVRX = Dcp(), AsyncDcp(), Nvrx()

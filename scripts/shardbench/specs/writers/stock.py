@@ -1,5 +1,6 @@
-"""What DeepSpeed's own writers share."""
+"""DeepSpeed's own writers."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from shardbench.settings.declaration import SAVING_JOBS, Job, Setting
@@ -39,15 +40,21 @@ class BufferedSettings(StockSettings):
     ] = False
 
 
+@dataclass
 class StockWriterSpec(WriterSpec[StockSettings]):
-    constructor = "shardbench.engines.writers:stock"
-    settings = StockSettings
-    writes_files = True
-
+    name: str
+    _: KW_ONLY
     deepspeed_type: str | None
     """The value of DeepSpeed's key `checkpoint.writer.type`. None leaves that section out."""
-    uses_aio = False
-    uses_gds = False
+    uses_aio: bool = False
+    uses_gds: bool = False
+    writes_files: bool = True
+    has_second_process: bool = False
+
+    constructor = "shardbench.engines.writers:stock"
+
+    def __post_init__(self) -> None:
+        self.settings = BufferedSettings if self.uses_aio else StockSettings
 
     def why_unsupported(self, job: Job, settings: StockSettings) -> str | None:
         if settings.engine != deepspeed.SPEC.name:
@@ -79,3 +86,15 @@ class StockWriterSpec(WriterSpec[StockSettings]):
 
     def host_bytes(self, settings: StockSettings) -> float:
         return 0
+
+
+# DeepSpeed's default, `torch.save`.
+TORCH = StockWriterSpec("torch", deepspeed_type=None)
+# It serialises the state, and writes nothing.
+MOCK = StockWriterSpec("mock", deepspeed_type="mock", writes_files=False)
+# Through Python's buffered files.
+PYTHON = StockWriterSpec("python", deepspeed_type="python")
+# FastPersist: direct I/O from a pinned buffer, or through GPUDirect Storage.
+FAST = StockWriterSpec("fast", deepspeed_type="fast", uses_aio=True)
+GDS = StockWriterSpec("gds", deepspeed_type="fast", uses_aio=True, uses_gds=True)
+DECOUPLED = StockWriterSpec("decoupled", deepspeed_type="python", has_second_process=True)
