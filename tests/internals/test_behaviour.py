@@ -130,7 +130,8 @@ def test_torch_save_leaves_its_storages_to_us():
     file, written = io.BytesIO(), []
     with private_torch.storages_saved_by(write):
         torch.save(torch.arange(3), file, _use_new_zipfile_serialization=False)
-    assert (torch.load(io.BytesIO(file.getvalue())).tolist(), written) == ([0, 1, 2], [24])
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert (loaded.tolist(), written) == ([0, 1, 2], [24])
 
 
 def test_a_dispatch_mode_can_be_left_and_fake_tensors_take_no_memory():

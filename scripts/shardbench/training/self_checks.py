@@ -1,5 +1,5 @@
-"""Each library's check of an untested version: it trains, saves or resumes a toy, in under a
-second or so, and raises if the result is wrong. A check is given the library's entry point.
+"""Each library's check of an untested version: it trains, saves or resumes a toy, and raises if the
+result is wrong. A check is given the library's entry point, since the library imports this file.
 
 Compiled code runs as Python here. The compiler would take minutes, and would remember the toy's
 sizes when it compiles the real model.
@@ -9,7 +9,8 @@ import copy
 import io
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -96,14 +97,12 @@ def _require_equal(found: Sequence[Tensor], expected: Sequence[Tensor], what: st
 def fsdp2(
     fully_shard: Callable[..., Any], of_transformers: bool, mesh: DeviceMesh, compiled: bool
 ) -> None:
-    device, share = mesh.device_type, _share(mesh.mesh.flatten().tolist())
+    device, share = mesh.device_type, _share(mesh.mesh.flatten().tolist()) / _MICRO_BATCHES
     expected = _train_plainly(*_toy(of_transformers, device), device)
     options = {"clip": _CLIP, "mesh": mesh, "compile": compiled, "cuda_graphs": False}
     with torch.compiler.set_stance("force_eager"):
         model, optimizer = fully_shard(*_toy(of_transformers, device), **options)
-        _train(
-            model, device, lambda loss: (share * loss / _MICRO_BATCHES).backward(), optimizer.step
-        )
+        _train(model, device, lambda loss: (share * loss).backward(), optimizer.step)
     _require_equal([p.full_tensor() for p in model.parameters()], expected, "training")
 
 
@@ -118,11 +117,7 @@ class ZeroKind(NamedTuple):
 
 @contextmanager
 def _toy_engine(
-    initialize: Callable[..., Any],
-    kind: ZeroKind,
-    of_transformers: bool,
-    seed: int = 0,
-    **options: Any,
+    initialize: Callable[..., Any], kind: ZeroKind, of_transformers: bool, seed: int = 0
 ) -> Iterator[Any]:
     zero: dict[str, Any] = {
         "stage": kind.stage,
@@ -145,7 +140,7 @@ def _toy_engine(
     args = None if kind.device_rank is None else SimpleNamespace(device_rank=kind.device_rank)
     with private_deepspeed.globals_set_aside():
         model, optimizer = _toy(of_transformers, "cpu", seed)
-        engine = initialize(args, model, optimizer, config=config, **options)[0]
+        engine = initialize(args, model, optimizer, config=config)[0]
         try:
             yield engine
         finally:
@@ -173,16 +168,10 @@ def _train_engine(engine: Any) -> dict[str, Tensor]:
 def zero(
     initialize: Callable[..., Any], of_transformers: bool, kind: ZeroKind, compile: bool | None
 ) -> None:
-    with (
-        torch.compiler.set_stance("force_eager"),
-        _toy_engine(
-            initialize, kind, of_transformers, compile=compile, cuda_graphs=False
-        ) as engine,
-    ):
-        found = list(_train_engine(engine).values())
-    with private_deepspeed.globals_set_aside():
-        expected = _train_plainly(*_toy(of_transformers, engine.device), engine.device)
-    _require_equal(found, expected, "training")
+    tune = partial(initialize, compile=compile, cuda_graphs=False)
+    with torch.compiler.set_stance("force_eager"), _toy_engine(tune, kind, of_transformers) as toy:
+        expected = _train_plainly(*_toy(of_transformers, toy.device), toy.device)
+        _require_equal(list(_train_engine(toy).values()), expected, "training")
 
 
 def attach(source_of: Callable[[Any], Any], kind: ZeroKind) -> None:
@@ -193,22 +182,22 @@ def attach(source_of: Callable[[Any], Any], kind: ZeroKind) -> None:
         _toy_engine(initialize, kind, False) as first,
         _toy_engine(initialize, kind, False, seed=1) as second,
     ):
-        # A background save has until this call to copy the state.
-        seen: list[Tensor] = []
-        private_deepspeed.call_before_update(first, lambda: seen.append(first_master.clone()))
         saved, loaded = source_of(first), source_of(second)
-        first_master = next(saved.units()).master.detach()
-        untrained = first_master.clone()
+        # A background save has until this call to copy the state.
+        master = next(saved.units()).master.detach()
+        seen = [master.clone()]
+        private_deepspeed.call_before_update(first, lambda: seen.append(master.clone()))
         weights = _train_engine(first)
-        _require_equal(seen[:1], [untrained], "the wait for a save")
+        _require_equal(seen[1:2], seen[:1], "the wait for a save")
 
-        units = list(saved.units())
+        # Each piece must be what its name and its start say. Stage 0 shows only rounded weights.
+        units, dtype = list(saved.units()), first.module.head.bias.dtype
         for unit in units:
             for name, _, start, length, offset in unit.spans:
-                own, public = unit.master.detach().flatten(), weights[name].flatten()
-                own = own.to(first.module.head.bias.dtype).float()  # as rounded as at stage 0
-                public = public.to(first.module.head.bias.dtype).float()
-                _require_equal([own[offset:][:length]], [public[start:][:length]], "a save")
+                piece = unit.master.flatten()[offset : offset + length]
+                named = weights[name].flatten()[start : start + length]
+                _require_equal([piece.to(dtype)], [named.to(dtype)], "a save")
+
         for batch in loaded.units_to_fill():
             for unit in batch:
                 old = units.pop(0)
@@ -228,10 +217,8 @@ def _alone() -> Iterator[str]:
 
 def saver(checkpointer: Callable[..., Any], device: torch.device) -> None:
     first, second = _toy(False, device), _toy(False, device, seed=1)
-    with _alone() as folder, ExitStack() as stack:
-        saving, loading = (checkpointer(*toy, None, None, None) for toy in (first, second))
-        stack.callback(saving.close)
-        stack.callback(loading.close)
+    create = partial(checkpointer, scheduler=None, keep=None, memory=None)
+    with _alone() as folder, closing(create(*first)) as saving, closing(create(*second)) as loading:
         _train_plainly(*first, device)
         saving.save(local_path(folder), "toy", {})
         expected = _train_plainly(*first, device)  # beside the save

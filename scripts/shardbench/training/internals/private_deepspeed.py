@@ -20,6 +20,14 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
+def call_before(owner: Any, name: str, function: Callable[[], None]) -> None:
+    def both(original: Callable[..., None], *arguments: Any) -> None:
+        function()
+        original(*arguments)
+
+    replace(owner, name, both)
+
+
 @contextmanager
 def globals_set_aside() -> Iterator[None]:
     """An engine that is made inside sees nothing of the program's, and leaves no trace."""
@@ -52,22 +60,12 @@ def loss_scale(engine: Any) -> float:
 
 def call_after_backward(engine: Any, function: Callable[[], None]) -> None:
     """After `engine.backward(loss)` and `loss.backward()`, before DeepSpeed reads the gradients."""
-
-    def epilogue(original: Callable[[], None]) -> None:
-        function()
-        original()
-
-    replace(engine, "_backward_epilogue", epilogue)
+    call_before(engine, "_backward_epilogue", function)
 
 
 def call_before_update(engine: Any, function: Callable[[], None]) -> None:
     """Only where the weights change. `engine.step` is called for each micro-batch."""
-
-    def update(original: Callable[..., None], *arguments: Any) -> None:
-        function()
-        original(*arguments)
-
-    replace(engine, "_take_model_step", update)
+    call_before(engine, "_take_model_step", function)
 
 
 def wrap_decoupled_commit(engine: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.training.internals import private_torch
-from shardbench.training.internals.private_deepspeed import replace
+from shardbench.training.internals.private_deepspeed import call_before, replace
 
 
 def remove_module_hooks(zero: Any, modules: Collection[nn.Module]) -> None:
@@ -47,12 +47,11 @@ def wait_for_our_gradients(zero: Any) -> None:
     An earlier wait would stall the host, which synchronises with that stream in every pass.
     """
 
-    def fill(original: Callable[[], None]) -> None:
+    def wait() -> None:
         if (stream := zero.reduce_and_partition_stream) is not None:
             stream.wait_stream(torch.cuda.current_stream())
-        original()
 
-    replace(zero, "_fill_missing_grad_partitions", fill)
+    call_before(zero, "_fill_missing_grad_partitions", wait)
 
 
 def stop_reducing_gradients(zero: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import local_path
 from shardbench.training.checkpointing.direct.background_save import Save
+from shardbench.training.checkpointing.direct.store import say
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.trainers import output_dir
 
@@ -53,7 +54,7 @@ class CheckpointFolders:
             reasons.append("not every rank sees a newer one")
         if reasons and self.peers.rank == 0:
             outcome = f"Resuming from {folder}" if folder else "Training starts again"
-            output_dir.say(f"{'; '.join(reasons)}. {outcome}")
+            say(f"{'; '.join(reasons)}. {outcome}")
         return folder
 
     def _oldest(self, found: list[Path | None]) -> Path:

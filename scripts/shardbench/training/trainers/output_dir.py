@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import uuid
 import zipfile
 from collections.abc import Callable
@@ -122,11 +121,8 @@ def _looks_complete(folder: Path) -> bool:
 
 
 def has_optimizer_state(folder: Path) -> bool:
-    if placeholder.is_in(folder):
-        return bool(store.entries(folder))
-    if any(folder.glob("optimizer*")) or any(folder.glob("global_step*/*_states.pt")):
-        return True
-    return bool(store.entries(folder))
+    has_stock_files = any(folder.glob("optimizer*")) or any(folder.glob("global_step*/*_states.pt"))
+    return bool(store.entries(folder)) or (has_stock_files and not placeholder.is_in(folder))
 
 
 def lacking(folder: Path, with_deepspeed: bool) -> list[str]:
@@ -211,7 +207,7 @@ def recover(output_dir: Path) -> None:
         if not folder.exists():
             with suppress(FileNotFoundError):  # or another node has been faster
                 replacement_of(folder).with_name("old").rename(folder)
-                say(f"{folder} is back, after a kill while it was being replaced")
+                store.say(f"{folder} is back, after a kill while it was being replaced")
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
@@ -246,7 +242,3 @@ def _retire(folder: Path) -> None:
         holder = _beside(folder, "retired")
         holder.mkdir(exist_ok=True)
         folder.rename(holder / uuid.uuid4().hex)
-
-
-def say(text: str) -> None:
-    print(f"shardbench: {text}", file=sys.stderr, flush=True)

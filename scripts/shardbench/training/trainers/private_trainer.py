@@ -23,7 +23,7 @@ from shardbench.system.files import local_path
 from shardbench.system.patching import replaced
 from shardbench.training import self_checks, versions
 from shardbench.training.checkpointing.deepspeed.attachment import attach_without_rotation
-from shardbench.training.checkpointing.direct import placeholder, saver
+from shardbench.training.checkpointing.direct import placeholder, saver, store
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
 from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
 from shardbench.training.trainers import output_dir as folders
@@ -82,7 +82,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     raise damage from error
                 raise
             finally:
-                self._noting.close()
+                self._recording.close()
                 # Another `train` may have another optimizer. An engine keeps its writer.
                 if not self.is_deepspeed_enabled:
                     self._has_tried_saver = False
@@ -111,11 +111,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if not folders.has_optimizer_state(folder):
                 raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
             saver.check_model(self.model, folder)
-            self._noting.enter_context(saved_model.noting_loads(self.model, self._from_files))
-        if self.args.should_save and (
-            lacking := folders.lacking(folder, self.is_deepspeed_enabled)
-        ):
-            folders.say(f"{folder} has no {' and no '.join(lacking)}, so that starts afresh")
+            self._recording.enter_context(saved_model.record_loads(self.model, self._from_files))
+        lacking = folders.lacking(folder, self.is_deepspeed_enabled)
+        if lacking and self.args.should_save:
+            store.say(f"{folder} has no {' and no '.join(lacking)}, so that starts afresh")
 
     @_unless_stock
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
@@ -234,7 +233,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return
         folder = Path(checkpoint)
         self._load_renamed_weights(folder)
-        self._noting.close()
+        self._recording.close()
         if self.is_deepspeed_enabled or not placeholder.is_in(folder):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
@@ -249,7 +248,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
         from_files: set[str] = set()
-        with saved_model.noting_loads(self.model, from_files):
+        with saved_model.record_loads(self.model, from_files):
             super()._load_best_model()
             self._load_renamed_weights(folder)
         if writer := self._torch_writer() if placeholder.is_in(folder) else None:
@@ -304,7 +303,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return set()
 
     @cached_property
-    def _noting(self) -> ExitStack:
+    def _recording(self) -> ExitStack:
         return ExitStack()
 
     @cached_property

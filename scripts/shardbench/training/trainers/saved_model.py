@@ -59,11 +59,12 @@ def _differences(model: Any, folder: Path) -> Iterator[str]:
     elif saved and not getattr(model, "hf_quantizer", None):
         as_saved = _shapes(private_transformers.as_saved(model, state))
         yield from _unknown(saved, as_saved | _shapes(state))
-        for names in _not_among(model, saved):
+        for names in _missing_from(model, saved):
             if model.get_parameter(names[0]).requires_grad and set(names) <= as_saved.keys():
                 yield f"it has no {names[0]}"
         renamed = as_saved.keys() - state.keys()
-        if len(renamed - saved.keys()) > _shared_names(model) and renamed & saved.keys():
+        aliases = sum(len(names) - 1 for names in _names(model))  # a file holds none of those
+        if len(renamed - saved.keys()) > aliases and renamed & saved.keys():
             yield f"it has no {min(renamed - saved.keys())}"
 
 
@@ -187,11 +188,7 @@ def _names(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def _shared_names(model: nn.Module) -> int:
-    return sum(len(names) - 1 for names in _names(model))
-
-
-def _not_among(model: nn.Module, saved: Shapes) -> list[list[str]]:
+def _missing_from(model: nn.Module, saved: Shapes) -> list[list[str]]:
     return [names for names in _names(model) if not saved.keys() & names]
 
 
@@ -201,7 +198,7 @@ def load_renamed_weights(model: Any, folder: Path) -> None:
     is_plain = isinstance(model, transformers.PreTrainedModel)
     if not is_plain or getattr(model, "hf_quantizer", None):
         return
-    skipped = {names[0] for names in _not_among(model, saved)}
+    skipped = {names[0] for names in _missing_from(model, saved)}
     skipped -= private_transformers.never_saved(model)
     if skipped and saved.keys() - model.state_dict().keys():
         dtypes = {model.get_parameter(name).dtype for name in skipped}
@@ -212,16 +209,16 @@ def load_renamed_weights(model: Any, folder: Path) -> None:
 
 
 @contextmanager
-def noting_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
+def record_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
     """Adds the names of the tensors that `load_state_dict` fills. A file's own keys may differ."""
     model = getattr(model, "_orig_mod", model)
 
-    def note(_module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    def record(_module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
         given = {unwrapped_name(key.removeprefix(prefix)) for key in state}
         loaded.update(given)
         for names in _names(model):
             if given & (shared := set(map(unwrapped_name, names))):
                 loaded.update(shared)
 
-    with model.register_load_state_dict_pre_hook(note):
+    with model.register_load_state_dict_pre_hook(record):
         yield

@@ -60,9 +60,9 @@ class CompiledBlocks:
             model_patches.wrap_forward(block, functools.partial(self._forward, index))
 
     def is_full_graph(self) -> bool:
-        return self._compiled.state == "whole" and (
-            not self._graphs or self._graphs.is_full_graph()
-        )
+        if self._graphs and not self._graphs.is_full_graph():
+            return False
+        return self._compiled.state == "whole"
 
     def _forward(
         self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -38,28 +39,27 @@ def check_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
             )
 
 
-def needs_whole_matrices(optimizer: torch.optim.Optimizer) -> bool | None:
-    """Whether its update of a weight depends on the matrix around it, as Adafactor's and Muon's do.
+def refuse_matrix_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """One whose update of a weight depends on the matrix around it, as Adafactor's and Muon's do.
 
-    Shards are pieces of vectors, so such an optimizer would train otherwise than it is meant to.
-    To find out, a new optimizer of its kind updates a small matrix, whole and in two pieces.
-    Returns None if that fails even for the whole matrix.
+    ZeRO's shards are pieces of vectors, so it would train otherwise than it is meant to. To find
+    out, a new optimizer of its kind updates a small matrix, whole and in two pieces.
     """
     first = next(parameters_of(optimizer))
-    device = "cpu" if first.is_meta else first.device
-    values = torch.linspace(-1, 2, 24, device=device)
+    values = torch.linspace(-1, 2, 24, device="cpu" if first.is_meta else first.device)
     for group in optimizer.param_groups:
         try:
             whole = _after_two_steps(optimizer, group, [values.view(4, 6)])
-        except Exception:  # an optimizer of any kind may raise anything
-            return None
-        try:
+        except Exception:  # an optimizer of any kind may raise anything, and then we cannot tell
+            return
+        with suppress(Exception):
             in_pieces = _after_two_steps(optimizer, group, values.split([8, 16]))
-        except Exception:
-            return True
-        if not torch.allclose(whole, in_pieces, rtol=1e-4, atol=1e-6, equal_nan=True):
-            return True
-    return False
+            if torch.allclose(whole, in_pieces, rtol=1e-4, atol=1e-6, equal_nan=True):
+                continue
+        raise TuningError(
+            f"{type(optimizer).__name__} updates each matrix as a whole, and would be given pieces "
+            "of flattened ones. Use an optimizer that updates each weight by itself, such as AdamW"
+        )
 
 
 def _after_two_steps(
@@ -76,10 +76,3 @@ def _after_two_steps(
             weight.grad = weight.detach() ** 3 + 0.5
         trial.step()
     return torch.cat([weight.detach().flatten() for weight in weights])
-
-
-def matrix_optimizer_error(optimizer: torch.optim.Optimizer) -> TuningError:
-    return TuningError(
-        f"{type(optimizer).__name__} updates each matrix as a whole, and would be given pieces of "
-        "flattened ones. Use an optimizer that updates each weight by itself, such as AdamW"
-    )

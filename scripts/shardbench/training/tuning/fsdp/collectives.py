@@ -71,7 +71,7 @@ class FsdpBundle:
         ranks, sizes = self._ranks, self.memory.sizes
         shards = [weight.shard().reshape(-1) for weight in self.weights]
         by_rank = torch.empty(ranks.shards, sum(sizes), dtype=self._dtype, device=ranks.device)
-        own = by_rank[ranks.index]
+        own = by_rank[ranks.index]  # [sum(sizes)], so the all-gather works in place
         lengths = []  # of each shard, and of the padding behind it
         for shard, size in zip(shards, sizes, strict=True):
             lengths += [len(shard), size - len(shard)]
@@ -118,7 +118,7 @@ class _Reduction:
     weights: tuple[Weight, ...]
     settings: private_fsdp.ModuleSettings
     own: Tensor
-    """This rank's shard of each gradient, and then for each whether any rank had one.
+    """[size + marks]: this rank's shard of each gradient, and then whether any rank had each.
 
     A weight that no rank has used keeps None as its gradient, so that no optimizer moves it."""
     used_here: set[Weight]

@@ -60,7 +60,12 @@ def fully_shard(
         raise TuningError(f"clip must be 0 or more, not {clip}")
     buffer_values = buffers.starting_values(model, values)
     ranks = Ranks(mesh or _all_ranks(), offload)
-    _check_resharding(reshard_after_forward, ranks.shards)
+    is_a_number = not isinstance(reshard_after_forward, bool)
+    if is_a_number and (reshard_after_forward < 1 or ranks.shards % reshard_after_forward):
+        raise TuningError(
+            f"reshard_after_forward must be True, False or a factor of {ranks.shards}, "
+            f"not {reshard_after_forward}"
+        )
 
     compiled = ranks.device.type == "cuda" if compile is None else compile
     of_transformers = bool(causal_lm.pretrained_models(model))
@@ -263,22 +268,9 @@ def _check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
     checks.check_parameters(model, optimizer)
     for parameter in checks.parameters_of(optimizer):
         for name, value in optimizer.state.get(parameter, {}).items():
-            if (
-                isinstance(value, Tensor)
-                and value.dim()
-                and not is_per_weight(name, value, parameter)
-            ):
+            is_an_array = isinstance(value, Tensor) and value.dim() > 0
+            if is_an_array and not is_per_weight(name, value, parameter):
                 raise TuningError(
                     f"the optimizer has state already, and its {name} cannot be sharded like the "
                     "weight. Shard the model before the first step"
                 )
-
-
-def _check_resharding(reshard_after_forward: bool | int, shards: int) -> None:
-    if isinstance(reshard_after_forward, bool):
-        return
-    if reshard_after_forward < 1 or shards % reshard_after_forward:
-        raise TuningError(
-            f"reshard_after_forward must be True, False or a factor of {shards}, "
-            f"not {reshard_after_forward}"
-        )

@@ -58,7 +58,7 @@ def _forward(
     """
     # Only the innermost hooks are called, so all else goes on to those around the block.
     outer_hooks = private_torch.saved_tensors_hooks_in_force()
-    pack_other, unpack_other = outer_hooks or (Tensor.detach, _same)
+    pack_other, unpack_other = outer_hooks or (Tensor.detach, lambda tensor: tensor)
     extents = [(parameter, parameter.data_ptr(), parameter.nbytes) for parameter in parameters]
 
     def pack(tensor: Tensor) -> Any:
@@ -81,7 +81,3 @@ def _forward(
 
     with saved_tensors_hooks(pack, unpack):
         return forward(*args, **kwargs)
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -54,8 +54,8 @@ class ZeroBundle:
             self._start()
 
     def _start(self) -> None:
-        own = torch.cat([parameter.ds_tensor for parameter in self.parameters])
-        by_rank = own.new_empty(self._ranks, len(own))
+        own = torch.cat([parameter.ds_tensor for parameter in self.parameters])  # [size]
+        by_rank = own.new_empty(self._ranks, len(own))  # [ranks, size]
         work = comm.allgather_fn(by_rank.view(-1), own, group=self._group, async_op=True)
         self._pending = work, by_rank
 
@@ -160,10 +160,10 @@ class ZeroReducer:
     def _start(self, parameters: Sequence[Any], gradients: list[Tensor]) -> None:
         size = sum(parameter.partition_numel() for parameter in parameters)
         dtype = self._zero.get_param_comm_dtype(parameters[0])
-        by_rank = gradients[0].new_empty(self._ranks, size)
+        by_rank = gradients[0].new_empty(self._ranks, size)  # row r has partition r of each
         private_torch.pack_by_rank(gradients, by_rank)
         by_rank = by_rank.to(dtype).div_(self._ranks)  # first, as DeepSpeed does: fp16 may overflow
-        own = by_rank[self._rank]
+        own = by_rank[self._rank]  # [size], which the sum over ranks overwrites
         work = comm.reduce_scatter_fn(own, by_rank.view(-1), group=self._group, async_op=True)
         self._pending.append((work, parameters, own))
 

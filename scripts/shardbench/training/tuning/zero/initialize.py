@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +50,11 @@ def initialize(
     if config is not None:
         config = _with_our_defaults(config)
         kind = _kind_of(config, args)
-        _check_optimizer(model, optimizer, kind.stage)
+        if isinstance(optimizer, torch.optim.Optimizer):
+            if kind.stage == 3:
+                checks.check_parameters(model, optimizer)
+            if kind.stage and not type(optimizer).__module__.startswith("deepspeed."):
+                checks.refuse_matrix_optimizer(optimizer)
         deepspeed.init_distributed(
             distributed_port=distributed_port, dist_init_required=dist_init_required
         )
@@ -117,59 +120,42 @@ def _kind_of(config: dict[str, Any], args: Any) -> self_checks.ZeroKind:
     return self_checks.ZeroKind(stage, tuple(offloaded), getattr(args, "device_rank", None))
 
 
-def _check_optimizer(model: nn.Module, optimizer: object, stage: int) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return
-    if stage == 3:
-        checks.check_parameters(model, optimizer)
-    is_from_deepspeed = type(optimizer).__module__.startswith("deepspeed.")
-    if stage and not is_from_deepspeed and checks.needs_whole_matrices(optimizer):
-        raise checks.matrix_optimizer_error(optimizer)
-
-
-def _destroy(model_patches: patches.Patches, destroy: Callable[[], None]) -> None:
-    model_patches.remove()
-    destroy()
-
-
 def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     from deepspeed.utils import nvtx
 
     from shardbench.training.tuning.zero import blockwise, configuration, units, update
 
     model, zero = engine.module, engine.optimizer
-    model_fallbacks = fallbacks.attach(model)
+    not_tuned = fallbacks.attach(model)
     model_patches = patches.of(model)
     if engine.zero_optimization_partition_weights():  # a parameter can have only one such engine
         model_patches.on_removal(engine.destroy)
-    private_deepspeed.replace(engine, "destroy", partial(_destroy, model_patches))
+    private_deepspeed.call_before(engine, "destroy", model_patches.remove)
     nvtx.enable_nvtx = False  # a profiler's range around every small function
     if feature := configuration.unknown_feature(engine):
         for part in ("blocks", "loss", "update"):
-            model_fallbacks.add(part, f"the tuning does not know DeepSpeed's {feature}")
+            not_tuned.add(part, f"the tuning does not know DeepSpeed's {feature}")
         return
-    causal_lm.use_lean_loss(model, compiled, model_fallbacks)
+    causal_lm.use_lean_loss(model, compiled, not_tuned)
     blocks = structure.find_blocks(model)
     if cause := configuration.why_blocks_stay_stock(engine):
-        model_fallbacks.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
+        not_tuned.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
         return
     if not blocks:
-        model_fallbacks.add("blocks", structure.NO_BLOCKS)
+        not_tuned.add("blocks", structure.NO_BLOCKS)
         return
     if not engine.zero_optimization_partition_weights():  # below stage 3 nothing is gathered
         if compiled:
-            CompiledBlocks(model, blocks, model_fallbacks)
+            CompiledBlocks(model, blocks, not_tuned)
         return
     cause = configuration.why_no_units(engine)
     if compiled:
-        CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=cuda_graphs and not cause)
+        CompiledBlocks(model, blocks, not_tuned, cuda_graphs=cuda_graphs and not cause)
     update.use_lean_norm(zero)
     if cause:
-        model_fallbacks.add(
-            "units", f"with {cause}, DeepSpeed's own hooks gather one block at a time"
-        )
+        not_tuned.add("units", f"with {cause}, DeepSpeed's own hooks gather one block at a time")
         blockwise.install(engine, blocks)
         return
     units.ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
     if compiled and not zero.offload_optimizer:
-        update.fuse(zero, model_fallbacks)
+        update.fuse(zero, not_tuned)
