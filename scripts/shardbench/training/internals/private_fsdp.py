@@ -25,7 +25,8 @@ class ModuleSettings:
     """What is in force for a module, after `fully_shard` and the setters of `FSDPModule`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._group = _state(module)._fsdp_param_group
+        self._state = _state(module)
+        self._group = self._state._fsdp_param_group
 
     def get(self, name: str, without_parameters: Any) -> Any:
         return without_parameters if self._group is None else getattr(self._group, name)
@@ -33,7 +34,7 @@ class ModuleSettings:
     @property
     def policies(self) -> tuple[Any, Any]:
         """Of the offload, and of the mixed precision."""
-        return self._group.offload_policy, self._group.mp_policy
+        return self._group.offload_policy, self._state._mp_policy
 
     @property
     def reshards_after_forward(self) -> bool:

@@ -74,7 +74,13 @@ class Checkpoint:
 
 
 def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
-    """DeepSpeed's universal format, which ZeRO stages 1 to 3 load on any number of ranks."""
+    """DeepSpeed's universal format, which ZeRO stages 1 to 3 load on any number of ranks.
+
+    It is for the installed DeepSpeed. Up to 0.20.3 stage 3 needs files of its own, and later
+    versions refuse a folder that has those beside the lower stages'.
+    """
+    from packaging.version import Version
+
     if manifest.uses_torch_save(checkpoint.path):
         raise CheckpointError("torch.save wrote a part of its state, so only its weights export")
     header, tagged = checkpoint.header, folder / _TAG
@@ -91,11 +97,11 @@ def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
             step = entry["scalars"]["step"]
             torch.save(step, parameter_folder / "step.pt")
     version = metadata.version("deepspeed")
-    optimizer: dict[str, Any] = {
-        "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": groups},
-        "param_groups": groups,
-        "ds_version": version,
-    }
+    optimizer: dict[str, Any] = {"param_groups": groups, "ds_version": version}
+    prefixes = [""]
+    if Version(version).release <= (0, 20, 3):
+        optimizer["optimizer_state_dict"] = {"state": {0: {"step": step}}, "param_groups": groups}
+        prefixes.append("zero_pp_rank_0_")
     if header.get("loss_scaler", {}).get("dynamic"):  # DeepSpeed pickles the scaler itself
         from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
@@ -111,6 +117,6 @@ def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
         "ds_version": version,
     }
     model |= {"global_steps": 0, "skipped_steps": 0} | header.get("counters", {})
-    for prefix in ("", "zero_pp_rank_0_"):  # below stage 3, and at it
+    for prefix in prefixes:
         torch.save(model, tagged / f"{prefix}mp_rank_00_model_states.pt")
     (folder / "latest_universal").write_text(_TAG)
