@@ -73,10 +73,8 @@ def test_a_toy_optimizer_trains_saves_and_resumes_from_one_entry(extended):
 
 @pytest.mark.ranks
 def test_a_toy_axis_trains_saves_and_resumes_from_four_files(extended):
-    setting = 'row_parallel: Annotated[Count, Setting("rows", engine_must_offer=True)] = 1'
-    edit(
-        "settings/common.py", "    replicas: Annotated[", f"    {setting}\n    replicas: Annotated["
-    )
+    setting = 'row_parallel: Count = setting(1, "rows", engine_must_offer=True)'
+    edit("settings/common.py", "    replicas: Count", f"    {setting}\n    replicas: Count")
     edit("settings/layout.py", "INNER_AXES = {", 'INNER_AXES = {"rows": "row_parallel", ')
     edit("specs/engines/fsdp2.py", "offers = (", 'offers = ("row_parallel", ')
     edit(
@@ -99,7 +97,12 @@ def run_script(name):
         ("engines/replicas", "def traffic", "def trafic", "abstract method"),
         ("engines/replicas", "colour =", "color =", "the spec Replicas lacks colour"),
         ("engines/replicas", "reduce_dtype:", "zero_stage:", "both declare zero_stage"),
-        ("engines/replicas", 'Setting("of the all-reduce")', "0", "annotated with one Setting"),
+        (
+            "engines/replicas",
+            'setting("float32", "of the all-reduce")',
+            "0",
+            "declared with setting",
+        ),
         ("engines/replicas", '"#56b4e9"', '"56b4e9"', "colour of replicas must be #rrggbb"),
         ("engines/replicas", "SPEC = Replicas()", "SPEC = Replicas", "needs an instance"),
         ("engines/replicas", 'Literal["float32", "float64"]', "tuple[int, int]", "one switch"),

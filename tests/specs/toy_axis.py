@@ -6,7 +6,7 @@ Its ranks each take some rows of every micro-batch, much as context parallelism 
 import pytest
 import torch.distributed as dist
 
-from shardbench.engines.mesh.collectives import Sum
+from shardbench.engines.mesh.collectives import add_up
 
 
 def divide(network, _setup, group):
@@ -17,7 +17,7 @@ def divide(network, _setup, group):
         return args, {name: value.chunk(size)[index] for name, value in batch.items()}
 
     network.register_forward_pre_hook(own_rows, with_kwargs=True)
-    network.register_forward_hook(lambda _network, _args, loss: Sum.apply(loss, group))
+    network.register_forward_hook(lambda _network, _args, loss: add_up(loss, group))
     return Division(cuts={}, partial_gradients=set(network.parameters()))
 
 

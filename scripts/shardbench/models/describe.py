@@ -14,101 +14,125 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 
-from shardbench.models import describe_file, flops, from_file, hf, lora, tensor_plan
+from shardbench.models import flops, from_file, hf, lora, tensor_plan
 from shardbench.system.errors import InputError
 from shardbench.training.contract import balancing
-from shardbench.training.contract.structure import parameter_count
+from shardbench.training.contract.structure import find_blocks, parameter_count
 
 _NO_LIMIT = 2**31 - 1
 
 
 def answer(config: Path, seq_len: int | None, function: str | None = None) -> dict[str, Any]:
-    if function:
-        return describe_file.answer(config, function, seq_len)
-    if seq_len is None:
-        return sizes(config)
-    return forward_flops(config, seq_len)
+    return _of_a_function(config, function, seq_len) if function else _of_a_family(config, seq_len)
 
 
-def sizes(file: Path) -> dict[str, Any]:
-    with torch.device("meta"):
-        model = hf.unfilled(file)
-    config = model.config.get_text_config()
-    blocks = hf.blocks_of(model)
-    # From the dictionary: a configuration refuses to give a value that differs between layers.
-    values = config.to_dict()
-    embedding = model.get_input_embeddings().weight
-    head = model.get_output_embeddings()
-    untied_head_parameters = sum(p.numel() for p in head.parameters() if p is not embedding)
-    total = parameter_count(model)
-
-    def positive_int(name: str) -> int | None:
-        value = values.get(config.attribute_map.get(name, name))  # families differ in their names
-        if isinstance(value, int) and value > 0:
-            return value
-        return None
-
-    hidden = positive_int("hidden_size") or embedding.shape[1]
-    heads = [positive_int("num_attention_heads"), positive_int("num_key_value_heads")]
+def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> dict[str, Any]:
+    """The fields of a `Shape` that are found in the same way for any model."""
+    blocks, total = nn.ModuleList(find_blocks(model)), parameter_count(model)
+    counts = {
+        "parameters": total,
+        "body_parameters": total,
+        "block_parameters": max(map(parameter_count, blocks), default=total),
+        "largest_parameter": max(parameter.numel() for parameter in model.parameters()),
+        "linear_widths": list(lora.linear_widths(blocks).items()),
+    }
+    uses = sum(own is table for _, own in model.named_parameters(remove_duplicate=False))
     return {
-        "layers": len(blocks),
+        "layers": max(1, len(blocks)),
         "hidden": hidden,
-        "heads": heads[0] or 1,
-        "vocab": len(embedding),
-        "positions": positive_int("max_position_embeddings") or _NO_LIMIT,
-        "tied": head.weight is embedding,
-        "hf": {
-            "parameters": total,
-            "body_parameters": total - untied_head_parameters,
-            "block_parameters": max(map(parameter_count, blocks), default=0),
-            "largest_parameter": max(p.numel() for p in model.parameters()),
-            "head_width": head.weight.shape[1],
-            "family": config.model_type,
-            "can_recompute": model.supports_gradient_checkpointing,
-            "has_encoder": hf.needs_encoder(model.config),
-            "notes": hf.notes_on(file),
-            "has_dropout": hf.has_dropout(model.config),
-            "is_eager": hf.has_eager_attention(model.config, blocks),
-            "linear_widths": list(lora.linear_widths(blocks).items()),
-            **tensor_plan.describe(model, hidden, [count for count in heads if count]),
-            **_balancing(model, file),
-        },
+        "heads": heads[0] if heads else 1,
+        "vocab": len(table),
+        "positions": _NO_LIMIT,
+        "tied": uses > 1,
+        "hf": counts | tensor_plan.describe(model, hidden, heads),
     }
 
 
-def _balancing(model: Any, file: Path) -> dict[str, Any]:
-    if not hf.asks_for_router_logits(file) or not balancing.is_offered(model):
-        return {}
-    try:
-        balancing.Balancing(model)
-    except NotImplementedError as error:
-        return {"is_balanced": True, "why_no_balancing": str(error)}
-    return {"is_balanced": True}
-
-
-def forward_flops(file: Path, seq_len: int) -> dict[str, Any]:
-    """The FLOPs of one token's forward pass, without the head's, and the trace of its blocks.
-
-    A failure is an answer too, since the model may well run on real tensors.
-    """
-    with torch.device("meta"):
-        model = hf.unfilled(file, attn_implementation="eager")
-    if hf.needs_encoder(model.config):
-        return {"why_no_flops": "it has an encoder, and only causal models are counted"}
-    head_flops = 2 * model.get_output_embeddings().weight.numel()
-    try:
-        model.set_experts_implementation("batched_mm")  # far fewer operators than a loop
-        # In 16 bits, so that the trace shows what the family computes in fp32 regardless.
-        counted = flops.count(model.bfloat16(), seq_len)
-    except Exception as error:  # the family's code may raise anything
-        return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
+def _flops(counted: flops.Count, seq_len: int, head_flops: int = 0) -> dict[str, Any]:
+    """Of one token's forward pass."""
     return {
         "block_flops": counted.blocks // seq_len,
         "attention_flops": counted.attention // seq_len,
         "other_flops": (counted.total - counted.blocks) // seq_len - head_flops,
-        "trace": counted.traced if counted.traced["compiled_values"] else None,
     }
+
+
+def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
+    """Its sizes, or with `seq_len` its FLOPs and the trace of its blocks."""
+    with torch.device("meta"):
+        model = hf.unfilled(file, **({"attn_implementation": "eager"} if seq_len else {}))
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if seq_len and hf.needs_encoder(model.config):
+        return {"why_no_flops": "it has an encoder, and only causal models are counted"}
+    if seq_len:
+        try:
+            model.set_experts_implementation("batched_mm")  # far fewer operators than a loop
+            # In 16 bits, so that the trace shows what the family computes in fp32 regardless.
+            counted = flops.count(model.bfloat16(), seq_len)
+        except Exception as error:  # an answer too, since it may well run on real tensors
+            return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
+        trace = counted.traced if counted.traced["compiled_values"] else None
+        return _flops(counted, seq_len, 2 * head.weight.numel()) | {"trace": trace}
+
+    config = model.config.get_text_config()
+    # From the dictionary: a configuration refuses to give a value that differs between layers.
+    values = config.to_dict()
+
+    def positive(name: str) -> int:
+        value = values.get(config.attribute_map.get(name, name))  # families differ in their names
+        return max(0, value) if isinstance(value, int) else 0
+
+    heads = list(filter(None, map(positive, ["num_attention_heads", "num_key_value_heads"])))
+    sizes = _sizes(model, table, positive("hidden_size") or table.shape[1], heads)
+    sizes["positions"] = positive("max_position_embeddings") or _NO_LIMIT
+    sizes["tied"] = head.weight is table
+    sizes["hf"]["body_parameters"] -= sum(p.numel() for p in head.parameters() if p is not table)
+    sizes["hf"] |= {
+        "head_width": head.weight.shape[1],
+        "family": config.model_type,
+        "can_recompute": model.supports_gradient_checkpointing,
+        "has_encoder": hf.needs_encoder(model.config),
+        "notes": hf.notes_on(file),
+        "has_dropout": hf.has_dropout(model.config),
+        "is_eager": hf.has_eager_attention(model.config, find_blocks(model)),
+        "is_balanced": hf.asks_for_router_logits(file) and balancing.is_offered(model),
+    }
+    if sizes["hf"]["is_balanced"]:
+        try:
+            balancing.Balancing(model)
+        except NotImplementedError as error:
+            sizes["hf"]["why_no_balancing"] = str(error)
+    return sizes
+
+
+def _of_a_function(file: Path, function: str, seq_len: int | None) -> dict[str, Any]:
+    """The same for a person's own model, whose head is counted with all else outside its blocks."""
+    with torch.device("meta"):
+        model = from_file.make(file, function)
+    if seq_len:
+        try:
+            counted, output = flops.count_plain(model, seq_len)
+        except Exception as error:
+            return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
+        _, positions, tokens = from_file.logits_of(output).shape
+        if positions != seq_len:
+            raise InputError("its forward pass must return logits for every position")
+        return _flops(counted, seq_len) | {"scored_tokens": tokens}
+
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    if not tables:
+        raise InputError(
+            "it has no torch.nn.Embedding, whose rows would say how many tokens it knows"
+        )
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # FLOPs and memory would be counted as if it were trained
+            raise InputError(f"{name} is frozen. To train only a part of a model, use lora_rank")
+    sizes = _sizes(model, tables[0].weight, tables[0].embedding_dim, heads=[])
+    family, has_blocks = type(model).__name__, bool(find_blocks(model))
+    sizes["hf"] |= {"head_width": 0, "family": family, "can_recompute": has_blocks}
+    return sizes
 
 
 def _one_line(error: BaseException) -> str:

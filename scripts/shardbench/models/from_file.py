@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models.network import PREFIX, WrappingNetwork
+from shardbench.models.network import WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import py
 from shardbench.system.errors import InputError
@@ -116,7 +116,7 @@ class FileStartingValues:
         self._values.update(real.named_buffers(remove_duplicate=False))
 
     def get(self, name: str) -> Tensor:
-        return self._values[name.removeprefix(PREFIX)].detach().to(self._device, copy=True)
+        return self._values[name].detach().to(self._device, copy=True)
 
     def forget(self, name: str) -> None:
-        del self._values[name.removeprefix(PREFIX)]
+        del self._values[name]

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models.network import PREFIX, WrappingNetwork
+from shardbench.models.network import WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.system.errors import RunError
@@ -114,10 +114,6 @@ def unfilled(file: Path, dropout: float = 0.0, **options: Any) -> Any:
     return model
 
 
-def blocks_of(model: nn.Module) -> nn.ModuleList:
-    return nn.ModuleList(structure.find_blocks(model))
-
-
 class HfNetwork(WrappingNetwork):
     def __init__(self, hf_model: HfModel, classifies: bool) -> None:
         super().__init__(unfilled(hf_model.config, hf_model.dropout))
@@ -190,13 +186,10 @@ class HfStartingValues:
         else:
             with torch.device("meta"):
                 self._model = unfilled(hf_model.config)
-        self._blocks = set(blocks_of(self._model))
+        self._blocks = set(structure.find_blocks(self._model))
 
-    def get(self, name: str) -> Tensor | None:
-        """A parameter's or buffer's value, or None if it is not part of transformers' model."""
-        if not name.startswith(PREFIX):
-            return None
-        path, _, leaf = name.removeprefix(PREFIX).rpartition(".")
+    def get(self, name: str) -> Tensor:
+        path, _, leaf = name.rpartition(".")
         owner = self._model.get_submodule(path)
         if getattr(owner, leaf).is_meta:
             self._draw(path)
@@ -208,8 +201,8 @@ class HfStartingValues:
     def forget(self, name: str) -> None:
         """transformers maps most pretrained weights from their files, but copies those that it
         converts, such as experts."""
-        if name.startswith(PREFIX) and self._is_pretrained:
-            self._model.get_parameter(name.removeprefix(PREFIX)).data = torch.empty(0)
+        if self._is_pretrained:
+            self._model.get_parameter(name).data = torch.empty(0)
 
     @torch.no_grad()
     def _draw(self, path: str) -> None:

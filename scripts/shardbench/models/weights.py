@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardbench.models import from_file, lora
 from shardbench.models.factory import DTYPES
+from shardbench.models.network import PREFIX
 from shardbench.settings.common import Settings
 from shardbench.system.files import digest_value
 
@@ -38,24 +39,29 @@ class Weights:
         DeepSpeed makes its fp32 masters from the rounded values, so all engines do. The rounding
         is as large as an update, and would show in the losses.
         """
-        value = self._unrounded(parameter).to(DTYPES[self._settings.precision])
+        name, size = lora.name_without_adapters(self._names[parameter]), self._sizes[parameter]
+        seed = int(digest_value([self._settings.seed, name]), 16)
+        generator = torch.Generator(self._device).manual_seed(seed)
+        value: Tensor
+        if lora.is_adapter(name):
+            value = lora.starting_value(name, size, generator)
+        elif name.startswith(PREFIX):
+            value = self._hf.get(name.removeprefix(PREFIX))
+        elif len(size) == 1:  # a bias, or a norm's weight
+            value = torch.full(size, 0.0 if name.endswith("bias") else 1.0, device=self._device)
+        else:  # GPT-2's initialisation
+            deviation = 0.02
+            if name.endswith("_out.weight"):  # these feed the residual stream
+                deviation /= math.sqrt(2 * self._settings.model.layers)
+            value = torch.randn(size, generator=generator, device=self._device).mul_(deviation)
+        value = value.to(DTYPES[self._settings.precision])
         return self.cuts[parameter](value) if parameter in self.cuts else value
 
     def forget(self, parameter: nn.Parameter) -> None:
         """Frees what is held of a starting value that will not be asked for again."""
         name = lora.name_without_adapters(self._names[parameter])
-        if self._hf and not lora.is_adapter(name):
-            self._hf.forget(name)
-
-    def _unrounded(self, parameter: nn.Parameter) -> Tensor:
-        name, size = lora.name_without_adapters(self._names[parameter]), self._sizes[parameter]
-        if lora.is_adapter(name):
-            return lora.starting_value(name, size, self._generator(name))
-        if self._hf:
-            value: Tensor | None = self._hf.get(name)
-            if value is not None:
-                return value
-        return self._draw(name, size)
+        if name.startswith(PREFIX) and not lora.is_adapter(name):
+            self._hf.forget(name.removeprefix(PREFIX))
 
     def fill(self, part: nn.Module, dtype: torch.dtype) -> None:
         """Gives storage and values to those of the part's parameters that have none."""
@@ -71,18 +77,4 @@ class Weights:
         for name, _ in list(self._model.named_buffers(remove_duplicate=False)):
             path, _, leaf = name.rpartition(".")
             assert self._hf is not None  # `factory.build` refuses buffers in our own models
-            setattr(self._model.get_submodule(path), leaf, self._hf.get(name))
-
-    def _draw(self, name: str, size: torch.Size) -> Tensor:
-        """GPT-2's initialisation, in fp32."""
-        settings, device = self._settings, self._device
-        if len(size) == 1:  # a bias, or a norm's weight
-            return torch.full(size, 0.0 if name.endswith("bias") else 1.0, device=device)
-        deviation = 0.02
-        if name.endswith("_out.weight"):  # these feed the residual stream
-            deviation /= math.sqrt(2 * settings.model.layers)
-        return torch.randn(size, generator=self._generator(name), device=device).mul_(deviation)
-
-    def _generator(self, name: str) -> torch.Generator:
-        seed = int(digest_value([self._settings.seed, name]), 16)
-        return torch.Generator(self._device).manual_seed(seed)
+            setattr(self._model.get_submodule(path), leaf, self._hf.get(name.removeprefix(PREFIX)))

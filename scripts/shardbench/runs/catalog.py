@@ -43,7 +43,7 @@ class SettingEntry:
 def _entry(name: str, field: FieldInfo) -> SettingEntry:
     declared = [item for item in field.metadata if isinstance(item, Setting)]
     if len(declared) != 1:
-        raise TypeError(f"the setting {name} must be annotated with one Setting")
+        raise TypeError(f"the setting {name} must be declared with setting()")
     setting, kind = declared[0], field.rebuild_annotation()
     if name in _NAMING_A_SPEC:
         names, spellings = _NAMING_A_SPEC[name]

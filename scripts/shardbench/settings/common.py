@@ -14,7 +14,7 @@ from shardbench.settings.declaration import (
     MODEL_JOBS,
     TRAINING_JOBS,
     WRITER_JOBS,
-    Setting,
+    setting,
 )
 from shardbench.settings.layout import AXES, Layout
 from shardbench.settings.optimizers import OPTIMIZERS, OptimizerSpec
@@ -103,461 +103,343 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     # The model. Its sizes or its files' digest stand for it in the id.
-    model: Annotated[
-        Shape,
-        Setting(
-            "a preset, [`hf:<id or folder>`](data.md#hugging-face-models), "
-            "[`py:<file>:<function>`](workloads.md#your-own-model), or a mapping of the `model.` "
-            "settings",
-            default_text="",
-            jobs=MODEL_JOBS,
-            in_id=False,
-            label=str,
-            always_labelled=True,
-        ),
-    ] = Shape()
-    pretrained: Annotated[
-        Switch | None,
-        unset("auto"),
-        Setting(
-            "an `hf:` model starts from its weights; auto means unless its folder has none",
-            default_text="auto",
-        ),
-    ] = None
-    precision: Annotated[
-        Precision,
-        Setting(
-            "fp32, bf16, fp16 or [fp8](workloads.md#fp8); the last three keep fp32 master weights",
-            jobs=(*TRAINING_JOBS, "probe"),
-            label=str,
-            always_labelled=True,
-        ),
-    ] = "fp32"
-    recompute: Annotated[
-        Switch,
-        Setting(
-            "gradient checkpointing: recompute each block's activations in the backward pass",
-            label=lambda on: "recomputed" if on else "not recomputed",
-        ),
-    ] = False
-    compile: Annotated[
-        Switch | None,
-        unset("auto"),
-        Setting(
-            "`torch.compile` the blocks; auto means when tuned, on a GPU",
-            default_text="auto",
-            follows_others=True,
-        ),
-    ] = None
+    model: Shape = setting(
+        Shape(),
+        "a preset, [`hf:<id or folder>`](data.md#hugging-face-models), "
+        "[`py:<file>:<function>`](workloads.md#your-own-model), or a mapping of the `model.` "
+        "settings",
+        default_text="",
+        jobs=MODEL_JOBS,
+        in_id=False,
+        label=str,
+        always_labelled=True,
+    )
+    pretrained: Annotated[Switch | None, unset("auto")] = setting(
+        None,
+        "an `hf:` model starts from its weights; auto means unless its folder has none",
+        default_text="auto",
+    )
+    precision: Precision = setting(
+        "fp32",
+        "fp32, bf16, fp16 or [fp8](workloads.md#fp8); the last three keep fp32 master weights",
+        jobs=(*TRAINING_JOBS, "probe"),
+        label=str,
+        always_labelled=True,
+    )
+    recompute: Switch = setting(
+        False,
+        "gradient checkpointing: recompute each block's activations in the backward pass",
+        label=lambda on: "recomputed" if on else "not recomputed",
+    )
+    compile: Annotated[Switch | None, unset("auto")] = setting(
+        None,
+        "`torch.compile` the blocks; auto means when tuned, on a GPU",
+        default_text="auto",
+        follows_others=True,
+    )
     attention: Annotated[
         Literal["auto", "flash", "efficient", "cudnn", "math", "eager"],
         spelled(sdpa="auto", flash_attention="flash", mem_efficient="efficient"),
-        Setting(
-            "[the kernel](workloads.md#attention): auto, flash, efficient, cudnn, math or eager",
-            label="{} attention".format,
-            always_labelled=True,
-        ),
-    ] = "auto"
-    dropout: Annotated[
-        Real,
-        Field(lt=1),
-        OFF_IS_ZERO,
-        Setting(
-            "[the dropout probability](workloads.md#dropout)",
-            engine_must_offer=True,
-            always_labelled=True,
-        ),
-    ] = 0.0
-    lora_rank: Annotated[
-        Natural,
-        OFF_IS_ZERO,
-        Setting(
-            "trains only [LoRA adapters](workloads.md#lora) of this rank; 0 is off",
-            engine_must_offer=True,
-            label=_labelled("LoRA of rank {}", unless=0),
-            always_labelled=True,
-        ),
-    ] = 0
+    ] = setting(
+        "auto",
+        "[the kernel](workloads.md#attention): auto, flash, efficient, cudnn, math or eager",
+        label="{} attention".format,
+        always_labelled=True,
+    )
+    dropout: Annotated[Real, Field(lt=1), OFF_IS_ZERO] = setting(
+        0.0,
+        "[the dropout probability](workloads.md#dropout)",
+        engine_must_offer=True,
+        always_labelled=True,
+    )
+    lora_rank: Annotated[Natural, OFF_IS_ZERO] = setting(
+        0,
+        "trains only [LoRA adapters](workloads.md#lora) of this rank; 0 is off",
+        engine_must_offer=True,
+        label=_labelled("LoRA of rank {}", unless=0),
+        always_labelled=True,
+    )
     lora_targets: Annotated[
-        Annotated[Text, AfterValidator(_sorted_names)] | None,
-        unset("all", "all-linear"),
-        Setting(
-            "the names of the blocks' linear layers that get an adapter",
-            default_text="all",
-            used_if=itemgetter("lora_rank"),
-        ),
-    ] = None
-    lora_alpha: Annotated[
-        Count,
-        Setting(
-            "an adapter's output is scaled by `lora_alpha` / `lora_rank`",
-            used_if=itemgetter("lora_rank"),
-        ),
-    ] = 8
+        Annotated[Text, AfterValidator(_sorted_names)] | None, unset("all", "all-linear")
+    ] = setting(
+        None,
+        "the names of the blocks' linear layers that get an adapter",
+        default_text="all",
+        used_if=itemgetter("lora_rank"),
+    )
+    lora_alpha: Count = setting(
+        8,
+        "an adapter's output is scaled by `lora_alpha` / `lora_rank`",
+        used_if=itemgetter("lora_rank"),
+    )
 
     # The data. Digests stand for the files in the id, so a moved file keeps its runs.
-    task: Annotated[
-        Task,
-        spelled(),
-        Setting("[lm, mlm or qqp](data.md#tasks)", default_text="lm, or mlm for bert"),
-    ] = "lm"
-    data: Annotated[
-        Data,
-        Setting(
-            "[`builtin`, `wikitext-2`, `qqp`, `hf:<name>:<configuration>:<split>`, a file, a "
-            "folder, a pattern or a list](data.md#data)",
-            default_text="builtin, or qqp for that task",
-            in_id=False,
-        ),
-    ] = "builtin"
-    eval_data: Annotated[
-        Data | None,
-        unset(),
-        Setting(
-            "like `data`, for one evaluation after the last step", jobs=("train",), in_id=False
-        ),
-    ] = None
-    data_column: Annotated[
-        Text | None,
-        unset("auto"),
-        Setting(
-            "[the table's column](data.md#columns), or a list: a prompt's and its answer's, or "
-            "qqp's three",
-            default_text="by the usual headings",
-            in_id=False,
-        ),
-    ] = None
-    data_as_text: Annotated[
-        Switch,
-        Setting(
-            "read the files as plain text, even if they look like tables or markup", in_id=False
-        ),
-    ] = False
-    encoding: Annotated[
-        Annotated[Text, AfterValidator(_codec_name)] | None,
-        unset(),
-        Setting(
-            "[of the data files](data.md#encodings), such as `cp1252`",
-            default_text="UTF-8, or as a BOM says",
-            in_id=False,
-        ),
-    ] = None
-    answers_only: Annotated[
-        Switch, Setting("take the loss of [chats](data.md#chats) on the assistant's tokens alone")
-    ] = False
-    tokenizer: Annotated[
-        Text,
-        AfterValidator(_normalise_tokenizer),
-        Setting(
-            "[`bytes`, `words`, `hf:<id or folder>` or a `vocab.txt`](data.md#tokenizers)",
-            default_text="bytes, or an `hf:` model's",
-            in_id=False,
-        ),
-    ] = "bytes"
-    seq_len: Annotated[Count, Setting("tokens in a sample")] = 64
+    task: Annotated[Task, spelled()] = setting(
+        "lm", "[lm, mlm or qqp](data.md#tasks)", default_text="lm, or mlm for bert"
+    )
+    data: Data = setting(
+        "builtin",
+        "[`builtin`, `wikitext-2`, `qqp`, `hf:<name>:<configuration>:<split>`, a file, a "
+        "folder, a pattern or a list](data.md#data)",
+        default_text="builtin, or qqp for that task",
+        in_id=False,
+    )
+    eval_data: Annotated[Data | None, unset()] = setting(
+        None, "like `data`, for one evaluation after the last step", jobs=("train",), in_id=False
+    )
+    data_column: Annotated[Text | None, unset("auto")] = setting(
+        None,
+        "[the table's column](data.md#columns), or a list: a prompt's and its answer's, or "
+        "qqp's three",
+        default_text="by the usual headings",
+        in_id=False,
+    )
+    data_as_text: Switch = setting(
+        False, "read the files as plain text, even if they look like tables or markup", in_id=False
+    )
+    encoding: Annotated[Annotated[Text, AfterValidator(_codec_name)] | None, unset()] = setting(
+        None,
+        "[of the data files](data.md#encodings), such as `cp1252`",
+        default_text="UTF-8, or as a BOM says",
+        in_id=False,
+    )
+    answers_only: Switch = setting(
+        False, "take the loss of [chats](data.md#chats) on the assistant's tokens alone"
+    )
+    tokenizer: Annotated[Text, AfterValidator(_normalise_tokenizer)] = setting(
+        "bytes",
+        "[`bytes`, `words`, `hf:<id or folder>` or a `vocab.txt`](data.md#tokenizers)",
+        default_text="bytes, or an `hf:` model's",
+        in_id=False,
+    )
+    seq_len: Count = setting(64, "tokens in a sample")
 
     # The batch and the optimizer.
-    micro_batch: Annotated[
-        Count, Setting("samples in one pass on one rank, or [`max`](#the-largest-micro-batch)")
-    ] = 4
+    micro_batch: Count = setting(
+        4, "samples in one pass on one rank, or [`max`](#the-largest-micro-batch)"
+    )
     largest_micro_batch: Switch = False
     """Follows from `micro_batch: max`. If set, `micro_batch` is only where the search starts."""
-    accumulation: Annotated[
-        Count,
-        Setting(
-            "gradient accumulation: micro-batches in a step",
-            default_text="`tensor_parallel` \N{MULTIPLICATION SIGN} `pipeline_parallel`",
-            follows_others=True,
-        ),
-    ] = 1
-    global_batch: Annotated[
-        Count,
-        Setting(
-            "`micro_batch` \N{MULTIPLICATION SIGN} `accumulation` \N{MULTIPLICATION SIGN} the "
-            "ranks that split the batch; give any two, and `null` unsets one",
-            default_text="derived",
-            in_id=False,
-            follows_others=True,
-        ),
-    ] = 4
-    steps: Annotated[Natural, Setting("optimizer updates, warm-up included; 0 only evaluates")] = 12
-    epochs: Annotated[
-        Annotated[Real, Field(gt=0)] | None,
-        unset(),
-        Setting(
-            "passes over the data, rounded up to whole steps; the later of `steps` and `epochs` "
-            "replaces the other"
-        ),
-    ] = None
-    """If set, `steps` means nothing until `variants.with_steps` has seen the data."""
-    warmup_steps: Annotated[
-        Natural,
-        Setting(
-            "first steps, left out of the speeds; fewer if `steps` is below 3, and 4 for zenflow",
-            follows_others=True,
-        ),
-    ] = 2
-    overhead_steps: Annotated[
-        Natural,
-        Setting(
-            "if set, also [measures the cost of measuring](method.md#steps)",
-            jobs=("train",),
-            follows_others=True,
-        ),
-    ] = 0
-    profile_steps: Annotated[
-        Natural,
-        Field(le=20),
-        Setting(
-            "further, untimed steps that show [where a step goes](diagnosis.md#where-a-step-goes); "
-            "at most 20",
-            jobs=("train",),
-            follows_others=True,
-        ),
-    ] = 0
-    optimizer: Annotated[
-        OptimizerName,
-        spelled(),
-        Setting(", or ".join(spec.description for spec in OPTIMIZERS.values()), jobs=MODEL_JOBS),
-    ] = "adamw"
-    weight_decay: Annotated[
-        Real,
-        OFF_IS_ZERO,
-        Setting(
-            "AdamW's weight decay, applied to all weights", used_if=_optimizer_takes("weight_decay")
-        ),
-    ] = 0.01
-    betas: Annotated[Betas, Setting("AdamW's betas", used_if=_optimizer_takes("betas"))] = (
-        "[0.9, 0.999]"
+    accumulation: Count = setting(
+        1,
+        "gradient accumulation: micro-batches in a step",
+        default_text="`tensor_parallel` \N{MULTIPLICATION SIGN} `pipeline_parallel`",
+        follows_others=True,
     )
-    eps: Annotated[
-        Real, Field(gt=0), Setting("AdamW's epsilon", used_if=_optimizer_takes("eps"))
-    ] = 1e-8
-    lr: Annotated[Real, Setting("learning rate, or its peak")] = 1e-3
+    global_batch: Count = setting(
+        4,
+        "`micro_batch` \N{MULTIPLICATION SIGN} `accumulation` \N{MULTIPLICATION SIGN} the "
+        "ranks that split the batch; give any two, and `null` unsets one",
+        default_text="derived",
+        in_id=False,
+        follows_others=True,
+    )
+    steps: Natural = setting(12, "optimizer updates, warm-up included; 0 only evaluates")
+    epochs: Annotated[Annotated[Real, Field(gt=0)] | None, unset()] = setting(
+        None,
+        "passes over the data, rounded up to whole steps; the later of `steps` and `epochs` "
+        "replaces the other",
+    )
+    """If set, `steps` means nothing until `variants.with_steps` has seen the data."""
+    warmup_steps: Natural = setting(
+        2,
+        "first steps, left out of the speeds; fewer if `steps` is below 3, and 4 for zenflow",
+        follows_others=True,
+    )
+    overhead_steps: Natural = setting(
+        0,
+        "if set, also [measures the cost of measuring](method.md#steps)",
+        jobs=("train",),
+        follows_others=True,
+    )
+    profile_steps: Annotated[Natural, Field(le=20)] = setting(
+        0,
+        "further, untimed steps that show [where a step goes](diagnosis.md#where-a-step-goes); "
+        "at most 20",
+        jobs=("train",),
+        follows_others=True,
+    )
+    optimizer: Annotated[OptimizerName, spelled()] = setting(
+        "adamw", ", or ".join(spec.description for spec in OPTIMIZERS.values()), jobs=MODEL_JOBS
+    )
+    weight_decay: Annotated[Real, OFF_IS_ZERO] = setting(
+        0.01,
+        "AdamW's weight decay, applied to all weights",
+        used_if=_optimizer_takes("weight_decay"),
+    )
+    betas: Betas = setting("[0.9, 0.999]", "AdamW's betas", used_if=_optimizer_takes("betas"))
+    eps: Annotated[Real, Field(gt=0)] = setting(
+        1e-8, "AdamW's epsilon", used_if=_optimizer_takes("eps")
+    )
+    lr: Real = setting(1e-3, "learning rate, or its peak")
     schedule: Annotated[
-        Literal["constant", "cosine", "one_cycle"],
-        spelled(onecycle="one_cycle"),
-        Setting(
-            "constant; cosine (a linear rise over 10% of the steps, then down to 0); or one_cycle "
-            "(torch's `OneCycleLR`, with constant momentum)"
-        ),
-    ] = "constant"
-    clip: Annotated[
-        Real, OFF_IS_ZERO, Setting("gradient clipping: the largest global norm; 0 is off")
-    ] = 0.0
-    seed: Annotated[
-        Natural,
-        Setting(
-            "decides the starting weights and the order of samples, or a storage job's bytes",
-            jobs=MODEL_JOBS,
-        ),
-    ] = 0
+        Literal["constant", "cosine", "one_cycle"], spelled(onecycle="one_cycle")
+    ] = setting(
+        "constant",
+        "constant; cosine (a linear rise over 10% of the steps, then down to 0); or one_cycle "
+        "(torch's `OneCycleLR`, with constant momentum)",
+    )
+    clip: Annotated[Real, OFF_IS_ZERO] = setting(
+        0.0, "gradient clipping: the largest global norm; 0 is off"
+    )
+    seed: Natural = setting(
+        0,
+        "decides the starting weights and the order of samples, or a storage job's bytes",
+        jobs=MODEL_JOBS,
+    )
 
     # The engine.
-    engine: Annotated[
-        str, Setting("{names}; see [Engines](#engines)", label=str, always_labelled=True)
-    ] = "deepspeed"
-    tuned: Annotated[
-        Switch,
-        Setting(
-            "[our tuning](method.md#tuned-and-stock); false is the engine as its authors ship it",
-            label=lambda on: "tuned" if on else "stock",
-        ),
-    ] = True
-    tensor_parallel: Annotated[
-        Count,
-        Setting(
-            "ranks that share each block's matrices; see [Layouts](layouts.md)",
-            engine_must_offer=True,
-            label=_labelled("tensor \N{MULTIPLICATION SIGN}{}", unless=1),
-            always_labelled=True,
-        ),
-    ] = 1
-    pipeline_parallel: Annotated[
-        Count,
-        Setting(
-            "pipeline stages: ranks that each hold some of the blocks",
-            engine_must_offer=True,
-            label=_labelled("pipeline \N{MULTIPLICATION SIGN}{}", unless=1),
-            always_labelled=True,
-        ),
-    ] = 1
-    replicas: Annotated[
-        Count,
-        Setting(
-            "whole copies of the state among the ranks that split the batch (hybrid sharding)",
-            engine_must_offer=True,
-            label=_labelled("{} replicas", unless=1),
-            always_labelled=True,
-        ),
-    ] = 1
-    offload_param: Annotated[
-        Place,
-        Setting(
-            "none, cpu or nvme; needs stage 3",
-            label=_labelled("weights on {}", unless="none"),
-            always_labelled=True,
-        ),
-    ] = "none"
-    offload_optimizer: Annotated[
-        Place,
-        Setting(
-            "none, cpu (stage 1 or more) or nvme (stage 3)",
-            label=_labelled("optimizer on {}", unless="none"),
-            always_labelled=True,
-        ),
-    ] = "none"
-    device_memory_limit: Annotated[
-        Size | None,
-        unset(),
-        Setting(
-            "what torch's allocator may take on each GPU; on a CPU only mobius heeds it",
-            is_size=True,
-        ),
-    ] = None
+    engine: str = setting(
+        "deepspeed", "{names}; see [Engines](#engines)", label=str, always_labelled=True
+    )
+    tuned: Switch = setting(
+        True,
+        "[our tuning](method.md#tuned-and-stock); false is the engine as its authors ship it",
+        label=lambda on: "tuned" if on else "stock",
+    )
+    tensor_parallel: Count = setting(
+        1,
+        "ranks that share each block's matrices; see [Layouts](layouts.md)",
+        engine_must_offer=True,
+        label=_labelled("tensor \N{MULTIPLICATION SIGN}{}", unless=1),
+        always_labelled=True,
+    )
+    pipeline_parallel: Count = setting(
+        1,
+        "pipeline stages: ranks that each hold some of the blocks",
+        engine_must_offer=True,
+        label=_labelled("pipeline \N{MULTIPLICATION SIGN}{}", unless=1),
+        always_labelled=True,
+    )
+    replicas: Count = setting(
+        1,
+        "whole copies of the state among the ranks that split the batch (hybrid sharding)",
+        engine_must_offer=True,
+        label=_labelled("{} replicas", unless=1),
+        always_labelled=True,
+    )
+    offload_param: Place = setting(
+        "none",
+        "none, cpu or nvme; needs stage 3",
+        label=_labelled("weights on {}", unless="none"),
+        always_labelled=True,
+    )
+    offload_optimizer: Place = setting(
+        "none",
+        "none, cpu (stage 1 or more) or nvme (stage 3)",
+        label=_labelled("optimizer on {}", unless="none"),
+        always_labelled=True,
+    )
+    device_memory_limit: Annotated[Size | None, unset()] = setting(
+        None,
+        "what torch's allocator may take on each GPU; on a CPU only mobius heeds it",
+        is_size=True,
+    )
 
     # Checkpoints and disks.
-    writer: Annotated[
-        str,
-        Setting(
-            "{names}; see [Writers](checkpoints.md#writers)",
-            default_text="torch, or direct in a storage job",
-            jobs=WRITER_JOBS,
-            label=str,
-            always_labelled=True,
-        ),
-    ] = "torch"
-    save_model: Annotated[
-        Switch,
-        Setting("[keeps the trained model](workloads.md#keeping-the-model)", jobs=("train",)),
-    ] = False
-    resume_ranks_per_node: Annotated[
-        Count | None,
-        unset(),
-        Setting(
-            "the ranks that resume; null in a table if equal",
-            default_text="`ranks_per_node`",
-            jobs=("resume",),
-        ),
-    ] = None
-    checkpoint_every: Annotated[
-        Natural,
-        Setting(
-            "steps between a checkpoint job's saves; 0 saves once, at the end, or halfway in a "
-            "resume job. A train job saves only for [restarts](cluster.md#interruptions)",
-            unmeasured_in=("train",),
-        ),
-    ] = 0
-    checkpoint_dir: Annotated[
-        Folder,
-        Setting(
-            "where checkpoints and the disk probe go; all nodes must see it",
-            jobs=ALL_JOBS,
-            unmeasured_in=("train",),
-        ),
-    ] = "results/scratch"
-    nvme_dir: Annotated[
-        Folder,
-        Setting("where NVMe offload swaps; point it at each node's own disk", follows_others=True),
-    ] = "results/scratch"
-    probe_bytes: Annotated[
-        Size,
-        Setting(
-            "bytes that the disk probe writes; also caps other probes' messages (at most 1 GiB)",
-            jobs=("probe",),
-            is_size=True,
-        ),
-    ] = 2**30
-    saves: Annotated[
-        Count, Setting("timed saves, each of which is then loaded", jobs=("storage",))
-    ] = 3
-    total_ranks: Annotated[
-        Count | None,
-        unset(),
-        Setting(
-            "ranks of the [larger job](checkpoints.md#the-storage-job) of which this run "
-            "simulates the first; null in a table if equal to its own",
-            default_text="the run's own",
-            jobs=("storage",),
-        ),
-    ] = None
-    half_weights: Annotated[
-        Switch,
-        Setting("also save the weights in 16 bits, beside their fp32 masters", jobs=("storage",)),
-    ] = False
+    writer: str = setting(
+        "torch",
+        "{names}; see [Writers](checkpoints.md#writers)",
+        default_text="torch, or direct in a storage job",
+        jobs=WRITER_JOBS,
+        label=str,
+        always_labelled=True,
+    )
+    save_model: Switch = setting(
+        False, "[keeps the trained model](workloads.md#keeping-the-model)", jobs=("train",)
+    )
+    resume_ranks_per_node: Annotated[Count | None, unset()] = setting(
+        None,
+        "the ranks that resume; null in a table if equal",
+        default_text="`ranks_per_node`",
+        jobs=("resume",),
+    )
+    checkpoint_every: Natural = setting(
+        0,
+        "steps between a checkpoint job's saves; 0 saves once, at the end, or halfway in a "
+        "resume job. A train job saves only for [restarts](cluster.md#interruptions)",
+        unmeasured_in=("train",),
+    )
+    checkpoint_dir: Folder = setting(
+        "results/scratch",
+        "where checkpoints and the disk probe go; all nodes must see it",
+        jobs=ALL_JOBS,
+        unmeasured_in=("train",),
+    )
+    nvme_dir: Folder = setting(
+        "results/scratch",
+        "where NVMe offload swaps; point it at each node's own disk",
+        follows_others=True,
+    )
+    probe_bytes: Size = setting(
+        2**30,
+        "bytes that the disk probe writes; also caps other probes' messages (at most 1 GiB)",
+        jobs=("probe",),
+        is_size=True,
+    )
+    saves: Count = setting(3, "timed saves, each of which is then loaded", jobs=("storage",))
+    total_ranks: Annotated[Count | None, unset()] = setting(
+        None,
+        "ranks of the [larger job](checkpoints.md#the-storage-job) of which this run "
+        "simulates the first; null in a table if equal to its own",
+        default_text="the run's own",
+        jobs=("storage",),
+    )
+    half_weights: Switch = setting(
+        False, "also save the weights in 16 bits, beside their fp32 masters", jobs=("storage",)
+    )
 
     # Where it runs.
-    nodes: Annotated[
-        Count,
-        Setting(
-            "the number of nodes; more than one needs Slurm", jobs=ALL_JOBS, always_labelled=True
-        ),
-    ] = 1
-    ranks_per_node: Annotated[
-        Count,
-        Setting("processes on each node, one for each GPU", jobs=ALL_JOBS, always_labelled=True),
-    ] = 1
-    device: Annotated[
-        Literal["auto", "cpu", "cuda"],
-        spelled(gpu="cuda"),
-        Setting(
-            "cuda, cpu, or auto: cuda if the run [has a GPU](cluster.md#gpus-and-cores). A "
-            "storage job always takes cpu",
-            jobs=ALL_JOBS,
-        ),
-    ] = "auto"
-    bind_cores: Annotated[
-        Switch,
-        Setting(
-            "each rank keeps to [the cores next to its GPU](cluster.md#gpus-and-cores)",
-            jobs=ALL_JOBS,
-        ),
-    ] = True
-    device_peak_tflops: Annotated[
-        Annotated[Real, Field(gt=0)] | None,
-        unset("auto"),
-        Setting(
-            "a device's dense peak at this `precision`, for MFU",
-            default_text="[the datasheet's](method.md#flops-and-bytes)",
-            follows_others=True,
-        ),
-    ] = None
-    env: Annotated[
-        dict[str, str],
-        Setting(
-            "[variables for the ranks](#environment-variables), such as `env.NCCL_ALGO`",
-            default_text="",
-            jobs=ALL_JOBS,
-            label=_env_label,
-            always_labelled=True,
-        ),
-    ] = {}
-    label: Annotated[
-        Text | None,
-        unset(),
-        Setting(
-            "any text; it tells apart runs that differ in something outside the settings, such as "
-            "the network",
-            jobs=ALL_JOBS,
-            label=str,
-        ),
-    ] = None
-    hang_seconds: Annotated[
-        Count,
-        Setting(
-            "a run that neither logs nor uses a disk for so long ends as `hang`",
-            jobs=ALL_JOBS,
-            unmeasured_in=ALL_JOBS,
-        ),
-    ] = 1800
-    max_restarts: Annotated[
-        Natural,
-        Setting(
-            "how often its Slurm job may be [requeued](cluster.md#interruptions)",
-            jobs=ALL_JOBS,
-            unmeasured_in=ALL_JOBS,
-        ),
-    ] = 5
+    nodes: Count = setting(
+        1, "the number of nodes; more than one needs Slurm", jobs=ALL_JOBS, always_labelled=True
+    )
+    ranks_per_node: Count = setting(
+        1, "processes on each node, one for each GPU", jobs=ALL_JOBS, always_labelled=True
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], spelled(gpu="cuda")] = setting(
+        "auto",
+        "cuda, cpu, or auto: cuda if the run [has a GPU](cluster.md#gpus-and-cores). A "
+        "storage job always takes cpu",
+        jobs=ALL_JOBS,
+    )
+    bind_cores: Switch = setting(
+        True,
+        "each rank keeps to [the cores next to its GPU](cluster.md#gpus-and-cores)",
+        jobs=ALL_JOBS,
+    )
+    device_peak_tflops: Annotated[Annotated[Real, Field(gt=0)] | None, unset("auto")] = setting(
+        None,
+        "a device's dense peak at this `precision`, for MFU",
+        default_text="[the datasheet's](method.md#flops-and-bytes)",
+        follows_others=True,
+    )
+    env: dict[str, str] = setting(
+        {},
+        "[variables for the ranks](#environment-variables), such as `env.NCCL_ALGO`",
+        default_text="",
+        jobs=ALL_JOBS,
+        label=_env_label,
+        always_labelled=True,
+    )
+    label: Annotated[Text | None, unset()] = setting(
+        None,
+        "any text; it tells apart runs that differ in something outside the settings, such as "
+        "the network",
+        jobs=ALL_JOBS,
+        label=str,
+    )
+    hang_seconds: Count = setting(
+        1800,
+        "a run that neither logs nor uses a disk for so long ends as `hang`",
+        jobs=ALL_JOBS,
+        unmeasured_in=ALL_JOBS,
+    )
+    max_restarts: Natural = setting(
+        5,
+        "how often its Slurm job may be [requeued](cluster.md#interruptions)",
+        jobs=ALL_JOBS,
+        unmeasured_in=ALL_JOBS,
+    )
 
     @property
     def ranks(self) -> int:

@@ -1,11 +1,13 @@
-"""How a setting is declared: a typed field with a default, annotated with a `Setting`.
+"""How a setting is declared: a typed field whose value is a call of `setting`.
 
 Its column, its line in docs/experiments.md and its part in a run's id all follow from that.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, cast
+
+from pydantic import Field
 
 from shardbench.settings.values import spelled
 
@@ -16,6 +18,7 @@ SAVING_JOBS: tuple[Job, ...] = ("checkpoint", "resume")
 """Those that time the saves of an engine."""
 MODEL_JOBS: tuple[Job, ...] = (*TRAINING_JOBS, "storage")
 WRITER_JOBS: tuple[Job, ...] = (*SAVING_JOBS, "storage")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,10 @@ class Setting:
     """Whether it counts bytes."""
     column_before: str | None = None
     """For a spec's setting: the common one that it precedes, if it is not to follow its owner."""
+
+
+def setting(default: Value, meaning: str, **options: Any) -> Value:
+    """`options` are the further fields of `Setting`."""
+    field: Any = Field(default)
+    field.metadata.append(Setting(meaning, **options))
+    return cast(Value, field)

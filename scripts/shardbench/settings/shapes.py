@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict
 
-from shardbench.settings.declaration import Setting
+from shardbench.settings.declaration import setting
 from shardbench.settings.values import Count, Switch, unset
 
 
@@ -89,44 +89,32 @@ class HfModel(BaseModel, frozen=True):
 class Shape(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    arch: Annotated[str, Setting("{names}", default_text="gpt2, or bert for mlm")] = "gpt2"
-    layers: Annotated[Count, Setting("the number of transformer blocks")] = 2
-    hidden: Annotated[Count, Setting("the hidden size")] = 128
-    heads: Annotated[Count, Setting("attention heads")] = 4
-    vocab: Annotated[
-        Count,
-        Setting(
-            "at least the tokenizer's size; 32,768 for `words`", default_text="the tokenizer's"
-        ),
-    ] = 256
-    positions: Annotated[
-        Count,
-        Setting(
-            "gpt2's or bert's number of position embeddings; a preset's grows to `seq_len`",
-            default_text="`seq_len`",
-        ),
-    ] = 64
-    tied: Annotated[
-        Switch,
-        Setting("ties the output layer to the token embeddings", default_text="for gpt2 and bert"),
-    ] = True
-    mlp: Annotated[
-        Count | None,
-        unset("auto"),
-        Setting(
-            "the MLP's width: four times `hidden`, or for llama 8/3 of `hidden` rounded up to 256; "
-            "null in a table if usual",
-            default_text="usual",
-        ),
-    ] = None
-    kv_heads: Annotated[
-        Count | None,
-        unset("auto"),
-        Setting(
-            "llama's key and value heads; null in a table if equal to `heads`",
-            default_text="`heads`",
-        ),
-    ] = None
+    arch: str = setting("gpt2", "{names}", default_text="gpt2, or bert for mlm")
+    layers: Count = setting(2, "the number of transformer blocks")
+    hidden: Count = setting(128, "the hidden size")
+    heads: Count = setting(4, "attention heads")
+    vocab: Count = setting(
+        256, "at least the tokenizer's size; 32,768 for `words`", default_text="the tokenizer's"
+    )
+    positions: Count = setting(
+        64,
+        "gpt2's or bert's number of position embeddings; a preset's grows to `seq_len`",
+        default_text="`seq_len`",
+    )
+    tied: Switch = setting(
+        True, "ties the output layer to the token embeddings", default_text="for gpt2 and bert"
+    )
+    mlp: Annotated[Count | None, unset("auto")] = setting(
+        None,
+        "the MLP's width: four times `hidden`, or for llama 8/3 of `hidden` rounded up to 256; "
+        "null in a table if usual",
+        default_text="usual",
+    )
+    kv_heads: Annotated[Count | None, unset("auto")] = setting(
+        None,
+        "llama's key and value heads; null in a table if equal to `heads`",
+        default_text="`heads`",
+    )
     hf: HfModel | None = None
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import Setting
+from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
 from shardbench.specs import costs, memory
@@ -17,16 +17,15 @@ _SUGGESTIONS = 3
 
 class PipelineSettings(Settings):
     pipeline_schedule: Annotated[
-        Literal["1f1b", "gpipe", "interleaved"],
-        spelled(interleaved_1f1b="interleaved"),
-        Setting(
-            "1f1b, gpipe, or interleaved: 1F1B with two stages on each rank",
-            label={"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "interleaved 1F1B"}.__getitem__,
-            used_if=lambda values: (
-                values["engine"] == "pipeline" or values["pipeline_parallel"] not in (None, 1)
-            ),
+        Literal["1f1b", "gpipe", "interleaved"], spelled(interleaved_1f1b="interleaved")
+    ] = setting(
+        "1f1b",
+        "1f1b, gpipe, or interleaved: 1F1B with two stages on each rank",
+        label={"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "interleaved 1F1B"}.__getitem__,
+        used_if=lambda values: (
+            values["engine"] == "pipeline" or values["pipeline_parallel"] not in (None, 1)
         ),
-    ] = "1f1b"
+    )
 
     @property
     def stages_per_rank(self) -> int:

@@ -9,14 +9,7 @@ from deepspeed.utils import groups
 from torch import nn
 
 from shardbench.engines import split_dropout
-from shardbench.models.network import Network
 from shardbench.training.contract.structure import full_size
-from shardbench.training.internals import private_transformers
-
-
-def show_plan(network: Network) -> None:
-    """DeepSpeed reads the family's plan from the outermost module, which is ours."""
-    private_transformers.copy_tensor_plan(network.body, network)
 
 
 def split_the_dropout(engine: Any) -> None:

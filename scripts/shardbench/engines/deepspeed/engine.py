@@ -12,7 +12,6 @@ from torch import Tensor
 from shardbench.engines.deepspeed import (
     auto_tp,
     config,
-    held_tensors,
     operators,
     readback,
     stock_writer,
@@ -32,7 +31,7 @@ from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
 from shardbench.training.checkpointing.state import Source
 from shardbench.training.contract import records
 from shardbench.training.internals import deepspeed_workarounds as workarounds
-from shardbench.training.internals import private_deepspeed
+from shardbench.training.internals import private_deepspeed, private_transformers
 from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize as tuned_initialize
@@ -61,8 +60,8 @@ class DeepSpeedEngine:
         weights.fill_buffers()
         self.fallbacks = fallbacks.attach(model)
 
-        if settings.tensor_parallel > 1:
-            auto_tp.show_plan(model)
+        if settings.tensor_parallel > 1:  # DeepSpeed reads the plan from the outermost module
+            private_transformers.copy_tensor_plan(model.body, model)
 
         initialize = deepspeed.initialize
         if settings.tuned:
@@ -108,7 +107,7 @@ class DeepSpeedEngine:
         return torch.cat([self.inner(**batch) for batch in micro_batches])
 
     def held_tensors(self) -> HeldTensors:
-        return held_tensors.collect(self.inner)
+        return readback.held_tensors(self.inner)
 
     def in_force(self) -> dict[str, object]:
         return readback.columns(self.inner)

@@ -8,6 +8,7 @@ import deepspeed
 import torch
 
 from shardbench.engines.deepspeed import auto_tp
+from shardbench.engines.protocol import HeldTensors
 from shardbench.engines.updater import optimizer_in_force
 from shardbench.models.factory import PRECISIONS, precision_of
 from shardbench.training.contract.structure import full_size, parameter_count
@@ -84,6 +85,29 @@ def _offloads(zero: Any) -> dict[str, str]:
         "offload_param": private_zero_state.place_of_parameters(zero),
         "offload_optimizer": private_zero_state.place_of_optimizer(zero),
     }
+
+
+def held_tensors(engine: Any) -> HeldTensors:
+    zero, parameters = engine.optimizer, list(engine.module.parameters())
+    masters = _tensors(private_zero_state.master_weights(zero))
+    gradients = private_zero_state.gradient_buffers(zero)
+    for tensor in (*parameters, *masters):
+        gradients += private_zero_state.gradients_of(tensor)
+    moments = []
+    for optimizer in filter(
+        None, [engine.basic_optimizer, private_zero_state.selective_optimizer(zero)]
+    ):
+        moments += optimizer.state.values()
+    return HeldTensors(
+        # At stage 3, `ds_tensor` is this rank's shard of a parameter.
+        model=[getattr(parameter, "ds_tensor", parameter) for parameter in parameters],
+        gradient=_tensors(gradients),
+        optimizer=[*masters, *_tensors(moments)],
+    )
+
+
+def _tensors(nested: object) -> list[torch.Tensor]:
+    return [leaf for _, leaf in _leaves("", nested) if isinstance(leaf, torch.Tensor)]
 
 
 def state(engine: Any) -> Iterator[tuple[str, object]]:

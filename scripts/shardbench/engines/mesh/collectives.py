@@ -3,11 +3,14 @@
 They take plain tensors, so that FSDP2 shards plain weights and the compiler can trace a block.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_Collective = Callable[[Tensor, Any], Tensor]
 
 
 def _summed(tensor: Tensor, group: Any) -> Tensor:
@@ -27,52 +30,31 @@ def _own_part(tensor: Tensor, group: Any) -> Tensor:
     return tensor.chunk(dist.get_world_size(group), -1)[dist.get_rank(group)].contiguous()
 
 
-class Share(torch.autograd.Function):
-    """Where a tensor that all ranks have goes into work that they divide."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradients[0], ctx.group), None
+def _unchanged(tensor: Tensor, _group: Any) -> Tensor:
+    return tensor.view_as(tensor)
 
 
-class Sum(torch.autograd.Function):
-    """Where the ranks' partial results become one."""
+def _step(forward: _Collective, backward: _Collective) -> _Collective:
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+            ctx.group = group
+            return forward(tensor, group)
 
-    @staticmethod
-    def forward(_ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        return _summed(tensor, group)
+        @staticmethod
+        def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+            return backward(gradients[0], ctx.group), None
 
-    @staticmethod
-    def backward(_ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0], None
+    def apply(tensor: Tensor, group: Any) -> Tensor:
+        return cast(Tensor, Pair.apply(tensor, group))
 
-
-class Gather(torch.autograd.Function):
-    """Along the last dimension."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return _gathered(tensor, group)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _own_part(gradients[0], ctx.group), None
+    return apply
 
 
-class Scatter(torch.autograd.Function):
-    """Along the last dimension."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return _own_part(tensor, group)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _gathered(gradients[0], ctx.group), None
+share = _step(_unchanged, _summed)
+"""Where a tensor that all ranks have goes into work that they divide."""
+add_up = _step(_summed, _unchanged)
+"""Where the ranks' partial results become one."""
+# These two go along the last dimension.
+gather = _step(_gathered, _own_part)
+scatter = _step(_own_part, _gathered)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.engines import split_dropout
-from shardbench.engines.mesh.collectives import Gather, Scatter, Share, Sum
+from shardbench.engines.mesh import collectives
 from shardbench.engines.protocol import Setup
 from shardbench.models import tensor_plan
 from shardbench.models.network import Network
@@ -42,13 +42,12 @@ class _TensorGroup:
     def share(self, inputs: Tensor) -> Tensor:
         """Layers with one input, as queries, keys and values, need one all-reduce between them."""
         if self._last_shared is None or self._last_shared[0] is not inputs:
-            self._last_shared = inputs, Share.apply(inputs, self.group)
+            self._last_shared = inputs, collectives.share(inputs, self.group)
         return self._last_shared[1]
 
     def sum(self, outputs: Tensor) -> Tensor:
         self._last_shared = None
-        total: Tensor = Sum.apply(outputs, self.group)
-        return total
+        return collectives.add_up(outputs, self.group)
 
 
 class _ColumnLinear(nn.Linear):
@@ -64,9 +63,8 @@ class _GatheredLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         weight = self.weight.T if self.is_transposed else self.weight
-        own = F.linear(Share.apply(inputs, self.ranks.group), weight, self.bias)
-        outputs: Tensor = Gather.apply(own, self.ranks.group)
-        return outputs
+        own = F.linear(collectives.share(inputs, self.ranks.group), weight, self.bias)
+        return collectives.gather(own, self.ranks.group)
 
 
 class _RowLinear(nn.Linear):
@@ -75,7 +73,7 @@ class _RowLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.scatters_input:
-            inputs = Scatter.apply(inputs, self.ranks.group)
+            inputs = collectives.scatter(inputs, self.ranks.group)
         outputs = self.ranks.sum(F.linear(inputs, self.weight))
         return outputs if self.bias is None else outputs + self.bias
 
@@ -165,13 +163,12 @@ def _split_vocabulary(network: Network, ranks: _TensorGroup, head_too: bool) -> 
         rows: Tensor = family_forward((tokens - own.start).masked_fill(is_foreign, 0))  # may scale
         if not any(table.weight.stride()):  # a pipeline's pass on blanks, whose result is unused
             return rows
-        total: Tensor = Sum.apply(rows.masked_fill(is_foreign[..., None], 0), ranks.group)
-        return total
+        return collectives.add_up(rows.masked_fill(is_foreign[..., None], 0), ranks.group)
 
     table.forward = partial(look_up, table.forward)  # type: ignore[method-assign]
     if not head_too:
         return {table.weight: cut}
-    logits.register_forward_pre_hook(lambda _, args: Share.apply(args[0], ranks.group))
+    logits.register_forward_pre_hook(lambda _, args: collectives.share(args[0], ranks.group))
     network.head.loss.shard = VocabularyShard(ranks.group, own_tokens(logits.out_features).start)
     network.head.is_stock = False
     return dict.fromkeys([table.weight, *logits.parameters()], cut)

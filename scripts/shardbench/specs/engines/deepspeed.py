@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator
 
 from shardbench.settings.common import Scalar, Settings
-from shardbench.settings.declaration import Job, Setting
+from shardbench.settings.declaration import Job, setting
 from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, layouts, memory, snippets, timing
@@ -50,30 +50,26 @@ def _check_stage(value: int) -> int:
 
 
 class DeepSpeedSettings(Settings):
-    zero_stage: Annotated[
-        Natural,
-        AfterValidator(_check_stage),
-        Setting("the ZeRO stage, 0 to 3", label="ZeRO-{}".format, always_labelled=True),
-    ] = 3
+    zero_stage: Annotated[Natural, AfterValidator(_check_stage)] = setting(
+        3, "the ZeRO stage, 0 to 3", label="ZeRO-{}".format, always_labelled=True
+    )
     offload_method: Annotated[
         Literal["plain", "reflow", "superoffload", "zenflow"],
         spelled(none="plain", null="plain", super_offload="superoffload"),
-        Setting(
-            "plain, or [reflow, superoffload or zenflow](#engines), which turn "
-            "`offload_optimizer: cpu` on",
-            label=lambda method: "" if method == "plain" else method,
-            always_labelled=True,
-            column_before="device_memory_limit",
-        ),
-    ] = "plain"
-    deepspeed: Annotated[
-        dict[str, Scalar],
-        Setting(
-            "[further DeepSpeed keys](#further-deepspeed-keys)",
-            default_text="",
-            column_before="writer",
-        ),
-    ] = {}
+    ] = setting(
+        "plain",
+        "plain, or [reflow, superoffload or zenflow](#engines), which turn "
+        "`offload_optimizer: cpu` on",
+        label=lambda method: "" if method == "plain" else method,
+        always_labelled=True,
+        column_before="device_memory_limit",
+    )
+    deepspeed: dict[str, Scalar] = setting(
+        {},
+        "[further DeepSpeed keys](#further-deepspeed-keys)",
+        default_text="",
+        column_before="writer",
+    )
     """By dotted name."""
 
     @property

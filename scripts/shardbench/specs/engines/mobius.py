@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import Job, Setting
+from shardbench.settings.declaration import Job, setting
 from shardbench.settings.values import spelled
 from shardbench.specs import compute, costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
@@ -23,25 +23,18 @@ _HOST_SPEED = {"full": 1, "compact": 26 / 12}
 
 
 class MobiusSettings(Settings):
-    partition: Annotated[
-        Literal["profiled", "uniform"],
-        spelled(),
-        Setting("how the model is cut into stages: profiled or uniform"),
-    ] = "profiled"
-    mapping: Annotated[
-        Literal["cross", "sequential"],
-        spelled(),
-        Setting("how stages are assigned to ranks: cross or sequential"),
-    ] = "cross"
-    optimizer_state: Annotated[
-        Literal["full", "compact"],
-        spelled(),
-        Setting(
-            "full, or [compact](mobius.md#compact-state): less memory, and not exact",
-            label=lambda value: "compact state" if value == "compact" else "",
-            always_labelled=True,
-        ),
-    ] = "full"
+    partition: Annotated[Literal["profiled", "uniform"], spelled()] = setting(
+        "profiled", "how the model is cut into stages: profiled or uniform"
+    )
+    mapping: Annotated[Literal["cross", "sequential"], spelled()] = setting(
+        "cross", "how stages are assigned to ranks: cross or sequential"
+    )
+    optimizer_state: Annotated[Literal["full", "compact"], spelled()] = setting(
+        "full",
+        "full, or [compact](mobius.md#compact-state): less memory, and not exact",
+        label=lambda value: "compact state" if value == "compact" else "",
+        always_labelled=True,
+    )
 
     @property
     def optimizer_bytes(self) -> int:

@@ -22,7 +22,7 @@ class _WritesDcp(WriterSpec[Settings]):
 
 class Dcp(_WritesDcp, SourceWriterSpec[Settings]):
     name = "dcp"
-    constructor = "shardbench.engines.writers:dcp"
+    constructor = "shardbench.engines.construction:dcp"
 
     def storage_job_bytes(self, settings: Settings) -> float:
         return 0  # it writes straight from the tensors
@@ -32,7 +32,7 @@ class AsyncDcp(Dcp):
     """It writes beside training, from a copy on the host."""
 
     name = "dcp_async"
-    constructor = "shardbench.engines.writers:dcp_async"
+    constructor = "shardbench.engines.construction:dcp_async"
 
     def storage_job_bytes(self, settings: Settings) -> float:
         return self.host_bytes(settings)
@@ -42,7 +42,7 @@ class Nvrx(_WritesDcp):
     """NVIDIA's asynchronous writer, of nvidia-resiliency-ext."""
 
     name = "nvrx"
-    constructor = "shardbench.engines.writers:nvrx"
+    constructor = "shardbench.engines.construction:nvrx"
     has_second_process = True
 
 

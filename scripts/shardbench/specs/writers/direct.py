@@ -3,29 +3,26 @@
 from typing import Annotated
 
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import WRITER_JOBS, Job, Setting
+from shardbench.settings.declaration import WRITER_JOBS, Job, setting
 from shardbench.settings.values import Size, unset
 from shardbench.specs import costs
 from shardbench.specs.writers.interface import SourceWriterSpec
 
 
 class DirectSettings(Settings):
-    checkpoint_memory: Annotated[
-        Size | None,
-        unset("auto"),
-        Setting(
-            "bound on each rank's host buffers; auto shares a quarter of the node's memory, and "
-            "is 512 MiB in a storage job",
-            default_text="auto",
-            jobs=WRITER_JOBS,
-            is_size=True,
-        ),
-    ] = None
+    checkpoint_memory: Annotated[Size | None, unset("auto")] = setting(
+        None,
+        "bound on each rank's host buffers; auto shares a quarter of the node's memory, and "
+        "is 512 MiB in a storage job",
+        default_text="auto",
+        jobs=WRITER_JOBS,
+        is_size=True,
+    )
 
 
 class Direct(SourceWriterSpec[DirectSettings]):
     name = "direct"
-    constructor = "shardbench.engines.writers:direct"
+    constructor = "shardbench.engines.construction:direct"
     settings = DirectSettings
     writes_files = True
 

@@ -1,9 +1,8 @@
 """DeepSpeed's own writers."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
 
-from shardbench.settings.declaration import SAVING_JOBS, Job, Setting
+from shardbench.settings.declaration import SAVING_JOBS, Job, setting
 from shardbench.settings.values import Size, Switch
 from shardbench.specs import costs
 from shardbench.specs.engines import deepspeed
@@ -12,32 +11,28 @@ from shardbench.specs.writers.interface import WriterSpec
 
 
 class StockSettings(DeepSpeedSettings):
-    checkpoint_zip: Annotated[Switch, Setting("`torch.save`'s zip format", jobs=SAVING_JOBS)] = True
-    repair_resume: Annotated[
-        Switch,
-        Setting(
-            "[work around faults in DeepSpeed's loading](checkpoints.md#the-resume-job)",
-            jobs=SAVING_JOBS,
-            column_before="resume_ranks_per_node",
-        ),
-    ] = True
+    checkpoint_zip: Switch = setting(True, "`torch.save`'s zip format", jobs=SAVING_JOBS)
+    repair_resume: Switch = setting(
+        True,
+        "[work around faults in DeepSpeed's loading](checkpoints.md#the-resume-job)",
+        jobs=SAVING_JOBS,
+        column_before="resume_ranks_per_node",
+    )
 
 
 class BufferedSettings(StockSettings):
-    writer_buffer: Annotated[
-        Size, Setting("the size of the pinned host buffer", jobs=SAVING_JOBS, is_size=True)
-    ] = 2**26
-    double_buffer: Annotated[
-        Switch, Setting("fill one half of that buffer while the other is written", jobs=SAVING_JOBS)
-    ] = True
-    patched_save: Annotated[
-        Switch,
-        Setting(
-            "`torch.save` [passes whole tensors](checkpoints.md#writers), as its authors' patch "
-            "does; needs `checkpoint_zip: false`",
-            jobs=SAVING_JOBS,
-        ),
-    ] = False
+    writer_buffer: Size = setting(
+        2**26, "the size of the pinned host buffer", jobs=SAVING_JOBS, is_size=True
+    )
+    double_buffer: Switch = setting(
+        True, "fill one half of that buffer while the other is written", jobs=SAVING_JOBS
+    )
+    patched_save: Switch = setting(
+        False,
+        "`torch.save` [passes whole tensors](checkpoints.md#writers), as its authors' patch "
+        "does; needs `checkpoint_zip: false`",
+        jobs=SAVING_JOBS,
+    )
 
 
 @dataclass
@@ -51,7 +46,7 @@ class StockWriterSpec(WriterSpec[StockSettings]):
     writes_files: bool = True
     has_second_process: bool = False
 
-    constructor = "shardbench.engines.writers:stock"
+    constructor = "shardbench.engines.construction:stock"
 
     def __post_init__(self) -> None:
         self.settings = BufferedSettings if self.uses_aio else StockSettings

@@ -1,9 +1,9 @@
 """A toy engine's spec: every rank holds the whole model, and they average their gradients."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import Setting
+from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs, memory, timing
 from shardbench.specs.engines.interface import EngineSpec
@@ -11,7 +11,7 @@ from shardbench.specs.work import Work
 
 
 class ReplicaSettings(Settings):
-    reduce_dtype: Annotated[Literal["float32", "float64"], Setting("of the all-reduce")] = "float32"
+    reduce_dtype: Literal["float32", "float64"] = setting("float32", "of the all-reduce")
 
 
 class Replicas(EngineSpec[ReplicaSettings]):
