@@ -44,8 +44,9 @@ def test_activations_grow_with_the_batch_and_hold_no_weights(here):
     assert 16 * inputs_of_blocks < flat < 18 * inputs_of_blocks
     assert activations(micro_batch=3, tuned=False) == pytest.approx(3 * flat, rel=0.02)
     assert inputs_of_blocks < activations(micro_batch=1, recompute=True) < 2.2 * inputs_of_blocks
-    held = activations(micro_batch=1, accumulation=3, engine="pipeline", pipeline_schedule="gpipe")
-    assert held == pytest.approx(3 * flat, rel=0.02)
+    # Each of two stages holds its half for all six micro-batches, and the last one the head's too.
+    gpipe = {"engine": "pipeline", "pipeline_schedule": "gpipe", "ranks_per_node": 2}
+    assert 3 * flat < activations(micro_batch=1, global_batch=6, **gpipe) < 3.3 * flat
 
 
 def test_a_hugging_face_models_gathered_weights_are_no_activations(here, described):

@@ -62,7 +62,7 @@ def _flops(counted: flops.Count, seq_len: int, head_flops: int = 0) -> dict[str,
 def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
     """Its sizes, or with `seq_len` its FLOPs and the trace of its blocks."""
     with torch.device("meta"):
-        model = hf.unfilled(file, **({"attn_implementation": "eager"} if seq_len else {}))
+        model = hf.unfilled(file, attn_implementation="eager" if seq_len else None)
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
     if seq_len and hf.needs_encoder(model.config):
         return {"why_no_flops": "it has an encoder, and only causal models are counted"}
