@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from shardbench.jobs.rank import Rank
-from shardbench.models import factory, llama, tensor_plan
+from shardbench.models import built_in, factory, tensor_plan
 from shardbench.records.layout import RunFolder
 from shardbench.system.errors import RunError
 from support.experiments import one_run
@@ -17,11 +17,11 @@ def llama_with(monkeypatch, change):
     """The settings of a Llama whose blocks `change` has added to."""
 
     def block(shape):
-        made = llama.LlamaBlock(shape)
+        made = built_in.LlamaBlock(shape)
         change(made)
         return made
 
-    monkeypatch.setattr(llama, "ARCHITECTURE", llama.ARCHITECTURE._replace(block=block))
+    monkeypatch.setattr(built_in, "LLAMA", built_in.LLAMA._replace(block=block))
     model = {"arch": "llama", "layers": 1, "hidden": 16, "heads": 2}
     return one_run(model=model, engine="tensor", ranks_per_node=2).settings
 

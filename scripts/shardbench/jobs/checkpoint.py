@@ -8,7 +8,7 @@ from shardbench.engines.construction import create_writer
 from shardbench.engines.protocol import Engine
 from shardbench.jobs import saver
 from shardbench.jobs.rank import Rank
-from shardbench.jobs.train import Trainer, start_engine
+from shardbench.jobs.train import TrainingLoop, start_engine
 from shardbench.system import disk
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.peers import Peers
@@ -18,11 +18,11 @@ from shardbench.writers.writer import Writer
 
 def save(rank: Rank) -> None:
     saver.prepare_disk(rank, len(rank.settings.save_steps))
-    train_and_save(Trainer(rank, saves=True), rank.settings.save_steps, until_durable=True)
+    train_and_save(TrainingLoop(rank, saves=True), rank.settings.save_steps, until_durable=True)
 
 
 def train_and_save(
-    trainer: Trainer,
+    trainer: TrainingLoop,
     steps: list[int],
     until_durable: bool,
     before_save: Callable[[], None] = lambda: None,

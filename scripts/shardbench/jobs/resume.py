@@ -11,7 +11,7 @@ import torch
 from shardbench.engines.construction import create_writer
 from shardbench.jobs import checkpoint, saver
 from shardbench.jobs.rank import Rank
-from shardbench.jobs.train import Trainer
+from shardbench.jobs.train import TrainingLoop
 from shardbench.records import parquet
 from shardbench.runs.variants import resumed
 from shardbench.system import disk
@@ -40,7 +40,7 @@ def first(rank: Rank) -> None:
     settings = rank.settings
     reshards = settings.resume_ranks_per_node is not None
     saver.prepare_disk(rank, 5 if reshards else 1)  # two references, and converting takes two
-    trainer = Trainer(rank, saves=True)
+    trainer = TrainingLoop(rank, saves=True)
 
     def keep_reference() -> None:
         """Saves all the state in a form that other ranks can compare theirs with."""
@@ -61,7 +61,7 @@ def second(rank: Rank) -> None:
     reshards = rank.settings.resume_ranks_per_node is not None
     step = rank.settings.resume_step
     rank = dataclasses.replace(rank, settings=resumed(rank.settings), continues=True)
-    trainer = Trainer(rank)
+    trainer = TrainingLoop(rank)
     writer = create_writer(trainer.engine, rank.settings)
 
     # Load the save, and check that it restored the state.
@@ -100,7 +100,7 @@ def second(rank: Rank) -> None:
         raise RunError("resume_mismatch", "; ".join(faults))
 
 
-def _compare(rank: Rank, trainer: Trainer, tolerance: float) -> list[str]:
+def _compare(rank: Rank, trainer: TrainingLoop, tolerance: float) -> list[str]:
     """Reports how far the losses and the final state are from the first phase's. Returns faults."""
     steps = rank.settings.steps
     faults = []

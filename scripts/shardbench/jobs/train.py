@@ -26,7 +26,7 @@ from shardbench.training.step import Mark, Update
 
 def main(rank: Rank) -> None:
     # Set up the model, the optimizer, the data and the log.
-    trainer = Trainer(rank)
+    trainer = TrainingLoop(rank)
 
     # Train. A run that can restart goes on from its last save, if it has one.
     if rank.run.can_restart:
@@ -54,7 +54,7 @@ def main(rank: Rank) -> None:
             memory_meter.report_kinds(rank, trainer.engine, trainer.step)
 
 
-class Trainer:
+class TrainingLoop:
     def __init__(self, rank: Rank, saves: bool = False) -> None:
         assert rank.run.corpus is not None
         self.rank = rank

@@ -14,18 +14,6 @@ from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.interface import CLASSES
 
 
-class TokenEmbedding(nn.Module):
-    """An embedding without positions, for models whose blocks apply rotary ones."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
-
-    def forward(self, inputs: Tensor, _positions: Tensor) -> Tensor:
-        hidden: Tensor = self.tokens(inputs)
-        return hidden
-
-
 class Architecture(NamedTuple):
     embedding: Callable[[Shape], nn.Module]
     """Makes a module from tokens and positions to hidden states, with the token table `tokens`."""

@@ -15,7 +15,7 @@ class Bert(Gpt2):
     """Its blocks have GPT-2's matrices, norms and biases, in another order."""
 
     name = "bert"
-    constructor = "shardbench.models.bert:ARCHITECTURE.build"
+    constructor = "shardbench.models.built_in:BERT.build"
     spellings = ()
     presets = {"bert-base": _shape(12, 768, 12), "bert-large": _shape(24, 1024, 16)}
     preset_spellings = {}

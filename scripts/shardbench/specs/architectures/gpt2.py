@@ -10,7 +10,7 @@ def _shape(layers: int, hidden: int, heads: int, positions: int) -> Shape:
 
 class Gpt2(OwnArchitectureSpec):
     name = "gpt2"
-    constructor = "shardbench.models.gpt2:ARCHITECTURE.build"
+    constructor = "shardbench.models.built_in:GPT2.build"
     spellings: tuple[str, ...] = ("gpt",)
     # Two rows of the GPT-3 paper's table do not multiply out. The 1.3B and 13B presets keep its
     # head size of 128, with 16 heads and a width of 5120.

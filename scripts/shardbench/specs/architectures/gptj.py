@@ -6,7 +6,7 @@ from shardbench.specs.architectures.interface import OwnArchitectureSpec
 
 class Gptj(OwnArchitectureSpec):
     name = "gptj"
-    constructor = "shardbench.models.gptj:ARCHITECTURE.build"
+    constructor = "shardbench.models.built_in:GPTJ.build"
     spellings = ("gpt_j",)
     presets = {
         "gptj-6b": Shape(

@@ -14,7 +14,7 @@ def _shape(**sizes: int) -> Shape:
 
 class Llama(OwnArchitectureSpec):
     name = "llama"
-    constructor = "shardbench.models.llama:ARCHITECTURE.build"
+    constructor = "shardbench.models.built_in:LLAMA.build"
     spellings = ()
     presets = {
         "llama2-7b": _shape(layers=32, hidden=4096, heads=32),
