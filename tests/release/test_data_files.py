@@ -1,5 +1,6 @@
 """Files that release 0.1.0 read correctly keep their ids and tokens. Those it misread do not."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from shardbench.data import cache
 from shardbench.system.files import digest_files
 from support.data import save
-from support.experiments import one_run
+from support.experiments import one_run, run_folder
 
 FILES = {
     "prose.txt": "The café is open.\r\n\r\nIt is, isn't it?",
@@ -65,3 +66,14 @@ def test_a_file_that_was_misread_finds_neither_its_old_run_nor_its_old_tokens(he
 
 def test_a_table_that_is_meant_as_text_gets_its_old_id_back(here):
     assert outcome("export.txt", data_as_text=True) == RELEASED["export.txt"]
+
+
+@pytest.mark.parametrize("name", ["prose.txt", "table.csv", "pairs.tsv", "pairs.txt"])
+def test_a_settings_file_of_that_release_keeps_its_id(here, name):
+    """It did not say what the files hold."""
+    task = "qqp" if name.startswith("pairs") else "lm"
+    folder = run_folder(one_run(data=str(save(name, FILES[name])), task=task, seq_len=4))
+    stored = json.loads(folder.settings.read_text())
+    del stored["corpus"]["layout"]
+    folder.settings.write_text(json.dumps(stored))
+    assert folder.read_run().id == RELEASED[name][0]

@@ -1,6 +1,6 @@
 """The time of a rank's forward and backward passes: the device's work, and Python's.
 
-docs/answers.md has the method. The constants were fitted to the GPU runs in results/reference/,
+docs/answers.md has the method. The constants were fitted to the stored GPU runs,
 starting from counts of what the kernels read and write.
 """
 

@@ -1,6 +1,6 @@
 """Traffic and times at probed rates, from which each engine's spec adds up its step.
 
-docs/answers.md has the method. The constants are from the GPU runs in results/reference/.
+docs/answers.md has the method. The constants are from the stored GPU runs.
 """
 
 from typing import NamedTuple
