@@ -2,6 +2,8 @@
 
 import os
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import deepspeed
@@ -47,6 +49,11 @@ def load(setup: Setup[DeepSpeedSettings]) -> None:
         builders.append("QuantizerBuilder")
     for builder in builders:
         _load(builder, setup.device)
+    # From 0.20.4 on, the timed conversion for another number of ranks builds this one if it can.
+    converts = writer and setup.settings.resume_ranks_per_node and setup.settings.zero_stage > 0
+    if converts and find_spec("deepspeed.checkpoint.aio_io"):
+        with suppress(RunError):
+            _load("AsyncIOBuilder", setup.device)
 
 
 def _cache(device: torch.device) -> Path:
