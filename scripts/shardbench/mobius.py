@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
-from shardbench.settings.values import Size, convert
 from shardbench.system import model_folder
 from shardbench.system.errors import RunError
 from shardbench.system.files import local_path
+from shardbench.system.sizes import in_bytes
 from shardbench.training import export
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.training.checkpointing.direct.manifest import MANIFEST
@@ -77,7 +76,7 @@ class Mobius:
         if torch.cuda.is_available():
             self._device = torch.device("cuda", torch.cuda.current_device())
         if isinstance(memory_limit, str):
-            memory_limit = convert(TypeAdapter(Size), memory_limit)
+            memory_limit = in_bytes(memory_limit)
         overrides = None
         if param_groups is not None:
             overrides = arguments.overrides(model, param_groups)
