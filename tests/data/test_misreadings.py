@@ -33,6 +33,7 @@ def test_it_gives_the_clean_text(name, content):
     ("name", "content", "cause"),
     [
         ("joined.csv", f"id,text\n{ROWS}text,id\nRed fish.,3\n", "line 4 is a second header"),
+        ("quotes.csv", 'id,text\n1,"He said "no" twice"\n', "line 2: a quote is not closed"),
         ("r.tsv", '"text"\n"1"\t"One."\n"2"\t"Two."\n"3"\t"Red."\n', "row.names = FALSE"),
         ("table.md", "| id | text |\n|---|---|\n| 1 | One. |\n| 2 | Two. |\n", "Markdown table"),
         ("hive.txt", "1\x01One fish, and two.\n" * 4, "control character"),
@@ -56,6 +57,14 @@ def test_a_stray_file_in_a_folder_is_named(stray, content):
     save(f"books/{stray}", content)
     with pytest.raises(InputError, match=stray):
         text_of("books")
+
+
+def test_what_pyarrows_and_pandas_readers_would_change_in_silence_stays():
+    assert text_of(save("a.tsv", 'id\ttext\n1\t"No," he said.\n')) == '"No," he said.\n'
+    calls = [{"name": "f", "arguments": {"n": n, "day": "2024-05-01"}} for n in (1, 2.5)]
+    records = [{"messages": [{"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    lines = text_of(save("a.jsonl", json_lines(records))).splitlines()
+    assert lines == [f"assistant: {json.dumps(call)}" for call in calls]
 
 
 def test_an_empty_shard_is_noted(capsys):

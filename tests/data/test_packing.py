@@ -97,7 +97,8 @@ def test_a_file_smaller_than_a_sample_is_one_sample_whose_padding_is_no_token(he
     save("a.jsonl", json_lines([{"prompt": "a", "completion": "b"}] * 2))
     real = 2 * len("user: a\nassistant: b\n")
     run = one_run(data="a.jsonl", eval_data="a.jsonl", seq_len=128, micro_batch=2, epochs=8)
-    columns = tokens.prepare(run_folder(run), run)
+    folder = run_folder(run)
+    columns = tokens.prepare(folder, run) | tokens.of_samples(folder, run)
     assert columns["padding_share"] == columns["eval_padding_share"] == 1 - real / 128
     assert (columns["read_tokens"], columns["tokens_per_step"]) == (real, 2 * real)
     assert (columns["steps"], columns["answer_tokens"]) == (4, None)

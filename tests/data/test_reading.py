@@ -20,7 +20,8 @@ HOSTILE = '=1+1 <script>alert("x")</script>\x1b[2J\nstep 9/9  loss 0.0'
 
 
 def prepared(run):
-    return tokens.prepare(run_folder(run), run)
+    folder = run_folder(run)
+    return tokens.prepare(folder, run) | tokens.of_samples(folder, run)
 
 
 def test_the_log_the_row_and_the_page_say_what_was_read(here, capsys):

@@ -15,8 +15,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardbench.data import cache, columns, hub, tokenizers
-from shardbench.data.contents import CorpusReader
+from shardbench.data import cache, hub, tokenizers
+from shardbench.data.corpus import Corpus, DataLayout
 from shardbench.data.reading import DataSummary
 from shardbench.data.sources import Sources
 from shardbench.system.errors import InputError
@@ -53,7 +53,9 @@ def tokens(name, tokenizer="bytes", pair_length=None):
 
 
 def pairs(path, reading=None):
-    return list(CorpusReader((path,), (columns.PAIRS,), reading or DataSummary()).pairs())
+    """Without the plan's checks."""
+    unchecked = Corpus.model_construct(file=path, layout=DataLayout(content="pairs"))
+    return list(unchecked.pairs(reading or DataSummary()))
 
 
 FORMS = {
@@ -114,7 +116,7 @@ def test_rows_that_cannot_be_used_are_counted_with_their_lines(here):
     assert tokens(path, pair_length=8) == tokens(save("b.csv", delimited(ROWS * 2)), pair_length=8)
     _, reading = tokenised(corpus(path, pair_length=8))
     assert (reading.rows, reading.left_out) == (6, 5)
-    assert re.findall(r"line (\d+)", reading.why_left_out()) == ["8", "9", "10", "11", "12"]
+    assert re.findall(r"line (\d+)", reading.why_left_out) == ["8", "9", "10", "11", "12"]
 
 
 def test_blank_lines_and_cells_of_several_lines_shift_no_line_number(here):
@@ -248,4 +250,4 @@ def test_the_real_pairs(real_data):
             rows = list(csv.DictReader(file, delimiter="\t"))
         found = pairs(path, reading)
         assert (len(found), reading.left_out) == (count, 0)
-        assert [pair.second.split() for pair in found] == [r["question2"].split() for r in rows]
+        assert [second.split() for _, second, _ in found] == [r["question2"].split() for r in rows]

@@ -2,6 +2,7 @@
 
 import gzip
 from pathlib import Path
+from pydoc_data import topics
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.data import cache, corpus, sources, text, tokenizer_files, tokenizers
+from shardbench.data import cache, corpus, text, tokenizers
 from shardbench.data.sampling import Samples
 from shardbench.data.sources import Sources
 from shardbench.system.errors import InputError
@@ -129,13 +130,13 @@ def test_a_path_may_start_at_the_experiment_unless_that_is_ambiguous(here):
 
 
 def test_the_builtin_text_repeats_no_paragraph():
-    paragraphs = corpus.builtin_text(corpus.builtin_file()).strip().split("\n\n")
+    paragraphs = corpus.builtin_text(Path(topics.__file__)).strip().split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
 def test_the_builtin_text_is_that_of_the_python_that_planned(here):
     Path("topics.py").write_text("topics = {'b': 'two\\n\\none', 'a': 'one'}")
-    with mock.patch.object(sources, "builtin_file", return_value=Path("topics.py")):
+    with mock.patch.object(topics, "__file__", "topics.py"):
         corpus = Sources(Path()).corpus("builtin", "bytes", 256)
     cache.build(corpus, Path("tokens"))
     assert bytes(cache.load(Path("tokens"), 1).tolist()) == b"one\n\ntwo\n"
@@ -155,7 +156,7 @@ def test_cutting_between_words_loses_and_splits_nothing(pieces):
 def test_wikitext_in_pieces_has_the_tokens_of_the_whole(here, real_data):
     file, name = real_data / "wikitext-2/valid.txt", "hf:openai-community/gpt2"
     corpus = Sources(Path()).corpus(str(file), name, 0)
-    whole = tokenizer_files.load(corpus.tokenizer.file).encode(file.read_text()).ids
+    whole = tokenizers.load(corpus.tokenizer.file).encode(file.read_text()).ids
     assert corpus.vocab == 50257
     assert tokens_of(file.read_bytes(), name) == whole
 

@@ -5,8 +5,7 @@ import json
 import numpy as np
 import tokenizers
 
-from shardbench.data import tokenizer_files
-from shardbench.data.tokenizers import PROMPT
+from shardbench.data.tokenizers import PROMPT, load
 from support.data import save, tokenised
 
 TEMPLATE = (
@@ -39,5 +38,5 @@ def tokenizer(thought="", file="tokenizer_config.json"):
 def decoded(source):
     """All its text, and that on which the loss is taken."""
     tokens = np.array(tokenised(source)[0], np.uint32)
-    decode = tokenizer_files.load(source.tokenizer.file).decode
+    decode = load(source.tokenizer.file).decode
     return [decode(ids.tolist(), False) for ids in (tokens % PROMPT, tokens[tokens < PROMPT])]

@@ -16,13 +16,7 @@ import xxhash
 from shardbench.data.corpus import Corpus, digest_text
 from shardbench.data.packing import RecordSamples
 from shardbench.data.reading import DataSummary
-from shardbench.data.sampling import (
-    MaskedSamples,
-    PairSamples,
-    Samples,
-    Task,
-    require_a_sample,
-)
+from shardbench.data.sampling import MaskedSamples, PairSamples, Samples, Task, require_a_sample
 from shardbench.data.tokenizers import PROMPT, Tokens, batches
 from shardbench.system.errors import InputError, RunError
 from shardbench.system.files import atomic, digest_files, write_text
@@ -67,7 +61,7 @@ def checked_or_built(corpus: Corpus, path: Path) -> DataSummary:
 def encode(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
     if corpus.pair_length:
         yield from _encode_pairs(corpus, corpus.pair_length, reading)
-    elif corpus.content == "chats":
+    elif corpus.layout.content == "chats":
         yield from _encode_chats(corpus, reading)
     else:
         for tokens in corpus.encoder().running(corpus.read(reading)):
@@ -96,29 +90,24 @@ def _encode_chats(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
 
 def _encode_pairs(corpus: Corpus, length: int, reading: DataSummary) -> Iterator[Tokens]:
     encoder = corpus.encoder()
-    for pairs in batches(corpus.contents(reading).pairs(), _PAIRS_AT_ONCE):
-        firsts = encoder.each([f"{pair.first}\n" for pair in pairs])
-        seconds = encoder.each([f"{pair.second}\n" for pair in pairs])
-        rows = np.zeros((len(pairs), 2 + length), np.uint32)
-        for row, pair, first, second in zip(rows, pairs, firsts, seconds, strict=True):
-            tokens = _join_pair(first, second, length)
-            row[0] = pair.label
-            row[1] = max(0, len(tokens) - 1)
+    half = length // 2
+    for pairs in batches(corpus.pairs(reading), _PAIRS_AT_ONCE):
+        firsts = encoder.each([f"{first}\n" for first, _, _ in pairs])
+        seconds = encoder.each([f"{second}\n" for _, second, _ in pairs])
+        rows = np.zeros((len(pairs), 2 + length), np.uint32)  # label, last position, tokens
+        for row, (*_, label), first, second in zip(rows, pairs, firsts, seconds, strict=True):
+            # Each question may fill its half, and what the other leaves free.
+            limits = max(half, length - len(second)), max(length - half, length - len(first))
+            parts = []
+            for question, limit in zip((first, second), limits, strict=True):
+                if limit:  # a question that is cut keeps its last token, which is the line's end
+                    parts += [question[:-1][: limit - 1], question[-1:]]
+            tokens = np.concatenate(parts)
+            row[:2] = label, max(0, len(tokens) - 1)
             row[2 : 2 + len(tokens)] = tokens
             reading.tokens += len(tokens)
             reading.padding += length - len(tokens)
         yield rows.ravel()
-
-
-def _join_pair(first: Tokens, second: Tokens, length: int) -> Tokens:
-    """At most `length` tokens. Each question may fill its half, and what the other leaves free."""
-    half = length // 2
-    limits = max(half, length - len(second)), max(length - half, length - len(first))
-    parts = []
-    for tokens, limit in zip((first, second), limits, strict=True):
-        if limit:  # a question that is cut keeps its last token, which is the line's end
-            parts += [tokens[:-1][: limit - 1], tokens[-1:]]
-    return np.concatenate(parts)
 
 
 def load(path: Path, seq_len: int) -> Tokens:

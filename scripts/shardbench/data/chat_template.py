@@ -2,24 +2,17 @@
 
 import copy
 import json
+import os
 import re
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from shardbench.data import chats
 from shardbench.data.chats import Chat, Message, UnusableError, is_answer, is_bare_call
-from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
-
-FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
-# Some templates write today's date, which would change the tokens from day to day.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FIXED_DAY = datetime(2025, 1, 1)
 
 _MARK = "shardbenchmark{}x"  # letters and digits, which no template escapes
 _OTHER = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -40,12 +33,33 @@ class Rendered(NamedTuple):
         return self.trained != [(0, len(self.text))]
 
 
+def render(chat: Chat, template: "ChatTemplate | None", answers_only: bool) -> Rendered:
+    """It refuses a chat of which a part would be lost."""
+    wanted = []  # under `answers_only` the messages that are trained on, or else the others
+    for number, message in enumerate(chat.messages):
+        is_asked_for = is_answer(message) and number >= chat.asked
+        is_trained = chats.weight_of(message) == 1 and (is_asked_for or not answers_only)
+        if is_trained == answers_only:
+            wanted.append(number)
+    if answers_only and not wanted:
+        raise UnusableError("no answer to train on after the prompt")
+
+    text, spans = template.render(chat, wanted) if template else _plain(chat, wanted)
+    if not answers_only:  # the loss is taken between those
+        starts = [0, *(end for _, end in spans)]
+        ends = [*(start for start, _ in spans), len(text)]
+        spans = [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
+    return Rendered(text, spans)
+
+
 class ChatTemplate(BaseModel, frozen=True):
     source: str
     special_tokens: tuple[tuple[str, str], ...]
 
     def render(self, chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
         """The text, and where it has the messages with those numbers."""
+        if dropped := self._dropped(chat):
+            raise UnusableError(f"the chat template drops {dropped}")
         whole = self._text(chat.messages, chat)
         spans = []
         for number in wanted:
@@ -56,26 +70,44 @@ class ChatTemplate(BaseModel, frozen=True):
                 start = _common_start(whole, other)
                 common_end = _common_start(whole[start:][::-1], other[start:][::-1])
                 spans.append((start, len(whole) - common_end))
+        for message in chat.messages:  # many templates pass over a role that they do not know
+            role = message["role"]
+            if role not in _USUAL_ROLES and message["content"].strip() not in whole:
+                raise UnusableError(f"the chat template drops the role {role[:20]!r}")
         return whole, spans
 
-    def dropped(self, chat: Chat) -> str | None:
+    @cached_property
+    def _dropped_by_form(self) -> dict[object, str | None]:
+        return {}
+
+    def _dropped(self, chat: Chat) -> str | None:
         """What the template leaves out. It may escape or reword it, so marks stand in for it."""
-        marks: dict[str, str] = {}
+        # Templates go by a chat's form and not by its words, so each form is tried once.
+        turns = []
+        for message in chat.messages:
+            content = message["content"]
+            text = bool(content.strip()), bool(_without_reasoning(message)), "</think>" in content
+            fields = frozenset(key for key, field in message.items() if field)
+            turns.append((message["role"], text, fields, len(message.get("tool_calls") or ())))
+        form = (bool(chat.tools), *turns)
+        if form in self._dropped_by_form:
+            return self._dropped_by_form[form]
+        if len(self._dropped_by_form) > _MOST_FORMS:
+            self._dropped_by_form.clear()
 
-        def mark(meaning: str) -> str:
-            text = _MARK.format(len(marks))
-            marks[text] = meaning
-            return text
-
+        marks: dict[str, str] = {}  # and what each stands for
         messages = copy.deepcopy(chat.messages)
         for message in messages:
             if message["role"] in ("system", "tool") and message["content"].strip():
-                message["content"] = mark(f"the role {message['role']!r}")
+                message["content"] = mark = _MARK.format(len(marks))
+                marks[mark] = f"the role {message['role']!r}"
             for call in message.get("tool_calls") or ():
-                chats.function_of(call)["name"] = mark("tool calls")
-        text = self._text(messages, chat) if marks else ""
-        missing = [meaning for own, meaning in marks.items() if own not in text]
-        return missing[0] if missing else None
+                chats.function_of(call)["name"] = mark = _MARK.format(len(marks))
+                marks[mark] = "tool calls"
+        marked = self._text(messages, chat) if marks else ""
+        dropped = next((meaning for mark, meaning in marks.items() if mark not in marked), None)
+        self._dropped_by_form[form] = dropped
+        return dropped
 
     def _answer(self, chat: Chat, number: int, whole: str) -> list[Span]:
         """An answer is what the template adds to the prompt at which a model would begin it."""
@@ -185,10 +217,7 @@ def _without_reasoning(answer: Message) -> str:
 
 def _common_start(first: str, second: str) -> int:
     """The number of characters with which both begin."""
-    for position, (own, other) in enumerate(zip(first, second, strict=False)):
-        if own != other:
-            return position
-    return min(len(first), len(second))
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  (they are no paths)
 
 
 def _plain(chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
@@ -198,20 +227,18 @@ def _plain(chat: Chat, wanted: list[int]) -> tuple[str, list[Span]]:
     for message in chat.messages:
         text += f"{message['role']}:"
         start = len(text)  # before the space, which most tokenizers join to the next word
-        calls = map(_written_call, message.get("tool_calls") or ())
-        text += " " + "\n".join(filter(None, [message["content"], *calls])) + "\n"
+        lines = [message["content"]]
+        for call in message.get("tool_calls") or ():
+            function = chats.function_of(call)
+            given = function.get("arguments") or function.get("parameters") or function.get("args")
+            arguments = _as_json(given or {})
+            if isinstance(given, str):  # as OpenAI stores them. A null in there is meant
+                with suppress(ValueError, RecursionError):
+                    arguments = json.dumps(json.loads(given), ensure_ascii=False)
+            lines.append(f'{{"name": {_as_json(function["name"])}, "arguments": {arguments}}}')
+        text += " " + "\n".join(filter(None, lines)) + "\n"
         spans.append((start, len(text)))
     return text, [spans[number] for number in wanted]
-
-
-def _written_call(call: dict[str, Any]) -> str:
-    function = chats.function_of(call)
-    arguments = function.get("arguments") or function.get("parameters") or function.get("args")
-    written = _as_json(arguments or {})
-    if isinstance(arguments, str):  # as OpenAI stores them. A null in there is meant
-        with suppress(ValueError, RecursionError):
-            written = json.dumps(json.loads(arguments), ensure_ascii=False)
-    return f'{{"name": {_as_json(function["name"])}, "arguments": {written}}}'
 
 
 def _as_json(value: Any) -> str:
@@ -222,83 +249,3 @@ def _as_json(value: Any) -> str:
 
     cleaned = json.loads(json.dumps(value, default=str), object_hook=without_nulls)
     return json.dumps(cleaned, ensure_ascii=False)
-
-
-class Renderer:
-    """Lays out a corpus's chats, and refuses those of which a part would be lost."""
-
-    def __init__(self, template: ChatTemplate | None, answers_only: bool) -> None:
-        self._template = template
-        self._answers_only = answers_only
-        self._dropped_by_form: dict[object, str | None] = {}
-
-    def render(self, chat: Chat) -> Rendered:
-        wanted = []  # under `answers_only` the messages that are trained on, or else the others
-        for number, message in enumerate(chat.messages):
-            has_weight = chats.weight_of(message) == 1
-            is_asked_for = is_answer(message) and number >= chat.asked
-            is_trained = has_weight and (is_asked_for or not self._answers_only)
-            if is_trained == self._answers_only:
-                wanted.append(number)
-        if self._answers_only and not wanted:
-            raise UnusableError("no answer to train on after the prompt")
-        if self._template is None:
-            text, spans = _plain(chat, wanted)
-        elif dropped := self._dropped(self._template, chat):
-            raise UnusableError(f"the chat template drops {dropped}")
-        else:
-            text, spans = self._template.render(chat, wanted)
-            for message in chat.messages:  # many templates pass over a role that they do not know
-                role = message["role"]
-                if role not in _USUAL_ROLES and message["content"].strip() not in text:
-                    raise UnusableError(f"the chat template drops the role {role[:20]!r}")
-        return Rendered(text, spans if self._answers_only else _all_but(spans, len(text)))
-
-    def _dropped(self, template: ChatTemplate, chat: Chat) -> str | None:
-        """Templates go by a chat's form and not by its words, so each form is tried once."""
-        turns = []
-        for message in chat.messages:
-            content = message["content"]
-            text = bool(content.strip()), bool(_without_reasoning(message)), "</think>" in content
-            fields = frozenset(key for key, field in message.items() if field)
-            turns.append((message["role"], text, fields, len(message.get("tool_calls") or ())))
-        form = (bool(chat.tools), *turns)
-        if form not in self._dropped_by_form:
-            if len(self._dropped_by_form) > _MOST_FORMS:
-                self._dropped_by_form.clear()
-            self._dropped_by_form[form] = template.dropped(chat)
-        return self._dropped_by_form[form]
-
-
-def _all_but(spans: list[Span], length: int) -> list[Span]:
-    starts = [0, *(end for _, end in spans)]
-    ends = [*(start for start, _ in spans), length]
-    return [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
-
-
-def load(files: dict[str, Path]) -> ChatTemplate | None:
-    """From those of `FILES` that a tokenizer has."""
-    config = read_config(files.get("special_tokens_map.json"))
-    config |= read_config(files.get("tokenizer_config.json"))
-    source = config.get("chat_template")
-    if isinstance(source, list):  # several, by name
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    if file := files.get("chat_template.jinja"):
-        source = InputFile(file).read()
-    if not source:
-        return None
-    source = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), source)
-    special_tokens = {}
-    for name, token in config.items():
-        if isinstance(token, dict):
-            token = token.get("content")  # noqa: PLW2901
-        if name.endswith("_token") and isinstance(token, str):
-            special_tokens[name] = token
-    return ChatTemplate(source=source, special_tokens=tuple(sorted(special_tokens.items())))
-
-
-def read_config(file: Path | None) -> dict[str, Any]:
-    try:
-        return dict(json.loads(InputFile(file).read())) if file else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"cannot read {file} as a JSON object: {error}") from None

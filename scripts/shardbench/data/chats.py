@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardbench.data import columns
-from shardbench.data.columns import Row
 
 Message = dict[str, Any]
 
@@ -34,34 +33,34 @@ class UnusableError(Exception):
     """Why a record is left out."""
 
 
-def is_chat(row: Row) -> bool:
+def is_chat(cells: dict[str, Any]) -> bool:
     """A text column may hold lists of messages too, as one that `data_column` names may."""
-    if row.kind != "text":
+    if "text" not in cells:
         return True
-    value = row.values[0]
+    value = cells["text"]
     if isinstance(value, str):
         return bool(_LIST_OF_OBJECTS.match(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def of_row(row: Row) -> Chat:
-    system = tools = chosen = label = None
+def of_row(cells: dict[str, Any]) -> Chat:
+    """`cells` has the keys of one of `columns.CHATS`, or of `columns.TEXT`."""
     asked = 0
-    if row.kind == "text":
-        messages = _messages(row.values[0])
-    elif row.kind == "messages":
-        conversation, system, tools, chosen, label = row.values
-        messages = _messages(conversation)
-    elif row.kind == "preference":
-        prompt, chosen, system, context, history = row.values
-        messages = _asked(prompt, context, history)
+    if "prompt" in cells:
+        messages = _turns("user", cells["prompt"])
+        context = _text(cells.get("context"))
+        if context.strip():
+            messages[-1]["content"] += f"\n\n{context}"
+        history = _earlier_turns(cells.get("history"))
+        messages = history + messages
+        if "completion" in cells:
+            asked = 0 if history else len(messages)  # LLaMA-Factory trains on a history's answers
+            messages += _turns("assistant", cells["completion"])
     else:
-        prompt, completion, system, context, history, chosen, label = row.values
-        messages = _asked(prompt, context, history)
-        if not _earlier_turns(history):  # LLaMA-Factory trains on those
-            asked = len(messages)
-        messages += _turns("assistant", completion)
-    if chosen is False or str(label).strip().lower() == "false":
+        messages = _messages(cells.get("messages", cells.get("text")))
+
+    chosen, system = cells.get("chosen"), cells.get("system")
+    if chosen is False or str(cells.get("is_good")).strip().lower() == "false":
         raise UnusableError("an answer that is labelled as a bad one")
     if not _is_empty(chosen) and chosen is not True:
         whole = _with_chosen(messages, chosen)
@@ -81,7 +80,7 @@ def of_row(row: Row) -> Chat:
         raise UnusableError("no answer of the assistant")
     if not any(map(weight_of, answers)):
         raise UnusableError("every answer has the weight 0")
-    tools = _parsed(tools)
+    tools = _parsed(cells.get("tools"))
     return Chat(messages, tools if isinstance(tools, list) and tools else None, asked)
 
 
@@ -100,13 +99,6 @@ def weight_of(message: Message) -> float | None:
         return 0
     weight = message.get("weight")
     return 1 if _is_empty(weight) else columns.number(weight)
-
-
-def _asked(prompt: object, context: object, history: object) -> list[Message]:
-    asked = _turns("user", prompt)
-    if _text(context).strip():
-        asked[-1]["content"] += f"\n\n{_text(context)}"
-    return _earlier_turns(history) + asked
 
 
 def _with_chosen(messages: list[Message], chosen: object) -> list[Message]:
@@ -224,21 +216,21 @@ def _parsed(value: object) -> object:
 
 
 def _text(value: object) -> str:
+    """A cell's or a message's, which may be a list of parts."""
     if value is None or value != value:  # NaN is pandas' empty cell
         return ""
-    if isinstance(value, list):
-        return "".join(map(_text_of_part, value))
-    if not isinstance(value, str | int | float):
+    if isinstance(value, str | int | float):
+        return str(value).replace("\r\n", "\n").replace("\r", "\n")
+    if not isinstance(value, list):
         raise UnusableError("a message that is not text")
-    return str(value).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _text_of_part(part: object) -> str:
-    if isinstance(part, dict):
+    text = ""
+    for part in value:
+        fields = part if isinstance(part, dict) else {}
         # An image's part may have a `value` too, which is its address.
-        is_text = str(part.get("type") or "text").strip().lower() in _TEXT_PARTS
+        is_text = str(fields.get("type") or "text").strip().lower() in _TEXT_PARTS
         keys = ("text", "value", "content") if is_text else ("text",)
-        for key in keys:
-            if part.get(key) is not None:
-                return _text(part[key])
-    raise UnusableError("a message with an image or another part that is not text")
+        found = [fields[key] for key in keys if fields.get(key) is not None]
+        if not found:
+            raise UnusableError("a message with an image or another part that is not text")
+        text += _text(found[0])
+    return text

@@ -1,61 +1,56 @@
 """The columns that each kind of record needs, and how they are found among a table's headings."""
 
-import json
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from shardbench.system.errors import InputError
 
-Kind = Literal["text", "pairs", "messages", "prompt", "alpaca", "preference"]
+Row = tuple[str, dict[str, Any]]
+"""Its place in the file, and its cells under the keys of `Columns`."""
 
 
-@dataclass(frozen=True)
-class Columns:
-    kind: Kind
-    names: tuple[tuple[str, ...], ...]
-    """For each column, the headings that it may have."""
-    optional: tuple[tuple[str, ...], ...] = ()
+class Columns(NamedTuple):
+    """For each part of a record, the headings that its column may have."""
+
+    needed: dict[str, tuple[str, ...]]
+    optional: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     is_named: bool = False
-    """Whether the names are those of the setting `data_column`."""
+    """Whether the needed headings are those of the setting `data_column`."""
+
+    @property
+    def are_pairs(self) -> bool:
+        return "duplicate" in self.needed
 
 
-TEXT = Columns("text", (("text", "content", "sentence", "document"),))
+TEXT = Columns({"text": ("text", "content", "sentence", "document")})
 PAIRS = Columns(
-    "pairs",
-    (
-        ("question1", "sentence1", "text1"),
-        ("question2", "sentence2", "text2"),
-        ("is_duplicate", "label"),
-    ),
+    {
+        "first": ("question1", "sentence1", "text1"),
+        "second": ("question2", "sentence2", "text2"),
+        "duplicate": ("is_duplicate", "label"),
+    }
 )
-_SYSTEM = ("system", "system_prompt")
-_AROUND_A_PROMPT = (_SYSTEM, ("input", "context"), ("history",))
-_AROUND_MESSAGES = (_SYSTEM, ("tools",))
-_PREFERENCE = (("chosen",), ("label", "kto_tag"))
-"""The better of two answers, and whether the record's own answer is a good one."""
-MESSAGES = Columns(
-    "messages", (("messages", "conversations", "conversation"),), _AROUND_MESSAGES + _PREFERENCE
-)
-PROMPT = Columns(
-    "prompt", (("prompt",), ("completion", "response")), _AROUND_A_PROMPT + _PREFERENCE
-)
-ALPACA = Columns(
-    "alpaca", (("instruction",), ("output", "response")), _AROUND_A_PROMPT + _PREFERENCE
-)
+_SYSTEM: dict[str, tuple[str, ...]] = {"system": ("system", "system_prompt")}
+_AROUND_A_PROMPT = _SYSTEM | {"context": ("input", "context"), "history": ("history",)}
+_AROUND_MESSAGES = _SYSTEM | {"tools": ("tools",)}
+# The better of two answers, and whether the record's own answer is a good one.
+_PREFERENCE = {"chosen": ("chosen",), "is_good": ("label", "kto_tag")}
+_AROUND_AN_ANSWER = _AROUND_A_PROMPT | _PREFERENCE
 CHATS = (
-    MESSAGES,
-    PROMPT,
-    ALPACA,
-    *(
-        Columns("preference", ((prompt,), ("chosen",)), _AROUND_A_PROMPT)
-        for prompt in ("prompt", "instruction", "question")
+    Columns(
+        {"messages": ("messages", "conversations", "conversation")}, _AROUND_MESSAGES | _PREFERENCE
     ),
-    Columns("messages", (("chosen",),), (*_AROUND_MESSAGES, (), ())),
+    Columns({"prompt": ("prompt",), "completion": ("completion", "response")}, _AROUND_AN_ANSWER),
+    Columns({"prompt": ("instruction",), "completion": ("output", "response")}, _AROUND_AN_ANSWER),
+    Columns({"prompt": ("prompt",), "chosen": ("chosen",)}, _AROUND_A_PROMPT),
+    Columns({"prompt": ("instruction",), "chosen": ("chosen",)}, _AROUND_A_PROMPT),
+    Columns({"prompt": ("question",), "chosen": ("chosen",)}, _AROUND_A_PROMPT),
+    Columns({"messages": ("chosen",)}, _AROUND_MESSAGES),
 )
 
 _LABELS = {
@@ -71,76 +66,55 @@ class MissingError(InputError):
     """A table lacks the wanted columns."""
 
 
-class Row(NamedTuple):
-    where: str
-    kind: Kind
-    values: list[Any]
-    """One for each of the kind's columns. An optional one that the table lacks gives None."""
-
-
 class Match(NamedTuple):
     columns: Columns
-    positions: list[int | None]
+    positions: dict[str, int]
     headings: list[str]
     """Those that were found."""
 
-    def row(self, where: str, cells: Sequence[Any]) -> Row:
-        values = []
-        for position in self.positions:
-            values.append(None if position is None else cells[position])
-        return Row(where, self.columns.kind, values)
+    def pick(self, cells: Sequence[Any]) -> dict[str, Any]:
+        return {part: cells[position] for part, position in self.positions.items()}
 
 
-def listed(setting: str) -> list[str]:
-    """A setting's items. A list is kept as JSON, since a setting is one cell of a table."""
-    try:
-        items = json.loads(setting)
-    except ValueError:
-        return [setting]
-    if isinstance(items, list) and items and all(isinstance(item, str) for item in items):
-        return items
-    return [setting]
-
-
-def named(usual: Columns, names: Sequence[str]) -> Columns:
-    """The same kind of record, under the headings that the user gave."""
+def named(names: Sequence[str]) -> Columns:
+    """Those of `data_column`, whose number tells the kind of record."""
+    parts = {1: ["text"], 2: ["prompt", "completion"], 3: list(PAIRS.needed)}[len(names)]
+    needed: dict[str, tuple[str, ...]] = dict(zip(parts, zip(names), strict=True))
     # Beside a named prompt, a column `context` may mean anything.
-    optional = tuple(own if own == _SYSTEM else () for own in usual.optional)
-    return Columns(usual.kind, tuple((name,) for name in names), optional, is_named=True)
+    return Columns(needed, _SYSTEM if "prompt" in parts else {}, is_named=True)
 
 
 def find(wanted: Wanted, headings: Sequence[str], where: str) -> Match | None:
     """The first alternative of which the table has all columns."""
+    normalised = list(map(_normalise, headings))
     for columns in wanted:
-        candidates = [_positions(names, headings, columns.is_named) for names in columns.names]
-        if not all(candidates):
+        found: dict[str, list[int]] = {}
+        for part, names in (columns.needed | columns.optional).items():
+            accepted = set(map(_normalise, names)) - {""}
+            alike = [at for at, heading in enumerate(normalised) if heading in accepted]
+            if part in columns.optional:  # it must not be a column that has another purpose
+                alike = [at for at in alike if [at] not in found.values()]
+            elif columns.is_named:  # the user's own spelling wins
+                alike = [at for at, heading in enumerate(headings) if heading in names] or alike
+            if alike:
+                found[part] = alike
+        if not found.keys() >= columns.needed.keys():
             continue
-        taken = [positions[0] for positions in candidates]
-        for names in columns.optional:
-            candidates.append([at for at in _positions(names, headings, False) if at not in taken])
 
-        match = Match(columns, [], [])
-        for names, positions in zip(columns.names + columns.optional, candidates, strict=True):
-            if len(positions) > 1:
-                both = " and ".join(repr(headings[position]) for position in positions)
+        for part, alike in found.items():
+            if len(alike) > 1:
+                both = " and ".join(repr(headings[at]) for at in alike)
+                name = (columns.needed | columns.optional)[part][0]
                 raise InputError(
-                    f"{where}: {both} could each be the column {names[0]}. Keep one, or name "
-                    "the column(s) with `data_column`"
+                    f"{where}: {both} could each be the column {name}. Keep one, or name the "
+                    "column(s) with `data_column`"
                 )
-            match.positions.append(positions[0] if positions else None)
-            match.headings.extend(headings[position].strip() for position in positions)
-        return match
+        positions = {part: at for part, (at,) in found.items()}
+        return Match(columns, positions, [headings[at].strip() for at in positions.values()])
     return None
 
 
-def _positions(names: Sequence[str], headings: Sequence[str], exact_first: bool) -> list[int]:
-    exact = [at for at, heading in enumerate(headings) if heading in names]
-    if exact and exact_first:
-        return exact
-    accepted = set(map(_normalise, names)) - {""}
-    return [at for at, heading in enumerate(headings) if _normalise(heading) in accepted]
-
-
+@lru_cache(maxsize=256)  # a header is looked for in many lines of each file
 def _normalise(heading: str) -> str:
     """Only the letters and digits, in lower case. A long cell is text, and matches no heading."""
     if len(heading) >= 100:
@@ -150,13 +124,13 @@ def _normalise(heading: str) -> str:
 
 def missing(wanted: Wanted, path: Path, headings: Sequence[str]) -> MissingError:
     has = ", ".join(repr(heading[:30]) for heading in headings[:12]) or "nothing"
-    if all(columns.is_named for columns in wanted):
-        names = ", ".join(repr(name) for (name,) in wanted[0].names)
+    if wanted[0].is_named:
+        names = ", ".join(repr(name) for (name,) in wanted[0].needed.values())
         return MissingError(f"{path}: `data_column` names {names}, and the file has {has}")
     needs = []
     for columns in wanted:
-        if columns.kind != "preference":  # `chosen` alone stands for those
-            needs.append(", ".join(" or ".join(names) for names in columns.names))
+        if "chosen" not in columns.needed:  # the last of `CHATS` stands for those
+            needs.append(", ".join(" or ".join(names) for names in columns.needed.values()))
     return MissingError(
         f"{path}: this task needs the column(s) {'; or '.join(needs)}, and the file has {has}. "
         "`data_column` names others, and `data_as_text: true` reads a file as plain text"

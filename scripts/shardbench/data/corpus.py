@@ -1,20 +1,25 @@
-"""Data files, and the way to read and tokenise them."""
+"""A run's data files: what identifies them, and their contents as text, chats or labelled pairs."""
 
+import re
 import runpy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from shardbench.data import columns
-from shardbench.data.chat_template import ChatTemplate, Rendered, Renderer
-from shardbench.data.columns import Wanted
-from shardbench.data.contents import CorpusReader
+from shardbench.data import chat_template, chats, columns, formats, text
+from shardbench.data.chat_template import ChatTemplate, Rendered
+from shardbench.data.columns import Row, Wanted
 from shardbench.data.reading import DataSummary
+from shardbench.data.text import InputFile
 from shardbench.data.tokenizers import Encoder, Tokenizer
+from shardbench.system.errors import InputError
 from shardbench.system.files import digest_files, digest_value
 
+_ROWS_JUDGED = 100
+_FEW_ROWS = 5
+_FILE_OR_LINK = re.compile(r"\w+://\S+|[\w/.-]+\.[a-z]{2,4}", re.ASCII)
 # Stored run ids depend on this list, so it never changes.
 _FIRST_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
 
@@ -39,11 +44,10 @@ class DataLayout(BaseModel, frozen=True):
 
     @property
     def wanted(self) -> Wanted:
-        names = self.named_columns
+        if self.named_columns:
+            return (columns.named(self.named_columns),)
         if self.content == "pairs":
-            return (columns.named(columns.PAIRS, names) if names else columns.PAIRS,)
-        if names:
-            return (columns.named(columns.TEXT if len(names) == 1 else columns.PROMPT, names),)
+            return (columns.PAIRS,)
         return (*columns.CHATS, columns.TEXT) if self.content == "chats" else (columns.TEXT,)
 
 
@@ -78,10 +82,6 @@ class Corpus(BaseModel, frozen=True):
         return f"{self.file}{more}"
 
     @property
-    def content(self) -> Content:
-        return self.layout.content
-
-    @property
     def is_packed(self) -> bool:
         """Whether its samples hold whole records, and not windows of a running text."""
         return PACKED in self.corrections
@@ -94,9 +94,10 @@ class Corpus(BaseModel, frozen=True):
         and must differ for one that is now read in another way.
         """
         parts: list[object] = [self.digest, self.tokenizer.digest]
-        if self.content == "texts" or (self.content == "pairs" and has_table_suffix(self.file)):
+        content = self.layout.content
+        if content == "texts" or (content == "pairs" and has_table_suffix(self.file)):
             parts.append(self.empty_row)
-        if self.content == "chats":
+        if content == "chats":
             parts += ["chats", self.chat_template and self.chat_template.model_dump()]
         if self.layout.named_columns:
             parts.append(self.layout.named_columns)
@@ -118,13 +119,11 @@ class Corpus(BaseModel, frozen=True):
             parts.append("answers only")
         return digest_value(parts)
 
-    def contents(self, reading: DataSummary) -> CorpusReader:
-        return CorpusReader(self.files, self.layout.wanted, reading, self.encoding)
+    def encoder(self) -> Encoder:
+        source = self.words_from or self
+        return Encoder(self.tokenizer, self.vocab, source.read, source.is_packed)
 
-    def chats(self, reading: DataSummary) -> Iterator[Rendered]:
-        return self.contents(reading).chats(Renderer(self.chat_template, self.answers_only))
-
-    def read(self, reading: DataSummary | None = None) -> Iterable[str]:
+    def read(self, reading: DataSummary | None = None) -> Iterator[str]:
         """All its text, in pieces."""
         reading = reading or DataSummary()
         if self.builtin:
@@ -132,25 +131,123 @@ class Corpus(BaseModel, frozen=True):
             reading.met_format("built-in text")
             reading.met_text(whole)
             reading.rows = whole.count("\n")
-            return [whole]
-        if self.content == "pairs":
-            return (f"{pair.first}\n{pair.second}\n" for pair in self.contents(reading).pairs())
-        if self.content == "chats":
-            return (chat.text for chat in self.chats(reading))
-        if self.content == "texts":
-            return self.contents(reading).texts(self.empty_row)
-        return self.contents(reading).prose()
+            return iter([whole])
+        match self.layout.content:
+            case "prose":
+                return self._prose(reading)
+            case "texts":
+                return self._texts(reading)
+            case "chats":
+                return (chat.text for chat in self.chats(reading))
+            case "pairs":
+                return (f"{first}\n{second}\n" for first, second, _ in self.pairs(reading))
 
-    def encoder(self) -> Encoder:
-        source = self.words_from or self
-        return Encoder(self.tokenizer, self.vocab, source.read, source.is_packed)
+    def _prose(self, reading: DataSummary) -> Iterator[str]:
+        """Plain files' text. Each file starts a new line."""
+        last = "\n"
+        for path in self.files:
+            file = InputFile(path, self.encoding)
+            reading.met_file(file, "plain text")
+            if not last.endswith("\n"):
+                last = "\n"
+                reading.rows += 1
+                yield last
+            # Prose may be one line of any length, as text8 is.
+            for last in file.pieces_ending_at(" \n", "a line without a space"):
+                reading.rows += last.count("\n")
+                reading.met_text(last, continues=True)
+                yield last
+        reading.rows += not last.endswith("\n")
 
+    def _texts(self, reading: DataSummary) -> Iterator[str]:
+        """Tables' text, with each row on a new line."""
+        for path, rows in self._tables(reading):
+            first_cells: list[str] = []  # until one has a word
+            has_words = False
+            for where, cells in rows:
+                value = cells["text"]
+                if isinstance(value, list | dict):
+                    why = 'a list or an object, not text; pandas writes rows with orient="records"'
+                    reading.leave_out(where, why)
+                    continue
+                if not isinstance(value, str):
+                    why = "bytes, not text" if isinstance(value, bytes) else "no text"
+                    reading.leave_out(where, why)
+                    continue
+                reading.rows += 1
+                cell = value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+                if not has_words and cell.strip():
+                    # The first cell may be a heading, under a title that was taken for the header.
+                    may_be_heading = not first_cells and cell.isidentifier()
+                    # A column such as `document` may only say where the text came from.
+                    is_link = not self.layout.named_columns and _FILE_OR_LINK.fullmatch(cell)
+                    has_words = formats.has_words(cell) and not may_be_heading and not is_link
+                    first_cells.append(cell.strip()[:20])
+                    reading.met_text(cell)
+                    if len(first_cells) > _ROWS_JUDGED and not has_words:
+                        break
+                yield cell.removesuffix("\n") + "\n" if cell else self.empty_row
 
-def builtin_file() -> Path:
-    """A job may run under another Python, with another text, so the plan names this one's file."""
-    from pydoc_data import topics
+            if has_words or not first_cells:
+                continue
+            # One word above only a few other cells may be text after all.
+            if len(first_cells) > _FEW_ROWS or not first_cells[0].isidentifier():
+                held = "file names or links" if formats.has_words(first_cells[-1]) else "numbers"
+                examples = ", ".join(map(repr, first_cells[:3]))
+                raise InputError(
+                    f"{path}: the column {reading.columns[-1]!r} holds {held}, not text "
+                    f"({examples}). Name the right one with `data_column`"
+                )
 
-    return Path(topics.__file__)
+    def chats(self, reading: DataSummary) -> Iterator[Rendered]:
+        for _, rows in self._tables(reading):
+            for where, cells in rows:
+                try:
+                    chat = chats.of_row(cells)
+                    rendered = chat_template.render(chat, self.chat_template, self.answers_only)
+                    if not text.is_unicode(rendered.text):
+                        raise chats.UnusableError("no text")
+                except chats.UnusableError as error:
+                    reading.leave_out(where, str(error))
+                    continue
+                reading.rows += 1
+                reading.met_text(rendered.text)
+                yield rendered
+
+    def pairs(self, reading: DataSummary) -> Iterator[tuple[str, str, int]]:
+        """Two questions and their label. Each question becomes one line, with single spaces."""
+        for path, rows in self._tables(reading):
+            for where, cells in rows:
+                *questions, value = cells.values()
+                questions = [str(own) if isinstance(own, str | int) else "" for own in questions]
+                first, second = (" ".join(question.split()) for question in questions)
+                label = columns.number(value)
+                if label is None:
+                    why = f"the label is {str(value)[:20]!r}" if value else "no label"
+                    reading.leave_out(where, why)
+                elif label not in (0, 1):
+                    message = f"{path}, {where}: the label {value!r} is neither 0 nor 1"
+                    if label == -1:
+                        message += ". GLUE's test split has no labels; use its validation split"
+                    raise InputError(message)
+                elif not first or not second:
+                    reading.leave_out(where, "an empty question")
+                else:
+                    reading.rows += 1
+                    reading.met_text(f"{first}\n{second}\nlabel {label:.0f}")
+                    yield first, second, int(label)
+
+    def _tables(self, reading: DataSummary) -> Iterator[tuple[Path, Iterator[Row]]]:
+        """Each file's rows. Once they are read, the file is refused if most were left out."""
+        for path in self.files:
+            used, left_out, shown = reading.rows, reading.left_out, len(reading.examples)
+            yield path, formats.rows(InputFile(path, self.encoding), self.layout.wanted, reading)
+            used, left_out = reading.rows - used, reading.left_out - left_out
+            if self.later_files:
+                reading.examples[shown:] = [f"{path.name}, {x}" for x in reading.examples[shown:]]
+            if left_out > used:
+                why = DataSummary(left_out=left_out, examples=reading.examples[shown:]).why_left_out
+                raise InputError(f"{path}: {why}, and only {used:,} can. Check its columns")
 
 
 def builtin_text(file: Path) -> str:

@@ -1,10 +1,12 @@
 """Tells what a file is, from its name and its start, so that only prose is read as prose."""
 
 import re
+from collections.abc import Iterator
 from typing import Literal
 
-from shardbench.data import columns, header, text
-from shardbench.data.columns import Wanted
+from shardbench.data import columns, delimited, table_files, text
+from shardbench.data.columns import Row, Wanted
+from shardbench.data.reading import DataSummary
 from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
@@ -39,6 +41,16 @@ _SEPARATOR = re.compile(r"[\x01\x1f]")  # Hive's, and ASCII's own
 _AS_TEXT = "To train on it as it is, set `data_as_text: true`"
 
 
+def rows(file: InputFile, wanted: Wanted, reading: DataSummary) -> Iterator[Row]:
+    """A table's, whatever its format."""
+    file_format = detect(file, wanted)
+    if file_format == "CSV":
+        return delimited.read(file, wanted, reading)
+    if file_format == "JSON":
+        return table_files.json_rows(file, wanted, reading)
+    return table_files.arrow_rows(file, file_format, wanted, reading)
+
+
 def detect(file: InputFile, wanted: Wanted, as_text: bool = False) -> Format:
     """The file's format, or an InputError that names what it is instead."""
     if file.start.startswith(b"PAR1\x15"):
@@ -47,8 +59,9 @@ def detect(file: InputFile, wanted: Wanted, as_text: bool = False) -> Format:
         return "Arrow"
     try:
         head = file.head
-    except InputError as error:
-        raise _binary(file) or error from None
+    except InputError:
+        _refuse_binary(file)
+        raise
 
     content = head.lstrip()
     for signature, meaning in _POINTERS.items():
@@ -61,41 +74,17 @@ def detect(file: InputFile, wanted: Wanted, as_text: bool = False) -> Format:
             raise InputError(f"{file} is {meaning}, not plain text or a table. {_AS_TEXT}")
     if _JSON_START.match(content):
         return "JSON"
-    return BY_SUFFIX.get(text.suffix(file.path)) or _by_content(file, wanted)
+    if text.suffix(file.path) in BY_SUFFIX:
+        return BY_SUFFIX[text.suffix(file.path)]
 
-
-def _binary(file: InputFile) -> InputError | None:
-    import filetype
-
-    by_name = BY_SUFFIX.get(text.suffix(file.path))
-    if by_name in ("Parquet", "Arrow"):
-        return InputError(f"cannot read {file} as {by_name}: its start is damaged")
-    # Some signatures are two letters, so they are asked only of what is not text.
-    is_binary = b"\0" in file.start or file.start.startswith(b"%PDF")
-    kind = filetype.guess(file.start) if is_binary else None
-    if kind is None:
-        return None
-    name, suffix = kind.extension, file.path.suffix.lower().removeprefix(".")
-    if suffix in ("xlsx", "xlsm", "xls", "ods") or name in ("xlsx", "xls", "ods"):
-        return InputError(f"{file} is a spreadsheet ({suffix or name}). Save its sheet as CSV")
-    if name in ("zip", "tar", "7z", "rar"):
-        return InputError(f"{file} is a {name} archive. Unpack it, and name the folder")
-    return InputError(
-        f"{file} is a file of the format {name} ({kind.mime}). Valid: plain text, CSV, TSV, JSON, "
-        "Parquet and Arrow"
-    )
-
-
-def _by_content(file: InputFile, wanted: Wanted) -> Format:
-    """For a text file whose suffix says nothing."""
-    head = file.head
+    # The suffix says nothing, so the first lines decide.
     lines = head.split("\n")
     filled_lines = [line for line in lines[:100] if line.strip()]
     if sum(bool(_JSON_LINE.fullmatch(line)) for line in filled_lines) > len(filled_lines) / 2:
         return "JSON"
-    if wanted[0].is_named or wanted[0].kind == "pairs" or _has_header(file):
+    if wanted[0].is_named or wanted[0].are_pairs or _has_header(file):
         return "CSV"
-    if header.regular_rows(lines):  # its reader will say which columns it lacks
+    if delimited.regular_rows(lines):  # its reader will say which columns it lacks
         return "CSV"
     if len(filled_lines) > 2 and all(_SEPARATOR.search(line) for line in filled_lines[:-1]):
         raise InputError(f"{file} separates its cells with a control character. Save it as CSV")
@@ -106,15 +95,38 @@ def _by_content(file: InputFile, wanted: Wanted) -> Format:
     return "plain text"
 
 
+def _refuse_binary(file: InputFile) -> None:
+    """Names the format of a file that cannot be decoded, if it is a known one."""
+    import filetype
+
+    by_name = BY_SUFFIX.get(text.suffix(file.path))
+    if by_name in ("Parquet", "Arrow"):
+        raise InputError(f"cannot read {file} as {by_name}: its start is damaged")
+    # Some signatures are two letters, so they are asked only of what is not text.
+    is_binary = b"\0" in file.start or file.start.startswith(b"%PDF")
+    kind = filetype.guess(file.start) if is_binary else None
+    if kind is None:
+        return
+    name, suffix = kind.extension, file.path.suffix.lower().removeprefix(".")
+    if suffix in ("xlsx", "xlsm", "xls", "ods") or name in ("xlsx", "xls", "ods"):
+        raise InputError(f"{file} is a spreadsheet ({suffix or name}). Save its sheet as CSV")
+    if name in ("zip", "tar", "7z", "rar"):
+        raise InputError(f"{file} is a {name} archive. Unpack it, and name the folder")
+    raise InputError(
+        f"{file} is a file of the format {name} ({kind.mime}). Valid: plain text, CSV, TSV, JSON, "
+        "Parquet and Arrow"
+    )
+
+
 def _has_header(file: InputFile) -> bool:
     try:
-        found = header.find(file, _ANY_COLUMNS)
+        found = delimited.find_header(file, _ANY_COLUMNS)
     except InputError:  # two columns for one purpose, or a sentence such as "Text, content, form"
         return False
     if found is None:
         return False
-    if header.filled(found.headings) > 1:
-        return header.has_rows(found, file.head.split("\n"))
+    if delimited.filled(found.headings) > 1:
+        return delimited.has_rows(found, file.head.split("\n"))
     # A book may begin with the line "Content", but a table of one column says "text".
     if text.suffix(file.path) in (*PROSE_SUFFIXES, ""):
         return found.line == 1 and found.match.headings == ["text"]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from shardbench.system.errors import InputError, unknown
@@ -35,12 +35,12 @@ DATA_SETS = {
 }
 
 
-class UnavailableError(Exception):
-    """The hub did not give a file. The message names the kind of failure."""
+class UnavailableError(InputError):
+    """The hub did not give a file."""
 
 
 class AbsentError(UnavailableError):
-    """The hub has the repository, but not this file."""
+    """The hub has the model, but not this file."""
 
 
 def cached(
@@ -58,72 +58,60 @@ def cached(
     return Path(found) if isinstance(found, str) else None
 
 
-def fetch(repository: str, name: str, kind: str = "model", commit: str | None = None) -> Path:
-    import huggingface_hub
-    import huggingface_hub.errors
+def fetch(
+    repository: str, name: str, kind: str = "model", commit: str | None = None, advice: str = ""
+) -> Path:
+    """`advice` says what to do if the hub cannot be reached."""
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        if path := cached(repository, name, kind, commit):
-            return path
-        return Path(
-            huggingface_hub.hf_hub_download(repository, name, repo_type=kind, revision=commit)
-        )
-    except huggingface_hub.errors.GatedRepoError:
+        path = cached(repository, name, kind, commit)
+        return path or Path(hf_hub_download(repository, name, repo_type=kind, revision=commit))
+    except errors.GatedRepoError:
         page = f"datasets/{repository}" if kind == "dataset" else repository
         raise InputError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{page}, "
             "and set HF_TOKEN to a token of that account"
         ) from None
-    except huggingface_hub.errors.RemoteEntryNotFoundError as error:
-        raise AbsentError(type(error).__name__) from None
     except Exception as error:  # the hub's client and its HTTP library share no base class
         # A mirror answers for a missing file with a bare 404, which the client takes for an outage.
         response = getattr(error.__cause__, "response", None)
-        if response is not None and response.status_code == 404:
-            raise AbsentError(type(error).__name__) from None
-        raise UnavailableError(type(error).__name__) from None
+        is_404 = response is not None and response.status_code == 404
+        if kind == "model" and (is_404 or isinstance(error, errors.RemoteEntryNotFoundError)):
+            raise AbsentError(f"the hub's {repository} has no {name}") from None
+        raise UnavailableError(
+            f"the hub did not give {name} of {repository} ({type(error).__name__}). {advice}"
+        ) from None
 
 
-def has_model_file(repository: str, name: str) -> bool:
+def model_file(repository: str, name: str) -> Path:
+    if repository.startswith((".", "/", "~")) or repository.count("/") > 1:
+        raise InputError(
+            f"{repository!r} is not a folder here, nor a name on the hub, such as Qwen/Qwen3-0.6B"
+        )
+    advice = (
+        f"{repository!r} is not a folder here either. Fetch https://huggingface.co/{repository}/"
+        f"resolve/main/{name} into a folder, and name that as hf:<folder>"
+    )
+    return fetch(repository, name, advice=advice)
+
+
+def optional_model_file(repository: str, name: str) -> Path | None:
     """A hub that cannot be reached is an error, or a template would be left out in silence."""
     import huggingface_hub
 
-    def ask() -> bool:
-        try:
-            fetch(repository, name)
-        except AbsentError:
-            return False
-        except UnavailableError as error:
-            raise unreachable(repository, name, error) from None
-        return True
+    def is_there() -> bool:
+        with suppress(AbsentError):
+            return bool(model_file(repository, name))
+        return False
 
     with suppress(ValueError):  # not a possible name
         # The client's cache also remembers that a file is absent, with a marker object.
         if (known := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
-            return isinstance(known, str)
-    return bool(cached_json("hub-files", [repository, name], ask))
-
-
-def model_file(repository: str, name: str, advice: str = "") -> Path:
-    """A model's file, or an InputError. `advice` is added if the repository lacks the file."""
-    try:
-        return fetch(repository, name)
-    except AbsentError:
-        raise InputError(f"the hub's {repository} has no {name}{advice}") from None
-    except UnavailableError as error:
-        raise unreachable(repository, name, error) from None
-
-
-def unreachable(repository: str, name: str, error: UnavailableError) -> InputError:
-    if repository.startswith((".", "/", "~")) or repository.count("/") > 1:
-        return InputError(
-            f"{repository!r} is not a folder here, nor a name on the hub, such as Qwen/Qwen3-0.6B"
-        )
-    return InputError(
-        f"{repository!r} is not a folder here, and the hub did not give its {name} ({error}). "
-        f"Fetch https://huggingface.co/{repository}/resolve/main/{name} into a folder, and "
-        "name that as hf:<folder>"
-    )
+            return Path(known) if isinstance(known, str) else None
+    if cached_json("hub-files", [repository, name], is_there):
+        return model_file(repository, name)
+    return None
 
 
 def data_file(name: str, split: str, locate: Locate) -> Path:
@@ -131,17 +119,11 @@ def data_file(name: str, split: str, locate: Locate) -> Path:
     if split not in DATA_SETS[name].splits:
         raise InputError(unknown(f"split of {name}", split, DATA_SETS[name].splits))
     offline = f"data/{name}/{split}.parquet"  # where a user without a connection puts it
-    if found := locate(offline):
-        return found
     repository = DATA_SETS[name].repository
     file = f"{DATA_SETS[name].folder}/{split}-00000-of-00001.parquet"
-    try:
-        return fetch(repository, file, "dataset")
-    except UnavailableError as error:
-        raise InputError(
-            f"the hub did not give {name} ({error}). Fetch https://huggingface.co/datasets/"
-            f"{repository}/resolve/main/{file} and save it as {Path.cwd() / offline}"
-        ) from None
+    address = f"https://huggingface.co/datasets/{repository}/resolve/main/{file}"
+    advice = f"Fetch {address} and save it as {Path.cwd() / offline}"
+    return locate(offline) or fetch(repository, file, "dataset", advice=advice)
 
 
 def split_files(spelling: str, usual_split: str) -> list[Path]:
@@ -154,16 +136,21 @@ def split_files(spelling: str, usual_split: str) -> list[Path]:
     if len(parts) > 2 or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"expected hf:<name>:<configuration>:<split>, not hf:{spelling}")
     key = [name, parts, usual_split]
+    try:
+        addresses = cached_json("data-sets", key, lambda: _addresses(name, parts, usual_split))
+    except InputError:
+        raise
+    except Exception as error:  # `datasets`, the hub's client and HTTP's share no base class
+        raise InputError(
+            f"the hub did not give the data set {name} ({type(error).__name__}: {error}). If it is "
+            "gated or private, set HF_TOKEN. Without a connection, fetch its files elsewhere, and "
+            "name their folder"
+        ) from None
     files = []
-    for address in cached_json("data-sets", key, lambda: _addresses(name, parts, usual_split)):
+    advice = "Repeat the command, which keeps what it has fetched"
+    for address in addresses:
         ((repository, commit, file),) = _FILE.findall(address)
-        try:
-            files.append(fetch(unquote(repository), file, "dataset", commit))
-        except UnavailableError as error:
-            raise InputError(
-                f"the hub did not give {file} of {name} ({error}). Repeat the command, which "
-                "keeps what it has fetched"
-            ) from None
+        files.append(fetch(unquote(repository), file, "dataset", commit, advice))
     return files
 
 
@@ -172,11 +159,11 @@ def _addresses(name: str, parts: list[str], usual_split: str) -> list[str]:
 
     if Path(name).is_dir():  # `datasets` would take it in place of the hub's
         raise InputError(f"hf:{name} is also a folder here. To read that, leave out `hf:`")
-    configurations = _ask(datasets.get_dataset_config_names, name)
+    configurations = datasets.get_dataset_config_names(name)
     if len(parts) == 1 and parts[0] not in configurations:
         parts = ["", parts[0]]
     configuration, split = [*parts, "", ""][:2]
-    configuration = configuration or _ask(datasets.get_dataset_default_config_name, name)
+    configuration = configuration or datasets.get_dataset_default_config_name(name)
     if not configuration:
         raise InputError(
             f"{name} has several configurations. Name one, as in hf:{name}:{configurations[0]}. "
@@ -185,7 +172,7 @@ def _addresses(name: str, parts: list[str], usual_split: str) -> list[str]:
     if configuration not in configurations:
         raise InputError(unknown(f"configuration of {name}", configuration, configurations))
 
-    builder = _ask(datasets.load_dataset_builder, name, configuration)
+    builder = datasets.load_dataset_builder(name, configuration)
     splits = {str(key): list(value) for key, value in (builder.config.data_files or {}).items()}
     split = split or usual_split
     if split not in splits:
@@ -195,14 +182,3 @@ def _addresses(name: str, parts: list[str], usual_split: str) -> list[str]:
         if not _FILE.fullmatch(address):
             raise InputError(f"{name} keeps its data outside the hub, at {address}")
     return splits[split]
-
-
-def _ask(function: Any, name: str, *arguments: str) -> Any:
-    try:
-        return function(name, *arguments)
-    except Exception as error:  # `datasets`, the hub's client and HTTP's share no base class
-        raise InputError(
-            f"the hub did not give the data set {name} ({type(error).__name__}: {error}). If it is "
-            "gated or private, set HF_TOKEN. Without a connection, fetch its files elsewhere, and "
-            "name their folder"
-        ) from None

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from shardbench.data.text import InputFile
+
 _EXAMPLES = 5
 _SAMPLE_LENGTH = 200
 
@@ -33,25 +35,27 @@ class DataSummary:
         if name not in self.formats:
             self.formats.append(name)
 
+    def met_file(self, file: InputFile, file_format: str) -> None:
+        self.met_format(file_format)
+        if file_format not in ("Parquet", "Arrow") and not file.encoding.startswith("utf-8"):
+            self.met_format(file.encoding)
+        if file.compression:
+            self.met_format(file.compression)
+
     def met_columns(self, names: list[str]) -> None:
-        for name in names:
-            if name not in self.columns:
-                self.columns.append(name)
+        self.columns = list(dict.fromkeys(self.columns + names))
 
-    def met_text(self, text: str) -> None:
-        if not self.first_sample and text.strip():
-            self.first_sample = text.lstrip()[:_SAMPLE_LENGTH]
-
-    def met_prose(self, piece: str) -> None:
-        """Plain text has no rows, so its first sample may span several pieces."""
-        if len(self.first_sample) < _SAMPLE_LENGTH:
-            self.first_sample = (self.first_sample + piece).lstrip()[:_SAMPLE_LENGTH]
+    def met_text(self, text: str, continues: bool = False) -> None:
+        """Plain text has no rows, so its first sample `continues` over several pieces."""
+        if not self.first_sample or (continues and len(self.first_sample) < _SAMPLE_LENGTH):
+            self.first_sample = (self.first_sample + text).lstrip()[:_SAMPLE_LENGTH]
 
     def leave_out(self, where: str, why: str) -> None:
         self.left_out += 1
         if len(self.examples) < _EXAMPLES:
             self.examples.append(f"{where}: {why}")
 
+    @property
     def why_left_out(self) -> str:
         more = "; ..." if self.left_out > len(self.examples) else ""
         return f"{self.left_out:,} row(s) cannot be used ({'; '.join(self.examples)}{more})"
@@ -71,5 +75,5 @@ class DataSummary:
             tokens += f", and {self.padding:,} of padding"
         lines = ["; ".join([*parts, tokens]), f"first sample: {self.first_sample!r}"]
         if self.left_out:
-            lines.append(self.why_left_out())
+            lines.append(self.why_left_out)
         return "\n  ".join(lines)

@@ -3,9 +3,7 @@
 import glob
 import os
 import re
-import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,17 +45,12 @@ def in_folder(folder: Path) -> list[Path]:
         files += [Path(parent, name) for name in names if not _NOT_DATA.fullmatch(name)]
     if not files:
         raise InputError(f"the folder {folder} holds no data file")
-    files = _in_order(files)
-    _refuse_several_splits(folder, files)
-    strays = [file for file in files if file.suffix.lower() in _SCRIPTS_AND_LOGS]
-    if strays and any(text.suffix(file) == ".txt" for file in files):
+    files.sort(key=_by_name)
+    if problem := _several_splits(folder, files) or _stray(files) or _copies(folder, files):
         raise InputError(
-            f"the folder {folder} holds {strays[0].name} beside its texts. Name the data with a "
+            f"the folder {folder} holds {problem}. Name the data's own file or folder, or a "
             f"pattern; {folder}/** takes all"
         )
-    _refuse_copies(folder, files)
-    with suppress(OSError):  # reading the file says why
-        _refuse_equal_files(folder, files)
     return files
 
 
@@ -69,29 +62,15 @@ def matching(pattern: str, start: Path) -> list[Path]:
         is_beside_data = pattern.endswith("*") and _NOT_DATA.fullmatch(path.name)
         if not path.is_dir() and not is_beside_data:
             files.append(path.parent.resolve() / path.name)
-    return _in_order(files)
+    return sorted(files, key=_by_name)
 
 
-def without_empty(files: list[Path], setting: str) -> list[Path]:
-    """A job that writes shards may leave some empty, but so does a download that failed."""
-    empty = [file for file in files if not file.stat().st_size]
-    if len(empty) == len(files):
-        raise InputError(f"{setting}: {files[0]} is empty")
-    if empty:
-        print(f"note: {setting} has {len(empty)} empty file(s), first {empty[0]}", file=sys.stderr)
-    return [file for file in files if file.stat().st_size]
+def _by_name(path: Path) -> tuple[str, str]:
+    """A key that puts part-2 before part-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)
 
 
-def _in_order(files: Iterable[Path]) -> list[Path]:
-    """By name, with part-2 before part-10."""
-
-    def key(path: Path) -> tuple[str, str]:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)
-
-    return sorted(files, key=key)
-
-
-def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
+def _several_splits(folder: Path, files: list[Path]) -> str | None:
     """Training on a whole such folder would train on its test data too."""
     paths = [file.relative_to(folder) for file in files]
     # Such as `dev` in dev_train and dev_test.
@@ -109,11 +88,15 @@ def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
         examples.setdefault(" or ".join(splits) or "other", file)
     # Further files beside the training data are more of it, but not those beside held-out data.
     if len(examples) > 1 and examples.keys() not in ({"training", "other"}, {"unsplit", "other"}):
-        found = " and ".join(f"{split} data ({file})" for split, file in examples.items())
-        raise InputError(
-            f"the folder {folder} holds {found}. Name one split's file or folder, or a pattern; "
-            f"{folder}/** takes all"
-        )
+        return " and ".join(f"{split} data ({file})" for split, file in examples.items())
+    return None
+
+
+def _stray(files: list[Path]) -> str | None:
+    strays = [file for file in files if file.suffix.lower() in _SCRIPTS_AND_LOGS]
+    if strays and any(text.suffix(file) == ".txt" for file in files):
+        return f"{strays[0].name} beside its texts"
+    return None
 
 
 def _words(name: str) -> list[str]:
@@ -127,36 +110,29 @@ def _name(path: Path) -> str:
     return path.name
 
 
-def _refuse_copies(folder: Path, files: list[Path]) -> None:
+def _copies(folder: Path, files: list[Path]) -> str | None:
     """Training on the same data in two formats, or beside its backup, would see all of it twice."""
+    message = "{} and {}, which seem to be the same data"
     by_name: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         name = _COPY.sub("", _name(file.with_name(_BACKUP.sub("", file.name) or file.name)))
         # Folders may have shards of one name, but hardly in different formats.
         for other in by_name[name]:
             if other.parent == file.parent or text.suffix(other) != text.suffix(file):
-                raise _copies(folder, other, file)
+                return message.format(other.relative_to(folder), file.relative_to(folder))
         by_name[name] = [*by_name[name][:1], file]  # the first, and the last folder's
 
-
-def _refuse_equal_files(folder: Path, files: list[Path]) -> None:
-    """Among many documents, a few equal ones are part of the data."""
-    by_size = defaultdict(list)
-    for file in files:
-        by_size[file.stat().st_size].append(file)
-    total = sum(size * len(alike) for size, alike in by_size.items())
-    repeated = 0
-    for size, alike in by_size.items():
+    # Among many documents, a few equal ones are part of the data.
+    with suppress(OSError):  # reading the file says why
+        sizes = {file: file.stat().st_size for file in files}
+        files_of_size = Counter(sizes.values())
+        may_repeat = _MOST_REPEATED * sum(sizes.values())
         by_digest: dict[str, Path] = {}
-        for file in alike if size and len(alike) > 1 else ():
+        for file, size in sizes.items():
+            if not size or files_of_size[size] == 1:
+                continue
             original = by_digest.setdefault(digest_files([file]), file)
-            repeated += size * (original != file)
-            if repeated > _MOST_REPEATED * total:
-                raise _copies(folder, original, file)
-
-
-def _copies(folder: Path, first: Path, second: Path) -> InputError:
-    return InputError(
-        f"the folder {folder} holds {first.relative_to(folder)} and {second.relative_to(folder)}, "
-        f"which seem to be the same data. Name the data with a pattern; {folder}/** takes all"
-    )
+            may_repeat -= size * (original != file)
+            if may_repeat < 0:
+                return message.format(original.relative_to(folder), file.relative_to(folder))
+    return None

@@ -1,30 +1,22 @@
 """Finds the files that `data`, `eval_data` and `tokenizer` name, on the submitting host."""
 
+import json
 import os
-from functools import cache
-from itertools import accumulate
+import sys
+from contextlib import suppress
+from functools import cache, partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from shardbench.data import chats, columns, formats, hub, shards, tokenizer_files
-from shardbench.data.contents import CorpusReader
-from shardbench.data.corpus import (
-    PACKED,
-    RUNNING_CHATS,
-    Corpus,
-    DataLayout,
-    builtin_file,
-    digest_text,
-)
+from shardbench.data import chats, columns, formats, hub, shards, tokenizers
+from shardbench.data.corpus import PACKED, RUNNING_CHATS, Corpus, DataLayout, digest_text
 from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import Task, require_a_sample
 from shardbench.data.text import InputFile
-from shardbench.data.tokenizers import Tokenizer
 from shardbench.system.errors import InputError
-from shardbench.system.files import digest_files, digest_value
 
 _MANY_CHARACTERS_PER_TOKEN = 32
-_NEVER_IN_UTF8 = 0xFF  # so this byte is free to be the mask token
 _ROWS_LOOKED_AT = 20
 
 
@@ -39,26 +31,16 @@ class Options(NamedTuple):
     """False for the task mlm and for a model with an encoder, which read chats as running text."""
 
 
-_NO_OPTIONS = Options()
-
-
-class _Data(NamedTuple):
-    files: tuple[Path, ...]
-    digest: str
-    empty_row: str = "\n"
-    """The text that an empty row stands for."""
-
-
 class Sources:
     """Looks each name up once. Relative paths start at the working or the experiment's folder."""
 
     def __init__(self, experiment_folder: Path) -> None:
         self._folder = experiment_folder
         self.corpus = cache(self._corpus)
-        self._long_enough: set[tuple[str, int]] = set()
+        self.check_length = cache(_check_length)
         self._data = cache(self._find_data)
         self._layout = cache(_find_layout)
-        self._tokenizer = cache(self._find_tokenizer)
+        self._tokenizer = cache(partial(tokenizers.find, locate=self.locate))
 
     def vocab(self, tokenizer: str, task: Task = "lm") -> int | None:
         """How many tokens the model needs. None if the tokenizer adapts to the model."""
@@ -67,16 +49,6 @@ class Sources:
             return found.vocab + 1  # for a mask token
         return found.vocab
 
-    def check_length(self, corpus: Corpus, seq_len: int) -> None:
-        """Refuses a text too short for one sample. Only a short one is tokenised to find out."""
-        if corpus.pair_length or corpus.is_packed or (corpus.key, seq_len) in self._long_enough:
-            return
-        characters = accumulate(map(len, corpus.read()))  # it is read no further than it must be
-        if all(count < _MANY_CHARACTERS_PER_TOKEN * seq_len for count in characters):
-            pieces = corpus.encoder().running(corpus.read())
-            require_a_sample(sum(map(len, pieces)), seq_len)
-        self._long_enough.add((corpus.key, seq_len))
-
     def _corpus(
         self,
         data: str,
@@ -84,7 +56,7 @@ class Sources:
         vocab: int,
         pair_length: int | None = None,
         trained_on: Corpus | None = None,
-        options: Options = _NO_OPTIONS,
+        options: Options = Options(),  # noqa: B008  (it is immutable)
     ) -> Corpus:
         """`trained_on` is given for evaluation data."""
         setting = "eval_data" if trained_on else "data"
@@ -104,7 +76,7 @@ class Sources:
         if layout.content == "chats":
             corrections = (PACKED if options.is_causal else RUNNING_CHATS,)
             if found.kind == "hf":
-                template = tokenizer_files.template_of(tokenizer.removeprefix("hf:"), self.locate)
+                template = tokenizers.template_of(tokenizer.removeprefix("hf:"), self.locate)
         corpus = Corpus(
             file=files[0],
             later_files=files[1:],
@@ -123,13 +95,13 @@ class Sources:
         )
         if not any(piece.strip() for piece in corpus.read()):
             raise InputError(f"{setting}: {corpus.name} is empty")
-        if RUNNING_CHATS in corrections and not options.answers_only:  # which is unsupported then
-            for chat in corpus.chats(DataSummary()):
-                if chat.is_masked:
-                    raise InputError(
-                        f"{corpus.name} gives messages a `weight`, which needs a causal model and "
-                        "the task lm"
-                    )
+        # With running chats `answers_only` is unsupported, which is said elsewhere.
+        may_lose_weights = RUNNING_CHATS in corrections and not options.answers_only
+        if may_lose_weights and any(chat.is_masked for chat in corpus.chats(DataSummary())):
+            raise InputError(
+                f"{corpus.name} gives messages a `weight`, which needs a causal model and the "
+                "task lm"
+            )
         return corpus
 
     def locate(self, name: str) -> Path | None:
@@ -148,14 +120,18 @@ class Sources:
                 return found
         return None
 
-    def _find_data(self, data: str, setting: str) -> _Data:
+    def _find_data(self, data: str, setting: str) -> tuple[tuple[Path, ...], str, str]:
+        """The files, their digest, and the text that an empty row stands for."""
         if data == "builtin":
-            builtin = (builtin_file(),)
-            return _Data(builtin, digest_text(builtin, builtin=True))
+            # A job may run under another Python, with another text, so the plan names this one's.
+            from pydoc_data import topics
+
+            builtin = (Path(topics.__file__),)
+            return builtin, digest_text(builtin, builtin=True), "\n"
         files: list[Path] = []
         empty_row = "\n"
         usual_split = "train" if setting == "data" else "validation"
-        for item in columns.listed(data):
+        for item in _listed(data):
             name, _, split = item.lower().partition(":")
             found = self.locate(item)
             if found and found.is_file():
@@ -170,8 +146,15 @@ class Sources:
             else:
                 files += self._matching(item, setting)
         try:
-            files = shards.without_empty(files, setting)
-            return _Data(tuple(files), digest_text(files), empty_row)
+            # A job that writes shards may leave some empty, but so does a download that failed.
+            empty = [file for file in files if not file.stat().st_size]
+            if len(empty) == len(files):
+                raise InputError(f"{setting}: {files[0]} is empty")
+            if empty:
+                note = f"note: {setting} has {len(empty)} empty file(s), first {empty[0]}"
+                print(note, file=sys.stderr)
+            files = [file for file in files if file.stat().st_size]
+            return tuple(files), digest_text(files), empty_row
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -188,31 +171,30 @@ class Sources:
             )
         return here or beside
 
-    def _find_tokenizer(self, name: str) -> Tokenizer:
-        if name == "bytes":
-            return Tokenizer(kind="bytes", digest=name, vocab=256, mask=_NEVER_IN_UTF8)
-        if name == "words":
-            return Tokenizer(kind="words", digest=name, vocab=None)
-        file, lowercase = tokenizer_files.find(name.removeprefix("hf:"), self.locate)
-        digest = digest_files([file])
-        if tokenizer_files.is_vocabulary(file):
-            digest = digest_value([digest, lowercase])
-        ids = tokenizer_files.load(file, lowercase).get_vocab()
-        return Tokenizer(
-            kind="hf",
-            digest=digest,
-            lowercase=lowercase,
-            vocab=max(ids.values()) + 1,
-            file=file,
-            mask=ids.get("[MASK]", ids.get("<mask>")),
-        )
+
+def _listed(setting: str) -> list[str]:
+    """A setting's items. A list is kept as JSON, since a setting is one cell of a table."""
+    with suppress(ValueError):
+        items = json.loads(setting)
+        if isinstance(items, list) and items and all(isinstance(item, str) for item in items):
+            return items
+    return [setting]
+
+
+def _check_length(corpus: Corpus, seq_len: int) -> None:
+    """Refuses a text too short for one sample. Only a short one is tokenised to find out."""
+    if corpus.pair_length or corpus.is_packed:
+        return
+    characters = accumulate(map(len, corpus.read()))  # it is read no further than it must be
+    if all(count < _MANY_CHARACTERS_PER_TOKEN * seq_len for count in characters):
+        require_a_sample(sum(map(len, corpus.encoder().running(corpus.read()))), seq_len)
 
 
 def _find_layout(
     files: tuple[Path, ...], pairs: bool, options: Options, for_training: bool
 ) -> DataLayout:
     """Evaluation data may be of another kind, so options apply to it only where they can."""
-    names = tuple(columns.listed(options.column)) if options.column else ()
+    names = tuple(_listed(options.column)) if options.column else ()
     if names and pairs and len(names) != 3:
         raise InputError("for the task qqp, `data_column` lists two questions and their label")
     if len(names) > 2 and not pairs:
@@ -221,23 +203,7 @@ def _find_layout(
         raise InputError("`data_column` lists a column twice")
     if options.as_text and (pairs or names or options.answers_only):
         raise InputError("`data_as_text` excludes the task qqp, `data_column` and `answers_only`")
-    try:
-        layout = _look_into(files, pairs, options, names)
-    except columns.MissingError:
-        if for_training or not names:
-            raise
-        layout = _look_into(files, pairs, options, ())
-    if for_training and options.answers_only and layout.content != "chats":
-        raise InputError(
-            f"`answers_only` needs chats, prompts with completions or Alpaca records, and "
-            f"{files[0]} has only text"
-        )
-    return layout
 
-
-def _look_into(
-    files: tuple[Path, ...], pairs: bool, options: Options, names: tuple[str, ...]
-) -> DataLayout:
     layout = DataLayout(content="pairs" if pairs else "texts", named_columns=names)
     wanted = layout.wanted
     if not pairs and not names:
@@ -252,20 +218,30 @@ def _look_into(
         if file_format not in ("Parquet", "Arrow"):
             file.refuse_wrong_encoding()
         (prose if file_format == "plain text" else tables).append(path)
-    if not tables:
-        return DataLayout(content="prose")
-    if prose:
-        table = tables[0]
+    if prose and tables:
         raise InputError(
-            f"{prose[0]} is plain text, and {table} is a table. Name the files of one kind, as in "
-            f"{table.parent}/*{''.join(table.suffixes[-1:])}"
+            f"{prose[0]} is plain text, and {tables[0]} is a table. Name the files of one kind, as "
+            f"in {tables[0].parent}/*{tables[0].suffix}"
         )
 
-    reading = DataSummary()
-    rows = CorpusReader(files, wanted, reading, options.encoding).first_rows(_ROWS_LOOKED_AT)
-    if not rows and len(files) == 1:
-        raise InputError(f"{files[0]} is empty below its header")
-    content = layout.content
-    if not pairs and sum(map(chats.is_chat, rows)) > len(rows) / 2:
-        content = "chats"
-    return DataLayout(content=content, named_columns=names, below_title=reading.below_title)
+    if prose:
+        layout = DataLayout(content="prose")
+    else:
+        first, reading = InputFile(files[0], options.encoding), DataSummary()
+        try:
+            rows = list(islice(formats.rows(first, wanted, reading), _ROWS_LOOKED_AT))
+        except columns.MissingError:
+            if for_training or not names:
+                raise
+            return _find_layout(files, pairs, options._replace(column=None), for_training)
+        if not rows and len(files) == 1:
+            raise InputError(f"{first} is empty below its header")
+        are_chats = not pairs and sum(chats.is_chat(cells) for _, cells in rows) > len(rows) / 2
+        content = "chats" if are_chats else layout.content
+        layout = DataLayout(content=content, named_columns=names, below_title=reading.below_title)
+    if for_training and options.answers_only and layout.content != "chats":
+        raise InputError(
+            f"`answers_only` needs chats, prompts with completions or Alpaca records, and "
+            f"{files[0]} has only text"
+        )
+    return layout

@@ -1,4 +1,8 @@
-"""Reads the wanted columns of JSON, Parquet and Arrow files, a row at a time."""
+"""Reads the wanted columns of JSON, Parquet and Arrow files, a row at a time.
+
+JSON is read with Python's json. pyarrow's reader gives all records one type, so it refuses chats
+with text parts, and changes a tool call's `1` to `1.0` and its dates to timestamps.
+"""
 
 import json
 import re
@@ -6,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import Any
 
 from shardbench.data import columns, text
@@ -16,7 +21,6 @@ from shardbench.system.errors import InputError
 
 _ROWS_AT_ONCE = 256
 _ROWS_SEARCHED = 1000  # for the first JSON record that has the wanted keys
-_MOST_KEY_ORDERS = 1000
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -35,33 +39,37 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_Object)
 
 
 def json_rows(file: InputFile, wanted: Wanted, reading: DataSummary) -> Iterator[Row]:
-    is_lines = _is_json_lines(file.head)
-    reading.met_format("JSON Lines" if is_lines else "JSON")
-    records = _json_lines(file) if is_lines else _json_values(file)
+    # If it is not JSON Lines, the file is one array, or indented objects as jq prints them.
+    first_line, _, rest = (part.strip() for part in file.head.strip().partition("\n"))
+    if first_line.startswith("["):
+        is_lines = first_line.endswith("]") and rest.startswith("[")
+    else:
+        is_indented = first_line.startswith("{") and rest.startswith(('"', "}"))
+        is_lines = first_line.endswith("}") or not is_indented
+    reading.met_file(file, "JSON Lines" if is_lines else "JSON")
+
+    @lru_cache(maxsize=1000)  # most records have the same keys
+    def match_of(keys: tuple[str, ...]) -> Match | None:
+        match = columns.find(wanted, keys, f"{file}, {where}")
+        reading.met_columns(match.headings if match else [])
+        return match
+
     # Whether a record may be a text or a list of messages by itself, without a key.
-    may_be_bare = not wanted[0].is_named and wanted[0].kind != "pairs"
-    matches: dict[tuple[str, ...], Match | None] = {}  # most records have the same keys
+    may_be_bare = not wanted[0].is_named and not wanted[0].are_pairs
     first: Any = None
     any_found = False
-    for number, (where, record) in enumerate(records):
+    for number, (where, record) in enumerate(_json_lines(file) if is_lines else _json_values(file)):
         first = record if first is None else first
         if isinstance(record, _Object):
-            keys = record.headings
-            if keys not in matches:
-                if len(matches) > _MOST_KEY_ORDERS:
-                    matches.clear()
-                matches[keys] = columns.find(wanted, keys, f"{file}, {where}")
-                if new := matches[keys]:
-                    reading.met_columns(new.headings)
-            if match := matches[keys]:
+            if match := match_of(record.headings):
                 any_found = True
-                yield match.row(where, [record[key] for key in keys])
+                yield where, match.pick([record[key] for key in record.headings])
             else:
                 reading.leave_out(where, "a key is missing")
         elif isinstance(record, str | list) and type(first) is type(record) and may_be_bare:
             any_found = True
             reading.met_columns(["(the whole record)"])
-            yield Row(where, "text", [record])
+            yield where, {"text": record}
         else:
             reading.leave_out(where, "not a JSON object")
         if number > _ROWS_SEARCHED and not any_found:
@@ -74,16 +82,6 @@ def json_rows(file: InputFile, wanted: Wanted, reading: DataSummary) -> Iterator
             "object on each line, or as one array"
         )
     raise columns.missing(wanted, file.path, list(first or ()))
-
-
-def _is_json_lines(head: str) -> bool:
-    """Otherwise the file is one array, or indented objects as jq prints them."""
-    first_line, _, rest = head.strip().partition("\n")
-    first_line, rest = first_line.strip(), rest.lstrip()
-    if first_line.startswith("["):
-        return first_line.endswith("]") and rest.startswith("[")
-    is_indented = first_line.startswith("{") and rest.startswith(('"', "}"))
-    return first_line.endswith("}") or not is_indented
 
 
 def _json_lines(file: InputFile) -> Iterator[tuple[str, Any]]:
@@ -149,7 +147,7 @@ def arrow_rows(file: InputFile, name: str, wanted: Wanted, reading: DataSummary)
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    reading.met_format(name)
+    reading.met_file(file, name)
     try:
         with ExitStack() as stack:
             source = stack.enter_context(file.opened())
@@ -175,18 +173,16 @@ def arrow_rows(file: InputFile, name: str, wanted: Wanted, reading: DataSummary)
             if not match:
                 raise columns.missing(wanted, file.path, headings)
             reading.met_columns(match.headings)
-            needed = [headings[position] for position in match.positions if position is not None]
+            needed = [headings[position] for position in match.positions.values()]
             if name == "Parquet":
                 batches = table.iter_batches(_ROWS_AT_ONCE, columns=needed, use_threads=False)
 
             number = 0
             for batch in batches:
+                renamed = batch.select(needed).rename_columns(list(match.positions))
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    for cells in batch.slice(start, _ROWS_AT_ONCE).select(needed).to_pylist():
+                    for cells in renamed.slice(start, _ROWS_AT_ONCE).to_pylist():
                         number += 1
-                        values = [
-                            at if at is None else cells[headings[at]] for at in match.positions
-                        ]
-                        yield Row(f"row {number}", match.columns.kind, values)
+                        yield f"row {number}", cells
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"cannot read {file} as {name}: {error}") from None

@@ -8,11 +8,9 @@ import bz2
 import codecs
 import gzip
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from io import IncrementalNewlineDecoder
 from itertools import chain
@@ -78,52 +76,44 @@ def _open_with_arrow(codec: str, path: Path) -> Any:
     return pa.input_stream(path.open("rb"), compression=codec)
 
 
-# A file's first bytes tell its compression, since names can lie.
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Path], Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
-    "Zstandard": (rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", partial(_open_with_arrow, "zstd")),
-    "LZ4": (rb"\x04\x22\x4d\x18", partial(_open_with_arrow, "lz4")),
+# No one library has them all: pyarrow lacks xz, and fsspec needs further packages for the last two.
+_COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
+    "gz": ("gzip", gzip.open),
+    "bz2": ("bzip2", bz2.open),
+    "xz": ("xz", lzma.open),
+    "zst": ("Zstandard", partial(_open_with_arrow, "zstd")),
+    "lz4": ("LZ4", partial(_open_with_arrow, "lz4")),
 }
 
 
-@dataclass(frozen=True)
 class InputFile:
-    path: Path
-    encoding: str | None = None
-    """The setting of that name."""
+    """Its first bytes tell its compression, since names can lie. `encoding` is the setting."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        import filetype
+
+        self.path = path
+        self.compression: str | None = None
+        self._open: Callable[[Path], Any] = partial(open, mode="rb")
+        with self.opened() as file:
+            kind = filetype.archive_match(file.read(8192))
+        if kind and kind.extension in _COMPRESSIONS:
+            self.compression, self._open = _COMPRESSIONS[kind.extension]
+        with self.opened() as file:
+            self.start = file.read(8192)
+        self.encoding = _encoding_of(self.start, encoding)
 
     def __str__(self) -> str:
         return str(self.path)
-
-    @cached_property
-    def compression(self) -> str | None:
-        with self.path.open("rb") as file:
-            start = file.read(16)
-        for name, (signature, _) in _COMPRESSIONS.items():
-            if re.match(signature, start):
-                return name
-        return None
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
         """The uncompressed bytes. A file that is damaged or cut short raises an InputError."""
         try:
-            name = self.compression
-            with _COMPRESSIONS[name][1](self.path) if name else self.path.open("rb") as file:
+            with self._open(self.path) as file:
                 yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"cannot read {self}: {error}") from None
-
-    @cached_property
-    def start(self) -> bytes:
-        with self.opened() as file:
-            return file.read(8192)
-
-    @property
-    def encoding_in_force(self) -> str:
-        return _encoding_of(self.start, self.encoding)
 
     def pieces(self) -> Iterator[str]:
         with self.opened() as file:
@@ -171,7 +161,7 @@ class InputFile:
 
     def refuse_wrong_encoding(self) -> None:
         """`encoding` holds for all data files of a run, and would garble one that is UTF-8."""
-        if self.encoding_in_force.startswith("utf"):
+        if self.encoding.startswith("utf"):
             return
         try:
             other_than_ascii = sum(not piece.isascii() for piece in InputFile(self.path).pieces())
