@@ -23,12 +23,12 @@ GPT2 = "hf:openai-community/gpt2"
 # The file, the tokenizer, the length of a pair, and the sizes in MB. Bytes cost least to tokenise,
 # so they show the readers' own speed.
 CASES = {
-    "text": ("a.txt", "bytes", None, (250, 1000)),
-    "jsonl": ("a.jsonl", "bytes", None, (250, 1000)),
-    "csv": ("a.csv", "bytes", None, (250, 1000)),
-    "parquet": ("a.parquet", "bytes", None, (250, 1000)),
-    "pairs": ("pairs.tsv", "bytes", 128, (100,)),
-    "gpt2": ("a.jsonl", GPT2, None, (30,)),
+    "text": ("a.txt", "bytes", None, (50, 200)),
+    "jsonl": ("a.jsonl", "bytes", None, (50, 200)),
+    "csv": ("a.csv", "bytes", None, (50, 200)),
+    "parquet": ("a.parquet", "bytes", None, (50, 200)),
+    "pairs": ("pairs.tsv", "bytes", 128, (30,)),
+    "gpt2": ("a.jsonl", GPT2, None, (10,)),
 }
 # These calls are the same in every release. It plans first, as a user's command does.
 TOKENISE = """

@@ -1,7 +1,7 @@
 """Reads the wanted columns of a CSV or TSV file, and leaves out rows that do not fit its header.
 
-The header tells the delimiter, and may stand below a title. Python's csv splits the records, since
-only it has a strict mode: pyarrow and pandas read `"No," he said` as `No, he said`, with no error.
+The header tells the delimiter, and may stand below a title. Python's csv splits the records, in its
+strict mode. pyarrow's and pandas' parsers have none, and read `"No," he said` as `No, he said`.
 """
 
 import csv
