@@ -19,7 +19,7 @@ from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
 from shardbench.system import gpus, variables
 from shardbench.system.errors import InputError
-from shardbench.training.checkpointing.cuts import Cut
+from shardbench.training.checkpointing.state import Cut
 from support import data, published
 from support.experiments import ROOT, load, one_run
 from support.families import FAMILIES

@@ -93,8 +93,8 @@ def draw_and_compare_for_an_hour(_phase):
 
     hours = []
     _wrap(time, "perf_counter", lambda original: original() + 3600 * len(hours))
-    for name in ("draw", "_compare"):
-        _wrap(SyntheticSource, name, lambda original, *args: (hours.append(1), original(*args)))
+    for owner, name in ((SyntheticSource, "draw"), (torch, "equal")):
+        _wrap(owner, name, lambda original, *args: (hours.append(1), original(*args)))
 
 
 def keep_the_checkpoint(phase):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from shardbench.engines.construction import create_writer
@@ -81,15 +82,14 @@ def load_cold(rank: Rank, writer: Writer, step: int) -> float:
 
 def differences(rank: Rank, engine: Engine, expected: dict[str, Any]) -> str:
     """Names what differs on any rank from the fingerprint `expected`. Empty if nothing does."""
-    return names_on_any_rank(rank, verify.differences(expected, saver.fingerprint(rank, engine)))
+    found = verify.fingerprint(engine.state(), rank.device)
+    wrong = [name for name in expected | found if expected.get(name) != found.get(name)]
+    return names_on_any_rank(rank, wrong)
 
 
 def names_on_any_rank(rank: Rank, own: list[str]) -> str:
     """The first few of all ranks' names, and how many more there are."""
-    names = []
-    for names_of_rank in rank.gather(own):
-        names += names_of_rank
-    distinct = list(dict.fromkeys(names))
+    distinct = list(dict.fromkeys(chain.from_iterable(rank.gather(own))))
     text = ", ".join(distinct[:3])
     if len(distinct) > 3:
         text += f" and {len(distinct) - 3} more"

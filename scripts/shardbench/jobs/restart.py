@@ -1,6 +1,7 @@
 """Lets a train job go on in new processes after an interruption."""
 
 import time
+from functools import cached_property
 
 import torch
 
@@ -23,13 +24,10 @@ class Restarts:
 
     def __init__(self, rank: Rank, engine: Engine, log: StepLog) -> None:
         self._rank, self._engine, self._log = rank, engine, log
-        self._checkpointer: Checkpointer | None = None
         self._last_look = 0.0
-        device: str | None
+        device = cpu_info("model name")
         if rank.device.type == "cuda":
             device = torch.cuda.get_device_name()
-        else:
-            device = cpu_info("model name")
         # Steps that other hardware or code timed must not join these.
         platforms = sorted(set(rank.gather(f"{device} {torch.__version__}")))
         name = digest_value([platforms, provenance.code_fingerprint()])
@@ -43,17 +41,16 @@ class Restarts:
         self._last_look = time.monotonic()
         return bool(self._rank.folder.read_notes("stop"))
 
+    @cached_property
     def _writer(self) -> Checkpointer:
-        if self._checkpointer is None:
-            self._checkpointer = Checkpointer(self._engine.source(), _WRITER_MEMORY, keep=2)
-        return self._checkpointer
+        return Checkpointer(self._engine.source(), _WRITER_MEMORY, keep=2)
 
     def resume(self) -> int:
         """Loads the last save, if there is one, and returns how many steps are done."""
         sees_a_save = self._rank.gather(bool(store.entries(self._root)))
         if not sees_a_save[0]:  # all ranks must act alike, so rank 0 decides
             return 0
-        loaded = self._writer().load(self._root)
+        loaded = self._writer.load(self._root)
         assert loaded is not None
         done: int = loaded.extra["step"]
         self._log.rows = loaded.extra["rows"]
@@ -70,7 +67,7 @@ class Restarts:
 
     def save(self, done: int) -> None:
         """Saves, and ends the run if it was asked to stop. A failed save is only logged."""
-        rank, writer = self._rank, self._writer()
+        rank, writer = self._rank, self._writer
         try:
             writer.save(self._root, f"step-{done}", {"step": done, "rows": self._log.rows})
             writer.wait()

@@ -53,7 +53,8 @@ def first(rank: Rank) -> None:
         trainer, [settings.resume_step], until_durable=False, before_save=keep_reference
     )
     keep_reference()
-    rank.folder.write_note(f"end{rank.index}", "state", saver.fingerprint(rank, trainer.engine))
+    state = verify.fingerprint(trainer.engine.state(), rank.device)
+    rank.folder.write_note(f"end{rank.index}", "state", state)
 
 
 def second(rank: Rank) -> None:
@@ -94,26 +95,16 @@ def second(rank: Rank) -> None:
     if unrestored:
         faults.append(f"loading step {step} did not restore {unrestored}")
     tolerance = _TOLERANCES[rank.settings.precision] if reshards else 0
-    faults += _compare(rank, trainer, tolerance)
-    rank.barrier()
-    if faults:
-        raise RunError("resume_mismatch", "; ".join(faults))
-
-
-def _compare(rank: Rank, trainer: TrainingLoop, tolerance: float) -> list[str]:
-    """Reports how far the losses and the final state are from the first phase's. Returns faults."""
-    steps = rank.settings.steps
-    faults = []
-
     expected = {row["step"]: row["loss"] for row in trainer.log.earlier}
     gaps = {row["step"]: abs(row["loss"] - expected[row["step"]]) for row in trainer.log.rows}
     columns: dict[str, Any] = {"resume_loss_error": max(gaps.values())}
-    for step, gap in gaps.items():
+    for number, gap in gaps.items():
         if gap > tolerance:
-            faults.append(f"the loss of step {step} is off by {gap:.3g}")
+            faults.append(f"the loss of step {number} is off by {gap:.3g}")
             break
 
-    if tolerance:
+    steps = rank.settings.steps
+    if reshards:
         errors = verify.relative_errors(trainer.engine.source(), _reference(rank, steps))
         columns["resume_state_error"] = max(errors.values())
         # `not <=` also catches a NaN.
@@ -127,4 +118,6 @@ def _compare(rank: Rank, trainer: TrainingLoop, tolerance: float) -> list[str]:
     if wrong:
         faults.append(f"after step {steps} these differ: {wrong}")
     rank.report("resume", columns)
-    return faults
+    rank.barrier()
+    if faults:
+        raise RunError("resume_mismatch", "; ".join(faults))

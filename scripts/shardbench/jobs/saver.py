@@ -18,7 +18,6 @@ from shardbench.runs import footprint
 from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.specs.writers import WRITERS
 from shardbench.system import disk
-from shardbench.training.checkpointing import randomness
 from shardbench.writers import verify
 from shardbench.writers.writer import Writer
 
@@ -36,12 +35,6 @@ def prepare_disk(rank: Rank, checkpoints: int) -> None:
         root(rank), checkpoints * footprint.checkpoint_bytes(rank.settings), "checkpoint_dir"
     )
     rank.report("disk", {"filesystem": filesystem(root(rank))})
-
-
-def fingerprint(rank: Rank, engine: Engine) -> dict[str, str]:
-    """Digests of all that a checkpoint must restore on this rank."""
-    random_state = verify.digest_plain(randomness.capture(rank.device))
-    return verify.fingerprint(engine.state()) | {"the random state": random_state}
 
 
 def save_alone(rank: Rank, writer: Writer, folder: Path, step: int) -> tuple[float, float]:
@@ -119,7 +112,8 @@ class RunSaver:
         self._finish()
         if not self._finished:  # not earlier, since the optimizer has no state before a step
             warm_up(rank, self.writer, step)
-        save = self._pending = _Save(step, folder, fingerprint(rank, self._engine))
+        state = verify.fingerprint(self._engine.state(), rank.device)
+        save = self._pending = _Save(step, folder, state)
         rank.barrier()
         self.writer.blocked_seconds = 0.0
         start = time.perf_counter()
@@ -167,7 +161,16 @@ class RunSaver:
         rank = self._rank
         self._finish()
         steps = list(chain.from_iterable(rank.gather(own_steps)))
-        self._add_costs(steps)
+        last_step = max(row["step"] for row in steps)
+        for save in reversed(self._finished):  # each overlaps the steps up to the next
+            overlap = save_cost.Overlap(
+                steps=range(save.step + 1, last_step + 1),
+                call_seconds=save.call_seconds,
+                stall_seconds=save.row["stall_seconds"],
+                outlasted_training=save.outlasted_training,
+            )
+            save.row["cost_seconds"] = save_cost.seconds(overlap, steps)
+            last_step = save.step
         rank.write_table("checkpoints", [save.row for save in self._finished])
         for save in self._finished:
             note = {"row": save.row, "state": save.state}
@@ -178,15 +181,3 @@ class RunSaver:
         columns = {"save_cost_seconds": median(known) if known else None}
         rank.report("writer", self.writer.in_force() | columns)
         self.writer.close()
-
-    def _add_costs(self, steps: list[dict[str, Any]]) -> None:
-        last_step = max(row["step"] for row in steps)
-        for save in reversed(self._finished):
-            overlap = save_cost.Overlap(
-                steps=range(save.step + 1, last_step + 1),
-                call_seconds=save.call_seconds,
-                stall_seconds=save.row["stall_seconds"],
-                outlasted_training=save.outlasted_training,
-            )
-            save.row["cost_seconds"] = save_cost.seconds(overlap, steps)
-            last_step = save.step

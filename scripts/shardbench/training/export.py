@@ -110,7 +110,8 @@ def find(path: Path) -> Path:
             steps[folder] = int(number[1])
     for folder in (path, *sorted(steps, key=steps.__getitem__, reverse=True)):
         candidates = DeepSpeedStore(keep=None).candidates(folder, None)
-        if candidates and not placeholder.is_replaced(folder):
+        # If another Trainer has saved here since, what is left of ours is older.
+        if candidates and (placeholder.is_in(folder) or not (folder / "optimizer.pt").exists()):
             store.report_passed_over(folder, candidates, is_shared=True)
             return candidates[0].path
         if any(folder.glob("*/*_states.pt")):

@@ -93,10 +93,38 @@ class SyntheticSource:
             yield _as_unit(part.span, tensors)
 
     def units_to_fill(self) -> Iterator[list[Unit]]:
-        if self._comparing:
-            yield from self._units_to_compare()
-        else:  # all at once, as an engine's are, so that the reader never waits for a next batch
+        if not self._comparing:
+            # All at once, as an engine's are, so that the reader never waits for a next batch.
             yield list(self.units())
+            return
+        batches: list[list[_Windows]] = [[]]
+        used = 0
+        for part in self._parts:
+            if used + self._bytes_of(part.span) > CHECK_BYTES:
+                batches.append([])
+                used = 0
+            batches[-1].append(part)
+            used += self._bytes_of(part.span)
+
+        # Each batch gets memory of its own, and is compared with the pool once it is filled.
+        memory = torch.empty(min(CHECK_BYTES, self.size()), dtype=torch.uint8)
+        for parts in batches:
+            memory.zero_()
+            units, used = [], 0
+            for part in parts:
+                tensors = {}
+                for kind, dtype in self._dtypes.items():
+                    size = part.span.length * dtype.itemsize
+                    tensors[kind] = memory[used : used + size].view(dtype)
+                    used += _whole_words(size)
+                units.append(_as_unit(part.span, tensors))
+            yield units
+            for part, unit in zip(parts, units, strict=True):
+                for kind in self._dtypes:
+                    # As bytes, since random bits hold NaNs, which equal nothing.
+                    loaded = tensors_of(unit)[kind].view(torch.uint8)
+                    if torch.equal(loaded, self._window(part, kind).view(torch.uint8)):
+                        self._unconfirmed.discard((part.span.name, part.span.start, kind))
 
     def buffers(self) -> dict[str, Tensor]:
         return {}
@@ -121,42 +149,6 @@ class SyntheticSource:
             count=part.span.length,
             offset=part.positions[kind],
         )
-
-    def _units_to_compare(self) -> Iterator[list[Unit]]:
-        """Batches with memory of their own. Each is compared with the pool once it is filled."""
-        memory = torch.empty(min(CHECK_BYTES, self.size()), dtype=torch.uint8)
-        for parts in self._batches():
-            memory.zero_()
-            units, used = [], 0
-            for part in parts:
-                tensors = {}
-                for kind, dtype in self._dtypes.items():
-                    size = part.span.length * dtype.itemsize
-                    tensors[kind] = memory[used : used + size].view(dtype)
-                    used += _whole_words(size)
-                units.append(_as_unit(part.span, tensors))
-            yield units
-            for part, unit in zip(parts, units, strict=True):
-                self._compare(part, unit)
-
-    def _compare(self, part: _Windows, unit: Unit) -> None:
-        loaded = tensors_of(unit)
-        for kind in self._dtypes:
-            # As bytes, since random bits hold NaNs, which equal nothing.
-            expected = self._window(part, kind).view(torch.uint8)
-            if torch.equal(loaded[kind].view(torch.uint8), expected):
-                self._unconfirmed.discard((part.span.name, part.span.start, kind))
-
-    def _batches(self) -> Iterator[list[_Windows]]:
-        batch: list[_Windows] = []
-        used = 0
-        for part in self._parts:
-            if used + self._bytes_of(part.span) > CHECK_BYTES:
-                yield batch
-                batch, used = [], 0
-            batch.append(part)
-            used += self._bytes_of(part.span)
-        yield batch
 
 
 def _as_unit(span: Span, tensors: dict[str, Tensor]) -> Unit:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from shardbench.training.checkpointing import json_values, state
+from shardbench.training.checkpointing import json_values, randomness, state
 from shardbench.training.checkpointing.direct import manifest, store
 from shardbench.training.checkpointing.direct.reader import Reader
 from shardbench.training.checkpointing.direct.transfers import DiskTransfers
@@ -25,20 +25,22 @@ _CHUNK = 1 << 22
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(state: Iterable[tuple[str, object]]) -> dict[str, str]:
-    return {name: _digest(value) for name, value in state}
-
-
-def _digest(value: object) -> str:
-    if not isinstance(value, torch.Tensor):
-        return repr(value)
-    # Each chunk's bits are multiplied by odd factors and summed modulo 2^64. Such a sum changes
-    # whenever one element does, and needs no copy of the tensor on the host.
-    flat = value.detach().reshape(-1)
-    bits = flat.view(_INTEGER_OF_SIZE[flat.itemsize])
-    factors = _odd_factors(bits.device)
-    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)]
-    return digest_plain([len(flat), *torch.stack(sums).tolist()])
+def fingerprint(values: Iterable[tuple[str, object]], device: torch.device) -> dict[str, str]:
+    """Digests of all that a checkpoint must restore on this rank. `values` are its engine's."""
+    random_state = xxhash.xxh3_64_hexdigest(json_values.dumps(randomness.capture(device)))
+    digests = {}
+    for name, value in values:
+        if not isinstance(value, torch.Tensor):
+            digests[name] = repr(value)
+            continue
+        # Each chunk's bits are multiplied by odd factors and summed modulo 2^64. Such a sum changes
+        # whenever one element does, and needs no copy of the tensor on the host.
+        flat = value.detach().reshape(-1)
+        bits = flat.view(_INTEGER_OF_SIZE[flat.itemsize])
+        factors = _odd_factors(bits.device)
+        sums = torch.stack([(chunk * factors[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)])
+        digests[name] = xxhash.xxh3_64_hexdigest(json_values.dumps([len(flat), *sums.tolist()]))
+    return digests | {"the random state": random_state}
 
 
 @cache
@@ -47,23 +49,14 @@ def _odd_factors(device: torch.device) -> torch.Tensor:
     return torch.randint(2**62, (_CHUNK,), generator=generator).to(device) | 1
 
 
-def digest_plain(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json_values.dumps(value))
-
-
-def differences(saved: dict[str, str], loaded: dict[str, str]) -> list[str]:
-    """The names of what was not restored."""
-    return [name for name in saved | loaded if saved.get(name) != loaded.get(name)]
-
-
 def relative_errors(source: Source, root: Path) -> dict[str, float]:
     """For each kind of tensor: the norm of the difference over the norm of what was saved.
 
     A kind that the engine lacks, or a scalar that differs, has an infinite error.
     """
     path = store.entries(root)[0].path
-    reader = Reader(path, manifest.read(path))
     transfers = DiskTransfers(source.device, REFERENCE_MEMORY)
+    reader = Reader(path, manifest.read(path), transfers)
     # By kind, the squared norms of this rank's share.
     of_difference: dict[str, float] = defaultdict(float)
     of_saved: dict[str, float] = defaultdict(float)
@@ -76,10 +69,11 @@ def relative_errors(source: Source, root: Path) -> dict[str, float]:
             of_difference[key] += 0 if live_entry["scalars"].get(key) == value else math.inf
         for piece in state.pieces_to_save(unit):
             saved = torch.empty_like(piece.values)
-            reader.read(transfers, [piece._replace(values=saved)])
+            reader.read([piece._replace(values=saved)])
             for total, values in ((of_difference, saved - piece.values), (of_saved, saved)):
                 norm = torch.linalg.vector_norm(values, dtype=torch.float64)
                 total[piece.kind] += float(norm) ** 2
+    reader.close()
     transfers.close()
 
     ranks = Peers().gather((of_difference, of_saved))

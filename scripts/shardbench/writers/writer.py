@@ -64,8 +64,8 @@ class Writer:
 class DirectWriter(Writer):
     background = True
 
-    def __init__(self, source: Source, memory: int | None, keep: int | None = None) -> None:
-        self._checkpointer = Checkpointer(source, memory, keep)
+    def __init__(self, source: Source, memory: int | None) -> None:
+        self._checkpointer = Checkpointer(source, memory)
 
     def reserve(self) -> None:
         self._checkpointer.reserve()

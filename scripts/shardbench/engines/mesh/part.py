@@ -18,7 +18,8 @@ from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
 from shardbench.specs.engines import ENGINES
-from shardbench.training.checkpointing import cuts, pretrained
+from shardbench.training.checkpointing import pretrained
+from shardbench.training.checkpointing.state import Cut, part_name
 from shardbench.training.optim.master import MasterOptimizer
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
@@ -68,7 +69,7 @@ class Part:
             own_blocks, at_both_ends = stage.blocks, stage.at_both_ends
             fallbacks.attach(stage, run_fallbacks)
 
-        self.cuts: dict[str, cuts.Cut] = {}
+        self.cuts: dict[str, Cut] = {}
         """Of the whole model, by name."""
         divisions = {}
         for axis, divide in DIVIDERS.items():
@@ -101,7 +102,7 @@ class Part:
                 copied_over.append("shard")
             for axis, division in divisions.items():
                 if original in division.cuts:
-                    name = cuts.part_name(name, mesh.get_local_rank(axis), mesh[axis].size())
+                    name = part_name(name, mesh.get_local_rank(axis), mesh[axis].size())
                 else:
                     copied_over.append(axis)
                 if original in division.partial_gradients:

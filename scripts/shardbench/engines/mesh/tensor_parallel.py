@@ -17,7 +17,7 @@ from shardbench.models import tensor_plan
 from shardbench.models.network import Network
 from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing.cuts import Cut
+from shardbench.training.checkpointing.state import Cut
 from shardbench.training.contract import chain, replay
 from shardbench.training.contract.trial import StandIns
 from shardbench.training.tuning import fallbacks

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,90 +15,83 @@ from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
 # For checkpoints that name no algorithm: the settings of a group that tell algorithms apart.
 _SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
 _SETTINGS_IN_TORCH = {"amsgrad", "decoupled_weight_decay"}
+_WITHOUT_FROZEN = "It was saved without frozen weights, and needs load_module_strict=False"
 
 
-class Fit:
-    def __init__(
-        self, records: Sequence[Mapping[str, Any]], weights_only: bool, strict: bool
-    ) -> None:
-        """Without `strict`, a tensor may be on one side only. Unless `weights_only`, it must then
-        be one that is not trained."""
-        self.wanted: list[Piece] = []
-        """What a load will read on this rank. The values are on the meta device."""
-        self._header, self._has_frozen = records[0]["header"], records[0].get("has_frozen", True)
-        self._catalogue, self._frozen = restoring.merge_catalogues(records), frozen.merge(records)
-        self._weights_only, self._strict = weights_only, strict
+def require_the_tensors(
+    records: Sequence[Mapping[str, Any]],
+    source: Source,
+    peers: Peers,
+    weights_only: bool = False,
+    strict: bool = False,
+    ignored: Container[str] = (),
+) -> list[Piece]:
+    """Raises on every rank unless they fit. Returns what this rank will read, on the meta device.
 
-    def require(self, source: Source, peers: Peers) -> None:
-        """Raises on every rank unless it fits."""
-        if not self._weights_only:
-            peers.run_on_first(lambda: _require_the_same_optimizer(self._header, source.header()))
-        self.require_the_tensors(source, peers)
-        if peers.rank == 0:
-            pretrained.warn_of_other_scaling(self._header, source)
+    Without `strict`, a tensor may be on one side only. Unless `weights_only`, it must then be one
+    that is not trained. The frozen tensors in `ignored` may have other values than at the save.
+    """
+    header, has_frozen = records[0]["header"], records[0].get("has_frozen", True)
+    catalogue, samples = restoring.merge_catalogues(records), frozen.merge(records)
+    trained = header.get("group_of", ())
+    wanted: list[Piece] = []
 
-    def require_the_tensors(
-        self, source: Source, peers: Peers, ignored: Container[str] = ()
-    ) -> None:
-        """The frozen tensors in `ignored` may have other values than at the save."""
-        found = peers.run_on_all(lambda: self._look_at(source))
-        unknown = set(self._catalogue).difference(*(names for names, _ in found))
-        for name in sorted(unknown):
-            has_state = len(self._catalogue[name]["dtypes"]) > 1
-            was_trained = has_state or name in self._header.get("group_of", ())
-            is_needed = self._strict or (was_trained and not self._weights_only)
-            if is_needed and state.OF_RANK not in name:
-                raise CheckpointError(f"it is of another model: this one has no {name}")
-        if changed := [name for _, names in found for name in names if name not in ignored]:
-            name = min(changed)
-            reason = f"was trained on another base model: the frozen {name} had other values"
-            if pretrained.is_adapter(self._header) and not self._weights_only:
-                raise CheckpointError(f"its adapter {reason}")
-            warnings.warn(f"the checkpoint {reason}", stacklevel=2)
-
-    def _look_at(self, source: Source) -> tuple[list[str], list[str]]:
+    def look() -> tuple[list[str], list[str]]:
         """The names of this rank's tensors, and of the frozen ones among them that have changed."""
         names: list[str] = []
         changed: list[str] = []
-        known = {*self._header.get("group_of", ()), *self._frozen}
-        buffers = (state.unsharded(name, buffer) for name, buffer in source.buffers().items())
-        for unit in itertools.chain(source.units(), buffers):
+        known = {*trained, *samples}
+        for unit in itertools.chain(source.units(), state.buffer_units(source)):
             names += [span.name for span in unit.spans]
-            changed += frozen.differing(unit, self._frozen)
-            is_needed = self._strict
-            if unit.optimizer and not self._weights_only:
-                # A tensor that is trained now may have been frozen then.
-                is_needed |= any(span.name not in known for span in unit.spans)
-            for part in [unit] if is_needed else restoring.saved_parts([unit], self._catalogue):
-                self._want(part)
+            changed += frozen.differing(unit, samples)
+            with_state = bool(unit.optimizer) and not weights_only
+            # A tensor that is trained now may have been frozen then.
+            is_new = with_state and any(span.name not in known for span in unit.spans)
+            for part in [unit] if strict or is_new else restoring.saved_parts([unit], catalogue):
+                try:
+                    wanted.extend(_pieces_to_read(part, catalogue, with_state))
+                except CheckpointError as error:
+                    if has_frozen or unit.optimizer or not strict:
+                        raise
+                    raise CheckpointError(f"{error}. {_WITHOUT_FROZEN}") from None
         return names, changed
 
-    def _want(self, unit: Unit) -> None:
-        try:
-            entry = restoring.checked_entry(unit, self._catalogue)
-        except CheckpointError as error:
-            if self._has_frozen or unit.optimizer or not self._strict:
-                raise
-            advice = "It was saved without frozen weights, and needs load_module_strict=False"
-            raise CheckpointError(f"{error}. {advice}") from None
-        dtypes = {WEIGHT: unit.master.dtype}
-        if unit.optimizer and not self._weights_only:
-            for span in unit.spans:  # they share one tensor of each kind
-                if odd := entry["dtypes"].keys() ^ self._catalogue[span.name]["dtypes"].keys():
-                    raise CheckpointError(
-                        f"it has {min(odd)} for only one of {unit.spans[0].name} and {span.name}"
-                    )
-            held = unit.optimizer.state.get(unit.master, {})
-            for kind in entry["dtypes"].keys() - {WEIGHT}:
-                saved = getattr(torch, entry["dtypes"][kind])
-                dtypes[kind] = getattr(held.get(kind), "dtype", saved)
-        for kind, dtype in dtypes.items():
-            for span in unit.spans:
-                values = torch.empty(span.length, dtype=dtype, device="meta")
-                self.wanted.append(Piece(kind, span.name, span.start, values))
+    found = peers.run_on_all(look)
+    for name in sorted(set(catalogue).difference(*(names for names, _ in found))):
+        was_trained = len(catalogue[name]["dtypes"]) > 1 or name in trained
+        is_needed = strict or (was_trained and not weights_only)
+        if is_needed and state.OF_RANK not in name:
+            raise CheckpointError(f"it is of another model: this one has no {name}")
+    if changed := [name for _, names in found for name in names if name not in ignored]:
+        reason = f"was trained on another base model: the frozen {min(changed)} had other values"
+        if pretrained.is_adapter(header) and not weights_only:
+            raise CheckpointError(f"its adapter {reason}")
+        warnings.warn(f"the checkpoint {reason}", stacklevel=2)
+    return wanted
 
 
-def _require_the_same_optimizer(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _pieces_to_read(
+    unit: Unit, catalogue: restoring.Catalogue, with_state: bool
+) -> Iterator[Piece]:
+    entry = restoring.checked_entry(unit, catalogue)
+    dtypes = {WEIGHT: unit.master.dtype}
+    if with_state:
+        for span in unit.spans:  # they share one tensor of each kind
+            if odd := entry["dtypes"].keys() ^ catalogue[span.name]["dtypes"].keys():
+                raise CheckpointError(
+                    f"it has {min(odd)} for only one of {unit.spans[0].name} and {span.name}"
+                )
+        held = unit.optimizer.state.get(unit.master, {})
+        for kind in entry["dtypes"].keys() - {WEIGHT}:
+            saved = getattr(torch, entry["dtypes"][kind])
+            dtypes[kind] = getattr(held.get(kind), "dtype", saved)
+    for kind, dtype in dtypes.items():
+        for span in unit.spans:
+            values = torch.empty(span.length, dtype=dtype, device="meta")
+            yield Piece(kind, span.name, span.start, values)
+
+
+def require_the_same_optimizer(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuses saved settings that would go to other weights, or to another algorithm."""
     if "optimizer" in saved and "optimizer" in own and saved["optimizer"] != own["optimizer"]:
         raise CheckpointError(

@@ -6,7 +6,6 @@ A type that JSON lacks becomes an object with one tagged key, such as `{"$tuple"
 import base64
 import json
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,29 +61,6 @@ def _keeps_its_type(value: object) -> bool:
     return type(value) in _EXACT or isinstance(value, np.number | np.bool_ | Pickled)
 
 
-def _encode_dict(value: dict[Any, Any], encode: Callable[[object], object]) -> object:
-    if isinstance(value, Counter):  # MultiStepLR keeps one
-        return {"$counter": encode(dict(value))}
-    if isinstance(value, OrderedDict):
-        return {"$ordered": encode(dict(value))}
-    if isinstance(value, defaultdict) and _keeps_its_type(value):
-        factory: Any = value.default_factory
-        return {"$defaultdict": [factory.__name__, encode(dict(value))]}
-    if all(type(key) is str and not key.startswith("$") for key in value):
-        return {key: encode(item) for key, item in value.items()}
-    # As pairs, since JSON's keys are text, and one with a $ would be read as a tag.
-    return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
-
-
-def _encode_tensor(value: torch.Tensor) -> object:
-    flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    flat = flat.clone(memory_format=torch.contiguous_format)  # even one element may have a stride
-    raw = flat.view(torch.uint8).numpy().tobytes()  # as bytes, since NumPy has no bfloat16
-    tensor = {"$tensor": [str(value.dtype).removeprefix("torch."), value.shape, _base64(raw)]}
-    is_parameter = isinstance(value, torch.nn.Parameter)
-    return {"$parameter": [tensor, value.requires_grad]} if is_parameter else tensor
-
-
 def _encode(value: object, is_trial: bool = False, exactly: bool = False) -> object:
     encode = partial(_encode, is_trial=is_trial, exactly=exactly)
     if exactly and not _keeps_its_type(value):
@@ -97,8 +73,18 @@ def _encode(value: object, is_trial: bool = False, exactly: bool = False) -> obj
         return value
     if isinstance(value, list):
         return list(map(encode, value))
+    if isinstance(value, Counter):  # MultiStepLR keeps one
+        return {"$counter": encode(dict(value))}
+    if isinstance(value, OrderedDict):
+        return {"$ordered": encode(dict(value))}
+    if isinstance(value, defaultdict) and _keeps_its_type(value):
+        factory: Any = value.default_factory
+        return {"$defaultdict": [factory.__name__, encode(dict(value))]}
     if isinstance(value, dict):
-        return _encode_dict(value, encode)
+        if all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: encode(item) for key, item in value.items()}
+        # As pairs, since JSON's keys are text, and one with a $ would be read as a tag.
+        return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, tuple):
         return {"$size" if isinstance(value, torch.Size) else "$tuple": list(map(encode, value))}
     if isinstance(value, set):
@@ -107,10 +93,16 @@ def _encode(value: object, is_trial: bool = False, exactly: bool = False) -> obj
         return {"$bytes": _base64(value)}
     if isinstance(value, Pickled):
         return {"$pickled": _base64(value.content)}
-    if isinstance(value, torch.Tensor) and is_plain(value) and not isinstance(value, DTensor):
-        # Nobody reads a trial's result, and the tensor may be large.
-        return None if is_trial else _encode_tensor(value)
-    raise _refusal(value)
+    if not isinstance(value, torch.Tensor) or not is_plain(value) or isinstance(value, DTensor):
+        raise _refusal(value)
+    if is_trial:  # nobody reads its result, and the tensor may be large
+        return None
+    flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    flat = flat.clone(memory_format=torch.contiguous_format)  # even one element may have a stride
+    raw = flat.view(torch.uint8).numpy().tobytes()  # as bytes, since NumPy has no bfloat16
+    tensor = {"$tensor": [str(value.dtype).removeprefix("torch."), value.shape, _base64(raw)]}
+    is_parameter = isinstance(value, torch.nn.Parameter)
+    return {"$parameter": [tensor, value.requires_grad]} if is_parameter else tensor
 
 
 def _refusal(value: object) -> CheckpointError:

@@ -64,13 +64,10 @@ def why_not_in_pieces(optimizer: Any) -> str | None:
         if not isinstance(master, Tensor) or not isinstance(values, Mapping):
             return f"{name} has state that belongs to no parameter"
         for key, value in values.items():
-            if not isinstance(key, str) or key == WEIGHT or not _fits(value, master, key):
+            fits = value is None or isinstance(value, Number | str)
+            if isinstance(value, Tensor):
+                is_single = value.dim() == 0 or (key == "step" and value.numel() == 1)
+                fits = is_plain(value) and (is_single or value.shape == master.shape)
+            if not fits or not isinstance(key, str) or key == WEIGHT:
                 return f"the {key} of {name} does not have one value for each weight"
     return None
-
-
-def _fits(value: object, master: Tensor, key: str) -> bool:
-    if not isinstance(value, Tensor):
-        return value is None or isinstance(value, Number | str)
-    is_single = value.dim() == 0 or (key == "step" and value.numel() == 1)
-    return is_plain(value) and (is_single or value.shape == master.shape)

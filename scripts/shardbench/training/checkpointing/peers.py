@@ -93,14 +93,10 @@ class Peers:
         outcomes: list[Any] = self.gather([result, failure])
         if isinstance(cause, KeyboardInterrupt):
             raise cause
-        failures = [failure for _, failure in outcomes if failure]
-        # Damage goes before other failures, since a load can then try an older checkpoint.
-        for is_damage, message in failures:
-            if is_damage:
-                raise DamagedCheckpointError(message) from cause
-        if failures:
-            _, message = failures[0]
-            raise CheckpointError(message) from cause
+        if failures := [failure for _, failure in outcomes if failure]:
+            # Damage goes before other failures, since a load can then try an older checkpoint.
+            is_damage, message = max(failures, key=lambda failure: failure[0])
+            raise (DamagedCheckpointError if is_damage else CheckpointError)(message) from cause
         return [result for result, _ in outcomes]
 
     def run_on_first(self, work: Callable[[], T]) -> T:

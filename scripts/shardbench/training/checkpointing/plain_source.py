@@ -1,7 +1,6 @@
 """The state of a plain, DDP or FSDP2 model and its torch optimizer, as named pieces."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -43,14 +42,14 @@ class Shards:
         self._optimizer.state[parameter] = loaded
 
 
-class TorchSource(ABC):
+class TorchSource:
     """What the sources of all torch optimizers share. `units` says where each master lies."""
 
     transient = False
     optimizer: Any
 
-    @abstractmethod
-    def units(self) -> Iterator[Unit]: ...
+    def units(self) -> Iterator[Unit]:
+        raise NotImplementedError
 
     @property
     def _inner(self) -> Any:
@@ -85,8 +84,11 @@ class PlainSource(TorchSource):
         self.stock_optimizer: Any = None
         """The one whose `state_dict` has all the state."""
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-            if self.stock_optimizer is None and not _only_passes_on(optimizer):
-                self.stock_optimizer = optimizer
+            # Accelerate and Lightning wrap the optimizer, and add no state.
+            libraries = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+            is_a_trainers = any(name == "accelerate" or "lightning" in name for name in libraries)
+            if not is_a_trainers and optimizers.has_its_own_state_dict(optimizer):
+                self.stock_optimizer = self.stock_optimizer or optimizer
             optimizer = optimizer.optimizer
         self.stock_optimizer = self.stock_optimizer or optimizer
         self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
@@ -112,7 +114,8 @@ class PlainSource(TorchSource):
             raise CheckpointError("none of the optimizer's parameters is part of the model")
         self._parameters += self._outside
         names = Names(self._model, state.unwrapped_name, self._outside)
-        if not before or names.all() != self._names.all() or _differ(before, self._parameters):
+        then, now = ([(id(p), p.shape) for p in own] for own in (before, self._parameters))
+        if then != now or names.all() != self._names.all():
             inside_names = Names(self._model, state.unwrapped_name).all()
             self._pretrained = pretrained.describe(self._model, inside_names)
         self._names: Names = names
@@ -249,14 +252,3 @@ class PlainSource(TorchSource):
         if self._scheduler and header.get("lr_scheduler"):
             self._scheduler.load_state_dict(header["lr_scheduler"])
         restoring.restore_groups(self.optimizer, header)  # last, since the others may refuse
-
-
-def _only_passes_on(wrapper: Any) -> bool:
-    """Accelerate and Lightning wrap the optimizer, and add no state."""
-    libraries = {kind.__module__.partition(".")[0] for kind in type(wrapper).__mro__}
-    is_a_trainers = any(name == "accelerate" or "lightning" in name for name in libraries)
-    return is_a_trainers or not optimizers.has_its_own_state_dict(wrapper)
-
-
-def _differ(some: list[Tensor], others: list[Tensor]) -> bool:
-    return [(id(own), own.shape) for own in some] != [(id(own), own.shape) for own in others]

@@ -51,8 +51,13 @@ def describe(root: nn.Module, names: Iterable[str]) -> dict[str, Any] | None:
 
 def warn_of_other_scaling(saved: Mapping[str, Any], source: Source) -> None:
     """`saved` is a header. An adapter's weights fit under any scaling, but act differently."""
-    then = _adapter_settings(saved)
-    now = then and _adapter_settings(source.header())
+
+    def settings(header: Mapping[str, Any]) -> Any:
+        files = (header.get("pretrained") or {}).get("files", {})
+        return json.loads(files.get(_ADAPTER_FILE, "{}"))
+
+    then = settings(saved)
+    now = then and settings(source.header())
     for name in _SCALING:
         if name in then and name in now and then[name] != now[name]:
             warnings.warn(
@@ -72,17 +77,10 @@ def embedding_names(root: nn.Module) -> list[str]:
     model: Any
     for model in pretrained_models(root)[:1]:
         with contextlib.suppress(NotImplementedError):  # it takes no tokens
-            for layer in filter(
-                None, (model.get_input_embeddings(), model.get_output_embeddings())
-            ):
+            layers = model.get_input_embeddings(), model.get_output_embeddings()
+            for layer in filter(None, layers):
                 resizable.update(layer.parameters())
     return [unwrapped_name(name) for name, own in root.named_parameters() if own in resizable]
-
-
-def _adapter_settings(header: Mapping[str, Any]) -> dict[str, Any]:
-    files = (header.get("pretrained") or {}).get("files", {})
-    settings: dict[str, Any] = json.loads(files.get(_ADAPTER_FILE, "{}"))
-    return settings
 
 
 def _adapter(
@@ -100,7 +98,14 @@ def _adapter(
     for name, first in tied_names(model).items():  # in `modules_to_save`, PEFT wants both names
         if ".modules_to_save." in name and unwrapped_name(first) in state:
             state[unwrapped_name(name)] = state[unwrapped_name(first)]
-    is_resized = _is_resized(model.config, config.base_model_name_or_path)
+    # With another vocabulary than its base's, an adapter needs the embeddings too. PEFT's own check
+    # asks the hub, which a cluster's nodes may not reach.
+    is_resized = False
+    if base := config.base_model_name_or_path:
+        with contextlib.suppress(Exception):  # the base may be gone, and no save may fail for that
+            own = model.config
+            original = type(own).from_pretrained(base, local_files_only=True)
+            is_resized = original.get_text_config().vocab_size != own.get_text_config().vocab_size
     try:
         picked = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=is_resized)
     except Exception:  # some kinds want buffers or real values, and no save may fail for that
@@ -120,17 +125,3 @@ def _adapter(
     settings = config.to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=sorted)  # its sets become lists
     return {"prefix": prefix, "keys": keys, "tied": tied, "files": {_ADAPTER_FILE: text}}
-
-
-def _is_resized(config: Any, base: str | None) -> bool:
-    """Whether the vocabulary is not the base model's, so that an adapter needs the embeddings too.
-
-    PEFT's own check asks the hub, which a cluster's nodes may not reach.
-    """
-    if not base:
-        return False
-    try:
-        original = type(config).from_pretrained(base, local_files_only=True)
-        return bool(original.get_text_config().vocab_size != config.get_text_config().vocab_size)
-    except Exception:  # the base may be gone, or unreadable, and no save may fail for that
-        return False

@@ -1,20 +1,15 @@
 """Fills an engine's units from saved pieces."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing.state import (
-    WEIGHT,
-    Piece,
-    Source,
-    Unit,
-    tensors_of,
-    unsharded,
-)
+from shardbench.training.checkpointing import state
+from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
 
 Catalogue = Mapping[str, Mapping[str, Any]]
 """For each tensor's name: its `shape`, the `dtypes` of its kinds, and the optimizer's `scalars`."""
@@ -46,7 +41,8 @@ def fill(
     After an error it still goes through the units, since the other ranks wait for it there.
     """
     failure = None
-    for batch in _batches(source):
+    # The buffers come last, and are looked up only then.
+    for batch in chain(source.units_to_fill(), [state.buffer_units(source)]):
         units = batch if strict else saved_parts(batch, catalogue)
         if failure is None:
             try:
@@ -57,12 +53,7 @@ def fill(
         raise failure
 
 
-def _batches(source: Source) -> Iterator[list[Unit]]:
-    yield from source.units_to_fill()
-    yield [unsharded(name, buffer) for name, buffer in source.buffers().items()]
-
-
-def saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:
+def saved_parts(units: Iterable[Unit], catalogue: Catalogue) -> list[Unit]:
     """The units without the tensors that the checkpoint lacks, which stay as they are."""
     saved = []
     for unit in units:
@@ -72,14 +63,14 @@ def saved_parts(units: list[Unit], catalogue: Catalogue) -> list[Unit]:
 
 
 @torch.no_grad()
-def _fill(units: list[Unit], catalogue: Catalogue, read: Read, weights_only: bool) -> None:
+def _fill(units: Iterable[Unit], catalogue: Catalogue, read: Read, weights_only: bool) -> None:
     pieces = []
     to_copy_back = []
     for unit in units:
         entry = checked_entry(unit, catalogue)
         if unit.optimizer and not weights_only:
             set_state(unit, entry["dtypes"], entry["scalars"])
-        tensors = {WEIGHT: unit.master} if weights_only else tensors_of(unit)
+        tensors = {WEIGHT: unit.master} if weights_only else state.tensors_of(unit)
         for kind, tensor in tensors.items():
             flat = tensor.detach().reshape(-1)
             if not tensor.is_contiguous():  # so `flat` may be a copy, and not a view
@@ -113,7 +104,7 @@ def set_state(unit: Unit, dtypes: Mapping[str, str], scalars: Mapping[str, Any])
     """Gives the optimizer the saved scalars, and room for the saved tensors."""
     master, optimizer = unit.master, unit.optimizer
     previous = optimizer.state.pop(master, {})
-    state = {key: scalar(optimizer, master, key, value) for key, value in scalars.items()}
+    loaded = {key: scalar(optimizer, master, key, value) for key, value in scalars.items()}
     is_cast = WEIGHT in dtypes and getattr(torch, dtypes[WEIGHT]) != master.dtype
     for kind, dtype_name in dtypes.items():
         if kind == WEIGHT:
@@ -123,11 +114,11 @@ def set_state(unit: Unit, dtypes: Mapping[str, str], scalars: Mapping[str, Any])
         if is_cast and can_cast(dtype, master.dtype):
             dtype = master.dtype
         if isinstance(previous.get(kind), Tensor):
-            state[kind] = previous[kind]
+            loaded[kind] = previous[kind]
         else:
-            state[kind] = torch.zeros_like(master, dtype=dtype)
-    if state:
-        optimizer.state[master] = state
+            loaded[kind] = torch.zeros_like(master, dtype=dtype)
+    if loaded:
+        optimizer.state[master] = loaded
 
 
 def scalar(optimizer: Any, master: Tensor, key: str, value: Any) -> Any:

@@ -5,7 +5,7 @@ So a checkpoint that is made of such pieces loads on any number of ranks and at 
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -60,6 +60,35 @@ class Piece(NamedTuple):
     name: str
     start: int
     values: Tensor
+
+
+class Cut(NamedTuple):
+    """How tensor parallelism has cut a tensor."""
+
+    dim: int
+    parts: int
+    widths: Sequence[int] = ()
+    """Along `dim`, of the matrices that the tensor fuses. Each is cut by itself."""
+
+    def take(self, uncut: Tensor, index: int) -> Tensor:
+        matrices = uncut.split(list(self.widths), self.dim) if self.widths else [uncut]
+        own = [matrix.tensor_split(self.parts, self.dim)[index] for matrix in matrices]
+        return torch.cat(own, self.dim)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        if not self.widths:
+            return torch.cat(list(parts), self.dim)
+        own_widths = [width // self.parts for width in self.widths]
+        by_rank = [part.split(own_widths, self.dim) for part in parts]
+        pieces: list[Tensor] = []
+        for of_one_matrix in zip(*by_rank, strict=True):
+            pieces += of_one_matrix
+        return torch.cat(pieces, self.dim)
+
+
+def part_name(name: str, index: int, parts: int) -> str:
+    """A cut's part has a name of its own, since it need not be a consecutive piece."""
+    return f"{name} of rank {index}/{parts}"
 
 
 class Source(Protocol):
@@ -165,6 +194,11 @@ def group_settings(optimizer: Any) -> list[dict[str, Any]]:
 def unsharded(name: str, tensor: Tensor) -> Unit:
     """The unit of a tensor that is neither sharded nor optimized, such as a buffer."""
     return Unit(tensor, [Span(name, tuple(tensor.shape), 0, tensor.numel(), 0)])
+
+
+def buffer_units(source: Source) -> Iterator[Unit]:
+    for name, buffer in source.buffers().items():
+        yield unsharded(name, buffer)
 
 
 def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:

@@ -100,7 +100,6 @@ class Attachment:
         name = f"global_step{self._engine.global_steps}" if tag is None else str(tag)
         self.wait()
         if self._falls_back(client_state or {}):
-            self._checkpointer.forget_last()
             options = (client_state or {}, save_latest, exclude_frozen_parameters)
             self._stock_save(save_dir, tag, *options)
             self._checkpointer.peers.run_on_all(partial(latest.flush_stock_save, root, name))

@@ -57,7 +57,7 @@ class Save:
         self.direct: bool | None = None
         """Whether the data was written with direct I/O. None until it is written."""
         self._transfers, self._peers, self._contents = transfers, peers, contents
-        self._expected_bytes, self._is_transient = source.size(), source.transient
+        self._expected_bytes = source.size()
         record: dict[str, Any] = {"extra": contents.extra, "has_frozen": contents.with_frozen}
         record["random"] = randomness.capture(source.device)
         if contents.header is not None:
@@ -103,7 +103,7 @@ class Save:
                 needed = sum(peers.gather(self._expected_bytes))
                 # An estimate must not refuse a save that fits.
                 if needed > free:
-                    needed = sum(peers.run_on_all(self._count_bytes))
+                    needed = sum(peers.run_on_all(self._snapshot.count_bytes))
                 disk.require_room(needed, free)
             rank_entries = peers.run_on_all(partial(self._write, folder))
 
@@ -117,11 +117,6 @@ class Save:
             if peers.rank == 0:
                 with contextlib.suppress(OSError):  # the save stands, and the next tries again
                     rules.rotate(root)
-
-    def _count_bytes(self) -> int:
-        if self._is_transient:  # counting would read all of its state from a disk
-            return self._expected_bytes
-        return self._snapshot.count_bytes()
 
     def _write(self, folder: Path) -> dict[str, Any]:
         """Writes this rank's files, and returns its entry in the manifest."""

@@ -16,6 +16,7 @@ from shardbench.training.checkpointing.direct.transfers import checksum
 FORMAT_VERSION = 3
 _VERSION_WITHOUT_TORCH_SAVE = 2  # so that earlier releases read all that they can
 MANIFEST = "manifest.json"
+Records = list[dict[str, Any]]
 
 
 def _record_file(folder: Path, rank: int) -> Path:
@@ -91,7 +92,7 @@ def uses_torch_save(folder: Path) -> bool:
     return bool(body_of(folder)["format_version"] > _VERSION_WITHOUT_TORCH_SAVE)
 
 
-def read(folder: Path) -> list[dict[str, Any]]:
+def read(folder: Path) -> Records:
     """Each rank's record, once all files are known to be there in full."""
     body = body_of(folder)
     if body["format_version"] > FORMAT_VERSION:

@@ -18,8 +18,3 @@ def write(folder: Path) -> None:
 def is_in(folder: Path) -> bool:
     file = folder / _NAME
     return file.exists() and file.stat().st_size < 4096 and _NOTE.encode() in file.read_bytes()
-
-
-def is_replaced(folder: Path) -> bool:
-    """Whether another Trainer has saved here, so that what is left of ours is older."""
-    return (folder / _NAME).exists() and not is_in(folder)

@@ -15,6 +15,7 @@ from torch import Tensor
 from shardbench.system.errors import CheckpointError, DamagedCheckpointError
 from shardbench.training.checkpointing import restoring
 from shardbench.training.checkpointing.direct import manifest, stripes
+from shardbench.training.checkpointing.direct.manifest import Records
 from shardbench.training.checkpointing.direct.transfers import (
     THREADS,
     DiskTransfers,
@@ -31,12 +32,17 @@ _Target = tuple[int, Tensor]
 
 
 class Reader:
-    def __init__(self, folder: Path, records: list[dict[str, Any]]) -> None:
-        self.records = records
+    def __init__(self, folder: Path, records: Records, lent: DiskTransfers | None = None) -> None:
+        """Without buffers that are `lent`, it makes its own, for tensors on the host. Close it."""
+        self._folder, self._records, self._lent = folder, records, lent
         self.catalogue = restoring.merge_catalogues(records)
-        self.chunk_bytes: int = max(record["chunk"] for record in records)
-        self.has_frozen: bool = records[0].get("has_frozen", True)
-        self.folder = folder
+        chunk_bytes = max(record["chunk"] for record in records)
+        if lent is None:
+            self._transfers = DiskTransfers(torch.device("cpu"), 8 * chunk_bytes, chunk_bytes)
+        elif chunk_bytes > lent.chunk_bytes:  # it was saved with more memory
+            self._transfers = DiskTransfers(lent.device, 2 * chunk_bytes, chunk_bytes)
+        else:
+            self._transfers = lent
         self._verified: dict[tuple[int, int], HostBuffer] = {}
         """Chunks that need not be read again, by rank and index."""
         self._saved: dict[tuple[str, str], list[tuple[int, int, Any]]] = defaultdict(list)
@@ -45,17 +51,15 @@ class Reader:
             for kind, name, start, length, offset in record["pieces"]:
                 self._saved[kind, name].append((start, length, (rank, offset)))
 
-    @contextlib.contextmanager
-    def holding(self, transfers: DiskTransfers) -> Iterator[None]:
-        """The buffers that `verify` keeps go back at its end."""
-        try:
-            yield
-        finally:
-            while self._verified:
-                transfers.give_back(self._verified.popitem()[1])
+    def close(self) -> None:
+        while self._verified:
+            self._transfers.give_back(self._verified.popitem()[1])
+        if self._transfers is not self._lent:
+            self._transfers.close()
 
-    def verify(self, transfers: DiskTransfers, pieces: list[Piece], room: int) -> None:
+    def verify(self, pieces: list[Piece], room: int) -> None:
         """Checks every chunk that the pieces need, and keeps about `room` bytes for `read`."""
+        transfers = self._transfers
         needed = self._targets([self._as_saved(piece, "meta") for piece in pieces])
         to_keep = min(room // transfers.chunk_bytes + 1, transfers.max_buffers)
         if to_keep < sum(map(len, needed.values())):  # the others need buffers to pass through
@@ -63,7 +67,7 @@ class Reader:
         for rank, chunks in sorted(needed.items()):
             with self._opened(rank) as files, transfers.all_done():
                 for index in sorted(chunks):
-                    buffer = self._take(transfers)
+                    buffer = transfers.take(len(self._verified) + 2 * THREADS)
                     work = partial(self._read_chunk, files, rank, index, buffer)
                     if len(self._verified) < to_keep:
                         self._verified[rank, index] = buffer
@@ -71,13 +75,13 @@ class Reader:
                     else:
                         transfers.submit(index, buffer, work)
 
-    def read(self, transfers: DiskTransfers, pieces: list[Piece]) -> None:
-        """Fills the pieces. The buffers of `transfers` must hold `chunk_bytes`."""
+    def read(self, pieces: list[Piece]) -> None:
+        """Fills the pieces. Those of another dtype go through the host, in batches."""
         alike: list[Piece] = []
         batches: list[list[Piece]] = []
         room = 0
         for piece in pieces:
-            if self._saved_dtype(piece) == piece.values.dtype:
+            if self._as_saved(piece, "meta").values.dtype == piece.values.dtype:
                 alike.append(piece)
                 continue
             for index, values in enumerate(piece.values.split(_CAST_AT_ONCE)):
@@ -87,14 +91,15 @@ class Reader:
                 room -= len(values)
                 start = piece.start + index * _CAST_AT_ONCE
                 batches[-1].append(piece._replace(start=start, values=values))
-        self._read_bytes(transfers, alike)
+        self._read_bytes(alike)
         for batch in batches:
             saved = [self._as_saved(piece, "cpu") for piece in batch]
-            self._read_bytes(transfers, saved)
+            self._read_bytes(saved)
             for piece, source in zip(batch, saved, strict=True):
                 piece.values.copy_(source.values)
 
-    def _read_bytes(self, transfers: DiskTransfers, pieces: list[Piece]) -> None:
+    def _read_bytes(self, pieces: list[Piece]) -> None:
+        transfers = self._transfers
         ready = transfers.record_event()  # the device may still be working on the tensors
 
         def fill(buffer: HostBuffer, targets: list[_Target], *to_read: Any) -> None:
@@ -111,19 +116,16 @@ class Reader:
                     if buffer := self._verified.get((rank, index)):
                         transfers.submit(index, None, partial(fill, buffer, targets))
                     else:
-                        buffer = self._take(transfers)
+                        buffer = transfers.take(len(self._verified) + 2 * THREADS)
                         work = partial(fill, buffer, targets, files, rank, index, buffer)
                         transfers.submit(index, buffer, work)
-
-    def _take(self, transfers: DiskTransfers) -> HostBuffer:
-        return transfers.take(max_buffers=len(self._verified) + 2 * THREADS)
 
     @contextlib.contextmanager
     def _opened(self, rank: int) -> Iterator[list[File]]:
         with contextlib.ExitStack() as stack:
             files = []
-            for index in range(len(manifest.file_sizes(self.records[rank]))):
-                files.append(File(stripes.path(self.folder, rank, index), os.O_RDONLY))
+            for index in range(len(manifest.file_sizes(self._records[rank]))):
+                files.append(File(stripes.path(self._folder, rank, index), os.O_RDONLY))
                 stack.callback(files[-1].close)
             yield files
 
@@ -134,7 +136,7 @@ class Reader:
             saved = self._saved[piece.kind, piece.name]
             for (rank, offset), skipped, values in restoring.overlaps(piece, saved):
                 by_chunk = targets.setdefault(rank, defaultdict(list))
-                chunk_bytes = self.records[rank]["chunk"]
+                chunk_bytes = self._records[rank]["chunk"]
                 position = offset + skipped * values.itemsize
                 remaining = values.view(torch.uint8)
                 while len(remaining):
@@ -146,22 +148,17 @@ class Reader:
         return targets
 
     def _as_saved(self, piece: Piece, device: str) -> Piece:
-        """With room for its values in the dtype that they were saved in."""
-        values = torch.empty(len(piece.values), dtype=self._saved_dtype(piece), device=device)
-        return piece._replace(values=values)
-
-    def _saved_dtype(self, piece: Piece) -> torch.dtype:
-        """Raises unless it can become the piece's."""
+        """With room for its values in their saved dtype. Raises unless that can become its own."""
         name, own = self.catalogue[piece.name]["dtypes"].get(piece.kind), piece.values.dtype
         saved: torch.dtype | None = getattr(torch, name) if name else None
         if saved is None or not (saved == own or restoring.can_cast(saved, own)):
             raise CheckpointError(
                 f"the {piece.kind} of {piece.name} is {name or 'missing'} there, and {own} here"
             )
-        return saved
+        return piece._replace(values=torch.empty(len(piece.values), dtype=saved, device=device))
 
     def _read_chunk(self, files: list[File], rank: int, index: int, buffer: HostBuffer) -> None:
-        record = self.records[rank]
+        record = self._records[rank]
         chunk_bytes = record["chunk"]
         memory = buffer.memory[: min(chunk_bytes, record["bytes"] - index * chunk_bytes)]
         number, offset = stripes.locate(index, chunk_bytes, len(files))

@@ -13,17 +13,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import digest_value, local_path
 from shardbench.training import self_checks, versions
-from shardbench.training.checkpointing import json_values, pretrained, state
+from shardbench.training.checkpointing import fitting, json_values, pretrained, state
 from shardbench.training.checkpointing.direct import manifest, stock, store
 from shardbench.training.checkpointing.direct.background_save import SaveContents
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
-from shardbench.training.checkpointing.direct.reader import Reader
-from shardbench.training.checkpointing.fitting import Fit
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.plain_source import PlainSource
 
@@ -73,14 +71,15 @@ class TorchCheckpointer(Checkpointer):
 
     def _contents(self, extra: dict[str, Any], with_frozen: bool) -> SaveContents:
         source, is_first = self.source, self.peers.rank == 0
-        packed: dict[str, Any] = {}
+        header: dict[str, Any] = {}
 
         def prepare() -> list[Any]:
+            nonlocal extra
             reasons = self._reasons(with_frozen)
-            packed.update(extra=stock.pack(extra), header=None)
+            extra = stock.pack(extra)
             if is_first:
-                packed["header"] = stock.pack(source.header())
-            values = [*packed["extra"].values(), *(packed["header"] or {}).values()]
+                header.update(stock.pack(source.header()))
+            values = [*extra.values(), *header.values()]
             return [reasons, any(isinstance(value, json_values.Pickled) for value in values)]
 
         found = self.peers.run_on_all(prepare)
@@ -90,22 +89,19 @@ class TorchCheckpointer(Checkpointer):
         if reasons:
             self.warn_of_stock(min(reasons.values()))
             if is_first:
-                parts = dict.fromkeys(reasons, True) | {"per_rank": source.is_sharded}
-                packed["header"]["stock"] = parts
+                header["stock"] = dict.fromkeys(reasons, True) | {"per_rank": source.is_sharded}
             if "optimizer" in reasons:  # on every rank, since an optimizer may gather its state
                 state["optimizer"] = source.stock_optimizer.state_dict()
             odd = source.odd_tensors(with_frozen)
             state["tensors"] = {name: tensor.detach() for name, tensor in odd.items()}
         own_state = state if is_first or source.is_sharded else None
         uses_torch_save = bool(reasons) or any(is_pickled for _, is_pickled in found)
-        return SaveContents(
-            packed["extra"], packed["header"], with_frozen, own_state, uses_torch_save
-        )
+        return SaveContents(extra, header or None, with_frozen, own_state, uses_torch_save)
 
     def _read_stock_state(
-        self, reader: Reader, weights_only: bool, strict: bool
+        self, folder: Path, records: manifest.Records, weights_only: bool, strict: bool
     ) -> Callable[[], None]:
-        source, peers, header = self.source, self.peers, reader.records[0]["header"]
+        source, peers, header = self.source, self.peers, records[0]["header"]
         parts = header.get("stock", {})
         source.omits_optimizer_state = "optimizer" in parts
         with_optimizer = "optimizer" in parts and not weights_only
@@ -114,17 +110,25 @@ class TorchCheckpointer(Checkpointer):
         def read() -> None:
             if self._failed_check and not with_optimizer and not weights_only:
                 raise CheckpointError(f"its optimizer state is in pieces, and {self._failed_check}")
-            source.refresh(saved_ranks=len(reader.records))
+            source.refresh(saved_ranks=len(records))
             if with_optimizer or "tensors" in parts:
-                is_per_rank, ranks = parts["per_rank"], len(reader.records)
+                is_per_rank, ranks = parts["per_rank"], len(records)
                 if is_per_rank != source.is_sharded or (is_per_rank and ranks != peers.count):
                     raise CheckpointError(
                         "torch.save wrote a part of it, which loads only as it was saved: "
                         + (f"sharded over {ranks} rank(s)" if is_per_rank else "without sharding")
                     )
                 rank = peers.rank if is_per_rank else 0
-                state.update(stock.read(reader.folder, rank, reader.records[rank]["stock"]))
-            _require_the_same(state["tensors"], source.odd_tensors(with_frozen=True), strict)
+                state.update(stock.read(folder, rank, records[rank]["stock"]))
+            saved, own = state["tensors"], source.odd_tensors(with_frozen=True)
+            other = "it is of another model"
+            for name in saved.keys() | (own.keys() if strict else set()):
+                if name not in saved or name not in own:
+                    raise CheckpointError(f"{other}: only one has {name} in this form")
+                pair = saved[name].detach(), own[name].detach()
+                there, here = ((type(tensor).__name__, *tensor.shape) for tensor in pair)
+                if there != here:
+                    raise CheckpointError(f"{other}: {name} is {there} there, {here} here")
             # torch gives each parameter its state by its place in the groups.
             if with_optimizer and list(header["group_of"]) != list(source.group_of()):
                 raise CheckpointError("its optimizer has other parameters, or another order")
@@ -141,15 +145,6 @@ class TorchCheckpointer(Checkpointer):
         return load
 
 
-def _require_the_same(saved: dict[str, Tensor], own: dict[str, Tensor], strict: bool) -> None:
-    for name in saved.keys() | (own.keys() if strict else set()):
-        if name not in saved or name not in own:
-            raise CheckpointError(f"it is of another model: only one has {name} in this form")
-        there, here = ((type(t.detach()).__name__, *t.shape) for t in (saved[name], own[name]))
-        if there != here:
-            raise CheckpointError(f"it is of another model: {name} is {there} there, {here} here")
-
-
 def check_model(model: nn.Module, folder: Path) -> None:
     """Refuses a folder whose newest checkpoint is of another model, adapter or base.
 
@@ -158,7 +153,7 @@ def check_model(model: nn.Module, folder: Path) -> None:
     """
     peers = Peers()
 
-    def read() -> list[dict[str, Any]]:
+    def read() -> manifest.Records:
         entries = store.entries(local_path(folder))
         return manifest.read(entries[0].path) if entries else []
 
@@ -173,9 +168,7 @@ def check_model(model: nn.Module, folder: Path) -> None:
             ignored = state.Names(model, state.unwrapped_name).all()
             if pretrained.is_adapter(records[0]["header"]):
                 ignored = pretrained.embedding_names(model)
-            Fit(records, weights_only=False, strict=False).require_the_tensors(
-                source, peers, ignored
-            )
+            fitting.require_the_tensors(records, source, peers, ignored=ignored)
     except CheckpointError as error:
         raise type(error)(f"cannot load {folder}: {error}") from error
 

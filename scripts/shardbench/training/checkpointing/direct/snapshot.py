@@ -40,7 +40,8 @@ class Snapshot:
         self._exposed: list[Piece] | None = None
         """None if all units are, and have yet to be asked for."""
         for name, buffer in source.buffers().items() if has_buffers else ():
-            self._copied += self._pieces(state.unsharded(name, buffer.clone()))
+            unit = state.unsharded(name, buffer.clone())._replace(is_buffer=True)
+            self._copied += self._saved_pieces(unit)
         if units := self._units_on_the_device():
             self._exposed = []
             for unit in units:
@@ -50,10 +51,7 @@ class Snapshot:
                     else:
                         self._add_up(piece)
             self._scratch = torch.empty(chunk, dtype=torch.uint8, device=source.device)
-
-    @property
-    def holds_up_the_caller(self) -> bool:
-        return self._exposed != []
+        self.holds_up_the_caller = self._exposed != []
 
     def _units_on_the_device(self) -> list[Unit] | None:
         if self._source.transient or not _copies_beside_training(self._source.device):
@@ -72,15 +70,12 @@ class Snapshot:
             return True
         return any(state.unwrapped_name(span.name) in self._only_frozen for span in unit.spans)
 
-    def _pieces(self, unit: Unit) -> list[Piece]:
+    def _saved_pieces(self, unit: Unit) -> list[Piece]:
+        if not self._is_saved(unit):
+            self.frozen |= frozen.sample(unit)
+            return []
         self.catalogue |= state.describe(unit)
         return state.pieces_to_save(unit)
-
-    def _saved_pieces(self, unit: Unit) -> list[Piece]:
-        if self._is_saved(unit):
-            return self._pieces(unit)
-        self.frozen |= frozen.sample(unit)
-        return []
 
     def _add_up(self, piece: Piece) -> None:
         """The few values before its first whole word and after its last are copied instead."""
@@ -98,6 +93,8 @@ class Snapshot:
 
     def count_bytes(self) -> int:
         """Call it before `exposed`."""
+        if self._source.transient:  # counting would read all of its state from a disk
+            return self._source.size()
         pieces = [*self._copied, *(piece for piece, _ in self._summed), *(self._exposed or ())]
         total = sum(piece.values.nbytes for piece in pieces)
         if self._exposed is None:

@@ -65,6 +65,30 @@ class Store:
             return [entry for entry in entries(root) if entry.in_rotation]
         return [entry for entry in entries(root) if entry.tag == tag]
 
+    def folders_to_try(self, root: Path, tag: str | None) -> list[str]:
+        """For a load, in order. `root` is what a person has named, and may be anything."""
+        place = next(path for path in (root, *root.absolute().parents) if os.path.lexists(path))
+        if not place.exists():
+            raise CheckpointError(f"{place} is a link to {os.readlink(place)}, which is not there")
+        if not place.is_dir():
+            raise CheckpointError(f"{place} is a file. Name a folder of checkpoints")
+        if parse(root) and is_checkpoint(root):
+            advice = "Name the folder above it, and its step"
+            raise CheckpointError(f"{root} is one checkpoint. {advice}")
+        if any(root.glob("checkpoint-*/*.direct")) and not entries(root):
+            raise CheckpointError(f"{root} is a Trainer's output_dir. Name one of its checkpoints")
+
+        named = root if tag is None else root / tag
+        if is_checkpoint(named) and not parse(named):  # a copy, or a link
+            return [str(named.absolute())]
+        if is_checkpoint(root):
+            is_asked_for = manifest.body_of(root)["tag"] == tag
+            return [str(root.absolute())] if is_asked_for else []
+        found = self.candidates(root, tag)
+        if tag is None:
+            report_passed_over(root, found, self.is_shared)
+        return [str(entry.path.absolute()) for entry in found]
+
     def commit(self, staged: Path, tag: str, is_latest: bool) -> Path:
         """Gives the folder its final name. The files in it must be durable already."""
         root = staged.parent
@@ -91,7 +115,12 @@ class Store:
                 is_whole = False  # it goes in its turn, but takes no whole one's place
             is_retired = entry.tag in newest
             if is_retired and newest[entry.tag].exists():
-                _hand_on_others_files(entry.path, newest[entry.tag])
+                # What someone has put into a checkpoint stays with its tag.
+                for name in os.listdir(entry.path):
+                    is_ours = name == manifest.MANIFEST or _RANKS_FILE.fullmatch(name)
+                    if not is_ours and not os.path.lexists(newest[entry.tag] / name):
+                        (entry.path / name).rename(newest[entry.tag] / name)
+                        fsync(newest[entry.tag])
             if entry.in_rotation and not is_retired:
                 is_retired = self._keep is not None and in_rotation >= self._keep
                 in_rotation += is_whole
@@ -121,22 +150,19 @@ def holds_our_files(folder: Path) -> bool:
     return (folder / manifest.MANIFEST).read_bytes().startswith(b'{"format_version"')
 
 
-def _is_or_was_one(folder: Path) -> bool:
-    """One that is emptied or out of reach counts, so that a load reports it."""
-    try:
-        return holds_our_files(folder) or not os.listdir(folder)
-    except NotADirectoryError:
-        return False
-    except OSError:
-        return os.path.lexists(folder)
-
-
 def entries(root: Path) -> list[StoredCheckpoint]:
     """The checkpoints in `root`, the newest first. Another's folder with such a name is none."""
     if not root.is_dir():
         return []
-    found = filter(None, map(parse, root.iterdir()))
-    return sorted((entry for entry in found if _is_or_was_one(entry.path)), reverse=True)
+    found = []
+    for entry in filter(None, map(parse, root.iterdir())):
+        try:  # one that is emptied or out of reach counts, so that a load reports it
+            counts = holds_our_files(entry.path) or not os.listdir(entry.path)
+        except OSError as error:
+            counts = not isinstance(error, NotADirectoryError) and os.path.lexists(entry.path)
+        if counts:
+            found.append(entry)
+    return sorted(found, reverse=True)
 
 
 def _name(number: int, tag: str, in_rotation: bool) -> str:
@@ -187,15 +213,6 @@ def renumber(entry: StoredCheckpoint, after: Path) -> None:
     entry.path.rename(entry.path.with_name(_name(number, entry.tag, entry.in_rotation)))
 
 
-def _hand_on_others_files(old: Path, new: Path) -> None:
-    """What someone has put into a checkpoint stays with its tag."""
-    for name in os.listdir(old):
-        is_ours = name == manifest.MANIFEST or _RANKS_FILE.fullmatch(name)
-        if not is_ours and not os.path.lexists(new / name):
-            (old / name).rename(new / name)
-            fsync(new)
-
-
 def say(text: str) -> None:
     print(f"shardbench: {text}", file=sys.stderr, flush=True)
 
@@ -207,18 +224,6 @@ def is_checkpoint(folder: Path) -> bool:
         return has_more and holds_our_files(folder)
     except OSError:
         return False
-
-
-def refuse_other_places(root: Path) -> None:
-    nearest = next(place for place in (root, *root.absolute().parents) if os.path.lexists(place))
-    if not nearest.exists():
-        raise CheckpointError(f"{nearest} is a link to {os.readlink(nearest)}, which is not there")
-    if not nearest.is_dir():
-        raise CheckpointError(f"{nearest} is a file. Name a folder of checkpoints")
-    if parse(root) and is_checkpoint(root):
-        raise CheckpointError(f"{root} is one checkpoint. Name the folder above it, and its step")
-    if any(root.glob("checkpoint-*/*.direct")) and not entries(root):
-        raise CheckpointError(f"{root} is a Trainer's output_dir. Name one of its checkpoints")
 
 
 def report_passed_over(root: Path, candidates: list[StoredCheckpoint], is_shared: bool) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shardbench.training.checkpointing.direct.transfers import (
     THREADS,
@@ -73,22 +72,20 @@ class ShardWriter:
 
     def add(self, pieces: Iterable[Piece]) -> None:
         """Appends the pieces, and returns once their values have left the tensors."""
+        chunk_bytes = self._transfers.chunk_bytes
         for kind, name, start, values in pieces:
             self.pieces.append([kind, name, start, len(values), self.size])
-            self._append(values.view(torch.uint8))
+            remaining = values.view(torch.uint8)
+            while len(remaining):
+                if self._buffer is None:
+                    self._buffer = self._transfers.take()
+                used = self.size % chunk_bytes
+                part, remaining = remaining[: chunk_bytes - used], remaining[chunk_bytes - used :]
+                self._buffer.tensor[used : used + len(part)].copy_(part, non_blocking=True)
+                self.size += len(part)
+                if self.size % chunk_bytes == 0:
+                    self._send(chunk_bytes)
         self._transfers.synchronize()
-
-    def _append(self, remaining: Tensor) -> None:
-        chunk_bytes = self._transfers.chunk_bytes
-        while len(remaining):
-            if self._buffer is None:
-                self._buffer = self._transfers.take()
-            used = self.size % chunk_bytes
-            part, remaining = remaining[: chunk_bytes - used], remaining[chunk_bytes - used :]
-            self._buffer.tensor[used : used + len(part)].copy_(part, non_blocking=True)
-            self.size += len(part)
-            if self.size % chunk_bytes == 0:
-                self._send(chunk_bytes)
 
     def finish(self) -> None:
         """Sends the last chunk, filled with zeros to a whole block, as direct I/O needs."""

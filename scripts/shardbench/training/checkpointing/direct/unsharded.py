@@ -1,39 +1,37 @@
 """A checkpoint's tensors in their full shapes, without an engine."""
 
 import math
+from contextlib import AbstractContextManager
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing.cuts import Cut, part_name
 from shardbench.training.checkpointing.direct import manifest
 from shardbench.training.checkpointing.direct.reader import Reader
-from shardbench.training.checkpointing.direct.transfers import DiskTransfers
-from shardbench.training.checkpointing.state import WEIGHT, Piece
+from shardbench.training.checkpointing.state import WEIGHT, Cut, Piece, part_name
 
 _TAG = "exported"
 
 
-class Checkpoint:
+class Checkpoint(AbstractContextManager["Checkpoint"]):
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._reader = Reader(path, manifest.read(path))
-        chunk_bytes = self._reader.chunk_bytes
-        self._transfers = DiskTransfers(torch.device("cpu"), 8 * chunk_bytes, chunk_bytes)
-        self.header: dict[str, Any] = self._reader.records[0]["header"]
+        records = manifest.read(path)
+        self.reader = Reader(path, records)
+        self.header: dict[str, Any] = records[0]["header"]
+        self.extra: dict[str, Any] = records[0]["extra"]
+        self.has_frozen: bool = records[0].get("has_frozen", True)
         self._cuts = {name: Cut(**cut) for name, cut in self.header.get("cuts", {}).items()}
-        self.catalogue = dict(self._reader.catalogue)
+        self.catalogue = dict(self.reader.catalogue)
         for name, cut in self._cuts.items():
             entries = [self.catalogue.pop(part) for part in self._parts(name)]
             shape = list(entries[0]["shape"])
             shape[cut.dim] = sum(entry["shape"][cut.dim] for entry in entries)
             self.catalogue[name] = entries[0] | {"shape": shape}
-        self.extra: dict[str, Any] = self._reader.records[0]["extra"]
-        self.has_frozen: bool = self._reader.has_frozen
 
     def dtype(self, name: str, kind: str = WEIGHT) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.catalogue[name]["dtypes"][kind])
@@ -48,10 +46,10 @@ class Checkpoint:
         tensors = {}
         for name in names:
             for part in self._parts(name):
-                shape = self._reader.catalogue[part]["shape"]
+                shape = self.reader.catalogue[part]["shape"]
                 tensors[part] = torch.empty(shape, dtype=self.dtype(name, kind))
         pieces = [Piece(kind, name, 0, tensor.view(-1)) for name, tensor in tensors.items()]
-        self._reader.read(self._transfers, pieces)
+        self.reader.read(pieces)
         del pieces  # so that each part is freed once it is joined
         for name in names:
             if name in self._cuts:
@@ -66,11 +64,8 @@ class Checkpoint:
         count = self._cuts[name].parts
         return [part_name(name, index, count) for index in range(count)]
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self._transfers.close()
+        self.reader.close()
 
 
 def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
