@@ -19,7 +19,7 @@ from shardbench.system.sizes import in_bytes
 from shardbench.training import export
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 from shardbench.training.checkpointing.direct.manifest import MANIFEST
-from shardbench.training.contract import SplitModel, split
+from shardbench.training.contract import split
 from shardbench.training.contract.chain import Chain, Layers, move_buffers
 from shardbench.training.mobius import access, arguments, planning, whole_model
 from shardbench.training.mobius.compact import OPTIMIZER_STATES
@@ -87,9 +87,14 @@ class Mobius:
         optimizer = OPTIMIZER_STATES[optimizer_state](betas, eps, weight_decay)
         with _as_builtin_errors(), whole_model.without_checkpointing(model):
             planning.require_room(model, optimizer, dtype, self._device, memory_limit)
-            chain: Chain = (
-                Layers(model, model) if not self._is_one_model else self._split(model, batches)
-            )
+            chain: Chain
+            if self._is_one_model:
+                whole_model.require_labels(batches[0])
+                whole_model.adapt(model, dtype)
+                chain = split(model, batches, dtype, self._device)
+                self._objective = whole_model.Objective(chain, batches[0])
+            else:
+                chain = Layers(model, model)
             self._trainer = StreamingTrainer(
                 chain,
                 batches,
@@ -103,16 +108,11 @@ class Mobius:
             )
         self._model, self._keep, self._is_closed = model, keep, False
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        planned = {p: group.trained for group in self._trainer.groups for p in group.parameters}
+        self._as_planned = [(n, p, planned[p]) for n, p in model.named_parameters() if p in planned]
         self._access = access.Access(self._trainer, dtype, wide)
         self._checkpointer: Checkpointer | None = None
         self._saves_base = not hasattr(model, "peft_config")
-
-    def _split(self, model: nn.Module, examples: list[Any]) -> SplitModel:
-        whole_model.require_labels(examples[0])
-        whole_model.adapt(model, self._dtype)
-        chain = split(model, examples, self._dtype, self._device)
-        self._objective = whole_model.Objective(chain, examples[0])
-        return chain
 
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
@@ -150,7 +150,9 @@ class Mobius:
                 "is_trainable=True"
             )
         with self._in_charge(), whole_model.without_checkpointing(self._model):
-            arguments.check_frozen_as_planned(self._model, self._trainer.groups)
+            for name, parameter, is_trained in self._as_planned:
+                if parameter.requires_grad != is_trained:
+                    raise ValueError(f"requires_grad of {name} has changed. {arguments.START_ANEW}")
             checked, weights = self._checked(batches, for_training=True), None
             if self._is_one_model:
                 checked, weights = self._objective.of_step(checked)
@@ -188,7 +190,7 @@ class Mobius:
             trainer.peers.run_on_first(lambda: save({}))
             return
         with self._in_charge():
-            weights = self._access.weights_to_save()
+            weights = self._access.collect(on_every_rank=False)
             trainer.share_buffers()
             trainer.peers.run_on_first(lambda: save(weights))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardbench.records.traces import PARTS
-from shardbench.training.mobius import planning, profile, residual
+from shardbench.training.mobius import planning, profile
 from shardbench.training.mobius.compact import CompactOptimizer
 from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
 from support import data, fine_tuning, mobius, plain, ranks
@@ -129,12 +129,12 @@ def test_a_gpu_updates_a_weight_and_its_residual_as_the_host_does():
     masters = []
     for device in ("cpu", "cuda"):
         operands = adamw.blank(100_000, torch.bfloat16, partial(torch.zeros, device=device))
-        residual.store(values[0], operands.weights, operands.state[-1])
+        SlabOptimizer._store(values[0], operands.weights, operands.state[-1])
         for number in (1, 2):
             operands.gradient.copy_(values[number])
             adamw.apply(operands, UpdateStep(number, 1e-3, 0.5))
         assert operands.weights[0].isnan()
-        masters.append(residual.on_host(operands.weights, operands.state[-1]))
+        masters.append(SlabOptimizer._joined(operands.weights, operands.state[-1]))
     torch.testing.assert_close(*masters, atol=1e-6, rtol=0, equal_nan=True)
 
 

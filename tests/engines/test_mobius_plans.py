@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.training.mobius import mapping, search
+from shardbench.training.mobius import planning, search
 from shardbench.training.mobius.passes import plan_prefetches
 from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.schedule import Layer, Problem, StagePlan, limit_prefetch, visits
@@ -166,19 +166,19 @@ def test_gradients_that_wait_for_the_norm_take_memory_only_once_they_exist(devic
 
 
 def test_contention_is_the_papers_and_cross_mapping_minimises_it():
-    found = [mapping.contention(order, 4) for order in ("AABB", "ABBA", "ABAB")]
+    found = [planning.contention(order, 4) for order in ("AABB", "ABBA", "ABAB")]
     assert found == pytest.approx([4, 8 / 3, 2])
-    assert mapping.cross_order("AABB", 4) == [0, 2, 1, 3]
-    assert mapping.cross_order([None] * 3, 7) == [0, 1, 2]
+    assert planning.cross_order("AABB", 4) == [0, 2, 1, 3]
+    assert planning.cross_order([None] * 3, 7) == [0, 1, 2]
     many = "AAAAABBBBB"
-    assert "".join(many[rank] for rank in mapping.cross_order(many, 20)) in ("AB" * 5, "BA" * 5)
+    assert "".join(many[rank] for rank in planning.cross_order(many, 20)) in ("AB" * 5, "BA" * 5)
 
 
 def test_the_root_complex_comes_from_sysfs(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapping, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(planning, "_PCI_DEVICES", tmp_path)
     for address, root in (("0000:3b:00.0", "3a"), ("0000:3d:00.0", "3a"), ("0000:86:00.0", "85")):
         (tmp_path / address).symlink_to(f"devices/pci0000:{root}/0000:{root}:00.0/{address}")
-    a, b, c, unknown = (mapping.complex_at(f"0000:{bus}:00.0") for bus in ("3b", "3d", "86", "99"))
+    a, b, c, unknown = (planning.complex_at(f"0000:{bus}:00.0") for bus in ("3b", "3d", "86", "99"))
     assert a == b != c
     assert unknown is None
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.training.mobius import residual, updates
+from shardbench.training.mobius import updates
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
@@ -18,7 +18,7 @@ ADAMW = SlabOptimizer((0.8, 0.95), 1e-6, 0.1)
 def master_of(operands):
     if operands.weights.dtype == torch.float32:
         return operands.weights
-    return residual.on_host(operands.weights, operands.state[-1])
+    return SlabOptimizer._joined(operands.weights, operands.state[-1])
 
 
 def in_halves(operands, step):
@@ -58,7 +58,7 @@ def test_our_kernel_is_torchs_adamw(size, dtype, apply):
 
 def stored(values):
     operands = ADAMW.blank(len(values), torch.bfloat16, torch.zeros)
-    residual.store(values, operands.weights, operands.state[-1])
+    SlabOptimizer._store(values, operands.weights, operands.state[-1])
     return operands
 
 

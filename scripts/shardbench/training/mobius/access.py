@@ -9,7 +9,7 @@ notice its use. So for as long as such a tensor lives, every call ends with the 
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -133,9 +133,16 @@ class Access:
                 wait()
         parameter.__class__ = nn.Parameter
         slab, index = self._places[parameter]
-        view, copy = slab.view(index), None
+        view, copy = slab.idle_views[index], None
         is_wide = parameter in self._shown_wide
-        self._lend(parameter, self._wide_value(parameter).to(view.device) if is_wide else view)
+        values = self._wide_value(parameter).to(view.device) if is_wide else view
+        if (storage := self._lent.get(parameter)) is None:
+            parameter.data = from_dlpack(values)  # the same memory, in a storage of its own
+            self._lent[parameter] = parameter.untyped_storage()
+        else:
+            parameter.data = values.new_empty(0).set_(storage, 0, values.shape, values.stride())
+            if parameter.data_ptr() != values.data_ptr():
+                parameter.data.copy_(values)
         if slab.group.trained and view.dtype != torch.float32 and not is_wide:
             spare = next(iter(slab.host_gradients.values()), None)  # idle between steps
             if spare is None:
@@ -143,16 +150,6 @@ class Access:
             else:
                 copy = slab.group.views(spare)[index].copy_(view)
         self._in_use[parameter] = copy
-
-    def _lend(self, parameter: Tensor, values: Tensor) -> None:
-        storage = self._lent.get(parameter)
-        if storage is None:
-            parameter.data = from_dlpack(values)  # the same memory, in a storage of its own
-            self._lent[parameter] = parameter.untyped_storage()
-            return
-        parameter.data = values.new_empty(0).set_(storage, 0, values.shape, values.stride())
-        if parameter.data_ptr() != values.data_ptr():
-            parameter.data.copy_(values)
 
     def _master(self, parameter: Tensor) -> Tensor:
         slab, index = self._places[parameter]
@@ -166,18 +163,21 @@ class Access:
             return self._master(parameter).to(wide.dtype)
         # A load may have changed the slab since, and has no more bits than that.
         slab, index = self._places[parameter]
-        own, in_slab = wide.frozen_values.cpu().contiguous(), slab.view(index).cpu()
+        own, in_slab = wide.frozen_values.cpu().contiguous(), slab.idle_views[index].cpu()
         return own.where(own.to(in_slab.dtype) == in_slab, in_slab)
 
     @torch.no_grad()
     def _take_back(self) -> None:
         for parameter in self._in_use:
             slab, index = self._places[parameter]
-            if parameter.shape != slab.view(index).shape:
+            if parameter.shape != slab.idle_views[index].shape:
                 raise ValueError("a parameter has been resized. Make a new engine for the model")
         for parameter in list(self._in_use):
             slab, index = self._places[parameter]
-            view, values = slab.view(index), parameter.detach()  # which waits for another engine
+            view, values = (
+                slab.idle_views[index],
+                parameter.detach(),
+            )  # which waits for another engine
             if (copy := self._in_use[parameter]) is not None:
                 # Only the weights that were changed lose the further bits of their masters.
                 is_changed = values.cpu() != copy
@@ -194,17 +194,19 @@ class Access:
         slab, index = self._places[parameter]
         if slab.group.trained:
             self._trainer.optimizer.set_master(slab.master, slab.offsets[index], values)
-        if slab.view(index).dtype == torch.float16 or not slab.group.trained:
-            slab.view(index).copy_(values)  # otherwise the weights are the master, or a part of it
+        if slab.idle_views[index].dtype == torch.float16 or not slab.group.trained:
+            slab.idle_views[index].copy_(
+                values
+            )  # otherwise the weights are the master, or a part of it
         if parameter in self._wide and not slab.group.trained:
             self._wide[parameter] = self._wide[parameter]._replace(frozen_values=values.clone())
 
-    def weights_to_save(self) -> dict[Tensor, Tensor]:
-        """Every rank calls this inside `withheld`, and rank 0 gets them."""
-        return self._collect(self._wide.keys(), on_every_rank=False)
+    def collect(self, on_every_rank: bool) -> dict[Tensor, Tensor]:
+        """The layers' weights on the host, in the type of the passes or in their own wider one.
 
-    def _collect(self, wide: Container[Tensor], on_every_rank: bool) -> dict[Tensor, Tensor]:
-        """The layers' weights on the host, in the type of the passes or in their own wider one."""
+        Every rank calls this inside `withheld`. For a save, only rank 0 gets them.
+        """
+        wide = self._shown_wide if on_every_rank else self._wide.keys()
         trainer, peers = self._trainer, self._trainer.peers
         trainer.synchronize()
         found: dict[Tensor, Tensor] = {}
@@ -240,7 +242,7 @@ class Access:
                 is_last = False
             else:
                 parameter.data = parameter.data.cpu()
-        for parameter, value in self._collect(self._shown_wide, on_every_rank=True).items():
+        for parameter, value in self.collect(on_every_rank=True).items():
             parameter.data = value
         self._in_use = {}
         return is_last

@@ -49,7 +49,7 @@ struct Fp32 {
   void store(int64_t i, float value) const { master[i] = value; }
 };
 
-struct Bf16AndResidual {  // residual.py explains it
+struct Bf16AndResidual {  // updates.py explains it
   using Gradient = uint16_t;
   uint16_t* weights;
   int16_t* residual;

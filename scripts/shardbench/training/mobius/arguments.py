@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import structure
 from shardbench.training.mobius.compact import OPTIMIZER_STATES
-from shardbench.training.mobius.slabs import Group
 from shardbench.training.mobius.updates import Overrides
+
+START_ANEW = "Close this engine, and make a new one"
 
 
 def check_options(
@@ -60,19 +61,7 @@ def check_same_parameters(model: nn.Module, planned: Mapping[str, Tensor]) -> No
     present = dict(model.named_parameters(remove_duplicate=False))
     for name in (*planned, *present):
         if planned.get(name) is not present.get(name):
-            raise ValueError(
-                f"{name} has been added, removed or replaced. Close this engine, and make a new one"
-            )
-
-
-def check_frozen_as_planned(model: nn.Module, groups: Iterable[Group]) -> None:
-    for group in groups:
-        for parameter in group.parameters:
-            if parameter.requires_grad != group.trained:
-                name = next(name for name, p in model.named_parameters() if p is parameter)
-                raise ValueError(
-                    f"requires_grad of {name} has changed. Close this engine, and make a new one"
-                )
+            raise ValueError(f"{name} has been added, removed or replaced. {START_ANEW}")
 
 
 def check_same_on_all(batches: Sequence[Any], peers: Peers) -> None:

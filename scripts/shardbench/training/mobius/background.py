@@ -17,18 +17,12 @@ from typing import NamedTuple
 import torch
 
 from shardbench.training.checkpointing import threads
-from shardbench.training.mobius.budget import MOST_STAGING_BYTES
 from shardbench.training.mobius.link import Event, Link, StepRecord, TimedSpan
 from shardbench.training.mobius.slabs import ALIGNMENT
 from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, UpdateStep
 
 _LANES = 3  # one chunk is uploaded, one is updated and one is downloaded
 _BYTES_PER_WEIGHT = 22  # of a chunk, at most: the operands, and the gradient and master in fp32
-
-
-def staging_bytes(memory: float) -> int:
-    """The size of the staging buffers on a device that has `memory`."""
-    return int(min(MOST_STAGING_BYTES, memory / 32))
 
 
 class _Work:
@@ -133,9 +127,8 @@ class Background:
     ) -> list[Event]:
         start = time.perf_counter()
         self._optimizer.apply_half("moments", operands, step)
-        record.spans.append(
-            TimedSpan("host update", f"moments of {name}", start, time.perf_counter())
-        )
+        end = time.perf_counter()
+        record.spans.append(TimedSpan("host update", f"moments of {name}", start, end))
         return []
 
     def _update_on_device(

@@ -19,7 +19,7 @@ from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.link import Event, Link
 from shardbench.training.mobius.planning import StageLayout
 from shardbench.training.mobius.slabs import Slab
-from shardbench.training.mobius.updates import SlabOptimizer, UpdateStep
+from shardbench.training.mobius.updates import SlabOperands, SlabOptimizer, UpdateStep
 from shardbench.training.optim.clipping import (
     LossScale,
     global_norm,
@@ -134,9 +134,11 @@ class Gradients:
             self.updates_started = True
         # A cast slab has no weights between visits, so the new ones are written over the gradient.
         weights = gradient if slab.is_cast else slab.weights
-        of_slab = self._optimizer.operands(slab.master, gradient, weights)
+        state = self._optimizer.state[slab.master].values()
+        of_slab = SlabOperands(gradient, weights, [slab.master, *state])
         own = slab.group.overrides
-        is_late = not slab.resident and self._layout.leaves_moments(slab.group)
+        stage = self._layout.stages_of(slab.group)[0]
+        is_late = not slab.group.is_tied and stage in self._layout.late_moments
         updates, moments = [], []
         # There is one run, unless a step has left some of the parameters unused.
         for start, stop, number in slab.count_step():

@@ -104,10 +104,6 @@ class Link:
             return event - self._host_origin
         return float(self._origin.elapsed_time(event)) / 1e3
 
-    def lane_seconds(self, record: StepRecord, lane: str) -> float:
-        spans = [span for span in record.spans if span.lane == lane]
-        return sum(self.seconds(span.end) - self.seconds(span.start) for span in spans)
-
     def trace(self, rank: int) -> list[dict[str, Any]]:
         """The remembered steps, as events of Chrome's trace format. Each lane shows as a thread."""
         spans = []

@@ -2,10 +2,14 @@
 
 import math
 import os
+import socket
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import combinations, permutations
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,17 +17,20 @@ import torch
 from humanfriendly import format_size
 from torch import nn
 
-from shardbench.system import host
+from shardbench.system import host, topology
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_torch
-from shardbench.training.mobius import background, mapping, schedule, search, step_time
-from shardbench.training.mobius.budget import USABLE_SHARE, WORKSPACE_BYTES
-from shardbench.training.mobius.profile import Profile
-from shardbench.training.mobius.schedule import Layer, Problem, StagePlan
+from shardbench.training.mobius import schedule, search, step_time
+from shardbench.training.mobius.budget import MOST_STAGING_BYTES, USABLE_SHARE, WORKSPACE_BYTES
+from shardbench.training.mobius.profile import Outputs, Profile
+from shardbench.training.mobius.schedule import Problem, StagePlan
 from shardbench.training.mobius.slabs import Group, sums_in_fp32
 from shardbench.training.mobius.updates import SlabOptimizer
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_MOST_DEVICES_FOR_ALL_ORDERS = 8
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,7 @@ class StageLayout:
     plan: StagePlan
     order: list[int]
     """The ranks, in the order in which they take the stages, round-robin."""
-    outputs: list[tuple[list[int], str]]
-    """The shape and type of each layer's output."""
+    outputs: Outputs
     staging: int
     """The bytes that each device sets aside for its share of the updates."""
 
@@ -48,9 +54,6 @@ class StageLayout:
     def late_moments(self) -> tuple[int, ...]:
         """The stages whose moments the host stores during the next backward pass."""
         return step_time.predict(self.problem, self.plan).late_moments
-
-    def leaves_moments(self, group: Group) -> bool:
-        return not group.is_tied and self.stages_of(group)[0] in self.late_moments
 
     @cached_property
     def stages(self) -> list[range]:
@@ -71,9 +74,6 @@ class StageLayout:
         if not self.plan.offloads_inputs or stage == 0 or self.plan.keeps(numbers, len(layers)):
             return 0
         return self.problem.micro_batches << (layers[numbers.start - 1].output - 1).bit_length()
-
-    def is_resident(self, group: Group) -> bool:
-        return not group.is_tied and group.layers[0] < self.plan.resident
 
 
 def avoid_fragmentation(device: torch.device) -> None:
@@ -120,7 +120,7 @@ def make(
     device: torch.device,
     peers: Peers,
     optimizer: SlabOptimizer,
-    measure: Callable[[], Profile | None],
+    measure: Callable[[], Profile],
     *,
     micro_batches: int,
     memory_limit: int | None,
@@ -129,14 +129,15 @@ def make(
     cross: bool,
     may_keep: bool,
 ) -> StageLayout:
-    """Every rank calls this. All take rank 0's profile, so that they find the same plan.
+    """Every rank calls this, and all get the same.
 
     `uniform` allows only stages of even length. `cross` puts neighbouring stages under different
     PCIe root complexes. With `may_keep`, stages may save their activations and not recompute them.
     """
-    devices: list[Any] = peers.gather(
-        [_device_memory(device, memory_limit), mapping.root_complex(device)]
-    )
+    root_complex = None
+    if device.type == "cuda":
+        root_complex = complex_at(topology.pci_address(torch.cuda.get_device_properties(device)))
+    devices: list[Any] = peers.gather([_device_memory(device, memory_limit), root_complex])
     memories, complexes = zip(*devices, strict=True)
     memory = min(memories)
     # Checked before the profile, which puts each layer and its gradient on the device.
@@ -149,14 +150,12 @@ def make(
             f"{_advice((group.trained for group in groups), ['a higher memory limit', *halved])}",
         )
 
-    profile = peers.gather(measure())[0]
-    assert profile is not None
-    layers, outputs, bandwidth = profile  # `gather` goes through JSON, which drops field names
+    layers, outputs, bandwidth = measure()
     # The device's share of the updates has been tuned for the full state only.
     shares_updates = device.type == "cuda" and not optimizer.is_compact
-    staging = background.staging_bytes(memory) if shares_updates else 0
+    staging = int(min(MOST_STAGING_BYTES, memory / 32)) if shares_updates else 0
     problem = Problem(
-        [Layer(*layer) for layer in layers],
+        layers,
         peers.count,
         micro_batches,
         memory - staging,
@@ -180,7 +179,7 @@ def make(
 
     order = list(range(peers.count))
     if cross:
-        order = mapping.cross_order(complexes, stages=len(plan.cuts) + 1)
+        order = cross_order(complexes, stages=len(plan.cuts) + 1)
     return StageLayout(problem, plan, order, outputs, staging)
 
 
@@ -231,3 +230,56 @@ def require_host_memory(needed: int, peers: Peers, groups: list[Group], is_compa
 def describe(layout: StageLayout) -> dict[str, Any]:
     updates = {"device_share": layout.share, "late_moments": layout.late_moments}
     return asdict(layout.plan) | {"order": layout.order} | updates
+
+
+# The order of the ranks: neighbouring stages should not upload through one PCIe root complex.
+
+
+def complex_at(address: str) -> str | None:
+    """Names the root complex of the device at a PCI address, if sysfs knows it."""
+    # The symlink leads to a path such as /sys/devices/pci0000:3a/0000:3a:00.0/0000:3b:00.0.
+    for part in (_PCI_DEVICES / address).resolve().parts:
+        if part.startswith("pci") and ":" in part:
+            return f"{socket.gethostname()}/{part}"
+    return None
+
+
+def contention(complexes: Sequence[str | None], stages: int) -> float:
+    """The paper's measure, for devices with these complexes that take the stages round-robin.
+
+    Each pair of stages under one complex adds that complex's devices over the pair's distance.
+    """
+    sizes = Counter(complexes)
+    of_stage = [complexes[stage % len(complexes)] for stage in range(stages)]
+    return sum(
+        sizes[of_stage[i]] / (j - i)
+        for i, j in combinations(range(stages), 2)
+        if of_stage[i] and of_stage[i] == of_stage[j]
+    )
+
+
+def cross_order(complexes: Sequence[str | None], stages: int) -> list[int]:
+    """The order of ranks with the least contention.
+
+    For a few ranks it tries every order. For more, it swaps pairs for as long as that helps.
+    """
+    known: dict[tuple[str | None, ...], float] = {}
+
+    def cost(order: Sequence[int]) -> float:
+        key = tuple(complexes[rank] for rank in order)
+        if key not in known:
+            known[key] = round(contention(key, stages), 9)  # so float error breaks no ties
+        return known[key]
+
+    order = list(range(len(complexes)))
+    if len(order) <= _MOST_DEVICES_FOR_ALL_ORDERS:
+        return list(min(permutations(order), key=cost))
+    while True:
+        swaps = []  # each order in which two ranks have changed places
+        for i, j in combinations(range(len(order)), 2):
+            swaps.append(list(order))
+            swaps[-1][i], swaps[-1][j] = order[j], order[i]
+        best = min(swaps, key=cost)
+        if cost(best) >= cost(order):
+            return order
+        order = best

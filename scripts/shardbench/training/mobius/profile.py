@@ -5,18 +5,24 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardbench.system import fingerprint, host
 from shardbench.system.files import cached_json
-from shardbench.system.host import cpu_info
 from shardbench.training import saved_activations
 from shardbench.training.checkpointing import pinned
 from shardbench.training.checkpointing.peers import Peers
-from shardbench.training.contract.chain import MicroBatch, owned_buffers, owned_parameters
+from shardbench.training.contract import replay
+from shardbench.training.contract.chain import (
+    Chain,
+    MicroBatch,
+    buffers_of,
+    owned_buffers,
+    owned_parameters,
+)
 from shardbench.training.internals import private_torch
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.schedule import Layer
@@ -27,75 +33,67 @@ _SAMPLE = {"cpu": 1 << 22, "cuda": 1 << 26}  # parameters; far more than a cache
 _COPY_BYTES = 1 << 24
 
 
-class Profile(NamedTuple):
-    layers: list[Layer]
-    outputs: list[tuple[list[int], str]]
-    """The shape and type of each layer's output."""
-    bandwidth: float
-
-    def covering(self, other: "Profile") -> "Profile":
-        """With the larger of the two profiles' figures for each layer."""
-        pairs = zip(self.layers, other.layers, strict=True)
-        return self._replace(layers=[Layer._make(map(max, own, theirs)) for own, theirs in pairs])
+Outputs = list[tuple[list[int], str]]
+"""The shape and type of each layer's output."""
+Profile = tuple[list[Layer], Outputs, float]
+"""The last is the link's bandwidth."""
 
 
 class Profiler:
-    def __init__(self, values: Values, dtype: torch.dtype, device: torch.device) -> None:
-        self._values, self._dtype, self._device = values, dtype, device
+    def __init__(
+        self, values: Values, dtype: torch.dtype, device: torch.device, optimizer: SlabOptimizer
+    ) -> None:
+        self._values, self._dtype, self._device, self._optimizer = values, dtype, device, optimizer
         self._on_gpu = device.type == "cuda"
         gpu = torch.cuda.get_device_name(device) if self._on_gpu else None
-        cpu = [cpu_info("model name") or platform.machine(), torch.get_num_threads()]
+        cpu = [host.cpu_info("model name") or platform.machine(), torch.get_num_threads()]
         self._machine = [gpu, *cpu, torch.__version__, str(dtype), fingerprint.of_code("training")]
 
     def _cached(self, key: object, measure: Callable[[], object]) -> Any:
         """Cached on disk: timings vary, and a run that resumes must come to the same plan."""
         return cached_json("profiles", [self._machine, key], measure)
 
-    def shared_rates(self, optimizer: SlabOptimizer, peers: Peers) -> list[float] | None:
-        """The slowest rank's rates, on rank 0. Every rank calls this.
+    def profile(
+        self, chain: Chain, groups: list[Group], batches: list[MicroBatch], key: str, peers: Peers
+    ) -> Profile:
+        """Every rank calls this, and gets rank 0's, so that all find the same plan.
 
-        All measure at once, since the GPUs of a node share its memory and its links.
+        A layer gets the larger of its figures for one or two `batches`. `key` names whatever else
+        changes how the layers run, such as compilation.
         """
-        hosts = peers.gather(host.name())
-
-        def measure() -> list[float]:
-            by_rank = peers.gather(self._measure_rates(optimizer, peers))
-            return [min(rates) for rates in zip(*by_rank, strict=True)]
-
-        def ask_all_to_measure() -> list[float]:
-            peers.gather(True)
-            return measure()
-
+        hosts, optimizer = peers.gather(host.name()), self._optimizer
+        profile: Any = None
         if peers.rank > 0:
             while peers.gather(False)[0]:  # only rank 0 looks into the cache
-                measure()
-            return None
-        key = [optimizer.algorithm, optimizer.is_compact, optimizer.has_kernel(self._dtype)]
-        key.append(max(map(hosts.count, hosts)))
-        rates: list[float] = self._cached(key, ask_all_to_measure)
-        peers.gather(False)
-        return rates
+                self._measure_rates(peers)
+        else:
+            kind = [optimizer.algorithm, optimizer.is_compact, optimizer.has_kernel(self._dtype)]
+            kind.append(max(map(hosts.count, hosts)))
+            update_rate, bandwidth = self._cached(kind, partial(self._measure_rates, peers))
+            peers.gather(False)
+            # Only this rank profiles the layers, so it must not use up training's random numbers.
+            with (
+                replay.drawing_from(replay.random_state(self._device)),
+                replay.keeping(buffers_of(chain.model)),
+                torch.enable_grad(),
+            ):
+                found = [self._layers(chain, groups, own, update_rate, key) for own in batches]
+            (first, outputs), (last, _) = found[0], found[-1]
+            larger = [list(map(max, *pair)) for pair in zip(first, last, strict=True)]
+            profile = larger, outputs, bandwidth
+        layers, outputs, bandwidth = peers.gather(profile)[0]
+        return [Layer(*layer) for layer in layers], outputs, bandwidth
 
-    def profile(
-        self,
-        layers: Sequence[nn.Module],
-        groups: list[Group],
-        example: MicroBatch,
-        optimizer: SlabOptimizer,
-        rates: list[float],
-        variant: str,
-    ) -> Profile:
-        """Layers that look alike are measured once.
-
-        `variant` names whatever else changes how they run, such as compilation.
-        """
-        update_rate, bandwidth = rates
-        itemsize = self._dtype.itemsize
-        hidden = example.inputs
+    def _layers(
+        self, chain: Chain, groups: list[Group], batch: MicroBatch, update_rate: float, variant: str
+    ) -> tuple[list[Layer], Outputs]:
+        """Layers that look alike are measured once."""
+        optimizer, itemsize = self._optimizer, self._dtype.itemsize
+        hidden = batch.inputs
         profiles, outputs = [], []
-        for number, layer in enumerate(layers):
+        for number, layer in enumerate(chain.layers):
             is_first = number == 0
-            arguments = (hidden, *example.arguments[number])
+            arguments = (hidden, *batch.arguments[number])
             tensors = [t for t in private_torch.tree_leaves(arguments) if isinstance(t, Tensor)]
             key = [
                 variant,
@@ -125,7 +123,7 @@ class Profiler:
                 )
             )
             outputs.append((shape, dtype))
-        return Profile(profiles, outputs, bandwidth)
+        return profiles, outputs
 
     def _synchronize(self) -> None:
         if self._on_gpu:
@@ -208,12 +206,15 @@ class Profiler:
             "output": [list(output.shape), str(output.dtype).removeprefix("torch.")],
         }
 
-    def _measure_rates(self, optimizer: SlabOptimizer, peers: Peers) -> list[float]:
+    def _measure_rates(self, peers: Peers) -> list[float]:
         """The weights that the host updates in a second, and the link's bytes in each direction.
 
         All three run at once: they share the host's memory, and alone each is up to twice as fast.
+        So do all ranks, since a node's GPUs share its memory and links, and the slowest counts.
         """
-        device, link = self._device, Link(self._device)
+        if peers.rank == 0:
+            peers.gather(True)  # which asks the others to join in
+        optimizer, device, link = self._optimizer, self._device, Link(self._device)
         size, zeros = _SAMPLE[device.type], partial(pinned.zeros, device=device)
         operands = optimizer.blank(size, self._dtype, zeros)
         on_host = zeros(16 * size, torch.uint8)
@@ -242,4 +243,4 @@ class Profiler:
             pinned.release(tensor, device)
         update_rate = size / statistics.median(update_seconds)
         bandwidth = 2 * len(on_host) / statistics.median(upload_seconds)
-        return [update_rate, bandwidth]
+        return [min(rates) for rates in zip(*peers.gather([update_rate, bandwidth]), strict=True)]

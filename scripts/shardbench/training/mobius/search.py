@@ -137,17 +137,13 @@ def _uses_of_spare_memory(
 def _descend(cuts: Cuts, layers: int, cost: Callable[[Cuts], Any]) -> Cuts:
     """Moves to the best neighbour for as long as that lowers the cost."""
     for _ in range(max(2, _MOST_CHOICES**2 // layers)):
-        best = min(_neighbours(cuts, layers), key=cost, default=cuts)
+        present, neighbours = set(cuts), []  # with one cut added, removed, or moved by one layer
+        for place in _sample(range(1, layers)):
+            neighbours.append(tuple(sorted(present ^ {place})))
+            if place + 1 < layers and (place in present) != (place + 1 in present):
+                neighbours.append(tuple(sorted(present ^ {place, place + 1})))
+        best = min(neighbours, key=cost, default=cuts)
         if cost(best) >= cost(cuts):
             break
         cuts = best
     return cuts
-
-
-def _neighbours(cuts: Cuts, layers: int) -> Iterator[Cuts]:
-    """The cuts with one added, removed, or moved by one layer."""
-    present = set(cuts)
-    for place in _sample(range(1, layers)):
-        yield tuple(sorted(present ^ {place}))
-        if place + 1 < layers and (place in present) != (place + 1 in present):
-            yield tuple(sorted(present ^ {place, place + 1}))

@@ -110,7 +110,9 @@ class Slab:
         needs_master = group.trained and optimizer.has_master(dtype)
         self.master = self.zeros_like(self.weights, torch.float32) if needs_master else self.weights
         self.is_cast = resident and needs_master
-        self._idle_views = self.group.views(self.master if self.is_cast else self.weights)
+        self.streamed_bytes = 0 if resident else group.size * dtype.itemsize
+        self.idle_views = self.group.views(self.master if self.is_cast else self.weights)
+        """What each parameter is a view of between visits."""
         self._device_views = self.group.views(self._device_weights)
 
         if group.trained:
@@ -121,10 +123,10 @@ class Slab:
                     self.master, offset, value.to(dtype) if optimizer.is_compact else value
                 )
         else:
-            for parameter, target in zip(group.parameters, self._idle_views, strict=True):
+            for parameter, target in zip(group.parameters, self.idle_views, strict=True):
                 target.copy_(values(parameter).detach())
         self.copy_master_to_weights()
-        for parameter, view in zip(group.parameters, self._idle_views, strict=True):
+        for parameter, view in zip(group.parameters, self.idle_views, strict=True):
             if parameter.is_meta:  # its `data` cannot be set to a tensor of another device
                 torch.utils.swap_tensors(parameter, nn.Parameter(view, group.trained))
             parameter.grad, parameter.data = None, view
@@ -178,10 +180,6 @@ class Slab:
     def _is_updated(self) -> bool:
         return all(update.done() for update in self.pending_updates)
 
-    @property
-    def streamed_bytes(self) -> int:
-        return 0 if self.resident else self.group.size * self.weights.itemsize
-
     def fetch(self, upload: bool, wait: bool = False) -> bool:
         """Allocates the device's weights. Returns whether they are there or on their way.
 
@@ -221,7 +219,7 @@ class Slab:
         if self._uploaded:  # a prefetch may still be writing to this memory
             self._link.stream_waits(self._uploaded)
         if self._bound:
-            self._point_at(self._idle_views)
+            self._point_at(self.idle_views)
         # The same storage shrinks and grows again, so the views that autograd has saved stay right.
         self._device_weights.untyped_storage().resize_(0)
         self._allocated, self._uploaded, self._bound = None, None, False
@@ -290,10 +288,6 @@ class Slab:
     def clear_gradients(self) -> None:
         for parameter in self.group.parameters:
             parameter.grad = None
-
-    def view(self, index: int) -> Tensor:
-        """What that parameter is a view of between visits."""
-        return self._idle_views[index]
 
     def close(self) -> None:
         """Unpins the host's memory."""

@@ -32,14 +32,14 @@ from shardbench.system.files import write_text
 from shardbench.training.checkpointing import state
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import replay
-from shardbench.training.contract.chain import Buffer, Chain, MicroBatch, buffers_of, move_buffers
+from shardbench.training.contract.chain import Buffer, Chain, MicroBatch, move_buffers
 from shardbench.training.internals.private_torch import tree_leaves
 from shardbench.training.mobius import planning, slabs, step_time
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.gradients import Gradients
 from shardbench.training.mobius.link import Link
 from shardbench.training.mobius.passes import Passes
-from shardbench.training.mobius.profile import Profile, Profiler
+from shardbench.training.mobius.profile import Profiler
 from shardbench.training.mobius.slabs import Slab, Values
 from shardbench.training.mobius.updates import Overrides, SlabOptimizer
 from shardbench.training.optim.clipping import LossScale
@@ -87,31 +87,15 @@ class StreamingTrainer:
                 "unsupported", f"{len(layers)} layers are too few for {self.peers.count} ranks"
             )
         self.groups = groups = slabs.groups(layers, overrides or {})
-
-        def measure() -> Profile | None:
-            profiler = Profiler(values, dtype, device)
-            rates = profiler.shared_rates(optimizer, self.peers)
-            if rates is None:
-                return None
-            # Only rank 0 profiles the layers, so it must not use up training's random numbers.
-            with (
-                replay.drawing_from(replay.random_state(device)),
-                replay.keeping(buffers_of(chain.model)),
-                torch.enable_grad(),
-            ):
-                profile = profiler.profile(layers, groups, largest, optimizer, rates, variant)
-                if fullest is not largest:
-                    other = profiler.profile(layers, groups, fullest, optimizer, rates, variant)
-                    profile = profile.covering(other)
-            return profile
-
+        to_profile = [largest] if fullest is largest else [largest, fullest]
+        profiler = Profiler(values, dtype, device, optimizer)
         self.layout = layout = planning.make(
             groups,
             dtype,
             device,
             self.peers,
             optimizer,
-            measure,
+            lambda: profiler.profile(chain, groups, to_profile, variant, self.peers),
             micro_batches=len(example),
             memory_limit=memory_limit,
             waits_for_norm=bool(clip) or self.scale.dynamic,
@@ -129,7 +113,30 @@ class StreamingTrainer:
                 for number in numbers:
                     move_buffers(layers[number], device)
                     self.own_buffers += chain.buffers(number)
-        self.slabs = self._allocate(own_stages, values, value_taken, dtype)
+
+        # A slab for each group that this rank's stages use, if the host can hold them.
+        held = []
+        needed = sum(map(layout.offloaded_input_bytes, own_stages))
+        for group in groups:
+            stages = sorted(own_stages.intersection(layout.stages_of(group)))
+            if not stages:
+                continue
+            resident = not group.is_tied and group.layers[0] < layout.plan.resident
+            held.append((group, stages, resident))
+            per_weight = dtype.itemsize
+            if group.trained:  # the state, and a gradient for each stage
+                per_weight += optimizer.state_bytes(dtype) + dtype.itemsize * len(stages)
+            if not resident or device.type == "cpu":
+                needed += group.size * per_weight
+        planning.require_host_memory(needed, self.peers, groups, optimizer.is_compact)
+        self.slabs: list[Slab] = []
+        for group, stages, resident in held:
+            slab = Slab(group, values, dtype, self.link, resident, optimizer)
+            for parameter in group.parameters:
+                value_taken(parameter)
+            if group.trained and not resident:
+                slab.host_gradients = {stage: slab.zeros_like(slab.weights) for stage in stages}
+            self.slabs.append(slab)
         if self.peers.count > 1:  # NCCL needs all ranks in a communicator's first call
             dist.all_reduce(torch.zeros((), device=device))
 
@@ -239,11 +246,15 @@ class StreamingTrainer:
     def traffic(self, last: int) -> dict[str, Any]:
         """Medians of the `last` steps at most: all ranks' bytes, and the longest stall."""
         self.synchronize()
-        steps = list(self.link.steps)[-last:]
+        link, steps = self.link, list(self.link.steps)[-last:]
+        stalls = []
+        for record in steps:
+            spans = [span for span in record.spans if span.lane == "stall"]
+            stalls.append(sum(link.seconds(span.end) - link.seconds(span.start) for span in spans))
         medians = [
             statistics.median(record.bytes["upload"] for record in steps),
             statistics.median(record.bytes["download"] for record in steps),
-            statistics.median(self.link.lane_seconds(record, "stall") for record in steps),
+            statistics.median(stalls),
         ]
         uploaded, downloaded, stalled = zip(*self.peers.gather(medians), strict=True)
         return {
@@ -266,39 +277,6 @@ class StreamingTrainer:
         self._background.close()
         for slab in self.slabs:
             slab.close()
-
-    def _allocate(
-        self,
-        own_stages: set[int],
-        values: Values,
-        value_taken: Callable[[nn.Parameter], None],
-        dtype: torch.dtype,
-    ) -> list[Slab]:
-        """Makes a slab of each group that this rank's stages use, if the host can hold them."""
-        held = []
-        needed = sum(map(self.layout.offloaded_input_bytes, own_stages))
-        for group in self.groups:
-            stages = sorted(own_stages.intersection(self.layout.stages_of(group)))
-            if not stages:
-                continue
-            held.append((group, stages))
-            per_weight = dtype.itemsize
-            if group.trained:  # the state, and a gradient for each stage
-                per_weight += self.optimizer.state_bytes(dtype) + dtype.itemsize * len(stages)
-            if not self.layout.is_resident(group) or self.link.device.type == "cpu":
-                needed += group.size * per_weight
-        planning.require_host_memory(needed, self.peers, self.groups, self.optimizer.is_compact)
-
-        allocated = []
-        for group, stages in held:
-            resident = self.layout.is_resident(group)
-            slab = Slab(group, values, dtype, self.link, resident, self.optimizer)
-            for parameter in group.parameters:
-                value_taken(parameter)
-            if group.trained and not resident:
-                slab.host_gradients = {stage: slab.zeros_like(slab.weights) for stage in stages}
-            allocated.append(slab)
-        return allocated
 
     def _prepare(self, batches: Sequence[Any]) -> list[MicroBatch]:
         prepared = [self.chain.prepare(batch) for batch in batches]

@@ -1,9 +1,14 @@
 """The update of a slab, on the host or on a device.
 
 On the host AdamW is one pass over memory, by adamw.cpp. Elsewhere it is torch's kernel, in chunks.
+
+In bf16, the fp32 master is held as its weight and a `residual`, its low 16 bits. Read with a sign,
+that is the distance from the weight, so nothing is lost. The weight is the nearest bf16, but a tie
+rounds away from zero: with ties to even, the distance would need one value more than 16 bits hold.
 """
 
 import ctypes
+import math
 import os
 import platform
 import subprocess
@@ -21,13 +26,13 @@ from torch import Tensor
 from shardbench.system.files import atomic, digest_files, digest_value, user_cache
 from shardbench.system.host import cpu_info
 from shardbench.training.internals import private_torch
-from shardbench.training.mobius import residual
 from shardbench.training.optim import adam
 from shardbench.training.tuning.fallbacks import Fallbacks
 
 # On the host a chunk's cast, update and cast back then meet in the cache. On a device it bounds
 # the fp32 copies of the gradient and the master.
 _CHUNK = {"cpu": 1 << 21, "cuda": 1 << 23}
+_COPY_CHUNK = 1 << 21  # bounds the copies of a master between a device and the host
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
@@ -144,10 +149,6 @@ class SlabOptimizer:
         kinds = self.kinds(master.dtype).items()
         self.state[master] = {name: zeros_like(master, dtype=dtype) for name, dtype in kinds}
 
-    def operands(self, master: Tensor, gradient: Tensor, weights: Tensor) -> SlabOperands:
-        """Those of a prepared master. `apply` may take them in parts."""
-        return SlabOperands(gradient, weights, [master, *self.state[master].values()])
-
     def blank(self, size: int, dtype: torch.dtype, zeros: Callable[..., Tensor]) -> SlabOperands:
         """New operands, from `zeros(size, dtype=...)`."""
         has_master = self.has_master(dtype)
@@ -173,8 +174,27 @@ class SlabOptimizer:
             return master[start:stop].to("cpu", copy=True)
         return self._joined(master[start:stop], self.state[master]["residual"][start:stop])
 
-    _store = staticmethod(residual.store)
-    _joined = staticmethod(residual.on_host)
+    @staticmethod
+    def _store(values: Tensor, weights: Tensor, residual: Tensor) -> None:
+        """Makes `values` the master. They may be of any type and on any device."""
+        if values.dtype == torch.bfloat16:
+            weights.copy_(values)
+            residual.zero_()
+            return
+        for start in range(0, len(values), _COPY_CHUNK):
+            part = slice(start, start + _COPY_CHUNK)
+            master = values[part].to(weights.device, torch.float32, copy=True)
+            _split(master, weights[part], residual[part])
+            del master  # before the next takes its memory
+
+    @staticmethod
+    def _joined(weights: Tensor, residual: Tensor) -> Tensor:
+        """The master as a new tensor, without taking any of a device's memory."""
+        master = torch.empty(len(weights))
+        for start in range(0, len(master), _COPY_CHUNK):
+            part = slice(start, start + _COPY_CHUNK)
+            _join(weights[part].cpu(), residual[part].cpu(), master[part])
+        return master
 
     @contextmanager
     def in_fp32(self, master: Tensor, take_back: bool) -> Iterator[list[Tensor]]:
@@ -235,30 +255,19 @@ class SlabOptimizer:
             fp32_gradient = scratch[0, : len(gradient)].copy_(gradient)
             if has_residual:
                 *moments, residuals = moments
-                master = residual.join(weights, residuals, scratch[1, : len(gradient)])
+                master = _join(weights, residuals, scratch[1, : len(gradient)])
             if step.factor != 1:
                 fp32_gradient.mul_(step.factor)
-            self._update_chunk(master, fp32_gradient, moments, number, step)
+            self._update_chunk([master, fp32_gradient, *moments], number, step)
             if has_residual:
-                residual.split(master, weights, residuals)
+                _split(master, weights, residuals)
             elif weights.dtype != torch.float32:
                 weights.copy_(master)
 
-    def _update_chunk(
-        self,
-        master: Tensor,
-        gradient: Tensor,
-        moments: list[Tensor],
-        number: Tensor,
-        step: UpdateStep,
-    ) -> None:
-        """All are in fp32. `number` is the step's, on their device."""
-        exp_avg, exp_avg_sq = moments
+    def _update_chunk(self, vectors: list[Tensor], number: Tensor, step: UpdateStep) -> None:
+        """The master, the gradient and the moments, in fp32. `number` counts the steps."""
         private_torch.fused_adamw_(
-            [master],
-            [gradient],
-            [exp_avg],
-            [exp_avg_sq],
+            *([vector] for vector in vectors),
             [],  # the maxima of AMSGrad
             [number],
             lr=step.lr,
@@ -278,15 +287,23 @@ class SlabSgd(SlabOptimizer):
     def has_kernel(self, dtype: torch.dtype) -> bool:
         return False
 
-    def _update_chunk(
-        self,
-        master: Tensor,
-        gradient: Tensor,
-        moments: list[Tensor],
-        number: Tensor,
-        step: UpdateStep,
-    ) -> None:
+    def _update_chunk(self, vectors: list[Tensor], number: Tensor, step: UpdateStep) -> None:
+        master, gradient = vectors
         master.add_(gradient, alpha=-step.lr)
+
+
+def _join(weights: Tensor, residual: Tensor, master: Tensor) -> Tensor:
+    """Writes into `master`, and returns it."""
+    master.copy_(weights).view(torch.int32).add_(residual)
+    return master
+
+
+def _split(master: Tensor, weights: Tensor, residual: Tensor) -> None:
+    """Overwrites `master` too. All three are on one device."""
+    # A GPU's NaN has all its low bits set, and would round up to a weight of -0.
+    bits = master.nan_to_num_(math.nan, math.inf, -math.inf).view(torch.int32)
+    bits.sub_(residual.copy_(bits))
+    weights.copy_(master)
 
 
 def call_kernel(

@@ -3,12 +3,13 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardbench.system.patching import replaced
 from shardbench.training.contract import Call, SplitError, SplitModel
 from shardbench.training.tuning import causal_lm, fallbacks
 
@@ -28,7 +29,7 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
         warnings.warn(
             f"the model is in {own_dtype}, and Mobius will train it in {dtype}, which is slower. "
             f"Pass dtype={own_dtype}, or call model.float() first if fp32 is what you want",
-            stacklevel=4,
+            stacklevel=3,
         )
     if not fallbacks.find(model):  # or an earlier engine has changed its loss already
         causal_lm.use_lean_loss(model, compiled=False, fallbacks=fallbacks.attach(model))
@@ -37,14 +38,11 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
 @contextmanager
 def without_checkpointing(model: nn.Module) -> Iterator[None]:
     """Mobius recomputes by itself. transformers' method for this has changed its name."""
-    modules: list[Any] = [m for m in model.modules() if vars(m).get("gradient_checkpointing")]
-    for module in modules:
-        module.gradient_checkpointing = False
-    try:
+    with ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing"):
+                stack.enter_context(replaced(module, "gradient_checkpointing", False))
         yield
-    finally:
-        for module in modules:
-            module.gradient_checkpointing = True
 
 
 class Objective:
@@ -65,42 +63,47 @@ class Objective:
             model = model.get_base_model()
         parameters = inspect.signature(model.forward).parameters.values()
         takes_any = any(own.kind == own.VAR_KEYWORD for own in parameters)
-        is_offered = getattr(model, "accepts_loss_kwargs", takes_any) or _COUNT in example.kwargs
-        self._is_by_token = is_offered and _divides_by_count(split, example)
+        self._is_by_token = False
+        if getattr(model, "accepts_loss_kwargs", takes_any) or _COUNT in example.kwargs:
+            # Many models take any argument, and ignore this one. Their losses must not be summed.
+            arguments = dict(example.kwargs)
+            for name in ("labels", "shift_labels"):
+                if arguments.get(name) is not None:  # all may be masked
+                    arguments[name] = arguments[name].where(arguments[name] != _IGNORED, 0)
+            losses = []
+            for count in (1, 2):
+                arguments[_COUNT] = torch.tensor(count, device=arguments["labels"].device)
+                losses.append(split.shell.without_blocks(Call((), arguments), {}))
+            self._is_by_token = not torch.equal(*losses)
 
     def of_step(self, calls: Sequence[Call]) -> tuple[list[Call], list[float]]:
         """The calls to make, and the weight of each one's loss."""
-        counts = [self._count(call.kwargs) for call in calls]
+        counts = []
+        for call in calls:
+            labels = call.kwargs.get("shift_labels")
+            if labels is None:
+                labels = call.kwargs["labels"][..., 1:] if self._shifts else call.kwargs["labels"]
+            counts.append((labels != _IGNORED).sum())
         if self._is_by_token:
             total = torch.stack(counts).sum().clamp(min=1)
             return [Call((), call.kwargs | {_COUNT: total}) for call in calls], [1.0] * len(calls)
         plain = [Call((), {k: v for k, v in c.kwargs.items() if k != _COUNT}) for c in calls]
         return plain, [bool(count) / len(calls) for count in counts]
 
-    def _count(self, arguments: Mapping[str, Any]) -> Tensor:
-        labels: Tensor | None = arguments.get("shift_labels")
-        if labels is None:
-            labels = arguments["labels"][..., 1:] if self._shifts else arguments["labels"]
-        return (labels != _IGNORED).sum()
-
-
-def _divides_by_count(split: SplitModel, example: Call) -> bool:
-    """Many models take any argument, and ignore this one. Their losses must not be summed."""
-    arguments = dict(example.kwargs)
-    for name in ("labels", "shift_labels"):
-        if arguments.get(name) is not None:  # all may be masked
-            arguments[name] = arguments[name].where(arguments[name] != _IGNORED, 0)
-    losses = []
-    for count in (1, 2):
-        arguments[_COUNT] = torch.tensor(count, device=arguments["labels"].device)
-        losses.append(split.shell.without_blocks(Call((), arguments), {}))
-    return not torch.equal(*losses)
-
 
 def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
     """`batch` is what a collator gives: the model's arguments by name."""
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        # transformers shifts the labels itself, so targets that are shifted would train it wrongly.
+        inputs, labels = batch
+        if inputs.shape == labels.shape and ((inputs == labels) | (labels == _IGNORED)).all():
+            batch = {"input_ids": inputs, "labels": labels}
     if not isinstance(batch, Mapping):
-        batch = _from_pair(batch)
+        raise ValueError(
+            "a step takes a list of micro-batches, and each is a dictionary of the model's "
+            'arguments, such as {"input_ids": tokens, "labels": tokens}. The model shifts the '
+            "labels itself"
+        )
     arguments = {}
     for name, value in batch.items():
         if isinstance(value, Tensor):
@@ -111,18 +114,6 @@ def call_of(batch: Any, dtype: torch.dtype, device: torch.device) -> Call:
             "an auxiliary loss needs all blocks at once: leave out output_router_logits"
         )
     return Call((), arguments | {"use_cache": False})
-
-
-def _from_pair(batch: Any) -> dict[str, Tensor]:
-    """transformers shifts the labels itself, so targets that are shifted would train it wrongly."""
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        inputs, labels = batch
-        if inputs.shape == labels.shape and ((inputs == labels) | (labels == _IGNORED)).all():
-            return {"input_ids": inputs, "labels": labels}
-    raise ValueError(
-        "a step takes a list of micro-batches, and each is a dictionary of the model's arguments, "
-        'such as {"input_ids": tokens, "labels": tokens}. The model shifts the labels itself'
-    )
 
 
 def require_labels(call: Call) -> None:
