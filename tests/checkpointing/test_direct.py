@@ -279,7 +279,7 @@ def test_another_model_or_a_later_format_is_refused_without_falling_back():
     ):
         with pytest.raises(CheckpointError, match=message):
             Checkpointer(Toy(sizes=sizes)).load(ROOT)
-    with mock.patch.object(manifest, "_VERSION_WITHOUT_TORCH_SAVE", 4):
+    with mock.patch.object(manifest, "VERSION_WITHOUT_TORCH_SAVE", 4):
         toy.save(2)
     with pytest.raises(CheckpointError, match=r"format version 4, .* Upgrade"):
         toy.load()

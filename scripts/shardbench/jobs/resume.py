@@ -45,7 +45,7 @@ def first(rank: Rank) -> None:
     def keep_reference() -> None:
         """Saves all the state in a form that other ranks can compare theirs with."""
         if reshards:
-            writer = DirectWriter(trainer.engine.source(), verify.REFERENCE_MEMORY)
+            writer = DirectWriter(trainer.engine.source(), memory=1 << 28)
             writer.save(_reference(rank, trainer.done), {"step": trainer.done})
             writer.close()
 

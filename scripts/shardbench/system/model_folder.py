@@ -89,17 +89,30 @@ def _locked(work: Path) -> Iterator[None]:
 def _switch(folder: Path) -> None:
     work = folder / _WORK
     new = _files(work / "new")
-    superseded = _superseded(folder, new)
+    # `from_pretrained` would prefer an old `model.safetensors` to new shards, so such files go.
+    kinds = {_kind_of_weights(name) for name in new} - {None}
+    beside = set()
+    for parent in {name.parent for name in new}:
+        beside |= {file.relative_to(folder) for file in (folder / parent).glob("*.safetensors*")}
+    superseded = sorted(name for name in beside - set(new) if _kind_of_weights(name) in kinds)
     for name in new:
         if (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, and the model has such a file")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for path in (*(work / "new").rglob("*"), work / "new"):
         fsync(path)
-    names = [*new, *superseded]
-    try:
-        _keep(folder, names)
-        _link(work / "current", work / "old", work)
+
+    names, old = [*new, *superseded], work / "old"
+    try:  # to give the old files second names
+        old.mkdir()
+        for name in names:
+            (old / name).parent.mkdir(parents=True, exist_ok=True)
+            if (folder / name).is_symlink():  # as in the hub's cache
+                (old / name).symlink_to((folder / name).resolve())
+            elif (folder / name).exists():
+                os.link(folder / name, old / name)
+        _flush_parents(old, names)
+        _link(work / "current", old, work)
     except OSError as error:
         if error.errno not in _NO_LINKS:
             raise
@@ -116,19 +129,6 @@ def _switch(folder: Path) -> None:
     _flush_parents(folder, names)
     _link(work / "current", work / "new", work)
     fsync(work)
-
-
-def _keep(folder: Path, names: list[Path]) -> None:
-    """Gives the old files second names, in `old`."""
-    old = folder / _WORK / "old"
-    old.mkdir()
-    for name in names:
-        (old / name).parent.mkdir(parents=True, exist_ok=True)
-        if (folder / name).is_symlink():  # as in the hub's cache
-            (old / name).symlink_to((folder / name).resolve())
-        elif (folder / name).exists():
-            os.link(folder / name, old / name)
-    _flush_parents(old, names)
 
 
 def _settle(folder: Path) -> None:
@@ -148,15 +148,6 @@ def _settle(folder: Path) -> None:
         (work / link).unlink(missing_ok=True)
     for files in ("new", "old"):
         shutil.rmtree(work / files, ignore_errors=True)
-
-
-def _superseded(folder: Path, new: list[Path]) -> list[Path]:
-    """`from_pretrained` would prefer an old `model.safetensors` to new shards."""
-    kinds = {_kind_of_weights(name) for name in new} - {None}
-    beside = set()
-    for parent in {name.parent for name in new}:
-        beside |= {file.relative_to(folder) for file in (folder / parent).glob("*.safetensors*")}
-    return sorted(name for name in beside - set(new) if _kind_of_weights(name) in kinds)
 
 
 def _kind_of_weights(name: Path) -> str | None:

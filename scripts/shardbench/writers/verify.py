@@ -15,12 +15,9 @@ import xxhash
 from shardbench.training.checkpointing import json_values, randomness, state
 from shardbench.training.checkpointing.direct import manifest, store
 from shardbench.training.checkpointing.direct.reader import Reader
-from shardbench.training.checkpointing.direct.transfers import DiskTransfers
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.checkpointing.state import Source
 
-REFERENCE_MEMORY = 1 << 28
-"""The bytes of host buffers with which a rank saves and reads the reference."""
 _CHUNK = 1 << 22
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -55,8 +52,7 @@ def relative_errors(source: Source, root: Path) -> dict[str, float]:
     A kind that the engine lacks, or a scalar that differs, has an infinite error.
     """
     path = store.entries(root)[0].path
-    transfers = DiskTransfers(source.device, REFERENCE_MEMORY)
-    reader = Reader(path, manifest.read(path), transfers)
+    reader = Reader(path, manifest.read(path))
     # By kind, the squared norms of this rank's share.
     of_difference: dict[str, float] = defaultdict(float)
     of_saved: dict[str, float] = defaultdict(float)
@@ -68,13 +64,13 @@ def relative_errors(source: Source, root: Path) -> dict[str, float]:
         for key, value in saved_entry["scalars"].items():
             of_difference[key] += 0 if live_entry["scalars"].get(key) == value else math.inf
         for piece in state.pieces_to_save(unit):
-            saved = torch.empty_like(piece.values)
+            saved = torch.empty_like(piece.values, device="cpu")
             reader.read([piece._replace(values=saved)])
+            saved = saved.to(piece.values.device)
             for total, values in ((of_difference, saved - piece.values), (of_saved, saved)):
                 norm = torch.linalg.vector_norm(values, dtype=torch.float64)
                 total[piece.kind] += float(norm) ** 2
     reader.close()
-    transfers.close()
 
     ranks = Peers().gather((of_difference, of_saved))
     errors = {}

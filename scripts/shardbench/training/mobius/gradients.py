@@ -9,7 +9,7 @@ So the plan may leave a stage's moments for later. The host first makes only the
 moves a third fewer bytes, and stores the moments during the next backward pass.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -86,7 +86,7 @@ class Gradients:
         """Starts the updates that had to wait. Returns False if the gradients overflowed."""
         self._free_downloaded()
         # Ranks must add up the tied gradients that they share in the same order.
-        for slab in _by_layer(self._tied):
+        for slab in sorted(self._tied, key=lambda slab: slab.group.layers):
             self._deferred[slab] = self._sum_of_tied(slab), self._tied[slab]
 
         factor = 1.0  # clips the gradients, and undoes the loss scale
@@ -99,7 +99,7 @@ class Gradients:
             factor = float(found)
 
         # The host's go first. They take longest, and it works while Python queues the device's.
-        for slab in sorted(_by_layer(self._deferred), key=lambda slab: slab.resident):
+        for slab in sorted(self._deferred, key=lambda slab: (slab.resident, slab.group.layers)):
             self._update(slab, *self._deferred.pop(slab), factor)
         return True
 
@@ -153,7 +153,3 @@ class Gradients:
             updates.append(first)
             moments += second
         slab.pending_updates, slab.pending_moments = updates, moments
-
-
-def _by_layer(slabs: Iterable[Slab]) -> list[Slab]:
-    return sorted(slabs, key=lambda slab: slab.group.layers)

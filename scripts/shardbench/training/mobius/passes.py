@@ -26,6 +26,8 @@ from shardbench.training.step import Mark
 
 StageDone = Callable[[int, dict[Slab, Tensor]], None]
 """Gets a stage's number and gradients, once all micro-batches have added to them."""
+_Graph = tuple[Tensor, Tensor]
+"""A stage's input and output, joined by autograd. Between stages: (batch, tokens, hidden)."""
 
 
 class VisitWeights(NamedTuple):
@@ -75,20 +77,6 @@ def plan_prefetches(
     return planned
 
 
-class _Saved(NamedTuple):
-    """A micro-batch's forward pass through a stage, with its autograd graph."""
-
-    inputs: Tensor  # (batch, tokens, hidden), or the model's own inputs in the first stage
-    output: Tensor
-
-
-class _ToRecompute(NamedTuple):
-    """What it takes to repeat a micro-batch's forward pass through a stage."""
-
-    inputs: Tensor
-    random_state: replay.RandomState
-
-
 class Passes:
     def __init__(
         self, chain: Chain, layout: StageLayout, slabs: list[Slab], link: Link, rank: int
@@ -130,7 +118,7 @@ class Passes:
         After an error the buffers are as they were.
         """
         self._exchange = self._new_exchange(self._stages_in_training, batches)
-        stash: dict[int, list[_Saved | _ToRecompute]] = {}  # by stage, for each micro-batch
+        stash: dict[int, list[Callable[[], _Graph]]] = {}  # by stage, for each micro-batch
         buffers: dict[int, replay.BufferState] = {}  # by stage, from before its forward pass
         losses: list[Tensor] = []
 
@@ -145,7 +133,7 @@ class Passes:
                     mark("forward")
                     output_grad = torch.full_like(output, weight)
                 else:
-                    inputs, output = self._restore_graph(stage, stash[stage].pop(0), batch)
+                    inputs, output = stash[stage].pop(0)()
                     output_grad = self._exchange.receive()
 
                 # A frozen first stage has no graph, and a later layer may detach its input.
@@ -234,32 +222,30 @@ class Passes:
                     slab.release()
         self._exchange.finish()
 
-    def _forward(self, stage: int, batch: MicroBatch) -> _Saved | _ToRecompute:
-        """Sends the stage's output on, and returns what its backward pass will need."""
-        plan, hidden = self._layout.plan, self._input(stage, batch)
+    def _forward(self, stage: int, batch: MicroBatch) -> Callable[[], _Graph]:
+        """Sends the stage's output on. What it returns gives the backward pass its graph."""
+        link, plan, hidden = self._link, self._layout.plan, self._input(stage, batch)
         if plan.keeps(self._stages[stage], len(self._layers)):
             inputs, output = self._run_with_graph(stage, hidden, batch)
             self._exchange.send(output.detach())
-            return _Saved(inputs, output)
-        random_state = replay.random_state(self._link.device)
+            return lambda: (inputs, output)
+        random_state = replay.random_state(link.device)
         with torch.no_grad():
             self._exchange.send(self._run(stage, hidden, batch))
-        if plan.offloads_inputs and stage > 0:
-            self._link.record.bytes["download"] += hidden.nbytes
-            return _ToRecompute(hidden.to("cpu", non_blocking=True), random_state)
-        return _ToRecompute(saved_activations.keep(hidden), random_state)
+        is_offloaded = plan.offloads_inputs and stage > 0
+        if is_offloaded:
+            link.record.bytes["download"] += hidden.nbytes
+            saved = hidden.to("cpu", non_blocking=True)
+        else:
+            saved = saved_activations.keep(hidden)
 
-    def _restore_graph(
-        self, stage: int, stashed: _Saved | _ToRecompute, batch: MicroBatch
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the stage's input and output, joined by an autograd graph."""
-        if isinstance(stashed, _Saved):
-            return stashed
-        if self._layout.plan.offloads_inputs and stage > 0:
-            self._link.record.bytes["upload"] += stashed.inputs.nbytes
-        with replay.drawing_from(stashed.random_state):
-            hidden = stashed.inputs.to(self._link.device, non_blocking=True)
-            return self._run_with_graph(stage, hidden, batch)
+        def recompute() -> _Graph:
+            if is_offloaded:
+                link.record.bytes["upload"] += saved.nbytes
+            with replay.drawing_from(random_state):
+                return self._run_with_graph(stage, saved.to(link.device, non_blocking=True), batch)
+
+        return recompute
 
     def _input(self, stage: int, batch: MicroBatch) -> Tensor:
         if stage == 0:
@@ -275,9 +261,7 @@ class Passes:
             hidden = self._layers[number](hidden, *batch.arguments[number])
         return hidden
 
-    def _run_with_graph(
-        self, stage: int, hidden: Tensor, batch: MicroBatch
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the input as a leaf, whose gradient goes to the stage before, and the output."""
+    def _run_with_graph(self, stage: int, hidden: Tensor, batch: MicroBatch) -> _Graph:
+        """The input becomes a leaf, whose gradient goes to the stage before."""
         inputs = hidden.detach().requires_grad_(stage > 0)
         return inputs, self._run(stage, inputs, batch)

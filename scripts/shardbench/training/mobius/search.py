@@ -23,19 +23,30 @@ _MOST_CHOICES = 40
 def best_plan(problem: Problem, uniform: bool = False, may_keep: bool = True) -> StagePlan | None:
     """The plan with the shortest predicted step that the search finds, or None if nothing fits."""
     finest = finest_cuts(problem)
+    # First the cuts alone, with every layer streamed and recomputed.
     for offloads_inputs in (False, True):  # inputs go to the host only if nothing else fits
-        # First the cuts alone, with every layer streamed and recomputed.
         base = best_cuts(problem, StagePlan(finest, offloads_inputs=offloads_inputs), uniform)
-        if step_seconds(problem, base) == math.inf:
-            continue
-        # Then the best use of spare memory, for a few promising cuts.
-        promising = {base.cuts, finest}
-        if not uniform:
-            promising.add(_leanest_cuts(problem, base))
-        plan = _fastest(problem, _uses_of_spare_memory(problem, base, promising, may_keep))
-        # Then the cuts again, for that use.
-        return best_cuts(problem, plan, uniform)
-    return None
+        if step_seconds(problem, base) < math.inf:
+            break
+    else:
+        return None
+
+    @cache
+    def fullness(cuts: Cuts) -> tuple[float, ...]:
+        """Compares by the fullest visit, then by the second fullest, and so on."""
+        if len(cuts) < problem.devices - 1:
+            return (math.inf,)
+        order = visits(problem, replace(base, cuts=cuts))
+        return tuple(sorted((-visit.free_bytes for visit in order), reverse=True))
+
+    # Then the best use of spare memory, for a few promising cuts. The leanest are among them: long
+    # stages stash fewer inputs, and short ones need less while the stash is high.
+    promising = {base.cuts, finest}
+    if not uniform:
+        promising.add(_descend(finest, len(problem.layers), fullness))
+    plan = _fastest(problem, _uses_of_spare_memory(problem, base, promising, may_keep))
+    # Then the cuts again, for that use.
+    return best_cuts(problem, plan, uniform)
 
 
 def finest_cuts(problem: Problem) -> Cuts:
@@ -89,23 +100,6 @@ def _fastest(problem: Problem, plans: Iterable[StagePlan]) -> StagePlan:
         return step_seconds(problem, plan), -plan.resident, len(plan.cuts), plan.cuts
 
     return min(plans, key=cost)
-
-
-def _leanest_cuts(problem: Problem, plan: StagePlan) -> Cuts:
-    """The cuts whose fullest visits leave the most memory free.
-
-    Long stages stash fewer inputs, and short ones need less while the stash is high.
-    """
-
-    @cache
-    def fullness(cuts: Cuts) -> tuple[float, ...]:
-        """Compares by the fullest visit, then by the second fullest, and so on."""
-        if len(cuts) < problem.devices - 1:
-            return (math.inf,)
-        order = visits(problem, replace(plan, cuts=cuts))
-        return tuple(sorted((-visit.free_bytes for visit in order), reverse=True))
-
-    return _descend(finest_cuts(problem), len(problem.layers), fullness)
 
 
 def _uses_of_spare_memory(

@@ -14,7 +14,7 @@ from shardbench.training.checkpointing.direct import stripes
 from shardbench.training.checkpointing.direct.transfers import checksum
 
 FORMAT_VERSION = 3
-_VERSION_WITHOUT_TORCH_SAVE = 2  # so that earlier releases read all that they can
+VERSION_WITHOUT_TORCH_SAVE = 2  # so that earlier releases read all that they can
 MANIFEST = "manifest.json"
 Records = list[dict[str, Any]]
 
@@ -47,7 +47,7 @@ def write(folder: Path, tag: str, ranks: list[dict[str, Any]], with_torch_save: 
     """Writes the manifest, once every rank's data files are seen here at their full size."""
     for rank, entry in enumerate(ranks):
         _require_data(folder, rank, file_sizes(entry))
-    version = FORMAT_VERSION if with_torch_save else _VERSION_WITHOUT_TORCH_SAVE
+    version = FORMAT_VERSION if with_torch_save else VERSION_WITHOUT_TORCH_SAVE
     body = {"format_version": version, "tag": tag, "ranks": ranks}
     _write_durably(folder / MANIFEST, _with_checksum(body))
 
@@ -86,10 +86,6 @@ def body_of(folder: Path) -> dict[str, Any]:
     if _with_checksum(body) != content:
         raise DamagedCheckpointError(f"{MANIFEST} fails its checksum")
     return body
-
-
-def uses_torch_save(folder: Path) -> bool:
-    return bool(body_of(folder)["format_version"] > _VERSION_WITHOUT_TORCH_SAVE)
 
 
 def read(folder: Path) -> Records:

@@ -76,7 +76,7 @@ def write_universal(checkpoint: Checkpoint, folder: Path) -> None:
     """
     from packaging.version import Version
 
-    if manifest.uses_torch_save(checkpoint.path):
+    if manifest.body_of(checkpoint.path)["format_version"] > manifest.VERSION_WITHOUT_TORCH_SAVE:
         raise CheckpointError("torch.save wrote a part of its state, so only its weights export")
     header, tagged = checkpoint.header, folder / _TAG
     groups = [group | {"params": [number]} for number, group in enumerate(header["groups"])]

@@ -89,7 +89,9 @@ class ShardedOptimizer(MasterOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is None:
-            self._require_scaled_gradients()
+            if self._awaits_scale and not self._was_scaled:
+                raise RuntimeError("in fp16, call optimizer.scale(loss).backward()")
+            self._awaits_scale = self._was_scaled = False
             self._step()
         elif self.loss_scale.dynamic:
             raise RuntimeError("in fp16 the optimizer takes no closure, as torch's GradScaler")
@@ -107,11 +109,6 @@ class ShardedOptimizer(MasterOptimizer):
             self._step_without_weights()
         else:
             super()._update(factor)
-
-    def _require_scaled_gradients(self) -> None:
-        if self._awaits_scale and not self._was_scaled:
-            raise RuntimeError("in fp16, call optimizer.scale(loss).backward()")
-        self._awaits_scale = self._was_scaled = False
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """The inner optimizer may call a closure any number of times."""
@@ -171,9 +168,8 @@ def _fitted(value: Any, parameter: Tensor) -> Any:
         is_per_weight = value.dim() > 0 and value.shape == parameter.shape
         return shard_like(parameter, value) if is_per_weight else value
     mesh, own = value.device_mesh, parameter.device_mesh
-    if mesh.shape != own.shape or list(mesh.get_coordinate() or ()) != list(
-        own.get_coordinate() or ()
-    ):
+    is_elsewhere = list(mesh.get_coordinate() or ()) != list(own.get_coordinate() or ())
+    if mesh.shape != own.shape or is_elsewhere:
         raise CheckpointError(
             f"this is rank {own.get_rank()} of {own.size()}, and another rank saved the state"
         )
