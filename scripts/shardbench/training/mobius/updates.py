@@ -266,8 +266,12 @@ class SlabOptimizer:
 
     def _update_chunk(self, vectors: list[Tensor], number: Tensor, step: UpdateStep) -> None:
         """The master, the gradient and the moments, in fp32. `number` counts the steps."""
+        master, gradient, exp_avg, exp_avg_sq = vectors
         private_torch.fused_adamw_(
-            *([vector] for vector in vectors),
+            [master],
+            [gradient],
+            [exp_avg],
+            [exp_avg_sq],
             [],  # the maxima of AMSGrad
             [number],
             lr=step.lr,
