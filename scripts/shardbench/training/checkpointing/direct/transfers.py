@@ -68,12 +68,10 @@ class DiskTransfers:
         self._failures: list[BaseException] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         # Started now, since no thread can start while a save finishes at exit.
-        self._threads = [
-            threads.start(partial(_serve, lane), "checkpoint-io", device) for lane in self._lanes
-        ]
-        for _ in range(_CHECKSUM_THREADS):
-            serve = partial(_serve, self._side_tasks)
-            self._threads.append(threads.start(serve, "checkpoint-checksum", device))
+        self._threads = {
+            threads.start(partial(_serve, tasks), "checkpoint-io", device): tasks
+            for tasks in (*self._lanes, *[self._side_tasks] * _CHECKSUM_THREADS)
+        }
 
     @property
     def allocated_bytes(self) -> int:
@@ -167,10 +165,8 @@ class DiskTransfers:
             event.synchronize()
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.put(None)
-        for _ in range(_CHECKSUM_THREADS):
-            self._side_tasks.put(None)
+        for tasks in self._threads.values():
+            tasks.put(None)
         for thread in self._threads:
             thread.join()
         for buffer in self._buffers:
