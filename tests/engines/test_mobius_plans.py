@@ -12,9 +12,16 @@ from hypothesis import strategies as st
 from shardbench.training.mobius import planning, search
 from shardbench.training.mobius.passes import plan_prefetches
 from shardbench.training.mobius.planning import StageLayout
-from shardbench.training.mobius.schedule import Layer, Problem, StagePlan, limit_prefetch, visits
+from shardbench.training.mobius.schedule import (
+    Layer,
+    Problem,
+    StagePlan,
+    limit_prefetch,
+    predict,
+    step_seconds,
+    visits,
+)
 from shardbench.training.mobius.slabs import Group
-from shardbench.training.mobius.step_time import predict, step_seconds
 
 
 def layer(seconds=1.0, weights=0, activations=0):

@@ -125,7 +125,7 @@ def slow_saves(_phase):
 
 def list_saves(_phase):
     """Notes each save's folder in saves.txt, and what lay beside it at its start."""
-    from shardbench.jobs import saver
+    from shardbench.jobs import checkpoint
 
     def save(original, folder, extra):
         with open("saves.txt", "a") as file:
@@ -137,7 +137,7 @@ def list_saves(_phase):
         _wrap(writer, "save", save)
         return writer
 
-    _wrap(saver, "create_writer", create)
+    _wrap(checkpoint, "create_writer", create)
 
 
 def check_staging_is_kept(_phase):

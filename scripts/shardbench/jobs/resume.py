@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardbench.engines.construction import create_writer
-from shardbench.jobs import checkpoint, saver
+from shardbench.jobs import checkpoint
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import TrainingLoop
 from shardbench.records import parquet
@@ -32,14 +32,14 @@ def _make_deterministic() -> None:
 
 
 def _reference(rank: Rank, step: int) -> Path:
-    return saver.root(rank) / f"reference-{step}"
+    return checkpoint.root(rank) / f"reference-{step}"
 
 
 def first(rank: Rank) -> None:
     _make_deterministic()
     settings = rank.settings
     reshards = settings.resume_ranks_per_node is not None
-    saver.prepare_disk(rank, 5 if reshards else 1)  # two references, and converting takes two
+    checkpoint.prepare_disk(rank, 5 if reshards else 1)  # two references, and converting takes two
     trainer = TrainingLoop(rank, saves=True)
 
     def keep_reference() -> None:
@@ -69,7 +69,7 @@ def second(rank: Rank) -> None:
     (note,) = rank.folder.read_notes("save0" if reshards else f"save{rank.index}")
     row = note["row"]
     if reshards:
-        folder, is_converted = saver.folder_of(rank, step), []
+        folder, is_converted = checkpoint.folder_of(rank, step), []
         seconds = rank.time(lambda: is_converted.append(writer.convert(folder)))
         row["convert_seconds"] = seconds if is_converted[0] else None
         if rank.first_on_node:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardbench.jobs import checkpoint, memory_meter, saver
+from shardbench.jobs import checkpoint, memory_meter
 from shardbench.jobs.rank import Rank
 from shardbench.models import factory
 from shardbench.specs import storage
@@ -20,18 +20,18 @@ from shardbench.writers.writer import Writer
 
 def write(rank: Rank) -> None:
     settings = rank.settings
-    saver.prepare_disk(rank, settings.saves)
+    checkpoint.prepare_disk(rank, settings.saves)
     if reason := storage.why_it_cannot_fit(settings, host.memory()):
         raise RunError("out_of_memory", reason)
     source, writer = _start(rank)
 
     _draw(rank, source, 0)
-    saver.warm_up(rank, writer, 0)
+    checkpoint.warm_up(rank, writer, 0)
     rows: list[dict[str, Any]] = []
     for number in range(1, settings.saves + 1):
         _draw(rank, source, number)  # off the clock
-        folder = saver.folder_of(rank, number)
-        _, durable = saver.save_alone(rank, writer, folder, number)
+        folder = checkpoint.folder_of(rank, number)
+        _, durable = checkpoint.save_alone(rank, writer, folder, number)
         size = disk.size(folder)
         rank.say(f"saved {size / 1e9:.3f} GB: durable after {durable:.2f} s")
         rows.append({"step": number, "bytes": size, "durable_seconds": durable})
@@ -54,7 +54,7 @@ def read(rank: Rank) -> None:
     for row in rows:
         number = row["step"]
         _draw(rank, source, number)
-        own = source.differences(partial(writer.load, saver.folder_of(rank, number)))
+        own = source.differences(partial(writer.load, checkpoint.folder_of(rank, number)))
         wrong = checkpoint.names_on_any_rank(rank, list(dict.fromkeys(own)))
         row["verified"] = not wrong
         if wrong:

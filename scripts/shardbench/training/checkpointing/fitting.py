@@ -1,6 +1,7 @@
 """Whether a checkpoint fits a model and its optimizer. Nothing here changes either."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,14 +9,17 @@ from typing import Any
 import torch
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import frozen, pretrained, restoring, state
+from shardbench.training.checkpointing import pretrained, restoring, state
 from shardbench.training.checkpointing.peers import Peers
-from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
+from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Span, Unit
 
 # For checkpoints that name no algorithm: the settings of a group that tell algorithms apart.
 _SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"}
 _SETTINGS_IN_TORCH = {"amsgrad", "decoupled_weight_decay"}
 _WITHOUT_FROZEN = "It was saved without frozen weights, and needs load_module_strict=False"
+_SAMPLES = 16
+# Relative to a tensor's values. They allow for rounding to 16 bits, and for an undone merge.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 1e-2
 
 
 def require_the_tensors(
@@ -32,8 +36,11 @@ def require_the_tensors(
     that is not trained. The frozen tensors in `ignored` may have other values than at the save.
     """
     header, has_frozen = records[0]["header"], records[0].get("has_frozen", True)
-    catalogue, samples = restoring.merge_catalogues(records), frozen.merge(records)
-    trained = header.get("group_of", ())
+    catalogue, trained = restoring.merge_catalogues(records), header.get("group_of", ())
+    samples: dict[str, Any] = {}
+    for record in records:  # each rank has sampled its own part of a frozen tensor
+        for name, entry in record.get("frozen", {}).items():
+            samples.setdefault(name, entry | {"values": {}})["values"] |= entry["values"]
     wanted: list[Piece] = []
 
     def look() -> tuple[list[str], list[str]]:
@@ -43,7 +50,7 @@ def require_the_tensors(
         known = {*trained, *samples}
         for unit in itertools.chain(source.units(), state.buffer_units(source)):
             names += [span.name for span in unit.spans]
-            changed += frozen.differing(unit, samples)
+            changed += changed_frozen(unit, samples)
             with_state = bool(unit.optimizer) and not weights_only
             # A tensor that is trained now may have been frozen then.
             is_new = with_state and any(span.name not in known for span in unit.spans)
@@ -121,3 +128,52 @@ def require_the_same_optimizer(saved: Mapping[str, Any], own: Mapping[str, Any])
             raise CheckpointError(
                 f"{name} is in the optimizer's group {index} there, and {group_of[name]} here"
             )
+
+
+# Whether a model has the frozen weights that a checkpoint was saved without. A few values stand for
+# each tensor. They go by their place in it, so any layout can compare them.
+
+
+def _sampled(unit: Unit) -> Iterator[tuple[Span, dict[int, float]]]:
+    if not unit.master.is_floating_point() or unit.master.itemsize < 2:
+        return
+    flat = unit.master.detach().reshape(-1)
+    for span in unit.spans:
+        # From the first half, since the rows that a resized embedding ends in are drawn anew.
+        half = (math.prod(span.shape) + 1) // 2
+        stride = (half // _SAMPLES) | 1  # odd, so that they are not all in one column
+        places = [at for at in range(0, half, stride) if 0 <= at - span.start < span.length]
+        if places:
+            first = span.offset + places[0] - span.start
+            values = flat[first::stride][: len(places)].float().nan_to_num(0, 0, 0)
+            yield span, dict(zip(places, values.tolist(), strict=True))
+
+
+def sample_frozen(unit: Unit) -> dict[str, Any]:
+    """What a rank's record holds of a unit that is left out."""
+    if unit.copy[0]:  # another rank has the same values
+        return {}
+    return {
+        span.name: {"shape": list(span.shape), "bytes": unit.master.itemsize, "values": values}
+        for span, values in _sampled(unit)
+    }
+
+
+def changed_frozen(unit: Unit, saved: Mapping[str, Any]) -> Iterator[str]:
+    """The names of the unit's tensors that had other values at the save."""
+    if not any(span.name in saved for span in unit.spans):
+        return
+    for span, values in _sampled(unit):
+        entry = saved.get(span.name)
+        if not entry or tuple(entry["shape"]) != span.shape:  # it may be quantised on one side
+            continue
+        then = entry["values"]
+        errors = [value - then[place] for place, value in values.items() if place in then]
+        is_rounded = min(entry["bytes"], unit.master.itemsize) == 2
+        tolerance = _TOLERANCE_IN_16_BITS if is_rounded else _TOLERANCE
+        if errors and _rms(errors) > tolerance * _rms(list(then.values())) + 1e-7:
+            yield span.name
+
+
+def _rms(values: list[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))

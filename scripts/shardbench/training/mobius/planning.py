@@ -22,7 +22,7 @@ from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_torch
-from shardbench.training.mobius import schedule, search, step_time
+from shardbench.training.mobius import schedule, search
 from shardbench.training.mobius.budget import MOST_STAGING_BYTES, USABLE_SHARE, WORKSPACE_BYTES
 from shardbench.training.mobius.profile import Outputs, Profile
 from shardbench.training.mobius.schedule import Problem, StagePlan
@@ -48,12 +48,12 @@ class StageLayout:
     @cached_property
     def share(self) -> float:
         """The device's share of each update of a layer that lives on the host."""
-        return step_time.predict(self.problem, self.plan).share
+        return schedule.predict(self.problem, self.plan).share
 
     @cached_property
     def late_moments(self) -> tuple[int, ...]:
         """The stages whose moments the host stores during the next backward pass."""
-        return step_time.predict(self.problem, self.plan).late_moments
+        return schedule.predict(self.problem, self.plan).late_moments
 
     @cached_property
     def stages(self) -> list[range]:

@@ -12,8 +12,7 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
-from shardbench.training.mobius.schedule import Problem, StagePlan, visits
-from shardbench.training.mobius.step_time import step_seconds
+from shardbench.training.mobius.schedule import Problem, StagePlan, step_seconds, visits
 
 Cuts = tuple[int, ...]
 _MOST_LAYERS_FOR_ALL_CUTS = 10

@@ -34,7 +34,7 @@ from shardbench.training.checkpointing.peers import Peers
 from shardbench.training.contract import replay
 from shardbench.training.contract.chain import Buffer, Chain, MicroBatch, move_buffers
 from shardbench.training.internals.private_torch import tree_leaves
-from shardbench.training.mobius import planning, slabs, step_time
+from shardbench.training.mobius import planning, schedule, slabs
 from shardbench.training.mobius.background import Background
 from shardbench.training.mobius.gradients import Gradients
 from shardbench.training.mobius.link import Link
@@ -261,7 +261,7 @@ class StreamingTrainer:
             "bytes_to_device": round(sum(uploaded)),
             "bytes_to_host": round(sum(downloaded)),
             "stalled_seconds": max(stalled),
-            "predicted_step_seconds": step_time.step_seconds(self.layout.problem, self.layout.plan),
+            "predicted_step_seconds": schedule.step_seconds(self.layout.problem, self.layout.plan),
         }
 
     def write_timeline(self, path: Path) -> None:

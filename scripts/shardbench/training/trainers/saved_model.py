@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import frozen, json_values, pretrained
+from shardbench.training.checkpointing import fitting, json_values, pretrained
 from shardbench.training.checkpointing.state import Unit, unsharded, unwrapped_name
 from shardbench.training.internals import private_transformers
 
@@ -78,7 +78,7 @@ def describe_the_base(model: nn.Module, folder: Path) -> None:
     if _is_adapted(model):
         samples: dict[str, Any] = {}
         for unit in _base(model):
-            samples |= frozen.sample(unit)
+            samples |= fitting.sample_frozen(unit)
         (folder / _BASE).write_bytes(json_values.dumps(samples))
 
 
@@ -86,7 +86,7 @@ def _other_base(model: nn.Module, folder: Path) -> Iterator[str]:
     if (folder / _BASE).exists():
         samples = json_values.loads((folder / _BASE).read_bytes())
         for unit in _base(model):
-            for name in frozen.differing(unit, samples):
+            for name in fitting.changed_frozen(unit, samples):
                 yield f"its adapter was trained on another base, with other values in {name}"
 
 

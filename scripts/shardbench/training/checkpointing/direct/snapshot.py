@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardbench.system.errors import CheckpointError
-from shardbench.training.checkpointing import frozen, state
+from shardbench.training.checkpointing import fitting, state
 from shardbench.training.checkpointing.state import WEIGHT, Piece, Source, Unit
 
 _WORD = 8  # in narrower words, doubling or negating a whole tensor would leave its sum as it was
@@ -72,7 +72,7 @@ class Snapshot:
 
     def _saved_pieces(self, unit: Unit) -> list[Piece]:
         if not self._is_saved(unit):
-            self.frozen |= frozen.sample(unit)
+            self.frozen |= fitting.sample_frozen(unit)
             return []
         self.catalogue |= state.describe(unit)
         return state.pieces_to_save(unit)
