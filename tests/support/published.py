@@ -109,7 +109,11 @@ def ceilings():
     yield row("bf16 matmul", f"{limits.matmul(found, run) / 1e12:.0f} TFLOP/s")
     copies = found.probes.query("size_bytes == 2**30").groupby("link")["bytes_per_second"]
     for link, rate in copies.median().items():
-        yield row(f"pinned copy of 1 GiB, {link.replace('_', ' ')}", f"{rate / 1e9:.0f} GB/s")
+        name = f"pinned copy of 1 GiB, {link.replace('_', ' ')}"
+        yield row(
+            "the host optimizer's memory traffic" if link == "host_optimizer" else name,
+            f"{rate / 1e9:.0f} GB/s",
+        )
 
 
 def saves(part, writer):

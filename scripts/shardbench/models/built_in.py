@@ -64,7 +64,7 @@ def _gpt2_head(shape: Shape) -> Head:
 
 
 class GptjBlock(nn.Module):
-    """GPT-J: attention and the MLP side by side, with rotary positions on a quarter of each head."""
+    """GPT-J: attention and the MLP side by side, with a quarter of each head rotary."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ def _gptj_head(shape: Shape) -> Head:
 
 
 class LlamaBlock(nn.Module):
-    """Llama: RMS norms, rotary positions, grouped-query attention and a gated MLP, without biases."""
+    """Llama: RMS norms, rotary positions, grouped-query attention, a gated MLP, no biases."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

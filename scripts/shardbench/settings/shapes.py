@@ -51,7 +51,6 @@ class HfModel(BaseModel, frozen=True):
     head_width: int
     family: str
     can_recompute: bool
-    # The settings.json of an earlier release has none of the following.
     function: str | None = None
     is_preset: bool = False
     block_parameters: int = 0
