@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from shardbench.models import factory
 from support import data, layouts, plain
 from support.experiments import ROOT, one_run
 from support.families import FAMILIES
@@ -145,6 +146,18 @@ def test_in_bf16_a_pipeline_carries_the_balancing_loss_too():
     whole = trained(model, settings).losses
     assert trained(model, settings | PIPELINE).losses == pytest.approx(whole, abs=0.02)
     assert whole[0] > 5.5 + 0.9  # half of a loss that is at least 2
+
+
+def test_the_balancing_loss_follows_a_router_that_is_replaced():
+    network = plain.model(one_run(model=balanced("mixtral")).settings)
+    tokens = torch.arange(1, 13)[None]
+    expected = network(tokens, tokens).item()
+    for block in network.blocks:
+        router = type(block.mlp.gate)(network.body.config)
+        router.load_state_dict(block.mlp.gate.state_dict())
+        block.mlp.gate = router
+    factory.prepare(network, one_run(tuned=False).settings, torch.device("cpu"), False)
+    assert network(tokens, tokens).item() == expected
 
 
 def test_padding_is_no_part_of_the_balancing_loss():

@@ -23,13 +23,30 @@ CONFIGS = FAMILIES | {
     "bloom": {},
 }
 OWN_MODEL = (ROOT / "examples/own_model.py").read_text()
+PACKING_MODEL = (
+    OWN_MODEL.replace("tokens: Tensor)", "tokens: Tensor, position_ids=None)")
+    .replace("hidden: Tensor)", "hidden: Tensor, mask)")
+    .replace("is_causal=True", "attn_mask=mask")
+    .replace("block(hidden)", "block(hidden, (ids[:, None, :, None] == ids[:, None, None]).tril())")
+    .replace(
+        "        hidden = hidden + self.positions[: tokens.shape[1]]",
+        """        if position_ids is None:
+            position_ids = torch.arange(tokens.shape[1])[None]
+        ids = (position_ids == 0).cumsum(1)
+        hidden = hidden + self.positions[position_ids]""",
+    )
+)
+SOURCES = {"py": OWN_MODEL, "py that packs": PACKING_MODEL}
+SOURCES["py that leaks"] = PACKING_MODEL.replace(
+    "(position_ids == 0).cumsum(1)", "0 * position_ids"
+)
 
 
 def model_of(kind):
     if kind in CONFIGS:
         return data.hf_folder(kind, True, initializer_range=0.2, **CONFIGS[kind])
-    if kind == "py":
-        return f"py:{data.save('mine.py', OWN_MODEL)}:build"
+    if kind in SOURCES:
+        return f"py:{data.save('mine.py', SOURCES[kind])}:build"
     return {"arch": kind.removeprefix("own "), "layers": 2, "hidden": 32, "heads": 2}
 
 
@@ -68,6 +85,8 @@ def summed_loss_alone(network, batch):
         ("qwen3_5_text", {"engine": "deepspeed", "recompute": True}),
         ("bloom", {"engine": "deepspeed"}),
         ("py", {"engine": "fsdp2"} | TENSOR),
+        ("py that packs", {"engine": "pipeline"}),
+        ("py that leaks", {"engine": "mobius"}),
     ],
     ids=str,
 )
@@ -75,7 +94,7 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     files = {"data": chats("train.jsonl", 1), "eval_data": chats("dev.jsonl", 2)}
     batch = {"ranks_per_node": 2, "micro_batch": 1, "global_batch": 4, "steps": 3, "seq_len": 64}
     result = measure(model=model_of(kind), save_model=True, **files | batch | CLIPPED | settings)
-    run, is_packed = result.folder.read_run(), kind not in ("bloom", "py")
+    run, is_packed = result.folder.read_run(), kind not in ("bloom", "py", "py that leaks")
     assert result.losses
     assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
 

@@ -70,6 +70,8 @@ def prepare(
         fp8.convert(model.blocks, settings.micro_batch * settings.seq_len)
     if settings.lora_rank:
         lora.add_adapters(model.body, model.blocks, settings)
+    if model.balancing:
+        model.balancing.watch_routers()
     if settings.dropout:
         model.add_dropout(settings.dropout)
     if settings.tuned:

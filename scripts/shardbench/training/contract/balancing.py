@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from shardbench.training.tuning.causal_lm import pretrained_models
 
@@ -39,16 +40,24 @@ class Balancing:
         self._top_k = setting("num_experts_per_tok", "moe_k")
         self._require_same_formula(model)
 
-        self._logits: list[Tensor | None] = []
+        self._model, self._routers = model, _routers(model)
+        if not self._routers:
+            raise NotImplementedError(f"{model.config.model_type} does not name its routers")
+        self.shape = torch.Size([len(self._routers), 2, self._experts])
+        self._logits: list[Tensor | None] = [None] * len(self._routers)
         """Of each router that has run since the last `collect`."""
         self.carried: Tensor | None = None
         """The statistics of routers that ran in earlier stages."""
-        for router, index in _routers(model).items():
-            router.register_forward_hook(partial(self._record, len(self._logits), index))
-            self._logits.append(None)
-        if not self._logits:
-            raise NotImplementedError(f"{model.config.model_type} does not name its routers")
-        self.shape = torch.Size([len(self._logits), 2, self._experts])
+        self._hooks: list[RemovableHandle] = []
+        self.watch_routers()
+
+    def watch_routers(self) -> None:
+        """Call it again after LoRA or fp8, which replace a router that is a linear layer."""
+        for hook in self._hooks:
+            hook.remove()
+        for slot, (path, index) in enumerate(self._routers.items()):
+            router = self._model.get_submodule(path)
+            self._hooks.append(router.register_forward_hook(partial(self._record, slot, index)))
 
     def _require_same_formula(self, model: Any) -> None:
         theirs = getattr(sys.modules[type(model).__module__], _FUNCTION)
@@ -102,9 +111,9 @@ class Balancing:
         return loss
 
 
-def _routers(model: nn.Module) -> dict[nn.Module, int]:
-    """Those whose outputs transformers would record, each with the index of the logits."""
-    found = {}
+def _routers(model: nn.Module) -> dict[str, int]:
+    """The paths of those whose outputs transformers would record, with the logits' index."""
+    found, paths = {}, {module: path for path, module in model.named_modules()}
     for inner in pretrained_models(model):
         recorders = inner.can_record_outputs.get("router_logits", [])
         for recorder in recorders if isinstance(recorders, list) else [recorders]:
@@ -112,5 +121,5 @@ def _routers(model: nn.Module) -> dict[nn.Module, int]:
             place = getattr(recorder, "layer_name", None) or ""
             for path, module in inner.named_modules():
                 if isinstance(module, kind) and place.strip(".") in path:
-                    found[module] = getattr(recorder, "index", 1)
+                    found[paths[module]] = getattr(recorder, "index", 1)
     return found
