@@ -24,6 +24,7 @@ from shardbench.training.optim.master import MasterOptimizer
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
 from shardbench.training.tuning.fsdp.units import FsdpScheduler
+from shardbench.training.tuning.fsdp.weight import Ranks
 
 
 class Placement(NamedTuple):
@@ -143,24 +144,15 @@ class Part:
             return
 
         compiled = factory.compiles(settings, device)
-        options = {
-            "values": weights.starting_value,
-            "dtype": dtype,
-            "mesh": mesh,
-            "offload": offload,
-        }
+        values = weights.starting_value
         if mesh.size() == settings.ranks:  # the call that a person's own loop would make
             inner = torch_optimizer(root.parameters(), settings)
+            options = {"values": values, "dtype": dtype, "mesh": mesh, "offload": offload}
             _, self.optimizer = sharding.fully_shard(
                 root, inner, clip=settings.clip, compile=compiled, **options
             )
             return
-        self.scheduler = sharding.shard_in_units(
-            root,
-            blocks,
-            reshard_after_forward=reshards,
-            compiled=compiled,
-            # A replay holds one micro-batch's activations, and no collective.
-            cuda_graphs=False,
-            **options,
-        )
+        ranks = Ranks(mesh, offload)
+        sharding.shard_parameters(root, blocks, values, dtype, ranks, reshards)
+        # A replay holds one micro-batch's activations, and no collective.
+        self.scheduler = sharding.tune(root, blocks, dtype, ranks, compiled, cuda_graphs=False)

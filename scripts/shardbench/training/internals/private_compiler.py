@@ -1,8 +1,7 @@
 """The private names of torch.compile that we rely on. It has no public ones for these."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import torch._dynamo
 import torch._functorch.config
@@ -40,11 +39,9 @@ def configure_compiler() -> None:
     torch._functorch.config.donated_buffer = False
 
 
-@contextmanager
-def compiler_errors_suppressed() -> Iterator[None]:
-    """A piece of code that fails to compile runs as it is."""
-    with torch._dynamo.config.patch(suppress_errors=True):
-        yield
+def compiler_errors_suppressed() -> Any:
+    """A context in which a piece of code that fails to compile runs as it is."""
+    return torch._dynamo.config.patch(suppress_errors=True)
 
 
 def allow_any_length(tensor: Tensor) -> None:

@@ -17,50 +17,29 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return torch.distributed.utils._apply_to_tensors(function, value)
 
 
-def _state(module: nn.Module) -> Any:
-    return fully_shard.state(module)  # type: ignore[attr-defined]
+def _setting(name: str, without_parameters: object) -> Any:
+    """Read anew each time, since the setters may be called between any two passes."""
+    return property(lambda self: getattr(self._group, name) if self._group else without_parameters)
 
 
 class ModuleSettings:
     """What is in force for a module, after `fully_shard` and the setters of `FSDPModule`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._state = _state(module)
-        self._group = self._state._fsdp_param_group
+    mesh_after_forward = _setting("post_forward_mesh_info", None)  # None if it stays unsharded
+    reshards_after_backward: bool = _setting("reshard_after_backward", True)
+    reduces: bool = _setting("reduce_grads", True)
+    all_reduces: bool = _setting("all_reduce_grads", True)
+    divisor: float | None = _setting("gradient_divide_factor", None)
+    all_reduce_hook: Callable[[Tensor], None] | None = _setting("_all_reduce_hook", None)
 
-    def get(self, name: str, without_parameters: Any) -> Any:
-        return without_parameters if self._group is None else getattr(self._group, name)
+    def __init__(self, module: nn.Module) -> None:
+        self._state = fully_shard.state(module)  # type: ignore[attr-defined]
+        self._group = self._state._fsdp_param_group
 
     @property
     def policies(self) -> tuple[Any, Any]:
         """Of the offload, and of the mixed precision."""
         return self._group.offload_policy, self._state._mp_policy
-
-    @property
-    def reshards_after_forward(self) -> bool:
-        return self.get("post_forward_mesh_info", None) is not None
-
-    @property
-    def reshards_after_backward(self) -> bool:
-        return bool(self.get("reshard_after_backward", True))
-
-    @property
-    def reduces(self) -> bool:
-        return bool(self.get("reduce_grads", True))
-
-    @property
-    def all_reduces(self) -> bool:
-        return bool(self.get("all_reduce_grads", True))
-
-    @property
-    def divisor(self) -> float | None:
-        divisor: float | None = self.get("gradient_divide_factor", None)
-        return divisor
-
-    @property
-    def all_reduce_hook(self) -> Callable[[Tensor], None] | None:
-        hook: Callable[[Tensor], None] | None = self.get("_all_reduce_hook", None)
-        return hook
 
 
 def replace_hooks(
@@ -73,7 +52,7 @@ def replace_hooks(
 
     `register_fsdp_forward_method` and torch's pipeline stages call them by name, and get these.
     """
-    state = _state(module)
+    state = fully_shard.state(module)  # type: ignore[attr-defined]
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
 

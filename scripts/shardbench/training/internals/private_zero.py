@@ -40,26 +40,21 @@ def is_in_charge(zero: Any) -> bool:
     return all(group[0]._z3_optimizer is zero for group in zero.fp16_groups if group)
 
 
-def wait_for_our_gradients(zero: Any) -> None:
-    """DeepSpeed zeroes the missing gradients, and then looks for an overflow, on its stream for
-    reductions. Ours are written on the compute stream.
-
-    An earlier wait would stall the host, which synchronises with that stream in every pass.
-    """
-
-    def wait() -> None:
-        if (stream := zero.reduce_and_partition_stream) is not None:
-            stream.wait_stream(torch.cuda.current_stream())
-
-    call_before(zero, "_fill_missing_grad_partitions", wait)
-
-
-def stop_reducing_gradients(zero: Any) -> None:
+def leave_gradients_to_us(zero: Any) -> None:
     """Removes the hooks that reduce each parameter's gradient, and frees their buckets."""
     for handle in (*zero._grad_acc_hooks, *zero._leaf_module_hooks):
         handle.remove()
     for bucket in zero.ipg_buckets.values():
         bucket.buffer = None
+
+    # DeepSpeed zeroes the missing gradients, and then looks for an overflow, on its stream for
+    # reductions. Ours are written on the compute stream. An earlier wait would stall the host,
+    # which synchronises with that stream in every pass.
+    def wait() -> None:
+        if (stream := zero.reduce_and_partition_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+
+    call_before(zero, "_fill_missing_grad_partitions", wait)
 
 
 def gradient_partitions(zero: Any) -> dict[int, Tensor]:

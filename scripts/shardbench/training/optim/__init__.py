@@ -5,6 +5,6 @@
 3. master.py: the step of any torch optimizer on fp32 masters, with 1 and, where it applies, 2.
 
 The mesh and tuned FSDP2 step through 3. Tuned ZeRO-3 puts the norm of 1 and the kernel of 2 into
-DeepSpeed's own step (tuning/zero/update.py). Mobius gives the factor of 1 and the coefficients of
+DeepSpeed's own step (tuning/zero/). Mobius gives the factor of 1 and the coefficients of
 2 to its kernels on the host (mobius/updates.py).
 """

@@ -1,7 +1,7 @@
 """Refuses what cannot be tuned safely. Nothing here changes the model or the optimizer."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -25,11 +25,6 @@ def check_model(model: object) -> None:
             )
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
-
-
 def check_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     in_model = set(model.parameters())
     for index, group in enumerate(optimizer.param_groups):
@@ -45,7 +40,7 @@ def refuse_matrix_optimizer(optimizer: torch.optim.Optimizer) -> None:
     ZeRO's shards are pieces of vectors, so it would train otherwise than it is meant to. To find
     out, a new optimizer of its kind updates a small matrix, whole and in two pieces.
     """
-    first = next(parameters_of(optimizer))
+    first = next(p for group in optimizer.param_groups for p in group["params"])
     values = torch.linspace(-1, 2, 24, device="cpu" if first.is_meta else first.device)
     for group in optimizer.param_groups:
         try:

@@ -46,12 +46,6 @@ class _Pool:
         last = cls.last_pass() if cls.last_pass else None
         return last is not None and not last.is_over
 
-    @classmethod
-    def free(cls) -> None:
-        if cls.holds_memory and not cls.has_open_pass():
-            private_compiler.free_cuda_graphs()
-            cls.holds_memory = False
-
 
 class CudaGraphs:
     def __init__(
@@ -128,19 +122,19 @@ class CudaGraphs:
             return False
         if not self._blocks[0].training or not torch.is_grad_enabled():
             return False
-        if self._shape is None and self._block_flops(hidden) > MOST_REPLAYED_FLOPS:
+        # Forward and backward, a parameter takes about 6 FLOPs for each token.
+        block_flops = 6 * self._block_size * hidden.shape[:-1].numel()
+        if self._shape is None and block_flops > MOST_REPLAYED_FLOPS:
             return False
         if reason := _Pool.stopped_by or self._why_not_replay(hidden):
             self._stop(reason)
-            _Pool.free()
+            if _Pool.holds_memory and not _Pool.has_open_pass():
+                private_compiler.free_cuda_graphs()
+                _Pool.holds_memory = False
             return False
         self._shape = hidden.shape
         torch.compiler.cudagraph_mark_step_begin()
         return True
-
-    def _block_flops(self, hidden: Tensor) -> int:
-        """Forward and backward, a parameter takes about 6 FLOPs for each token."""
-        return 6 * self._block_size * hidden.shape[:-1].numel()
 
     def _why_not_replay(self, hidden: Tensor) -> str | None:
         if self._shape not in (None, hidden.shape):

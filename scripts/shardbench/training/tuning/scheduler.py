@@ -17,12 +17,67 @@ from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardbench.training.internals import private_torch
 from shardbench.training.tuning import backward_hooks, blocks, patches
 from shardbench.training.tuning.compiling import never_compiled
-from shardbench.training.tuning.gathered import Gathered
+
+ALIGNMENT = 16
+"""In bytes. A compiled block takes every weight to be aligned as the first block's was."""
+
+
+class Gathered:
+    """The memory into which several parameters are gathered with one collective.
+
+    Each parameter has `ranks` equal shards, which lie end to end, the last ones with padding.
+    """
+
+    def __init__(
+        self, shapes: Sequence[torch.Size], sizes: Sequence[int], dtype: torch.dtype, ranks: int
+    ) -> None:
+        """`sizes` has the number of elements in one shard of each parameter."""
+        self._shapes, self._dtype, self._ranks = shapes, dtype, ranks
+        self.sizes = list(sizes)
+        unaligned = [size * ranks * dtype.itemsize for size in sizes]
+        self._extents = [nbytes + -nbytes % ALIGNMENT for nbytes in unaligned]
+        self.nbytes = sum(self._extents)
+        self._storage: torch.UntypedStorage | None = None
+        self._keeps_memory = False
+        # Three views of each parameter's memory.
+        self.words: list[Tensor] = []
+        """As 64-bit integers, with the padding."""
+        self.rows: list[Tensor] = []
+        """[ranks, size]"""
+        self.unsharded: list[Tensor] = []
+        """In its own shape."""
+
+    def place_in(self, memory: Tensor, keep: bool) -> None:
+        """`memory` has `nbytes` bytes. Unless it is kept, `free` empties its storage.
+
+        Autograd's views of the weights share that storage, so they shrink and grow with it.
+        """
+        self._storage, self._keeps_memory = memory.untyped_storage(), keep
+        extents = memory.split(self._extents)
+        for extent, shape, size in zip(extents, self._shapes, self.sizes, strict=True):
+            padded = extent.view(self._dtype)[: self._ranks * size]
+            self.words.append(extent.view(torch.int64))
+            self.rows.append(padded.view(self._ranks, size))
+            self.unsharded.append(padded[: shape.numel()].view(shape))
+        self.free()
+
+    def allocate(self) -> None:
+        assert self._storage is not None
+        if not self._storage.nbytes():
+            self._storage.resize_(self.nbytes)
+
+    def copy_from(self, by_rank: Tensor) -> None:
+        """`by_rank` is the output of an all-gather: [ranks, sum(sizes)]."""
+        torch.split_with_sizes_copy(by_rank, self.sizes, dim=1, out=self.rows)
+
+    def free(self) -> None:
+        if self._storage is not None and not self._keeps_memory:
+            self._storage.resize_(0)
 
 
 class GatherUnit(ABC):
@@ -69,10 +124,7 @@ def place(units: Sequence[GatherUnit], device: torch.device, fixed_addresses: bo
 
     The units that do not stay unsharded then take turns in one buffer, of the size of the largest.
     """
-
-    def allocate(nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
-
+    allocate = partial(torch.empty, dtype=torch.uint8, device=device)
     largest = 0
     for unit in units:
         unit.takes_turns = fixed_addresses and not unit.stays_unsharded(after_backward=False)
@@ -92,7 +144,10 @@ def place(units: Sequence[GatherUnit], device: torch.device, fixed_addresses: bo
 _Unit = TypeVar("_Unit", bound=GatherUnit)
 
 
-class Scheduler(ABC, Generic[_Unit]):
+class Scheduler(Generic[_Unit]):
+    _reducer: Any
+    """A subclass's own. After its `wait`, the shards have the gradients that it was given."""
+
     def __init__(
         self, model: nn.Module, stack: list[_Unit], others: list[_Unit], prefetches: bool
     ) -> None:
@@ -133,9 +188,6 @@ class Scheduler(ABC, Generic[_Unit]):
         for module, units in units_of.items():
             self._hook(module, units)
 
-    @abstractmethod
-    def _wait_for_reductions(self) -> None: ...
-
     def _hook(self, module: nn.Module, units: list[_Unit]) -> None:
         first_node, is_a_block = 0, bool(self._in_stack.intersection(units))
 
@@ -147,7 +199,12 @@ class Scheduler(ABC, Generic[_Unit]):
 
         def before_node(_gradients: object) -> None:
             if torch.is_grad_enabled():
-                self._allow_second_order()
+                if any(unit.takes_turns for unit in self._stack):
+                    raise RuntimeError(
+                        "a backward pass with create_graph=True needs every block's weights at "
+                        "once, and blocks that are not compiled. Tune the model with compile=False"
+                    )
+                self._has_second_order_graph = True
             reach()
 
         @never_compiled
@@ -217,11 +274,10 @@ class Scheduler(ABC, Generic[_Unit]):
         """Autograd takes later nodes first, so by now it has finished the units that ran later."""
         if unit in self._reached and (unit is self._current or unit not in self._in_stack):
             return
-        if self._outermost is not None or not private_torch.in_backward():
-            self._use(unit)  # the model takes a derivative within its forward pass
-            return
         self._use(unit)
-        self._reached.add(unit)
+        # Otherwise the model takes a derivative within its forward pass.
+        if self._outermost is None and private_torch.in_backward():
+            self._reached.add(unit)
 
     def _leave(self) -> None:
         unit, self._current = self._current, None
@@ -246,14 +302,6 @@ class Scheduler(ABC, Generic[_Unit]):
             unit.pause()
         else:
             unit.release()
-
-    def _allow_second_order(self) -> None:
-        if any(unit.takes_turns for unit in self._stack):
-            raise RuntimeError(
-                "a backward pass with create_graph=True needs every block's weights at once, and "
-                "blocks that are not compiled. Tune the model with compile=False"
-            )
-        self._has_second_order_graph = True
 
     def _begin_forward(self) -> None:
         if self._in_backward:
@@ -294,7 +342,7 @@ class Scheduler(ABC, Generic[_Unit]):
         for unit in self._units:
             if unit in self._reached or unit.has_gradients():
                 self._reduce(unit)
-        self._wait_for_reductions()
+        self._reducer.wait()
         self._forget_prefetches()
         for unit in self._units:
             if unit.stays_unsharded(after_backward=True):

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient
-from shardbench.training.tuning.fsdp.weight import Weight
-from shardbench.training.tuning.gathered import Gathered
+from shardbench.training.tuning.fsdp.weight import Ranks, Weight, shard_gradient
+from shardbench.training.tuning.scheduler import Gathered
 
 
 class SideStream:

@@ -14,9 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardbench.system.errors import CheckpointError
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp
-from shardbench.training.tuning.fsdp.ranks import Ranks, shard_like
-
-_OTHER_MODEL = "the state is of another model, or of other parameter groups"
+from shardbench.training.tuning.fsdp.weight import Ranks, shard_like
 
 
 class FlatState:
@@ -31,12 +29,14 @@ class FlatState:
         self._optimizer, self._ranks = optimizer, ranks
         self._entries: list[tuple[bool, list[Any]]] = []
         """For each saved master: whether it is a flat vector, and the parameters in it."""
-        units, holders = _units(blocks), structure.holders(model, blocks)
+        holders = structure.holders(model, blocks)
+        largest = max(map(structure.parameter_count, blocks), default=1)
+        per_vector = max(1, min(4, len(blocks) // 8, 400_000_000 // max(1, largest)))
         for group in optimizer.param_groups:
             trained = {parameter for parameter in group["params"] if parameter.requires_grad}
-            for unit in units:
+            for first in range(0, len(blocks), per_vector):
                 members = []
-                for block in unit:
+                for block in blocks[first : first + per_vector]:
                     members += [p for p in block.parameters() if holders[p] == [block]]
                 members = [parameter for parameter in members if parameter in trained]
                 if members:
@@ -46,7 +46,21 @@ class FlatState:
 
     def convert(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The same state by parameter. Every rank must call it, each with its own file."""
-        self._check(saved)
+        rank, shards = self._ranks.index, self._ranks.shards
+        if tuple(saved["place"]) != (rank, shards):
+            raise CheckpointError(
+                f"this is rank {rank} of {shards}, and another rank saved the state"
+            )
+        shapes = []
+        for is_flat, members in self._entries:
+            total = sum(parameter.numel() for parameter in members)
+            size = -(-total // shards)
+            length = max(0, min(size, total - rank * size))
+            shapes.append((length,) if is_flat else private_fsdp.shard_of(members[0]).shape)
+        has_other_groups = len(saved["param_groups"]) != len(self._optimizer.param_groups)
+        if has_other_groups or shapes != [master.shape for master in saved["masters"]]:
+            raise CheckpointError("the state is of another model, or of other parameter groups")
+
         index_of: dict[Tensor, int] = {}
         groups = []
         for group, settings in zip(
@@ -71,23 +85,6 @@ class FlatState:
         converted = {"state": state, "param_groups": groups, "weights": weights}
         return converted | {"loss_scale": saved["loss_scale"]}
 
-    def _check(self, saved: dict[str, Any]) -> None:
-        index, shards = self._ranks.index, self._ranks.shards
-        if tuple(saved["place"]) != (index, shards):
-            raise CheckpointError(
-                f"this is rank {index} of {shards}, and another rank saved the state"
-            )
-        shapes = []
-        for is_flat, members in self._entries:
-            total = sum(parameter.numel() for parameter in members)
-            size = -(-total // shards)
-            length = max(0, min(size, total - index * size))
-            shapes.append((length,) if is_flat else private_fsdp.shard_of(members[0]).shape)
-        if shapes != [master.shape for master in saved["masters"]]:
-            raise CheckpointError(_OTHER_MODEL)
-        if len(saved["param_groups"]) != len(self._optimizer.param_groups):
-            raise CheckpointError(_OTHER_MODEL)
-
     def _split(self, shard: Tensor, is_flat: bool, members: list[Any]) -> list[Tensor]:
         first, sizes = members[0], [parameter.numel() for parameter in members]
         shape, stride = ((sum(sizes),), (1,)) if is_flat else (first.shape, first.stride())
@@ -104,9 +101,3 @@ class FlatState:
         return [
             shard_like(p, piece.view(p.shape)) for p, piece in zip(members, pieces, strict=True)
         ]
-
-
-def _units(blocks: Sequence[nn.Module]) -> list[Sequence[nn.Module]]:
-    largest = max(map(structure.parameter_count, blocks), default=1)
-    size = max(1, min(4, len(blocks) // 8, 400_000_000 // max(1, largest)))
-    return [blocks[first : first + size] for first in range(0, len(blocks), size)]

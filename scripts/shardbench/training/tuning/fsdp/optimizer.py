@@ -13,8 +13,8 @@ from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam
 from shardbench.training.optim.master import MasterOptimizer
 from shardbench.training.tuning.fsdp.flat_state import FlatState
-from shardbench.training.tuning.fsdp.ranks import Ranks, shard_gradient, shard_like
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
+from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
 
 
 class ShardedOptimizer(MasterOptimizer):

@@ -1,6 +1,8 @@
 """torch's `fully_shard`, with compiled blocks and our own units in place of its hooks."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,21 +16,20 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
-from shardbench.training.internals import private_fsdp
+from shardbench.training.internals import private_fsdp, private_torch, private_transformers
 from shardbench.training.tuning import causal_lm, checks, fallbacks
 from shardbench.training.tuning.blocks import CompiledBlocks
-from shardbench.training.tuning.fsdp import buffers
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.optimizer import (
     ShardedOptimizer,
     follow_parameters,
     is_per_weight,
 )
-from shardbench.training.tuning.fsdp.ranks import Ranks
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
-from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, places_of
+from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, Place, Ranks, places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Values = Callable[[nn.Parameter], Tensor]
 
 
 def fully_shard(
@@ -52,14 +53,18 @@ def fully_shard(
     `values` gives each parameter's starting value, for a model on the meta device.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
-    _check_model(model, values is not None)
-    _check_optimizer(model, optimizer)
+    _check(model, optimizer, values is not None)
     if dtype not in (None, *_DTYPES):
         raise TuningError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
     if clip < 0:
         raise TuningError(f"clip must be 0 or more, not {clip}")
-    buffer_values = buffers.starting_values(model, values)
-    ranks = Ranks(mesh or _all_ranks(), offload)
+    buffer_values = _buffer_values(model, values)
+    if mesh is None:
+        if not dist.is_initialized():
+            raise TuningError("call torch.distributed.init_process_group first")
+        on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
+        mesh = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
+    ranks = Ranks(mesh, offload)
     is_a_number = not isinstance(reshard_after_forward, bool)
     if is_a_number and (reshard_after_forward < 1 or ranks.shards % reshard_after_forward):
         raise TuningError(
@@ -71,8 +76,8 @@ def fully_shard(
     of_transformers = bool(causal_lm.pretrained_models(model))
     why_stock = versions.why_fall_back(
         ["torch", *["transformers"] * of_transformers],
-        *(self_checks.fsdp2, fully_shard, of_transformers, ranks.mesh, compiled),
-        ranks=ranks.mesh.mesh.flatten().tolist(),
+        *(self_checks.fsdp2, fully_shard, of_transformers, mesh, compiled),
+        ranks=mesh.mesh.flatten().tolist(),
         refusal=TuningError,
     )
     if why_stock and not all(parameter.dim() for parameter in model.parameters()):
@@ -83,57 +88,40 @@ def fully_shard(
     model_fallbacks = fallbacks.attach(model)
     in_fp16 = any(_dtype_of_passes(p.dtype, dtype) == torch.float16 for p in model.parameters())
     blocks = structure.find_blocks(model)
-    sharded: FsdpScheduler | StockHooks
     if why_stock:
         model_fallbacks.add("all", why_stock)
         # The trained weights become fp32 masters, so FSDP2 must be told what they came in.
         narrow = [p.dtype for p in model.parameters() if p.requires_grad and p.itemsize == 2]
-        sharder = _Sharder(model, values, dtype or next(iter(narrow), None), ranks)
-        sharder.shard_all(blocks, optimizer, reshard_after_forward, offload)
-        sharded = StockHooks(model)
+        dtype = dtype or next(iter(narrow), None)
     else:
         causal_lm.use_lean_loss(model, compiled, model_fallbacks)
-        sharded = shard_in_units(
-            model,
-            blocks,
-            values,
-            optimizer=optimizer,
-            dtype=dtype,
-            mesh=ranks.mesh,
-            reshard_after_forward=reshard_after_forward,
-            offload=offload,
-            compiled=compiled,
-            cuda_graphs=cuda_graphs,
-        )
+    shard_parameters(model, blocks, values, dtype, ranks, reshard_after_forward, optimizer)
+    units: FsdpScheduler | StockHooks
+    if why_stock:
+        units = StockHooks(model)
+    else:
+        units = tune(model, blocks, dtype, ranks, compiled, cuda_graphs)
     flat_state = FlatState(model, blocks, optimizer, ranks)
     scaled_in = torch.float16 if in_fp16 else torch.float32
-    sharded_optimizer = ShardedOptimizer(optimizer, sharded, flat_state, ranks, scaled_in, clip)
+    sharded_optimizer = ShardedOptimizer(optimizer, units, flat_state, ranks, scaled_in, clip)
     if compiled and not why_stock:
         sharded_optimizer.fuse(model_fallbacks)
     return model, sharded_optimizer
 
 
-def shard_in_units(
+def tune(
     model: nn.Module,
     blocks: Sequence[nn.Module],
-    values: Callable[[nn.Parameter], Tensor] | None,
-    *,
-    optimizer: torch.optim.Optimizer | None = None,
     dtype: torch.dtype | None,
-    mesh: DeviceMesh,
-    reshard_after_forward: bool | int,
-    offload: bool,
+    ranks: Ranks,
     compiled: bool,
     cuda_graphs: bool,
 ) -> FsdpScheduler:
-    """Replaces the parameters by DTensors, in the model and in the optimizer."""
-    on_gpu, model_fallbacks = mesh.device_type == "cuda", fallbacks.attach(model)
-    ranks = Ranks(mesh, offload)
-    sharder = _Sharder(model, values, dtype, ranks)
-    sharder.shard_all(blocks, optimizer, reshard_after_forward, offload)
-
-    replays = compiled and cuda_graphs and on_gpu and not offload
-    if replays and sharder.has_shared_weights:
+    """After `shard_parameters`: compiles the blocks, and replaces FSDP2's hooks by our units."""
+    on_gpu, model_fallbacks = ranks.device.type == "cuda", fallbacks.attach(model)
+    replays = compiled and cuda_graphs and on_gpu and not ranks.offloads
+    # A block's shared weight belongs to the root, whose memory has no fixed address.
+    if replays and not all(isinstance(block, fsdp.FSDPModule) for block in blocks):
         model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
     if not blocks:
@@ -142,10 +130,12 @@ def shard_in_units(
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
         CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=replays)
-    units = FsdpScheduler(model, blocks, sharder.dtypes, ranks, fixed_addresses=replays)
+    given = {parameter: getattr(parameter, GIVEN_DTYPE) for parameter in model.parameters()}
+    in_passes = {parameter: _dtype_of_passes(own, dtype) for parameter, own in given.items()}
+    units = FsdpScheduler(model, blocks, in_passes, ranks, fixed_addresses=replays)
 
     # As FSDP2's own hooks would.
-    cast_to = dtype if sharder.is_mixed else None
+    cast_to = dtype if in_passes != given else None
     for module in (model, *blocks):
         device = ranks.device if module is model and on_gpu else None
         if cast_to or device:
@@ -173,65 +163,30 @@ def _dtype_of_passes(own: torch.dtype, asked: torch.dtype | None) -> torch.dtype
     return asked if asked and own.is_floating_point else own
 
 
-class _Sharder:
-    def __init__(
-        self,
-        model: nn.Module,
-        values: Callable[[nn.Parameter], Tensor] | None,
-        dtype: torch.dtype | None,
-        ranks: Ranks,
-    ) -> None:
-        self._model, self._values, self._dtype, self._ranks = model, values, dtype, ranks
-        self._places = places_of(model)
-        self._replacements: dict[Tensor, nn.Parameter] = {}
-        self.dtypes: dict[nn.Parameter, torch.dtype] = {}
-        """Of each new parameter in the passes."""
-        self.is_mixed = False
-        """Whether the passes run in another dtype than the weights came in."""
-        self.has_shared_weights = False
-        """A block's shared weight belongs to the root, whose memory has no fixed address."""
+def shard_parameters(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    values: Values | None,
+    dtype: torch.dtype | None,
+    ranks: Ranks,
+    reshard_after_forward: bool | int,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> None:
+    """Replaces the parameters by DTensors, in the model and in the optimizer."""
+    options: dict[str, Any] = {
+        "mesh": ranks.mesh,
+        "reshard_after_forward": reshard_after_forward,
+        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype),
+    }
+    if ranks.has_offload_policy:
+        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=ranks.offloads)
+    places, holders = places_of(model), structure.holders(model, blocks)
+    replacements: dict[Tensor, nn.Parameter] = {}
 
-    def shard_all(
-        self,
-        blocks: Sequence[nn.Module],
-        optimizer: torch.optim.Optimizer | None,
-        reshard_after_forward: bool | int,
-        offload: bool,
-    ) -> None:
-        options: dict[str, Any] = {
-            "mesh": self._ranks.mesh,
-            "reshard_after_forward": reshard_after_forward,
-            "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=self._dtype),
-        }
-        if offload:
-            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=self._ranks.offloads)
-        holders = structure.holders(self._model, blocks)
-        for block in blocks:  # one at a time, so that no device holds the whole model
-            if all(holders[parameter] == [block] for parameter in block.parameters()):
-                self._shard(block, options)
-            else:
-                self.has_shared_weights = True
-        self._shard(self._model, options)
-        if optimizer:
-            follow_parameters(optimizer, self._replacements)
-
-    def _shard(self, module: nn.Module, options: dict[str, Any]) -> None:
-        """Those of the module's parameters that are not sharded yet."""
-        given = [parameter for parameter in module.parameters() if parameter in self._places]
-        dtypes = [self._fill(parameter) for parameter in given]
-        scalars = {parameter for parameter in module.parameters() if not parameter.dim()}
-        fsdp.fully_shard(module, ignored_params=scalars, **options)
-        for parameter, dtype in zip(given, dtypes, strict=True):
-            sharded = getattr(*self._places.pop(parameter)[0])
-            vars(sharded).update(vars(parameter), **{GIVEN_DTYPE: dtype})
-            self._replacements[parameter] = sharded
-            self.dtypes[sharded] = _dtype_of_passes(dtype, self._dtype)
-            self.is_mixed |= self.dtypes[sharded] != dtype
-
-    def _fill(self, parameter: nn.Parameter) -> torch.dtype:
+    def fill(parameter: nn.Parameter) -> torch.dtype:
         """Puts its starting value in its place, and returns the dtype that the value came in."""
-        value = (self._values(parameter) if self._values else parameter).detach()
-        dtype, ranks = value.dtype, self._ranks
+        value = (values(parameter) if values else parameter).detach()
+        given_dtype = value.dtype
         value = value.to(ranks.device).contiguous()
         if parameter.requires_grad and value.itemsize < torch.float32.itemsize:
             value = value.float()
@@ -239,19 +194,25 @@ class _Sharder:
             value = DTensor.from_local(value.clone(), ranks.mesh, [Replicate()] * ranks.mesh.ndim)
             value = value.cpu() if ranks.offloads else value
         filled = nn.Parameter(value, parameter.requires_grad)
-        for module, name in self._places[parameter]:
+        for module, name in places[parameter]:
             setattr(module, name, filled)
-        return dtype
+        return given_dtype
+
+    for module in (*blocks, model):  # one at a time, so that no device holds the whole model
+        if module is not model and any(holders[p] != [module] for p in module.parameters()):
+            continue  # a block that shares a weight is left to the root
+        unsharded = [parameter for parameter in module.parameters() if parameter in places]
+        given_dtypes = [fill(parameter) for parameter in unsharded]
+        scalars = {parameter for parameter in module.parameters() if not parameter.dim()}
+        fsdp.fully_shard(module, ignored_params=scalars, **options)
+        for parameter, given_dtype in zip(unsharded, given_dtypes, strict=True):
+            replacements[parameter] = sharded = getattr(*places.pop(parameter)[0])
+            vars(sharded).update(vars(parameter), **{GIVEN_DTYPE: given_dtype})
+    if optimizer:
+        follow_parameters(optimizer, replacements)
 
 
-def _all_ranks() -> DeviceMesh:
-    if not dist.is_initialized():
-        raise TuningError("call torch.distributed.init_process_group first")
-    on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
-    return init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
-
-
-def _check_model(model: nn.Module, has_values: bool) -> None:
+def _check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) -> None:
     checks.check_model(model)
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or hasattr(parameter, "ds_id"):
@@ -261,12 +222,10 @@ def _check_model(model: nn.Module, has_values: bool) -> None:
     if reason := structure.why_flattening_unties(model):
         raise TuningError(reason)
 
-
-def _check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
     checks.check_parameters(model, optimizer)
-    for parameter in checks.parameters_of(optimizer):
+    for parameter in model.parameters():
         for name, value in optimizer.state.get(parameter, {}).items():
             is_an_array = isinstance(value, Tensor) and value.dim() > 0
             if is_an_array and not is_per_weight(name, value, parameter):
@@ -274,3 +233,48 @@ def _check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
                     f"the optimizer has state already, and its {name} cannot be sharded like the "
                     "weight. Shard the model before the first step"
                 )
+
+
+def _buffer_values(model: nn.Module, values: Callable[[Any], Tensor] | None) -> dict[Place, Tensor]:
+    """For the buffers that are on the meta device. It changes nothing.
+
+    No checkpoint has a buffer that is not persistent, such as rotary frequencies, so the model's
+    own code computes those where it can. The others come from `values`, as the parameters do.
+    """
+    family_of: dict[nn.Module, nn.Module] = {}
+    for pretrained in causal_lm.pretrained_models(model):  # the innermost comes last
+        family_of |= dict.fromkeys(pretrained.modules(), pretrained)
+    found = {}
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if not buffer.is_meta:
+                continue
+            value = None
+            if module in family_of and not private_torch.is_persistent(module, name):
+                value = _computed_buffer(family_of[module], module, name)
+            if value is None:
+                with suppress(LookupError):
+                    value = values(buffer) if values else None
+                if value is None or value.is_meta or value.shape != buffer.shape:
+                    full_name = f"{path}.{name}".lstrip(".")
+                    raise TuningError(
+                        f"the buffer {full_name} is on the meta device, and `values` does not "
+                        "give it"
+                    )
+            found[module, name] = value.detach()
+    return found
+
+
+@torch.no_grad()
+def _computed_buffer(family: nn.Module, module: nn.Module, name: str) -> Tensor | None:
+    """None if the family's initialisation does not write all of the buffer."""
+    results = []
+    for filler in (0, 1):
+        trial = copy.deepcopy(module)  # of tensors without storage
+        for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer.is_meta:
+                setattr(trial, key, torch.full_like(buffer, filler, device="cpu"))
+        with torch.random.fork_rng([]):
+            private_transformers.initialise_weights(family, trial)
+        results.append(trial.get_buffer(name))
+    return results[0] if results[0].equal(results[1]) else None

@@ -17,8 +17,7 @@ from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.tuning import scheduler
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.fsdp.collectives import FsdpBundle, FsdpReducer, SideStream
-from shardbench.training.tuning.fsdp.ranks import Ranks
-from shardbench.training.tuning.fsdp.weight import Loan, Weight, places_of
+from shardbench.training.tuning.fsdp.weight import Loan, Ranks, Weight, places_of
 
 
 class FsdpUnit(scheduler.GatherUnit):
@@ -37,12 +36,12 @@ class FsdpUnit(scheduler.GatherUnit):
         for weight in weights:
             by_dtype[weight.dtype].append(weight)
         self._bundles = [FsdpBundle(same, ranks, stream) for same in by_dtype.values()]
-        self._weights = [weight for bundle in self._bundles for weight in bundle.weights]
+        self.weights = [weight for bundle in self._bundles for weight in bundle.weights]
         self.memory = [bundle.memory for bundle in self._bundles]
         self.is_unsharded = self._is_shown = False
         self._loan: Loan | None = None
-        self._writes: int | None = None
-        """The count of writes to the shards when they were gathered, if it may stay unsharded."""
+        self.writes_when_gathered: int | None = None
+        """The count of writes to the shards. None unless it may stay unsharded."""
 
     def make_unsharded_parameters(self) -> None:
         """Once its memory has a place."""
@@ -55,7 +54,7 @@ class FsdpUnit(scheduler.GatherUnit):
             return False
         if after_backward:
             return not self._settings.reshards_after_backward
-        return not self._settings.reshards_after_forward
+        return self._settings.mesh_after_forward is None
 
     def prefetch(self) -> None:
         if not self.is_unsharded:
@@ -75,26 +74,24 @@ class FsdpUnit(scheduler.GatherUnit):
                 bundle.finish()
             self.is_unsharded = True
             may_stay = self.stays_unsharded(True) or self.stays_unsharded(False)
-            self._writes = self._count_writes() if may_stay else None
-        for weight in self._weights:
+            self.writes_when_gathered = self._count_writes() if may_stay else None
+        for weight in self.weights:
             weight.show()
         self._is_shown = True
 
     def _count_writes(self) -> int:
         writes_to = private_torch.writes_to
-        return sum(writes_to(w.shard()) + writes_to(w.sharded) for w in self._weights)
+        return sum(writes_to(w.shard()) + writes_to(w.sharded) for w in self.weights)
 
     def is_up_to_date(self) -> bool:
         """Only a unit that the user has asked to stay unsharded is trusted to be."""
         self.end_loan()
-        return self._writes is not None and self._writes == self._count_writes()
-
-    def distrust(self) -> None:
-        self._writes = None
+        writes = self.writes_when_gathered
+        return writes is not None and writes == self._count_writes()
 
     def pause(self) -> None:
         if self._is_shown:
-            for weight in self._weights:
+            for weight in self.weights:
                 weight.put(weight.sharded)
             self._is_shown = False
 
@@ -102,7 +99,7 @@ class FsdpUnit(scheduler.GatherUnit):
         """Leaves the unsharded weights with the program, until the next pass or release."""
         self.end_loan()
         self.pause()
-        lent = [weight.unsharded for weight in self._weights]
+        lent = [weight.unsharded for weight in self.weights]
         words = [words for memory in self.memory for words in memory.words]
         if self.takes_turns:
             words = [extent.clone() for extent in words]
@@ -110,9 +107,10 @@ class FsdpUnit(scheduler.GatherUnit):
                 copy = words[index].view(unsharded.dtype)[: unsharded.numel()].view(unsharded.shape)
                 lent[index] = nn.Parameter(copy, unsharded.requires_grad)
             self.release()
-        self._loan = Loan(self._weights, lent, words if compares_values else [], self._rank)
-        if as_parameters:
-            self._loan.replace_parameters()
+        self._loan = Loan(self.weights, lent, words if compares_values else [], self._rank)
+        if as_parameters:  # `parameters()` gives them too
+            for weight, tensor in zip(self.weights, lent, strict=True):
+                weight.put(tensor)
 
     def end_loan(self) -> None:
         loan, self._loan = self._loan, None
@@ -129,7 +127,7 @@ class FsdpUnit(scheduler.GatherUnit):
 
     def has_gradients(self) -> bool:
         reduces = self._settings.reduces
-        return any(w.unsharded.grad is not None or (w.is_held and reduces) for w in self._weights)
+        return any(w.unsharded.grad is not None or (w.is_held and reduces) for w in self.weights)
 
     def reduce(self) -> None:
         for bundle in self._bundles:
@@ -139,10 +137,6 @@ class FsdpUnit(scheduler.GatherUnit):
             else:
                 for weight in trained:
                     weight.hold_gradient()
-
-    def drop_gradients(self) -> None:
-        for weight in self._weights:
-            weight.unsharded.grad = None
 
 
 class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
@@ -157,7 +151,7 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         fixed_addresses: bool,
     ) -> None:
         """Of a model that FSDP2 has sharded. `dtypes` has each parameter's dtype in the passes."""
-        self._reducer = FsdpReducer(ranks)
+        self._reducer: FsdpReducer = FsdpReducer(ranks)
         self.before_gradients: Callable[[], None] = lambda: None
         """Called before any pass that may lead to gradients."""
         new_unit = partial(
@@ -179,24 +173,19 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         for unit in self._units:
             unit.make_unsharded_parameters()
             for module in unit.modules:
-                module.register_state_dict_pre_hook(partial(self._before_state, unit))
-                module.register_load_state_dict_pre_hook(partial(self._before_state, unit))
+                module.register_state_dict_pre_hook(partial(self._reshard, [unit]))
+                module.register_load_state_dict_pre_hook(partial(self._reshard, [unit]))
         for module in model.modules():
-            if isinstance(module, FSDPModule):
-                self._take_over(module)
+            if not isinstance(module, FSDPModule):
+                continue
+            units = [unit for unit in self._units if module in unit.modules]
+            before = partial(self.before_call, module, units)
+            after = partial(self.after_call, module)
+            private_fsdp.replace_hooks(module, before, after, self.end_backward)
+            vars(module)["reshard"] = partial(self._reshard, units)
+            vars(module)["unshard"] = partial(self._unshard, units)
 
-    def _take_over(self, module: nn.Module) -> None:
-        units = [unit for unit in self._units if module in unit.modules]
-        private_fsdp.replace_hooks(
-            module,
-            partial(self.before_call, module, units),
-            partial(self.after_call, module),
-            self.end_backward,
-        )
-        vars(module)["reshard"] = partial(self._reshard, units)
-        vars(module)["unshard"] = partial(self._unshard, units)
-
-    def _reshard(self, units: Sequence[FsdpUnit]) -> None:
+    def _reshard(self, units: Sequence[FsdpUnit], *_hook_arguments: object) -> None:
         for unit in units:
             unit.forget_prefetch()
             unit.release()
@@ -212,9 +201,6 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
                 unit.lend(compares_values=True, as_parameters=True)
         return UnshardHandle() if async_op else None
 
-    def _before_state(self, unit: FsdpUnit, *_others: object) -> None:
-        self._reshard([unit])
-
     def _begin_forward(self) -> None:
         super()._begin_forward()
         for unit in self._units:
@@ -228,7 +214,7 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         trains = self._expects_backward and self._model.training
         for unit in self._units:
             if not trains:  # the program may now write to the shards in any way
-                unit.distrust()
+                unit.writes_when_gathered = None
             if unit.is_unsharded and (
                 unit is self._root or unit.stays_unsharded(after_backward=False)
             ):
@@ -247,10 +233,8 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         super()._abandon_backward()
         self._reducer.abandon()
         for unit in self._units:
-            unit.drop_gradients()
-
-    def _wait_for_reductions(self) -> None:
-        self._reducer.wait()
+            for weight in unit.weights:
+                weight.unsharded.grad = None
 
     def end_loans(self) -> None:
         """Afterwards the shards have all that the program has written to unsharded weights."""

@@ -1,11 +1,13 @@
-"""One parameter of a sharded model, in its two forms."""
+"""This rank's place in the mesh, and each parameter of a sharded model in its two forms."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from shardbench.training.internals import private_fsdp, private_torch
 
@@ -14,6 +16,37 @@ GIVEN_DTYPE = "given_dtype"
 
 Place = tuple[nn.Module, str]
 """A module, and the name under which it holds a parameter."""
+
+
+class Ranks:
+    """FSDP2 shards along the mesh's last dimension, and replicates along one before it."""
+
+    def __init__(self, mesh: DeviceMesh, offload: bool) -> None:
+        self.mesh, self.has_offload_policy = mesh, offload
+        self.device = torch.device(mesh.device_type)
+        if mesh.device_type == "cuda":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.offloads = offload and mesh.device_type != "cpu"
+        """Whether the shards are in host memory while the passes run elsewhere."""
+        last = mesh.ndim - 1
+        self.shards, self.index = mesh.size(last), mesh.get_local_rank(last)
+        self.shard_group = mesh.get_group(last)
+        self.replicas = mesh.size() // self.shards
+        self.replica_group = mesh.get_group(0)
+
+
+def shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
+    """This rank's part of a tensor that has the parameter's shape and that all ranks have."""
+    mesh, placements = parameter.device_mesh, parameter.placements
+    sharded = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
+    return sharded.to(parameter.device, copy=True)  # a view would keep the whole in memory
+
+
+def shard_gradient(parameter: Any) -> None:
+    """A term of the loss on the DTensor itself, as a penalty is, may leave other placements."""
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
+        parameter.grad = gradient.redistribute(placements=parameter.placements).contiguous()
 
 
 def places_of(model: nn.Module) -> dict[nn.Parameter, list[Place]]:
@@ -66,10 +99,14 @@ class Weight:
 
     def show(self) -> None:
         if self.unsharded.requires_grad != self.sharded.requires_grad:
-            self._follow_freezing()
-        if (
-            self.unsharded.data_ptr() != self._memory.data_ptr()
-        ):  # a pass has assigned to its `data`
+            self.unsharded.requires_grad_(self.sharded.requires_grad)
+            if self.sharded.requires_grad and self.sharded.itemsize < torch.float32.itemsize:
+                # It was frozen so far, and now becomes a master. Optimizers know the object.
+                with torch.inference_mode(False):
+                    master = nn.Parameter(self.sharded.detach().float())
+                vars(master).update(vars(self.sharded))
+                torch.utils.swap_tensors(self.sharded, master)
+        if self.unsharded.data_ptr() != self._memory.data_ptr():  # a pass has set its `data`
             self.unsharded.data = self._memory
         self.put(self.unsharded)
 
@@ -77,15 +114,6 @@ class Weight:
         for table, name in self._tables:
             if name in table:
                 table[name] = parameter
-
-    def _follow_freezing(self) -> None:
-        self.unsharded.requires_grad_(self.sharded.requires_grad)
-        if self.sharded.requires_grad and self.sharded.itemsize < torch.float32.itemsize:
-            # It was frozen from the start, and now becomes a master. Optimizers know the object.
-            with torch.inference_mode(False):
-                master = nn.Parameter(self.sharded.detach().float())
-            vars(master).update(vars(self.sharded))
-            torch.utils.swap_tensors(self.sharded, master)
 
     @property
     def is_trained(self) -> bool:
@@ -137,11 +165,6 @@ class Loan:
             for module, name in weight.places:
                 vars(module)[name] = tensor
 
-    def replace_parameters(self) -> None:
-        """Makes `parameters()` give the lent tensors too."""
-        for weight, tensor in zip(self._weights, self._lent, strict=True):
-            weight.put(tensor)
-
     def _checksum(self) -> Tensor:
         return torch.stack([words.sum() for words in self._words])
 
@@ -165,13 +188,9 @@ class Loan:
                 memory.copy_(tensor)
                 tensor.data = memory
             if is_moved or differs[index] or private_torch.writes_to(tensor) != self._writes[index]:
-                self._write_back(weight, memory)
-
-    def _write_back(self, weight: Weight, unsharded: Tensor) -> None:
-        """An element that is as it was lent keeps the digits that only its master has."""
-        shard = private_fsdp.shard_of(weight.sharded)
-        start = self._rank * weight.shard_size if weight.shape else 0
-        own = (
-            unsharded.reshape(-1)[start : start + shard.numel()].view(shard.shape).to(shard.device)
-        )
-        shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+                shard = private_fsdp.shard_of(weight.sharded)
+                start = self._rank * weight.shard_size if weight.shape else 0
+                own = memory.reshape(-1)[start : start + shard.numel()]
+                own = own.view(shard.shape).to(shard.device)
+                # An element that is as it was lent keeps the digits that only its master has.
+                shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))

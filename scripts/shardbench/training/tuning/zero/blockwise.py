@@ -41,7 +41,7 @@ def install(engine: Any, blocks: Sequence[nn.Module]) -> None:
     # With fewer hooks the prefetcher never gets far ahead, and so would keep less for the backward
     # pass. Parameters on NVMe must go at once, since each holds one of a few buffers.
     if not zero.params_in_nvme_and_cpu:
-        private_zero.set_reuse_distance(zero, int(2 * Limits.of(engine).kept_parameters))
+        private_zero.set_reuse_distance(zero, int(2 * Limits(engine).kept_parameters))
 
 
 def _forward(

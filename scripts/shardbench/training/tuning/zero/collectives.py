@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
 from shardbench.training.internals import private_torch, private_zero
-from shardbench.training.tuning.gathered import ALIGNMENT, Gathered
+from shardbench.training.tuning.scheduler import ALIGNMENT, Gathered
 
 
 class ZeroBundle:

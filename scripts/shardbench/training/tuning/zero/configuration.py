@@ -1,7 +1,6 @@
 """What DeepSpeed's configuration means for the tuning: what it rules out, and its limits."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
@@ -65,59 +64,41 @@ def why_blocks_stay_stock(engine: Any) -> str | None:
         causes["ZeRO-3 without an optimizer"] = not hasattr(engine.optimizer, "parameter_offload")
         threshold = private_deepspeed.parsed_config(engine).zero_config.module_granularity_threshold
         causes["stage3_module_granularity_threshold"] = threshold > 0
-    return _first(causes)
+    return next(filter(causes.get, causes), None)
 
 
 def why_no_units(engine: Any) -> str | None:
     """These change how DeepSpeed gathers or reduces, so its own code must do it."""
     zero, config = engine.optimizer, private_deepspeed.parsed_config(engine).zero_config
-    return _first(
-        {
-            "offload_param": zero.offload_param,
-            "ZenFlow": zero.zenflow,
-            type(zero).__name__: type(zero) is not DeepSpeedZeroOptimizer_Stage3,
-            "Muon": zero.use_muon,
-            "torch_autocast": zero.torch_autocast_enabled,
-            "zero_hpz_partition_size": config.zero_hpz_partition_size > 1,
-            "zero_quantized_weights": config.zero_quantized_weights,
-            "zero_quantized_nontrainable_weights": config.zero_quantized_nontrainable_weights,
-            "zero_quantized_gradients": config.zero_quantized_gradients,
-            "reduce_scatter: false": not config.reduce_scatter,
-            "stage3_allgather_sequential": config.allgather_sequential,
-            "stage3_use_all_reduce_for_fetch_params": config.use_all_reduce_for_fetch_params,
-        }
-    )
+    causes = {
+        "offload_param": zero.offload_param,
+        "ZenFlow": zero.zenflow,
+        type(zero).__name__: type(zero) is not DeepSpeedZeroOptimizer_Stage3,
+        "Muon": zero.use_muon,
+        "torch_autocast": zero.torch_autocast_enabled,
+        "zero_hpz_partition_size": config.zero_hpz_partition_size > 1,
+        "zero_quantized_weights": config.zero_quantized_weights,
+        "zero_quantized_nontrainable_weights": config.zero_quantized_nontrainable_weights,
+        "zero_quantized_gradients": config.zero_quantized_gradients,
+        "reduce_scatter: false": not config.reduce_scatter,
+        "stage3_allgather_sequential": config.allgather_sequential,
+        "stage3_use_all_reduce_for_fetch_params": config.use_all_reduce_for_fetch_params,
+    }
+    return next(filter(causes.get, causes), None)
 
 
-def _first(causes: dict[str, Any]) -> str | None:
-    for name, applies in causes.items():
-        if applies:
-            return name
-    return None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Limits:
-    unit_parameters: int
-    """The most parameters in a unit, unless one block has more."""
-    kept_parameters: float
-    """So many of the model's last ones stay unsharded between the forward and the backward pass."""
-    prefetches: bool
-    overlaps: bool
-
-    @classmethod
-    def of(cls, engine: Any) -> Self:
+    def __init__(self, engine: Any) -> None:
         config = private_deepspeed.parsed_config(engine).zero_config
-        prefetches = config.prefetch_bucket_size > 0
+        self.unit_parameters = unit_sizes.most_parameters(
+            config.reduce_bucket_size, config.max_live_parameters
+        )
+        """The most parameters in a unit, unless one block has more."""
+        has_prefetcher = config.prefetch_bucket_size > 0
         # DeepSpeed keeps what it will reuse soon: the way to the loss and back counts each
         # parameter twice. Its prefetcher also keeps all that it holds when the forward pass ends.
-        kept_by_prefetcher = config.max_live_parameters if prefetches else 0
-        kept = max(config.max_reuse_distance / 2, kept_by_prefetcher)
-        return cls(
-            unit_parameters=unit_sizes.most_parameters(
-                config.reduce_bucket_size, config.max_live_parameters
-            ),
-            kept_parameters=kept,
-            prefetches=prefetches and config.overlap_comm,
-            overlaps=config.overlap_comm,
-        )
+        kept_by_prefetcher = config.max_live_parameters if has_prefetcher else 0
+        self.kept_parameters: float = max(config.max_reuse_distance / 2, kept_by_prefetcher)
+        """So many of the model's last ones stay unsharded from the forward to the backward pass."""
+        self.overlaps: bool = config.overlap_comm
+        self.prefetches: bool = has_prefetcher and self.overlaps

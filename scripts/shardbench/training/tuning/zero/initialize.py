@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
-from shardbench.training.internals import private_deepspeed
+from shardbench.training.internals import private_deepspeed, private_zero
+from shardbench.training.optim import adam
+from shardbench.training.optim.clipping import global_norm, squared_norms
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.blocks import CompiledBlocks
 
@@ -38,18 +40,23 @@ def initialize(
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
     import deepspeed
+    from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
     checks.check_model(model)
     assert model is not None
     if config is None:
         config = config_params
     # DeepSpeed refuses a configuration in two places, and says so itself.
-    if config is None:
-        args, config = _take_config(args)
+    for name in ("deepspeed_config", "deepscale_config"):
+        if config is None and getattr(args, name, None) is not None:
+            config, args = getattr(args, name), copy.copy(args)  # the caller's `args` keeps it
+            setattr(args, name, None)
     why_stock = None
     if config is not None:
-        config = _with_our_defaults(config)
-        kind = _kind_of(config, args)
+        parsed: dict[str, Any] = copy.deepcopy(load_ds_config(config))
+        # This timer waits for the device twice in every pass.
+        parsed.setdefault("timers", {}).setdefault("throughput", {}).setdefault("enabled", False)
+        config, kind = parsed, _kind_of(parsed, args)
         if isinstance(optimizer, torch.optim.Optimizer):
             if kind.stage == 3:
                 checks.check_parameters(model, optimizer)
@@ -87,27 +94,6 @@ def initialize(
     return results
 
 
-def _take_config(args: Any) -> tuple[Any, Any]:
-    """`args` without its configuration, and that configuration. The caller's `args` keeps it."""
-    for name in ("deepspeed_config", "deepscale_config"):
-        config = getattr(args, name, None)
-        if config is not None:
-            args = copy.copy(args)
-            setattr(args, name, None)
-            return args, config
-    return args, None
-
-
-def _with_our_defaults(given: str | dict[str, Any]) -> dict[str, Any]:
-    """Returns a copy, in which whatever the user has set stays."""
-    from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
-
-    config: dict[str, Any] = copy.deepcopy(load_ds_config(given))
-    # This timer waits for the device twice in every pass.
-    config.setdefault("timers", {}).setdefault("throughput", {}).setdefault("enabled", False)
-    return config
-
-
 def _kind_of(config: dict[str, Any], args: Any) -> self_checks.ZeroKind:
     zero = config.get("zero_optimization") or {}
     if not isinstance(zero, dict):  # `true` once meant stage 1
@@ -123,7 +109,7 @@ def _kind_of(config: dict[str, Any], args: Any) -> self_checks.ZeroKind:
 def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     from deepspeed.utils import nvtx
 
-    from shardbench.training.tuning.zero import blockwise, configuration, units, update
+    from shardbench.training.tuning.zero import blockwise, configuration, units
 
     model, zero = engine.module, engine.optimizer
     not_tuned = fallbacks.attach(model)
@@ -151,11 +137,56 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
     cause = configuration.why_no_units(engine)
     if compiled:
         CompiledBlocks(model, blocks, not_tuned, cuda_graphs=cuda_graphs and not cause)
-    update.use_lean_norm(zero)
+
+    def norm(_original: object, gradients: list[Tensor], _parameters: object) -> Tensor:
+        """DeepSpeed's own copies each gradient to fp64, whether or not it clips."""
+        total = global_norm(squared_norms(gradients).sum(), zero.dp_process_group)
+        return total.nan_to_num(nan=-1.0, posinf=-1.0)  # -1 is DeepSpeed's mark for overflow
+
+    private_deepspeed.replace(zero, "get_grad_norm_direct", norm)
     if cause:
         not_tuned.add("units", f"with {cause}, DeepSpeed's own hooks gather one block at a time")
         blockwise.install(engine, blocks)
         return
     units.ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
     if compiled and not zero.offload_optimizer:
-        update.fuse(zero, not_tuned)
+        _fuse_update(zero, not_tuned)
+
+
+def _fuse_update(zero: Any, not_tuned: fallbacks.Fallbacks) -> None:
+    """Replaces DeepSpeed's update by the fused one, or notes why it cannot.
+
+    DeepSpeed keeps the loss scale, which its configuration and its checkpoints describe, and so it
+    also turns the norm into the divisor of the gradients.
+    """
+    reason = adam.why_not_fused(zero.optimizer)
+    if zero.master_weights_and_grads_dtype != torch.float32:
+        reason = "the master weights are not in fp32"
+    if reason:
+        not_tuned.add("update", reason)
+        return
+    fused = adam.FusedAdam(zero.optimizer, not_tuned)
+
+    def update(index: int, divisor: Tensor | float) -> None:
+        master = zero.fp32_partitioned_groups_flat[index]
+        # A sub-group's gradient partitions lie end to end, so a view from the first spans them all.
+        parameters, partitions = zero.fp16_groups[index], private_zero.gradient_partitions(zero)
+        first_partition = partitions[parameters[0].ds_id]
+        for parameter in parameters:
+            if not parameter.requires_grad:  # frozen since, which DeepSpeed counts as zero
+                partitions[parameter.ds_id].zero_()
+        operands = adam.Operands(
+            group=zero.optimizer.param_groups[zero.sub_group_to_group_id[index]],
+            master=master,
+            gradient=first_partition.as_strided(master.shape, (1,)),
+            weights=zero.fp16_partitioned_groups_flat[index],
+        )
+        fused.step([operands], 1 / torch.as_tensor(divisor, dtype=torch.float64))
+
+    def applies() -> bool:
+        """The program may add a hook, or change a group's options, at any time."""
+        if reason := adam.why_not_fused(zero.optimizer):
+            not_tuned.add("update", reason)
+        return not reason
+
+    private_zero.replace_update(zero, applies, update)

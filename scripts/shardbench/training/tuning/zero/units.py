@@ -52,6 +52,7 @@ class ZeroUnit(scheduler.GatherUnit):
                 bundle.memory.place_in(memory, keep=True)
             elif bundle.memory:
                 self.memory.append(bundle.memory)
+        self.all_bundles = self.persistent + self._bundles
 
     def stays_unsharded(self, after_backward: bool) -> bool:
         return self.stays_for_backward and not after_backward
@@ -65,7 +66,7 @@ class ZeroUnit(scheduler.GatherUnit):
             bundle.forget_prefetch()
 
     def gather(self) -> None:
-        for bundle in (*self.persistent, *self._bundles):
+        for bundle in self.all_bundles:
             bundle.gather()
 
     def pause(self) -> None:
@@ -74,10 +75,6 @@ class ZeroUnit(scheduler.GatherUnit):
     def release(self) -> None:
         for bundle in self._bundles:
             bundle.release()
-
-    def forget_views(self) -> None:
-        for bundle in (*self.persistent, *self._bundles):
-            bundle.forget_views()
 
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._trained)
@@ -105,9 +102,9 @@ def _separate_outputs(_model: nn.Module, _args: object, output: object) -> objec
 
 class ZeroScheduler(scheduler.Scheduler[ZeroUnit]):
     def __init__(self, engine: Any, blocks: Sequence[nn.Module], fixed_addresses: bool) -> None:
-        model, limits = engine.module, Limits.of(engine)
+        model, limits = engine.module, Limits(engine)
         self._zero = zero = engine.optimizer
-        self._reducer = ZeroReducer(zero, limits.overlaps)
+        self._reducer: ZeroReducer = ZeroReducer(zero, limits.overlaps)
         stack, others = _find_units(engine, blocks, limits, self._reducer)
         scheduler.place(stack, engine.device, fixed_addresses)
         scheduler.place(others, engine.device, fixed_addresses=False)
@@ -116,8 +113,7 @@ class ZeroScheduler(scheduler.Scheduler[ZeroUnit]):
         self._has_reduced_the_head = False
 
         private_zero.remove_module_hooks(zero, list(model.modules()))
-        private_zero.stop_reducing_gradients(zero)
-        private_zero.wait_for_our_gradients(zero)
+        private_zero.leave_gradients_to_us(zero)
         zero.persistent_parameters = []  # or DeepSpeed would gather them too
         super().__init__(model, stack, others, limits.prefetches)
         self._patches = patches.of(model)
@@ -159,15 +155,13 @@ class ZeroScheduler(scheduler.Scheduler[ZeroUnit]):
             for unit in self._others:
                 self._release(unit)
 
-    def _wait_for_reductions(self) -> None:
-        self._reducer.wait()
-
     def _release_everything(self) -> None:
         self.release_all()
         for bundle in self._persistent:
             bundle.release()
         for unit in self._units:
-            unit.forget_views()
+            for bundle in unit.all_bundles:
+                bundle.forget_views()
 
     def _partition_all(self, partition_all: Callable[[], None]) -> None:
         self._release_everything()
