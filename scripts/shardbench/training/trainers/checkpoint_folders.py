@@ -28,10 +28,6 @@ class CheckpointFolders:
         """`asked` is `resume_from_checkpoint`. Nodes may see different folders, as after a kill."""
         root = Path(arguments.output_dir)
 
-        def recover() -> None:
-            if arguments.should_save:
-                output_dir.recover(root)
-
         def choose() -> tuple[str | None, list[str]]:
             if not asked:
                 return None, []
@@ -39,7 +35,7 @@ class CheckpointFolders:
             folder, reasons = output_dir.to_resume_from(named, root)
             return str(folder) if folder else None, reasons
 
-        self.peers.run_on_all(recover)
+        self.peers.run_on_all(lambda: output_dir.recover(root) if arguments.should_save else None)
         try:
             choices = self.peers.run_on_all(choose)
         except CheckpointError as error:

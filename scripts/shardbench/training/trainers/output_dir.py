@@ -66,8 +66,10 @@ def _newest_first(output_dir: Path, before: int | None = None) -> list[Path]:
     return [by_step[step] for step in sorted(by_step, reverse=True)]
 
 
-def whole_before(folder: Path) -> Path | None:
-    return next(filter(is_whole, _newest_first(folder.parent, step_of(folder))), None)
+def name_the_one_before(damaged: Path | None, error: Exception) -> None:
+    older = _newest_first(damaged.parent, step_of(damaged)) if damaged else []
+    if whole := next(filter(is_whole, older), None):
+        error.add_note(f"To go on from an earlier step, resume from {whole}")
 
 
 def to_resume_from(asked: Path | None, output_dir: Path) -> tuple[Path | None, list[str]]:
@@ -123,14 +125,6 @@ def _looks_complete(folder: Path) -> bool:
 def has_optimizer_state(folder: Path) -> bool:
     has_stock_files = any(folder.glob("optimizer*")) or any(folder.glob("global_step*/*_states.pt"))
     return bool(store.entries(folder)) or (has_stock_files and not placeholder.is_in(folder))
-
-
-def lacking(folder: Path, with_deepspeed: bool) -> list[str]:
-    """What Trainer would resume without, in silence. `save_only_model` leaves these out."""
-    parts = {"random state": "rng_state*"}
-    if not with_deepspeed:  # which raises
-        parts |= {"optimizer state": "optimizer*", "scheduler": "scheduler.pt"}
-    return [part for part, pattern in parts.items() if not any(folder.glob(pattern))]
 
 
 def unreadable_file(folder: Path) -> Path | None:
@@ -213,14 +207,14 @@ def recover(output_dir: Path) -> None:
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Call it once `newest` is whole on every node. It also removes what killed saves left."""
     output_dir = newest.parent
-    is_limited = limit is not None and limit > 0
+    limit = max(0, limit or 0)  # 0 is no limit
     for folder in _with_ending(output_dir, "unfinished"):
         if _has_a_stale_mark(folder):
             _mark(folder).unlink()
-        elif is_limited or not _looks_complete(folder):
+        elif limit or not _looks_complete(folder):
             _retire(folder)
             _mark(folder).unlink()
-    if limit is not None and is_limited:
+    if limit:
         # Trainer's own rotation goes by the step where the times are close, and so could delete
         # the newest for an earlier run's.
         folders = [folder for folder in _newest_first(output_dir) if not _mark(folder).exists()]

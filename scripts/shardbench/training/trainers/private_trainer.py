@@ -6,9 +6,9 @@ is written or when an old one is deleted, and cannot stop training before a step
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, wraps
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _has_tried_saver = False
     _said_why_stock: str | None = None
     _resumed_from: Path | None = None
+    _from_files: Set[str] = frozenset()
+    """The weights that a resume took from Trainer's own files, which a user may have edited."""
     _is_in_checkpoint = _is_stock = False
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
@@ -67,18 +69,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if self.is_deepspeed_enabled:
                 fallbacks.attach(self.model).add("all", reason)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
-        self._resumed_from = resume
-        self._from_files.clear()
+        self._resumed_from, self._from_files = resume, frozenset()
         with self._our_engine():
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:
-                _name_the_one_before(error, resume)
+                folders.name_the_one_before(resume, error)
                 raise
             except Exception as error:
                 if file := resume and folders.unreadable_file(resume):
                     damage = DamagedCheckpointError(f"{file} is damaged")
-                    _name_the_one_before(damage, resume)
+                    folders.name_the_one_before(resume, damage)
                     raise damage from error
                 raise
             finally:
@@ -111,8 +112,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if not folders.has_optimizer_state(folder):
                 raise DamagedCheckpointError(f"{folder} has lost its .direct folder")
             saver.check_model(self.model, folder)
-            self._recording.enter_context(saved_model.record_loads(self.model, self._from_files))
-        lacking = folders.lacking(folder, self.is_deepspeed_enabled)
+            self._from_files = self._recording.enter_context(saved_model.record_loads(self.model))
+        # Trainer would resume without these in silence. `save_only_model` leaves them out.
+        parts = {"random state": "rng_state*"}
+        if not self.is_deepspeed_enabled:  # which raises
+            parts |= {"optimizer state": "optimizer*", "scheduler": "scheduler.pt"}
+        lacking = [part for part, pattern in parts.items() if not any(folder.glob(pattern))]
         if lacking and self.args.should_save:
             store.say(f"{folder} has no {' and no '.join(lacking)}, so that starts afresh")
 
@@ -169,21 +174,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     fallbacks.attach(keywords["model"]).add("all", str(error))
                     results = stock_initialize(*arguments, **keywords)
                 self._close_writer()
-                with self._fall_back_to_stock_writer():
-                    self._writer = attach_without_rotation(results[0], self._memory())
+                self._open_writer(partial(attach_without_rotation, results[0]))
             return results
 
         return replaced(deepspeed, "initialize", our_initialize)
 
-    def _memory(self) -> int | None:
-        if self.args.save_on_each_node:
-            raise CheckpointError("with save_on_each_node the nodes share no folder")
-        return memory_in_bytes(self.checkpoint_memory)
-
-    @contextmanager
-    def _fall_back_to_stock_writer(self) -> Iterator[None]:
+    def _open_writer(self, with_memory: Callable[[int | None], Checkpointer]) -> None:
+        """If the direct writer refuses, Trainer writes the checkpoints itself."""
         try:
-            yield
+            if self.args.save_on_each_node:
+                raise CheckpointError("with save_on_each_node the nodes share no folder")
+            self._writer = with_memory(memory_in_bytes(self.checkpoint_memory))
         except CheckpointError as error:
             self._say_why_stock(str(error))
 
@@ -203,9 +204,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return None
         if not self._has_tried_saver:
             self._has_tried_saver = True
-            with self._fall_back_to_stock_writer():
-                memory = self._memory()
-                self._writer = TorchCheckpointer(self.model, self.optimizer, None, None, memory)
+            self._open_writer(partial(TorchCheckpointer, self.model, self.optimizer, None, None))
         return self._writer if isinstance(self._writer, TorchCheckpointer) else None
 
     def _writer_for_this_save(self) -> Checkpointer | None:
@@ -247,8 +246,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     @_unless_stock
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
-        from_files: set[str] = set()
-        with saved_model.record_loads(self.model, from_files):
+        with saved_model.record_loads(self.model) as from_files:
             super()._load_best_model()
             self._load_renamed_weights(folder)
         if writer := self._torch_writer() if placeholder.is_in(folder) else None:
@@ -298,11 +296,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._push_from_checkpoint(str(folder))
 
     @cached_property
-    def _from_files(self) -> set[str]:
-        """The weights that a resume took from Trainer's own files, which a user may have edited."""
-        return set()
-
-    @cached_property
     def _recording(self) -> ExitStack:
         return ExitStack()
 
@@ -344,11 +337,6 @@ def _may_read_the_folder(callback: Any) -> bool:
     if on_save is WandbCallback.on_save:
         return os.environ.get("WANDB_LOG_MODEL", "").lower() == "checkpoint"
     return on_save is not TrainerCallback.on_save
-
-
-def _name_the_one_before(error: Exception, resume: Path | None) -> None:
-    if older := resume and folders.whole_before(resume):
-        error.add_note(f"To go on from an earlier step, resume from {older}")
 
 
 def _do_nothing(*_arguments: Any, exclude_frozen_parameters: bool = False, **_others: Any) -> None:

@@ -49,11 +49,18 @@ def _differences(model: Any, folder: Path) -> Iterator[str]:
         yield from _other_settings(folder / "config.json", config.to_dict(), _MODEL)
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         return  # its state dict would gather every weight
-    state = _on_meta(model)
+    state = {}  # on the meta device, with the unsharded shapes under ZeRO-3 too
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            state[name] = torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
     saved = _file_shapes(folder, "model")
     if _is_adapted(model):
         yield from _other_adapters(model, state, folder, has_whole_model=bool(saved))
-        yield from _other_base(model, folder)
+        if (folder / _BASE).exists():
+            samples = json_values.loads((folder / _BASE).read_bytes())
+            for unit in _base(model):
+                for name in fitting.changed_frozen(unit, samples):
+                    yield f"its adapter was trained on another base, with other values in {name}"
     elif (folder / _ADAPTER_CONFIG).exists() and not saved:
         yield "it holds an adapter, and this model has none"
     elif saved and not getattr(model, "hf_quantizer", None):
@@ -80,14 +87,6 @@ def describe_the_base(model: nn.Module, folder: Path) -> None:
         for unit in _base(model):
             samples |= fitting.sample_frozen(unit)
         (folder / _BASE).write_bytes(json_values.dumps(samples))
-
-
-def _other_base(model: nn.Module, folder: Path) -> Iterator[str]:
-    if (folder / _BASE).exists():
-        samples = json_values.loads((folder / _BASE).read_bytes())
-        for unit in _base(model):
-            for name in fitting.changed_frozen(unit, samples):
-                yield f"its adapter was trained on another base, with other values in {name}"
 
 
 def _base(model: Any) -> Iterator[Unit]:
@@ -154,15 +153,6 @@ def _unknown(saved: Shapes, own: Shapes) -> Iterator[str]:
             yield f"{name} is {shape} there, and {own[name]} here"
 
 
-def _on_meta(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with the whole shapes under ZeRO-3 too."""
-    state = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            state[name] = torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
-    return state
-
-
 def _shapes(state: Mapping[str, Tensor]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in state.items()}
 
@@ -209,8 +199,9 @@ def load_renamed_weights(model: Any, folder: Path) -> None:
 
 
 @contextmanager
-def record_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
-    """Adds the names of the tensors that `load_state_dict` fills. A file's own keys may differ."""
+def record_loads(model: nn.Module) -> Iterator[set[str]]:
+    """Collects the names of what `load_state_dict` fills. A file's own keys may differ."""
+    loaded: set[str] = set()
     model = getattr(model, "_orig_mod", model)
 
     def record(_module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
@@ -221,4 +212,4 @@ def record_loads(model: nn.Module, loaded: set[str]) -> Iterator[None]:
                 loaded.update(shared)
 
     with model.register_load_state_dict_pre_hook(record):
-        yield
+        yield loaded
