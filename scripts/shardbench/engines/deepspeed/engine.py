@@ -9,13 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from shardbench.engines.deepspeed import (
-    auto_tp,
-    config,
-    operators,
-    readback,
-    stock_writer,
-)
+from shardbench.engines.deepspeed import auto_tp, config, operators, readback
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
@@ -46,7 +40,6 @@ class DeepSpeedEngine:
             raise RunError("unsupported", f"{settings.offload_method} needs a GPU")
         if settings.quantises and setup.device.type == "cpu":
             raise RunError("unsupported", QUANTISING_NEEDS)
-        stock_writer.prepare_machine(setup)
         workarounds.install()
         operators.load(setup)
         deepspeed.init_distributed(torch.distributed.get_backend())

@@ -18,6 +18,7 @@ from shardbench.system import locks
 from shardbench.system.errors import RunError
 from shardbench.system.files import digest_value, user_cache
 from shardbench.system.host import cpu_info
+from shardbench.training.internals import deepspeed_workarounds
 
 _REQUIREMENTS = {
     "AsyncIOBuilder": "NVMe offload and the fast writer need a C++ compiler and libaio-dev",
@@ -32,13 +33,19 @@ _REQUIREMENTS = {
 
 def load(setup: Setup[DeepSpeedSettings]) -> None:
     """Builds the operators that this run needs, or raises `RunError` with what is missing."""
-    writer = stock_writer.spec_of(setup)
+    writer, on_gpu = stock_writer.spec_of(setup), setup.device.type == "cuda"
     builders = []
     if setup.settings.uses_nvme or (writer and writer.uses_aio):
         builders.append("AsyncIOBuilder")
-    if writer and writer.uses_aio and setup.device.type == "cuda":
+    if writer and writer.uses_aio and on_gpu:
         builders.append("UtilsBuilder")
+    elif writer and writer.uses_aio:
+        deepspeed_workarounds.let_fast_writer_run_on_a_cpu()
     if writer and writer.uses_gds:
+        # Without its driver, cuFile would copy through the host under the name of GDS.
+        if not on_gpu or not Path("/proc/driver/nvidia-fs").exists():
+            raise RunError("unsupported", "gds needs a GPU and the kernel module nvidia-fs")
+        os.environ["CUFILE_ALLOW_COMPAT_MODE"] = "false"
         builders.append("GDSBuilder")
     if setup.settings.offload_method == "reflow":
         builders.append("ReflowCPUAdamBuilder")

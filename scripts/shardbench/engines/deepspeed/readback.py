@@ -90,13 +90,9 @@ def _offloads(zero: Any) -> dict[str, str]:
 def held_tensors(engine: Any) -> HeldTensors:
     zero, parameters = engine.optimizer, list(engine.module.parameters())
     masters = _tensors(private_zero_state.master_weights(zero))
-    gradients = private_zero_state.gradient_buffers(zero)
-    for tensor in (*parameters, *masters):
-        gradients += private_zero_state.gradients_of(tensor)
-    moments = []
-    for optimizer in filter(
-        None, [engine.basic_optimizer, private_zero_state.selective_optimizer(zero)]
-    ):
+    gradients = private_zero_state.gradients(zero, (*parameters, *masters))
+    optimizers, moments = [engine.basic_optimizer, private_zero_state.selective_optimizer(zero)], []
+    for optimizer in filter(None, optimizers):
         moments += optimizer.state.values()
     return HeldTensors(
         # At stage 3, `ds_tensor` is this rank's shard of a parameter.

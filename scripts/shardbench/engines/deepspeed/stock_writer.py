@@ -1,6 +1,5 @@
 """DeepSpeed's own checkpoint writers."""
 
-import os
 import threading
 from argparse import Namespace
 from collections.abc import Callable
@@ -11,20 +10,20 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
-from shardbench.engines.deepspeed import nvme_repair
 from shardbench.engines.protocol import Setup
 from shardbench.specs.engines.deepspeed import DeepSpeedSettings
 from shardbench.specs.writers import WRITERS
 from shardbench.specs.writers.stock import BufferedSettings, StockSettings, StockWriterSpec
-from shardbench.system.errors import RunError
-from shardbench.training.checkpointing import randomness
+from shardbench.system.errors import CheckpointError, RunError
+from shardbench.training.checkpointing import randomness, restoring
+from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
+from shardbench.training.checkpointing.state import WEIGHT, tensors_of
 from shardbench.training.internals import deepspeed_workarounds as workarounds
-from shardbench.training.internals import private_deepspeed, private_torch
+from shardbench.training.internals import private_deepspeed, private_torch, private_zero_state
 from shardbench.writers.writer import Writer
 
 _TAG = "state"
 _UNIVERSAL_TAG = "universal"
-_GDS_DRIVER = Path("/proc/driver/nvidia-fs")
 
 
 def spec_of(setup: Setup[DeepSpeedSettings]) -> StockWriterSpec | None:
@@ -51,18 +50,6 @@ def keys(setup: Setup[DeepSpeedSettings]) -> dict[str, Any]:
     if spec.uses_gds:
         found["aio.use_gds"] = True
     return found
-
-
-def prepare_machine(setup: Setup[DeepSpeedSettings]) -> None:
-    """Checks and sets what the writer needs, before the engine is made."""
-    spec, on_gpu = spec_of(setup), setup.device.type == "cuda"
-    if spec and spec.uses_gds:
-        # Without its driver, cuFile would copy through the host under the name of GDS.
-        if not on_gpu or not _GDS_DRIVER.exists():
-            raise RunError("unsupported", "gds needs a GPU and the kernel module nvidia-fs")
-        os.environ["CUFILE_ALLOW_COMPAT_MODE"] = "false"
-    if spec and spec.uses_aio and not on_gpu:
-        workarounds.let_fast_writer_run_on_a_cpu()
 
 
 def _save_whole_tensors(save: Callable[..., None], *arguments: Any, **options: Any) -> None:
@@ -147,7 +134,7 @@ class StockWriter(Writer):
         engine.checkpoint_engine = TorchCheckpointEngine()
         try:
             if settings.uses_nvme and settings.repair_resume:
-                loaded, client = nvme_repair.load(engine, folder, _TAG)
+                loaded, client = _load_for_nvme(engine, folder)
             else:
                 tag = _UNIVERSAL_TAG if engine.load_universal_checkpoint() else _TAG
                 loaded, client = engine.load_checkpoint(
@@ -182,3 +169,42 @@ class StockWriter(Writer):
     def close(self) -> None:
         if self.background:
             self._engine.checkpoint_engine.cleanup()
+
+
+@torch.no_grad()
+def _load_for_nvme(engine: Any, folder: Path) -> tuple[str | None, Any]:
+    """Takes the place of `load_checkpoint` for an engine that swaps to NVMe.
+
+    With the optimizer there, that only copies swap files that a new engine does not know of, so
+    Adam starts afresh without a word. With the parameters there, it fails. The files hold all that
+    is needed, so we let it restore its counters and fill the ZeRO state ourselves.
+    """
+    zero, rank = engine.optimizer, dist.get_rank()
+    loaded, client, by_rank = private_deepspeed.load_all_but_zero_state(engine, folder, _TAG)
+    saved = by_rank[rank]
+    for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
+        setattr(zero, name, saved[name])
+    optimizer = saved["optimizer_state_dict"]
+    for group, settings in zip(zero.optimizer.param_groups, optimizer["param_groups"], strict=True):
+        group.update(settings, params=group["params"])
+
+    subgroups = {master: index for index, master in enumerate(zero.fp32_partitioned_groups_flat)}
+    swap_folders = sorted((folder / _TAG / "offloaded_tensors").glob("rank*"))
+    for units in DeepSpeedSource(engine).units_to_fill():
+        for unit in units:
+            index = subgroups[unit.master]
+            state = {WEIGHT: saved["fp32_flat_groups"][index]} | optimizer["state"].get(index, {})
+            tensors = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and v.dim()}
+            scalars = {key: value for key, value in state.items() if key not in tensors}
+            restoring.set_state(unit, dict.fromkeys(tensors, "float32"), scalars)
+            for kind, target in tensors_of(unit).items():
+                if not private_zero_state.is_on_nvme(zero, index):
+                    target.copy_(tensors[kind])
+                    continue
+                name = f"{unit.master.ds_id}.tensor.swp"  # type: ignore[attr-defined]
+                path = swap_folders[rank] / (name if kind == WEIGHT else f"{kind}-{name}")
+                buffer = target.detach().view(torch.uint8).numpy().data
+                with path.open("rb") as file:
+                    if file.readinto(buffer) != len(buffer):
+                        raise CheckpointError(f"{path} is too short")
+    return loaded, client

@@ -85,20 +85,15 @@ def expect_universal_checkpoint(engine: Any) -> None:
     config.load_universal_checkpoint = True
 
 
-@contextmanager
-def zero_state_not_loaded(engine: Any) -> Iterator[None]:
-    """Inside it, `load_checkpoint` restores the counters and leaves the ZeRO state alone."""
+def load_all_but_zero_state(engine: Any, folder: Path, tag: str) -> tuple[Any, Any, list[Any]]:
+    """Returns what `load_checkpoint` does, and the ZeRO state that each rank saved."""
     with (
         replaced(engine, "_load_zero_checkpoint", lambda *_, **__: True),
         replaced(engine, "zero_nvme_offload_optimizer", lambda: False),
     ):
-        yield
-
-
-def saved_zero_states(engine: Any, folder: Path, tag: str) -> list[Any]:
-    """By rank. Only DeepSpeed knows what it named the files."""
-    states: list[Any] = engine._get_all_zero_checkpoints(str(folder), tag)
-    return states
+        path, client_state = engine.load_checkpoint(str(folder), tag)
+    # Only DeepSpeed knows what it named the files.
+    return path, client_state, engine._get_all_zero_checkpoints(str(folder), tag)
 
 
 def file_writer_name(checkpoint_engine: Any) -> str:

@@ -4,7 +4,7 @@ DeepSpeed's public way to the state gathers one whole parameter at a time, on ev
 load and count the state where it lies, we need each optimizer's own names.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -25,7 +25,6 @@ _GRADIENT_BUFFERS = (
     "fp32_groups_gradients_flat",
     "_cpu_grad_double_buffers",
 )
-_GRADIENTS_OF_A_TENSOR = ("grad", "grad_accum", "overlap_grad")
 
 Place = Literal["none", "cpu", "nvme"]
 
@@ -35,13 +34,12 @@ def master_weights(zero: Any) -> list[object]:
     return [getattr(zero, name, None) for name in _MASTER_WEIGHTS]
 
 
-def gradient_buffers(zero: Any) -> list[object]:
-    return [getattr(zero, name, None) for name in _GRADIENT_BUFFERS]
-
-
-def gradients_of(tensor: Tensor) -> list[object]:
-    """DeepSpeed hangs further gradients on a parameter, beside `grad`."""
-    return [getattr(tensor, name, None) for name in _GRADIENTS_OF_A_TENSOR]
+def gradients(zero: Any, tensors: Iterable[Tensor]) -> list[object]:
+    """Its buffers, and the gradients that it hangs on parameters and masters."""
+    found: list[object] = [getattr(zero, name, None) for name in _GRADIENT_BUFFERS]
+    for tensor in tensors:
+        found += [getattr(tensor, name, None) for name in ("grad", "grad_accum", "overlap_grad")]
+    return found
 
 
 def selective_optimizer(zero: Any) -> Any:
@@ -120,8 +118,9 @@ def subgroup_readable(zero: Any, index: int) -> Iterator[None]:
         zero._release_swap_buffers(index)
 
 
-def begin_filling_subgroup(zero: Any, index: int) -> None:
-    """Gives a sub-group that lives on NVMe buffers to load into."""
+@contextmanager
+def subgroup_to_fill(zero: Any, index: int) -> Iterator[None]:
+    """Inside it, a sub-group on NVMe has buffers to load into. They then go to its swap files."""
     master = zero.fp32_partitioned_groups_flat[index]
     # The swapper learns of the state tensors anew, as it does in the first step.
     zero.optimizer.state.pop(master, None)
@@ -129,9 +128,6 @@ def begin_filling_subgroup(zero: Any, index: int) -> None:
     known.tensors = known.tensors[:1]
     known.has_state_tensors = False
     zero._prepare_sub_group(index, set())
-
-
-def finish_filling_subgroup(zero: Any, index: int) -> None:
-    """Writes what was loaded to the swap files."""
+    yield
     publish_subgroup(zero, index)
     zero._release_sub_group(index, set())

@@ -9,8 +9,7 @@ import functools
 import os
 import re
 import shutil
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,10 @@ from shardbench.training.checkpointing.direct.checkpointer import Checkpointer
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
-WriterOf = Callable[[Any], Checkpointer | None]
-"""An engine's checkpointer, if it is attached."""
-
-
-def protect(writer_of: WriterOf) -> None:
-    """An Accelerator without an attached engine saves as before."""
-    if "accelerate" in sys.modules:
-        _wrap(writer_of)
-
 
 @functools.cache
-def _wrap(writer_of: WriterOf) -> None:
+def protect(writer_of: Callable[[Any], Checkpointer | None]) -> None:
+    """An Accelerator saves as before if its engine has no checkpointer."""
     from accelerate import Accelerator
 
     stock = Accelerator.save_state
@@ -43,16 +34,14 @@ def _wrap(writer_of: WriterOf) -> None:
         writer = writer_of(getattr(self.deepspeed_engine_wrapped, "engine", None))
         if writer is None:
             return stock(self, output_dir, *arguments, **keywords)
-        with _staging(self.project_configuration, output_dir, writer) as (staged, target):
-            stock(self, staged, *arguments, **keywords)
-        return target
+        project = self.project_configuration
+        return _save(lambda f: stock(self, f, *arguments, **keywords), project, output_dir, writer)
 
     Accelerator.save_state = save_state
 
 
-@contextlib.contextmanager
-def _staging(project: Any, output_dir: Any, writer: Checkpointer) -> Iterator[tuple[str, Path]]:
-    """Yields the folder to save in, and the one that it becomes."""
+def _save(stock: Callable[[str], Any], project: Any, output_dir: Any, writer: Checkpointer) -> Path:
+    """Has `stock` save in a folder that then becomes the one that was asked for."""
     is_numbered = project.automatic_checkpoint_naming
     if is_numbered:
         target = local_path(project.project_dir) / "checkpoints" / f"checkpoint_{project.iteration}"
@@ -68,7 +57,7 @@ def _staging(project: Any, output_dir: Any, writer: Checkpointer) -> Iterator[tu
         filling = disk.filling(target, partial)
         staged = writer.peers.run_on_first(lambda: str(stack.enter_context(filling)))
         with replaced(project, "automatic_checkpoint_naming", False):
-            yield staged, target
+            stock(staged)
         writer.wait()
         writer.peers.gather(None)  # each rank has written its random state
 
@@ -80,15 +69,12 @@ def _staging(project: Any, output_dir: Any, writer: Checkpointer) -> Iterator[tu
                 with store.staging(target):
                     store.Store(keep=None).rotate(target)  # the earlier save of each engine
             if is_numbered and project.total_limit is not None:
-                _keep_the_last(target, project.total_limit)
+                older = {}
+                for folder in target.parent.iterdir():
+                    if (number := _NUMBERED.fullmatch(folder.name)) and folder != target:
+                        older[int(number[1])] = folder
+                for index in sorted(older, reverse=True)[max(0, project.total_limit - 1) :]:
+                    shutil.rmtree(older[index])
 
         writer.peers.run_on_first(publish)
-
-
-def _keep_the_last(newest: Path, count: int) -> None:
-    older = {}
-    for folder in newest.parent.iterdir():
-        if (number := _NUMBERED.fullmatch(folder.name)) and folder != newest:
-            older[int(number[1])] = folder
-    for index in sorted(older, reverse=True)[max(0, count - 1) :]:
-        shutil.rmtree(older[index])
+    return target

@@ -1,6 +1,7 @@
 """Makes a DeepSpeed engine's `save_checkpoint` and `load_checkpoint` use the direct writer."""
 
 import gc
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -41,7 +42,8 @@ class Attachment:
         engine.save_checkpoint, engine.load_checkpoint = self._save, self._load
         engine.destroy = self._destroy
         self._checkpointer.on_close.append(self._detach)
-        accelerate_state.protect(_checkpointer_of)
+        if "accelerate" in sys.modules:
+            accelerate_state.protect(_checkpointer_of)
         if not self._falls_back(None):
             self._checkpointer.reserve()
 

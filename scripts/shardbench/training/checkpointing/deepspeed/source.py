@@ -22,14 +22,16 @@ _COMPARED_AT_ONCE = 1 << 24  # elements
 
 # The classes in which DeepSpeed wraps the basic optimizer, by name.
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
-# Each rank has a part of the masters. The attributes with those, and with the groups of parameters.
-_PARTITIONED = {
+_PARTITIONED = ("DeepSpeedZeroOptimizer", "BF16_Optimizer")  # each rank has a part of the masters
+_REPLICATED = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # each rank has all of them
+_UNWRAPPED = ""  # as in fp32 at stage 0, where the parameters are their own masters
+# Where a master is flat: the attributes with the masters, and with the parameters of each.
+_FLAT = {
+    _STAGE_3: ("fp32_partitioned_groups_flat", "fp16_groups"),
     "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups", "bit16_groups"),
     "BF16_Optimizer": ("fp32_groups_flat_partition", "bf16_groups"),
+    "FP16_Optimizer": ("fp32_groups_flat", "fp16_groups"),
 }
-# Each rank has all the masters.
-_REPLICATED = ("FP16_Optimizer", "FP16_UnfusedOptimizer")
-_UNWRAPPED = ""  # as in fp32 at stage 0, where the parameters are their own masters
 
 
 def _is_dynamic(scaler: Mapping[str, Any]) -> bool:
@@ -52,8 +54,7 @@ class DeepSpeedSource:
         }
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self.device = torch.device(engine.device)
-        zero3 = self._kind == _STAGE_3
-        self.transient = zero3 and bool(
+        self.transient = self._kind == _STAGE_3 and bool(
             self._zero.swap_optimizer or self._zero.params_in_nvme_and_cpu
         )
 
@@ -100,82 +101,23 @@ class DeepSpeedSource:
         if self._kind in (_UNWRAPPED, _STAGE_3):
             return False
         differs = torch.zeros((), dtype=torch.bool, device=self.device)
-        for weights, masters in self._weights_and_masters():
-            for start in range(0, len(weights), _COMPARED_AT_ONCE):
-                part = slice(start, start + _COMPARED_AT_ONCE)
-                rounded = masters[part].to(weights.dtype).to(weights.device)
-                differs |= (weights[part] != rounded).any()
+        for master, parameters in self._masters():
+            spans = self._unit(master, parameters).spans
+            for parameter, (_, _, start, length, offset) in zip(parameters, spans, strict=True):
+                weights = parameter.reshape(-1)[start : start + length]
+                masters = master.reshape(-1)[offset : offset + length]
+                for first in range(0, length, _COMPARED_AT_ONCE):
+                    part = slice(first, first + _COMPARED_AT_ONCE)
+                    rounded = masters[part].to(weights.dtype).to(weights.device)
+                    differs |= (weights[part] != rounded).any()
         return bool(differs)  # the only wait for the device
 
-    def _weights_and_masters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Below stage 3: this rank's part of each trained parameter, and of its master, flat."""
-        if self._kind in _PARTITIONED:
-            for master, group in zip(*self._partitions(), strict=True):
-                for parameter in group:
-                    start, length, offset = private_zero_state.own_fragment(parameter)
-                    weights = parameter.reshape(-1)[start : start + length]
-                    yield weights, master[offset : offset + length]
-            return
-        for master, group in self._replicas():
-            parts = master.reshape(-1).split([parameter.numel() for parameter in group])
-            yield from zip((parameter.reshape(-1) for parameter in group), parts, strict=True)
-
-    def units(self) -> Iterator[Unit]:
-        for unit in self._stage_3() if self._kind == _STAGE_3 else self._below_stage_3():
-            yield unit._replace(is_exposed=self._kind == _UNWRAPPED)
-        yield from self._frozen()
-
-    def _stage_3(self) -> Iterator[Unit]:
-        for index in range(len(self._zero.fp16_groups)):
-            with private_zero_state.subgroup_readable(self._zero, index):
-                yield self._subgroup(index)
-
-    def units_to_fill(self) -> Iterator[list[Unit]]:
-        if self._kind == _STAGE_3:
-            yield from self._stage_3_to_fill()
-        else:
-            yield [*self._below_stage_3(), *self._frozen()]
-            self._publish_below_stage_3()
-        workarounds.replay_cpu_adam(self._engine.basic_optimizer)
-
-    def _subgroup(self, index: int) -> Unit:
-        """At stage 3, a master holds this rank's shards of several parameters, end to end."""
-        spans, offset = [], 0
-        for parameter in self._zero.fp16_groups[index]:
-            size = parameter.partition_numel()
-            spans.append(self._names.span(parameter, self._rank * size, size, offset))
-            offset += size
-        return Unit(self._zero.fp32_partitioned_groups_flat[index], spans, self._zero.optimizer)
-
-    def _stage_3_to_fill(self) -> Iterator[list[Unit]]:
+    def _masters(self) -> list[tuple[Tensor, list[Any]]]:
+        """This rank's master tensors, each with the parameters that it holds a fragment of."""
         zero = self._zero
-        zero.checkpoint_event_prologue()
-        groups = range(len(zero.fp16_groups))
-        swapped = [index for index in groups if private_zero_state.is_on_nvme(zero, index)]
-        resident = [index for index in groups if index not in swapped]
-        yield [*map(self._subgroup, resident), *self._frozen()]
-        for index in resident:
-            private_zero_state.publish_subgroup(zero, index)
-        for index in swapped:  # one at a time, as each needs the swap buffers
-            unit = self._subgroup(index)
-            private_zero_state.begin_filling_subgroup(zero, index)
-            yield [unit]
-            private_zero_state.finish_filling_subgroup(zero, index)
-        zero.checkpoint_event_epilogue()
-
-    def _replica(self, master: Tensor, parameters: list[Tensor], optimizer: Any) -> Unit:
-        """A master that every rank has, and that holds whole parameters end to end."""
-        spans, offset = [], 0
-        for parameter in parameters:
-            spans.append(self._names.span(parameter, 0, parameter.numel(), offset))
-            offset += parameter.numel()
-        return Unit(master, spans, optimizer, (self._rank, self._ranks))
-
-    def _replicas(self) -> list[tuple[Tensor, list[Tensor]]]:
-        """Each master at stage 0, with the parameters that it holds end to end."""
-        zero = self._zero
-        if self._kind == "FP16_Optimizer":
-            return list(zip(zero.fp32_groups_flat, zero.fp16_groups, strict=True))
+        if self._kind in _FLAT:
+            masters_name, groups_name = _FLAT[self._kind]
+            return list(zip(getattr(zero, masters_name), getattr(zero, groups_name), strict=True))
         masters = []
         for group in self._engine.basic_optimizer.param_groups:
             masters += group["params"]
@@ -184,34 +126,58 @@ class DeepSpeedSource:
             weights = list(chain.from_iterable(zero.fp16_groups))
         return [(master, [weight]) for master, weight in zip(masters, weights, strict=True)]
 
-    def _partitions(self) -> tuple[list[Tensor], list[list[Tensor]]]:
-        """This rank's part of each group's master, and each group's parameters."""
-        masters_name, groups_name = _PARTITIONED[self._kind]
-        return getattr(self._zero, masters_name), getattr(self._zero, groups_name)
-
-    def _below_stage_3(self) -> Iterator[Unit]:
-        optimizer = self._stepping()
-        if self._kind not in _PARTITIONED:
-            for master, parameters in self._replicas():
-                yield self._replica(master, parameters, optimizer)
-            return
-        for master, group in zip(*self._partitions(), strict=True):
-            spans = []
-            for parameter in group:
+    def _unit(self, master: Tensor, parameters: list[Any]) -> Unit:
+        spans, offset = [], 0
+        for parameter in parameters:
+            if self._kind == _STAGE_3:  # this rank's shards, end to end
+                length = parameter.partition_numel()
+                start = self._rank * length
+            elif self._kind in _PARTITIONED:
                 start, length, offset = private_zero_state.own_fragment(parameter)
-                spans.append(self._names.span(parameter, start, length, offset))
-            yield Unit(master, spans, optimizer)
+            else:  # whole parameters, end to end
+                start, length = 0, parameter.numel()
+            spans.append(self._names.span(parameter, start, length, offset))
+            offset += length
+        unit = Unit(master, spans, self._stepping(), is_exposed=self._kind == _UNWRAPPED)
+        if self._kind in (_STAGE_3, *_PARTITIONED):
+            return unit
+        return unit._replace(copy=(self._rank, self._ranks))
 
-    @torch.no_grad()
-    def _publish_below_stage_3(self) -> None:
-        """Makes the model's weights follow the masters that were just loaded."""
-        if self._kind in _PARTITIONED:
-            private_zero_state.publish_partitions(self._zero)
-        elif self._kind != _UNWRAPPED:
-            for master, weights in self._replicas():
-                parts = master.reshape(-1).split([weight.numel() for weight in weights])
-                for weight, part in zip(weights, parts, strict=True):
-                    weight.copy_(part.view_as(weight))
+    def units(self) -> Iterator[Unit]:
+        for index, (master, parameters) in enumerate(self._masters()):
+            if self._kind == _STAGE_3:
+                with private_zero_state.subgroup_readable(self._zero, index):
+                    yield self._unit(master, parameters)
+            else:
+                yield self._unit(master, parameters)
+        yield from self._frozen()
+
+    def units_to_fill(self) -> Iterator[list[Unit]]:
+        """After each list, the model's weights follow the masters that were just loaded."""
+        zero = self._zero
+        if self._kind == _STAGE_3:
+            zero.checkpoint_event_prologue()
+            units = [self._unit(*pair) for pair in self._masters()]
+            swapped = [i for i in range(len(units)) if private_zero_state.is_on_nvme(zero, i)]
+            resident = [i for i in range(len(units)) if i not in swapped]
+            yield [*(units[index] for index in resident), *self._frozen()]
+            for index in resident:
+                private_zero_state.publish_subgroup(zero, index)
+            for index in swapped:  # one at a time, as each needs the swap buffers
+                with private_zero_state.subgroup_to_fill(zero, index):
+                    yield [units[index]]
+            zero.checkpoint_event_epilogue()
+        else:
+            yield list(self.units())
+            with torch.no_grad():
+                if self._kind in _PARTITIONED:
+                    private_zero_state.publish_partitions(zero)
+                elif self._kind in _REPLICATED:
+                    for master, weights in self._masters():
+                        parts = master.reshape(-1).split([weight.numel() for weight in weights])
+                        for weight, part in zip(weights, parts, strict=True):
+                            weight.copy_(part.view_as(weight))
+        workarounds.replay_cpu_adam(self._engine.basic_optimizer)
 
     def _groups(self) -> list[list[Tensor]]:
         """The model's parameters in each of the optimizer's groups."""
@@ -219,7 +185,7 @@ class DeepSpeedSource:
         if self._kind == _UNWRAPPED:
             return [group["params"] for group in own]
         if self._kind in _PARTITIONED:
-            return self._partitions()[1]
+            return [parameters for _, parameters in self._masters()]
         if self._kind != _STAGE_3:
             return list(zero.fp16_groups)
         groups: list[list[Tensor]] = [[] for _ in own]
@@ -237,7 +203,8 @@ class DeepSpeedSource:
             if parameter in trained:
                 continue
             if not hasattr(parameter, "ds_tensor"):  # it is not sharded
-                yield self._replica(parameter.data, [parameter], None)
+                span = self._names.span(parameter, 0, parameter.numel())
+                yield Unit(parameter.data, [span], copy=(self._rank, self._ranks))
                 continue
             size, shard = parameter.partition_numel(), parameter.ds_tensor.data
             if len(shard) != size or shard.dtype != parameter.dtype or zero.params_in_nvme_and_cpu:
