@@ -24,6 +24,15 @@ Model.get_input_embeddings = lambda self: self.tokens
 Model.get_output_embeddings = lambda self: self.head
 """
 ANY_NUMBER_OF_HEADS = OWN_MODEL.replace("(3, self.heads, -1)", "(3, -1, 16)")
+GATED_BY_ITS_INPUT = ANY_NUMBER_OF_HEADS.replace("flatten(2)))", "flatten(2)) * hidden[..., :1])")
+SCALED_LOGITS = ANY_NUMBER_OF_HEADS.replace(
+    "self.head(hidden)", "self.head(hidden) * self.scale"
+).replace(
+    "        self.head = ", "        self.scale = nn.Parameter(torch.ones(1))\n        self.head = "
+)
+WITH_A_SPARE = OWN_MODEL.replace(
+    "        self.head = ", "        self.spare = nn.Linear(3, 2)\n        self.head = "
+)
 
 
 def own_model(source=OWN_MODEL):
@@ -62,8 +71,11 @@ def test_a_family_needs_no_plan_of_its_own(family, config, settings, not_tuned):
         (OWN_MODEL, PIPELINE, True),
         (OWN_MODEL, {"engine": "tensor"}, False),
         (ANY_NUMBER_OF_HEADS + PLAN, TENSOR | PIPELINE | {"ranks_per_node": 4}, True),
+        (SCALED_LOGITS + PLAN, {"engine": "tensor"}, False),
+        (WITH_A_SPARE, PIPELINE, True),
+        (WITH_A_SPARE, {"engine": "mobius"}, True),
     ],
-    ids=["pipeline", "no plan", "plan"],
+    ids=["pipeline", "no plan", "plan", "scaled logits", "spare weights", "spare under Mobius"],
 )
 def test_a_persons_model_gets_every_layout(source, settings, is_tuned):
     result = trained(own_model(source), settings)
@@ -75,14 +87,15 @@ def test_a_persons_model_gets_every_layout(source, settings, is_tuned):
 @pytest.mark.parametrize(
     ("source", "settings", "reason"),
     [
-        (OWN_MODEL + PLAN, TENSOR, "split by its tp_plan, the model computes other values"),
+        (OWN_MODEL + PLAN, TENSOR, "the model computes other values"),
+        (GATED_BY_ITS_INPUT + PLAN, TENSOR, "other values or gradients"),
         (
             OWN_MODEL.replace("hidden = block(hidden)", "hidden = block(2 * hidden)"),
             PIPELINE,
             "inner.blocks.1: its input is not the output of the block before it",
         ),
     ],
-    ids=["fixed heads", "code between blocks"],
+    ids=["fixed heads", "a share of a gradient", "code between blocks"],
 )
 def test_a_split_that_would_change_the_model_is_refused(source, settings, reason):
     row = trained(own_model(source), settings).row
@@ -171,3 +184,8 @@ def test_padding_is_no_part_of_the_balancing_loss():
 def test_a_family_with_a_balancing_loss_of_its_own_is_refused():
     model = data.hf_folder("doge", is_moe=True, num_experts=64, output_router_logits=True)
     assert "doge has a formula of its own" in one_run(model=model).unsupported
+
+
+def test_a_z_loss_is_refused_and_never_left_out():
+    model = data.hf_folder("bamba", mamba_n_heads=4, mamba_d_head=16, z_loss_coefficient=0.01)
+    assert "Set z_loss_coefficient to 0" in one_run(model=model).unsupported

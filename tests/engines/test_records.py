@@ -21,6 +21,20 @@ CONFIGS = FAMILIES | {
     | {"intermediate_size": 48, "num_key_value_heads": 2},
     "mamba": {"num_hidden_layers": 4},
     "bloom": {},
+    "phi3": {
+        "intermediate_size": 48,
+        "max_position_embeddings": 64,
+        "original_max_position_embeddings": 16,
+    }
+    | {
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": 8 * [1.0],
+            "long_factor": 8 * [4.0],
+        }
+    },
+    "falcon_h1": {"mamba_n_heads": 4, "mamba_d_ssm": 64, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    | {"intermediate_size": 48, "num_key_value_heads": 2},
 }
 OWN_MODEL = (ROOT / "examples/own_model.py").read_text()
 PACKING_MODEL = (
@@ -84,6 +98,8 @@ def summed_loss_alone(network, batch):
         ("qwen3_5_text", {"engine": "mobius", "recompute": True}),
         ("qwen3_5_text", {"engine": "deepspeed", "recompute": True}),
         ("bloom", {"engine": "deepspeed"}),
+        ("phi3", {"engine": "pipeline"}),
+        ("falcon_h1", {"engine": "fsdp2"}),
         ("py", {"engine": "fsdp2"} | TENSOR),
         ("py that packs", {"engine": "pipeline"}),
         ("py that leaks", {"engine": "mobius"}),
@@ -94,7 +110,10 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     files = {"data": chats("train.jsonl", 1), "eval_data": chats("dev.jsonl", 2)}
     batch = {"ranks_per_node": 2, "micro_batch": 1, "global_batch": 4, "steps": 3, "seq_len": 64}
     result = measure(model=model_of(kind), save_model=True, **files | batch | CLIPPED | settings)
-    run, is_packed = result.folder.read_run(), kind not in ("bloom", "py", "py that leaks")
+    run, is_packed = (
+        result.folder.read_run(),
+        kind not in ("bloom", "py", "py that leaks"),
+    )
     assert result.losses
     assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
 

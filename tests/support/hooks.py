@@ -171,6 +171,8 @@ def record_dropout(_phase):
     masks = []
 
     def dropout(original, values, p=0.5, training=True, inplace=False):
+        if not training:  # as in a trial
+            return values
         scale = original(torch.ones_like(values), p, training)
         masks.append((scale > 0).cpu())
         torch.save(masks, f"masks-{os.environ['RANK']}.pt")

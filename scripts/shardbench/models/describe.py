@@ -103,7 +103,10 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         try:
             balancing.Balancing(model)
         except NotImplementedError as error:
-            sizes["hf"]["why_no_balancing"] = str(error)
+            reason = f"the balancing loss, since {error}. Set output_router_logits to false"
+            sizes["hf"]["why_not_its_loss"] = reason
+    if getattr(model, "z_loss_coefficient", 0):
+        sizes["hf"]["why_not_its_loss"] = "a z-loss. Set z_loss_coefficient to 0"
     return sizes
 
 

@@ -47,6 +47,7 @@ def build(shape: Shape, task: Task = "lm") -> Network:
 
 
 def keep_records_apart(model: Network) -> None:
+    records.rotate_by_record(model)
     if layers := records.recurrent_layers(model.blocks):
         model.records = records.RecordsApart(layers)
 

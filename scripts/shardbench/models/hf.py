@@ -122,7 +122,7 @@ class HfNetwork(WrappingNetwork):
             self.inner.set_output_embeddings(nn.Identity())
             self.head.logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
         self._options = {"use_cache": False, "return_dict": True}
-        if hf_model.is_balanced and not hf_model.why_no_balancing:
+        if hf_model.is_balanced and not hf_model.why_not_its_loss:
             # We add the loss ourselves, which leaves out padding and works across stages.
             self._options["output_router_logits"] = False
             self.inner.config.get_text_config().output_router_logits = True  # to be saved with
@@ -145,9 +145,6 @@ class HfNetwork(WrappingNetwork):
         return has_eager_attention(self.inner.config, self.blocks)
 
     def vocabulary(self) -> tuple[nn.Module, nn.Module] | None:
-        # What a family does to its logits must treat every token alike, and this does not.
-        if getattr(self.inner.config, "unpadded_vocab_size", None):
-            return None
         logits = self.head.logits if self._classifies else self.inner.get_output_embeddings()
         return self.inner.get_input_embeddings(), logits
 

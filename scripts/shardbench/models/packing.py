@@ -27,9 +27,7 @@ def why_not_packed(settings: Settings, device: torch.device) -> str | None:
         if chunk and chunk < settings.seq_len:  # the trial may be too short to reach a chunk's end
             return "the model's attention goes by chunks of the sample"
 
-    # Only the buffers are needed, so a pretrained model need not be read.
-    unweighted = shape.model_copy(update={"hf": model.model_copy(update={"weights": None})})
-    Weights(settings.model_copy(update={"model": unweighted}), network, device).fill_buffers()
+    Weights(settings, network, device).fill_buffers()
     factory.keep_records_apart(network)
     try:
         interact = records.interact(network, network.blocks, shape.vocab, settings.seq_len, device)

@@ -102,11 +102,8 @@ def _why_model_unsupported(settings: Settings) -> str | None:
             )
         if settings.recompute and not shape.hf.can_recompute:
             return f"{model_label(shape)} has no ModuleList of blocks to recompute"
-    if shape.hf and shape.hf.why_no_balancing:
-        return (
-            f"cannot train with the routers' balancing loss: {shape.hf.why_no_balancing}. To train "
-            "without it, set output_router_logits to false in config.json"
-        )
+    if shape.hf and shape.hf.why_not_its_loss:
+        return f"cannot train with {shape.hf.why_not_its_loss} in config.json to train without it"
     if shape.hf and settings.dropout and not shape.hf.has_dropout:
         return f"the configuration of {model_label(shape)} has no rate of dropout to set"
     if shape.hf and settings.recompute and not shape.hf.can_recompute:

@@ -79,7 +79,8 @@ class HfModel(BaseModel, frozen=True):
     """Without a plan: the inputs and outputs of all the layers that are split nonetheless."""
     is_balanced: bool = False
     """Whether its configuration switches on the routers' balancing loss."""
-    why_no_balancing: str | None = None
+    why_not_its_loss: str | None = None
+    """If its configuration asks for a term of the loss that we cannot add."""
     trace: BlockTrace | None = None
     is_eager: bool = False
     """Whether transformers gives it its own attention code, and no fused kernel."""

@@ -1,6 +1,5 @@
 """Gives each rank a share of the blocks' matrices and of the vocabulary, as in Megatron-LM."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,18 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.engines import split_dropout
 from shardbench.engines.mesh import collectives
+from shardbench.engines.mesh.trials import TensorTrial
 from shardbench.engines.protocol import Setup
 from shardbench.models import tensor_plan
 from shardbench.models.network import Network
 from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.state import Cut
-from shardbench.training.contract import chain, replay
-from shardbench.training.contract.trial import StandIns
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.loss import VocabularyShard
 
@@ -90,9 +87,16 @@ def divide(network: Network, setup: Setup[Settings], group: Any) -> Division:
             if tensor_plan.features(layer)[1] % ranks.size == 0:
                 plan[layer] = style
 
-    # A person's own plan may split heads in a way that their code does not expect.
+    # A person's own code may not expect the split, and nobody has tested it as a family's plan is.
+    trial = TensorTrial(network, setup.example["input_ids"])
     is_tried = bool(settings.model.hf and settings.model.hf.function)
-    expected = _trial_loss(network, setup, {}, ranks) if is_tried else 0.0
+    expected = trial.loss_and_gradient({}, 0) if is_tried else []
+
+    table, logits = network.vocabulary() or (None, None)
+    splits_vocabulary = isinstance(table, nn.Embedding) and len(list(table.parameters())) == 1
+    splits_vocabulary &= type(logits) is nn.Linear
+    if logits and splits_vocabulary and logits is not network.head.logits:
+        splits_vocabulary = trial.can_split_logits(logits)
 
     division = Division({}, set())
     for layer, style in plan.items():
@@ -101,10 +105,13 @@ def divide(network: Network, setup: Setup[Settings], group: Any) -> Division:
         else:
             division.cuts.update(_split_linear(layer, style, ranks))
     if not division.cuts:
-        raise RunError(
-            "unsupported", f"no linear layer of the blocks divides by {ranks.size} ranks"
-        )
-    division.cuts.update(_split_vocabulary(network, ranks, head_too=settings.task != "qqp"))
+        reason = f"the blocks have no plain linear layer that {ranks.size} ranks can split"
+        raise RunError("unsupported", f"{reason}. Experts and recurrent layers stay whole")
+    if splits_vocabulary:
+        division.cuts.update(_split_vocabulary(network, table, logits, ranks, settings.task))
+    else:
+        reason = "it is not split, since the model has no plain token table and head"
+        fallbacks.attach(network).add("vocabulary", reason)
     if settings.model.hf and (settings.dropout or is_tried):  # ours drop only whole hidden states
         split_dropout.install(
             network,
@@ -114,13 +121,15 @@ def divide(network: Network, setup: Setup[Settings], group: Any) -> Division:
             setup.device,
         )
 
-    found = _trial_loss(network, setup, division.cuts, ranks) if is_tried else 0.0
-    if not math.isclose(found, expected, rel_tol=1e-4):
-        raise RunError(
-            "unsupported",
-            "split by its tp_plan, the model computes other values. It must take its number of "
-            "heads from the width of what its layers return",
-        )
+    found = trial.loss_and_gradient(division.cuts, ranks.index) if is_tried else []
+    for ours, theirs in zip(found, expected, strict=True):
+        if not (ours - theirs).norm() <= 1e-3 * theirs.norm():
+            raise RunError(
+                "unsupported",
+                "split by tensor parallelism, the model computes other values or gradients. It "
+                "must use a linear layer only by calling it, and under a tp_plan take its "
+                "number of heads from the width of what the layer returns",
+            )
     return division
 
 
@@ -137,15 +146,10 @@ def _split_linear(layer: Any, style: tensor_plan.Style, ranks: _TensorGroup) -> 
     return cuts | {layer.weight: Cut(int(layer.is_transposed), ranks.size, style.widths)}
 
 
-def _split_vocabulary(network: Network, ranks: _TensorGroup, head_too: bool) -> dict[Any, Cut]:
+def _split_vocabulary(
+    network: Network, table: Any, logits: Any, ranks: _TensorGroup, task: str
+) -> dict[Any, Cut]:
     """No rank then sees all the logits. A classifier's head stays whole."""
-    table, logits = network.vocabulary() or (None, None)
-    is_plain = isinstance(table, nn.Embedding) and len(list(table.parameters())) == 1
-    if not is_plain or type(logits) is not nn.Linear:
-        reason = "it is not split, since the model names no plain token table and head"
-        fallbacks.attach(network).add("vocabulary", reason)
-        return {}
-    assert isinstance(table, nn.Embedding)
     if table.num_embeddings < ranks.size:
         return {}
     cut = Cut(0, ranks.size)
@@ -165,33 +169,10 @@ def _split_vocabulary(network: Network, ranks: _TensorGroup, head_too: bool) -> 
             return rows
         return collectives.add_up(rows.masked_fill(is_foreign[..., None], 0), ranks.group)
 
-    table.forward = partial(look_up, table.forward)  # type: ignore[method-assign]
-    if not head_too:
+    table.forward = partial(look_up, table.forward)
+    if task == "qqp":
         return {table.weight: cut}
     logits.register_forward_pre_hook(lambda _, args: collectives.share(args[0], ranks.group))
     network.head.loss.shard = VocabularyShard(ranks.group, own_tokens(logits.out_features).start)
     network.head.is_stock = False
     return dict.fromkeys([table.weight, *logits.parameters()], cut)
-
-
-@torch.no_grad()
-def _trial_loss(
-    network: Network, setup: Setup[Settings], cuts: dict[nn.Parameter, Cut], ranks: _TensorGroup
-) -> float:
-    """Of one sample, in fp32 on stand-ins for the weights."""
-    weights = StandIns(torch.float32, setup.device, keeps_scale=True).of(network)
-    parts: dict[object, Tensor] = {}  # so that equal stand-ins go on sharing their memory
-    for name, parameter in chain.owned_parameters(network).items():
-        if cut := cuts.get(parameter):
-            key = parameter.shape, cut
-            if key not in parts:
-                parts[key] = cut.take(weights[name], ranks.index)
-            weights[name] = parts[key]
-    sample = {name: value[:1] for name, value in setup.example.items()}
-    with (
-        replay.in_mode(network, training=False),
-        torch.compiler.set_stance("force_eager"),
-        sdpa_kernel(SDPBackend.MATH),
-    ):
-        scores: Tensor = torch.func.functional_call(network, weights, (), sample, tie_weights=False)
-    return scores[0, 0].item()

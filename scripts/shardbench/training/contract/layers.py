@@ -76,7 +76,8 @@ class _OnDemand(Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if watched.name_of(function) in watched.DESCRIPTION:
+        # A meter of memory may ask for the storage, and should get the blank's.
+        if watched.name_of(function) in watched.DESCRIPTION | {"untyped_storage"}:
             return super().__torch_function__(function, types, args, kwargs)
         args, kwargs = tree_map_only(cls, lambda blank: blank.fetch(), (args, kwargs or {}))
         return function(*args, **kwargs)

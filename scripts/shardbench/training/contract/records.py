@@ -105,6 +105,23 @@ class RecordsApart:
         return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
+def rotate_by_record(model: nn.Module) -> None:
+    """LongRoPE has other frequencies beyond a length, and chooses by the batch's longest record."""
+
+    def by_record(forward: Any, limit: int, hidden: Tensor, position_ids: Tensor) -> Any:
+        record = (position_ids == 0).flatten().cumsum(0)
+        is_long = (record.bincount()[record] > limit).view(*position_ids.shape, 1)
+        short = forward(hidden, position_ids.clamp(max=limit - 1))
+        long = forward(hidden, position_ids)
+        return tuple(torch.where(is_long, *pair) for pair in zip(long, short, strict=True))
+
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if getattr(module, "rope_type", None) == "longrope":
+            limit = module.config.rope_parameters["original_max_position_embeddings"]
+            module.forward = partial(by_record, module.forward, limit)
+
+
 @torch.no_grad()
 def interact(
     model: nn.Module, blocks: Iterable[nn.Module], vocab: int, seq_len: int, device: torch.device

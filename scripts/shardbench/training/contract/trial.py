@@ -157,7 +157,7 @@ class _Trial:
             self.uses.after.update(self._changed_buffers())
 
         last = f"the output of {shell.names[-1]}"
-        for leaf in _leaves([result]):
+        for leaf in leaves([result]):
             if self._block_outputs.get(leaf, last) != last:
                 raise SplitError(shell.name, f"its result also uses {self._block_outputs[leaf]}")
         self.uses.after.update(self._weights_outside_blocks(result))
@@ -169,8 +169,8 @@ class _Trial:
         return [buffer for buffer, _, values in state if not torch.equal(buffer.tensor, values)]
 
     def _weights_outside_blocks(self, tensor: Tensor) -> list[str]:
-        leaves = _leaves([tensor])
-        names = [name for weight, name in self._weights.items() if weight in leaves]
+        used = leaves([tensor])
+        names = [name for weight, name in self._weights.items() if weight in used]
         for name in names:
             if name not in self._shell.blanks:
                 raise SplitError(name, "it is used outside its block")
@@ -189,7 +189,7 @@ class _Trial:
         if causal_lm.holds_cache(others):
             raise SplitError(name, HAS_CACHE)
         tensors = [value for value in tree_leaves(others) if isinstance(value, Tensor)]
-        for leaf in (*tensors, *_leaves(tensors)):
+        for leaf in (*tensors, *leaves(tensors)):
             if source := self._weights.get(leaf) or self._block_outputs.get(leaf):
                 raise SplitError(name, f"beside the hidden states, it gets a value from {source}")
 
@@ -245,7 +245,7 @@ class _Trial:
                 raise SplitError(names[number], cause)
 
 
-def _leaves(values: Iterable[Tensor]) -> set[Tensor]:
+def leaves(values: Iterable[Tensor]) -> set[Tensor]:
     """The leaves of autograd's graph that the values depend on."""
     tensors = [value for value in values if value.requires_grad]
     found = {tensor for tensor in tensors if tensor.is_leaf}
