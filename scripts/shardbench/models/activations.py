@@ -1,7 +1,7 @@
 """Finds what a model's blocks keep for their backward pass, from the operators of a forward pass.
 
 Without a compiler, autograd keeps the inputs of every operator that is not linear. A compiler
-keeps the inputs of the matrix products. All else it computes again from the products' outputs and
+keeps the inputs of the matmuls. All else it computes again from the matmuls' outputs and
 the block's input, so it keeps those that a non-linear operator depends on.
 """
 
@@ -36,7 +36,7 @@ class Activations(TorchDispatchMode):
         `eager_wide` are those of the eager values that are wider than the block's input.
         """
         self.widest = 0
-        """The values of the largest input of a product, which is usually inside the MLP."""
+        """The values of the largest input of a matmul, which is usually inside the MLP."""
         self._sources: dict[UntypedStorage, set[UntypedStorage]] = {}
         """For each activation, those from which a compiler would compute it again."""
         self._item_sizes: dict[UntypedStorage, int] = {}

@@ -157,7 +157,7 @@ class _Attention:
             raise ValueError(f"{key.shape[1]} key-value heads do not divide {heads} heads")
         window = self._windows.get(attention_mask, options.get("sliding_window"))
         keys = min(key.shape[2], window or key.shape[2])
-        # Two products: the queries with the keys, and the scores with the values.
+        # Two matmuls: the queries with the keys, and the scores with the values.
         flops = 2 * batch * heads * length * keys * (width + value.shape[-1])
         self._counter.flops += flops
         self._counter.attention_flops += flops
@@ -190,7 +190,7 @@ def count_plain(model: nn.Module, seq_len: int) -> tuple[Count, Any]:
     counter = _Counter(FakeTensorMode(allow_non_fake_inputs=True))
     _make_fake(model, counter.fake_mode)
     blocks = _Blocks(structure.find_blocks(model), counter, _Attention(counter))
-    # In training mode and with these kernels, torch's own layers run products that we can count.
+    # In training mode and with these kernels, torch's own layers run matmuls that we can count.
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False), counter:
         output = model.train()(torch.ones(1, seq_len, dtype=torch.long))
     if counter.uncounted:

@@ -1,4 +1,4 @@
-"""Matrix products in fp8, through torchao. Weights, gradients and all else stay in bf16."""
+"""Matmuls in fp8, through torchao. Weights, gradients and all else stay in bf16."""
 
 import sys
 
@@ -8,7 +8,7 @@ from torch import nn
 from shardbench.system.errors import RunError
 
 _LEAST_CAPABILITY = (8, 9)  # Ada Lovelace
-_MULTIPLE = 16  # of every side of a product
+_MULTIPLE = 16  # of every side of a matmul
 
 
 def require_hardware(device: torch.device) -> None:

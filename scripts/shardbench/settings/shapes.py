@@ -24,7 +24,7 @@ class BlockTrace(BaseModel, frozen=True):
     """What the family's own code for that attention keeps, beyond what a fused kernel does."""
     eager_attention_wide_values: int
     widest_values: int
-    """For each token, the largest input of a matrix product."""
+    """For each token, the largest input of a matmul."""
     operators: int
     modules: int
     mask_values: int = 0

@@ -26,7 +26,7 @@ fused_adamw_ = torch._fused_adamw_
 
 # What `F.linear` is until DeepSpeed's ZeRO-3 replaces it with a function of its own.
 linear = torch._C._nn.linear
-# The product that mixtures of experts use, for which torch's FLOP counter has no formula.
+# The matmul that mixtures of experts use, for which torch's FLOP counter has no formula.
 grouped_mm = torch.ops.aten._grouped_mm
 
 # A context in which no `TorchDispatchMode` sees the operators.

@@ -32,7 +32,7 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
             stacklevel=3,
         )
     if not fallbacks.find(model):  # or an earlier engine has changed its loss already
-        causal_lm.use_lean_loss(model, compiled=False, fallbacks=fallbacks.attach(model))
+        causal_lm.use_chunked_loss(model, compiled=False, fallbacks=fallbacks.attach(model))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def holds_cache(arguments: Iterable[object]) -> bool:
     return any(isinstance(argument, cache_utils.Cache) for argument in arguments)
 
 
-def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> None:
+def use_chunked_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> None:
     """Replaces the model's `loss_function`.
 
     The family's own code still makes the logits, so whatever it does to them stays.
@@ -44,7 +44,7 @@ def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> Non
     if causal_lm.loss_function is not ForCausalLMLoss:
         fallbacks.add("loss", "the model's loss_function is not transformers' causal one")
         return
-    lean = ChunkedLoss(compiled, fallbacks)
+    chunked = ChunkedLoss(compiled, fallbacks)
     calls = 0
 
     def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -52,7 +52,7 @@ def use_lean_loss(model: nn.Module, compiled: bool, fallbacks: Fallbacks) -> Non
         calls += 1
         if logits.dtype == torch.float32 and causal_lm.dtype != torch.float32:
             fallbacks.add("loss", f"{type(causal_lm).__name__} makes its logits in fp32")
-        return lean.for_causal_lm(logits, *args, **kwargs)
+        return chunked.for_causal_lm(logits, *args, **kwargs)
 
     def check_that_it_is_used(_model: nn.Module, _args: Any, kwargs: Any, output: Any) -> None:
         # A bare tensor is the loss of a module around the model, which has its own.

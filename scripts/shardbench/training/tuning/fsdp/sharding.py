@@ -94,7 +94,7 @@ def fully_shard(
         narrow = [p.dtype for p in model.parameters() if p.requires_grad and p.itemsize == 2]
         dtype = dtype or next(iter(narrow), None)
     else:
-        causal_lm.use_lean_loss(model, compiled, model_fallbacks)
+        causal_lm.use_chunked_loss(model, compiled, model_fallbacks)
     shard_parameters(model, blocks, values, dtype, ranks, reshard_after_forward, optimizer)
     units: FsdpScheduler | StockHooks
     if why_stock:

@@ -122,7 +122,7 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         for part in ("blocks", "loss", "update"):
             not_tuned.add(part, f"the tuning does not know DeepSpeed's {feature}")
         return
-    causal_lm.use_lean_loss(model, compiled, not_tuned)
+    causal_lm.use_chunked_loss(model, compiled, not_tuned)
     blocks = structure.find_blocks(model)
     if cause := configuration.why_blocks_stay_stock(engine):
         not_tuned.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
