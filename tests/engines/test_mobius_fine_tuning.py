@@ -172,6 +172,18 @@ def test_an_interrupted_backward_pass_leaves_the_weights_as_they_were():
     torch.testing.assert_close(saved, before.state_dict(), atol=0, rtol=0)
 
 
+def test_dropout_before_the_blocks_leaves_the_random_stream_as_plain_pytorch_does():
+    plain, model = (tuning.model_of("gpt2", embd_pdrop=0.5).train() for _ in range(2))
+    batch = tuning.batches(1)[0]
+    torch.manual_seed(0)
+    expected = [plain(**batch).loss.item() for _ in range(2)]
+    with closing(tuning.engine_of(model)) as engine:
+        torch.manual_seed(0)
+        assert [engine.step([batch], 0).item() for _ in range(2)] == pytest.approx(
+            expected, abs=1e-5
+        )
+
+
 def test_evaluation_has_no_dropout_and_leaves_the_modes_as_they_were():
     model = tuning.model_of("gpt2", resid_pdrop=0.5, embd_pdrop=0.5)
     model.gradient_checkpointing_enable()

@@ -122,6 +122,32 @@ def optimizer_state_in_flat_vectors_still_loads():
 
 
 @habit
+def a_rounded_model_loaded_after_flat_vectors_keeps_their_digits():
+    def resumed(loads_the_model):
+        model, optimizer = for_the_flat_state()
+        optimizer.load_state_dict(
+            torch.load(FLAT_STATE / f"rank-{dist.get_rank()}.pt")["optimizer"]
+        )
+        if loads_the_model:
+            model.load_state_dict({k: v.bfloat16() for k, v in model.state_dict().items()})
+        return usual_loop(model, optimizer)
+
+    assert resumed(loads_the_model=True) == resumed(loads_the_model=False)
+
+
+@habit
+def weights_that_are_not_the_optimizer_states_are_kept_with_a_warning():
+    model, optimizer = for_the_flat_state()
+    base = copy.deepcopy(model.state_dict())
+    usual_loop(model, optimizer)
+    saved = copy.deepcopy(optimizer.state_dict())
+    model.load_state_dict(base)
+    with pytest.warns(UserWarning, match="keeps the weights that you gave it"):
+        optimizer.load_state_dict(saved)
+    assert all(v.to_local().equal(base[k].to_local()) for k, v in model.state_dict().items())
+
+
+@habit
 def a_merged_adapter_is_saved_with_its_model_in_the_given_dtype():
     def trained(shard):
         lora = peft.LoraConfig(r=2, target_modules=["q_proj", "lm_head"], lora_alpha=32)

@@ -122,7 +122,7 @@ def under_deepspeed():
         engine.load_checkpoint(kind.__name__)
         losses = []
         for step in range(engine.global_steps + 1, 6):
-            engine.backward(loss := _loss(engine, step))
+            engine.backward(loss := _loss(engine, step) * torch.rand(()))  # as dropout draws
             engine.step()
             losses.append(loss.item())
             if step == 2:

@@ -62,6 +62,14 @@ def a_version_that_behaves_is_tuned():
 
 
 @habit
+def the_programs_autocast_does_not_fail_the_check():
+    model = torch.nn.Linear(2, 2)
+    with untested(torch) as caught, torch.autocast("cpu", torch.bfloat16):
+        Saver(model, torch.optim.AdamW(model.parameters())).close()
+    assert not said(caught)
+
+
+@habit
 def the_check_leaves_no_trace():
     def observe():
         return torch.get_rng_state().tolist(), random.getstate(), torch.nn.functional.linear
@@ -216,12 +224,12 @@ def a_torch_that_counts_steps_otherwise_saves_the_optimizer_itself():
     assert "torch.save writes that" in said(caught)[0]
 
 
-def _files_of_a_trainer(folder):
+def _files_of_a_trainer(folder, resume=None):
     data = [{"input_ids": tokens, "labels": tokens} for tokens in habits.TOKENS.repeat(4, 1)]
     options = {"max_steps": 2, "save_steps": 2, "use_cpu": True, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(folder, report_to="none", **options)
     trainer = Trainer(habits.pretrained(**SMALL), arguments, train_dataset=data)
-    trainer.train()
+    trainer.train(resume)
     assert trainer.accelerator.num_processes == 2
     return {path.suffix for path in Path(folder, "checkpoint-2").iterdir()}
 
@@ -241,4 +249,6 @@ def a_trainer_that_deletes_checkpoints_elsewhere_runs_stock():
         transformers, (transformers.Trainer, "_save_checkpoint", save_and_rotate)
     ) as caught:
         assert ".direct" not in _files_of_a_trainer("differs")
+        with pytest.raises(CheckpointError, match="only the direct writer can load"):
+            _files_of_a_trainer("behaves", resume=True)
     assert "written by Trainer itself" in said(caught)[0]

@@ -81,7 +81,12 @@ def _failure(
     random_state = randomness.capture(cpu)
     _checks.append(answer)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
             check(*arguments)
     except Exception as error:  # a changed library may raise anything
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -232,11 +232,12 @@ class Exit(_End):
 
     def forward(self, hidden: Tensor, call: Call) -> Tensor:
         shell = self._shell
-        buffers = replay.buffer_state(shell.buffers)
+        buffers, random = replay.buffer_state(shell.buffers), replay.random_state(hidden.device)
 
         def stub(number: int, _call: Call) -> Any:
             if number == 0:  # the code before the blocks has just run again, on blanks
                 replay.restore_buffers(buffers)
+                replay.restore_random(random)
             return shell.as_output(number, hidden)
 
         return result_of(shell.run(call, self.named_weights(), stub))

@@ -25,13 +25,16 @@ def random_state(device: torch.device) -> RandomState:
 def drawing_from(state: RandomState) -> Iterator[None]:
     """Inside it, dropout draws the masks that followed `state`. Later draws are not affected."""
     present = [(generator, generator.get_state()) for generator, _ in state]
-    for generator, value in state:
-        generator.set_state(value)
+    restore_random(state)
     try:
         yield
     finally:
-        for generator, value in present:
-            generator.set_state(value)
+        restore_random(present)
+
+
+def restore_random(state: RandomState) -> None:
+    for generator, value in state:
+        generator.set_state(value)
 
 
 def buffer_state(buffers: Iterable[Buffer]) -> BufferState:

@@ -183,6 +183,7 @@ class _Trial:
         if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
             raise SplitError(name, "its first argument is not the hidden states")
         if number == 0:
+            replay.restore_random(self._random_state)  # each layer is compared from this state
             self.uses.before.update(self._weights_outside_blocks(hidden), self._changed_buffers())
         elif hidden is not self._output or writes_to(hidden):
             raise SplitError(name, NOT_CHAINED)

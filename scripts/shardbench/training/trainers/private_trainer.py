@@ -69,6 +69,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if self.is_deepspeed_enabled:
                 fallbacks.attach(self.model).add("all", reason)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
+        if reason and resume and any(resume.glob("*.direct")):
+            raise CheckpointError(f"only the direct writer can load {resume}, and {reason}")
         self._resumed_from, self._from_files = resume, frozenset()
         with self._our_engine():
             try:

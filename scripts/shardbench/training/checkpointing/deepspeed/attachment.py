@@ -11,7 +11,7 @@ from typing import Any
 from shardbench.system.errors import CheckpointError
 from shardbench.system.files import local_path
 from shardbench.training import self_checks, versions
-from shardbench.training.checkpointing import json_values
+from shardbench.training.checkpointing import json_values, randomness
 from shardbench.training.checkpointing.deepspeed import accelerate_state
 from shardbench.training.checkpointing.deepspeed.source import DeepSpeedSource
 from shardbench.training.checkpointing.direct import latest
@@ -20,6 +20,8 @@ from shardbench.training.checkpointing.direct.unsharded import Checkpoint
 from shardbench.training.internals import private_deepspeed
 
 _STOCK_WARNING = "DeepSpeed's own writer saves this engine, and `keep` does not apply: {}"
+_RANDOM = "shardbench_random_states"
+"""In the `client_state` of a save by DeepSpeed's writer, which keeps none itself."""
 
 
 class _NoFolderError(CheckpointError, ValueError):
@@ -102,7 +104,9 @@ class Attachment:
         name = f"global_step{self._engine.global_steps}" if tag is None else str(tag)
         self.wait()
         if self._falls_back(client_state or {}):
-            options = (client_state or {}, save_latest, exclude_frozen_parameters)
+            states = self._checkpointer.peers.gather(randomness.capture(self._source.device))
+            with_random = {**(client_state or {}), _RANDOM: json_values.dumps(states).decode()}
+            options = (with_random, save_latest, exclude_frozen_parameters)
             self._stock_save(save_dir, tag, *options)
             self._checkpointer.peers.run_on_all(partial(latest.flush_stock_save, root, name))
             return True
@@ -146,7 +150,12 @@ class Attachment:
             self.client_states = []
             tag = latest.for_the_stock_loader(root, name)
             options = (load_optimizer_states, load_lr_scheduler_states, load_module_only)
-            return self._stock_load(load_dir, tag, load_module_strict, *options, custom_load_fn)
+            result = self._stock_load(load_dir, tag, load_module_strict, *options, custom_load_fn)
+            states = (result[1] or {}).pop(_RANDOM, None)
+            if states and load_optimizer_states and not load_module_only:
+                rank = self._checkpointer.peers.rank
+                randomness.restore(json_values.loads(states.encode()), rank, self._source.device)
+            return result
         if custom_load_fn:
             self._load_with(custom_load_fn, loaded, load_module_only)
         self.client_states = loaded.extras

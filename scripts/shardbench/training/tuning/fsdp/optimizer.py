@@ -1,5 +1,6 @@
 """The optimizer that `fully_shard` returns. It has the model's own parameters, as under FSDP2."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardbench.system.errors import CheckpointError
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam
-from shardbench.training.optim.master import MasterOptimizer
+from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
@@ -34,6 +35,8 @@ class ShardedOptimizer(MasterOptimizer):
         self._awaits_scale = self._was_scaled = False
         self._own_writes = self._count_writes()
         """As this optimizer left the count."""
+        self._unrounded: dict[nn.Parameter, Tensor] = {}
+        """The masters of a state in flat vectors, from its load until the next step."""
         units.before_gradients = self._before_gradients
         self.register_step_pre_hook(lambda *_: self._finish_gradients())
         inner.register_state_dict_pre_hook(lambda *_: units.end_loans())
@@ -73,6 +76,12 @@ class ShardedOptimizer(MasterOptimizer):
 
     def _finish_gradients(self) -> None:
         self._units.before_update()
+        # The model's state dict that goes with such a state is in 16 bits, and may be loaded last.
+        unrounded, self._unrounded = self._unrounded, {}
+        for parameter, master in unrounded.items():
+            own, saved = local(parameter.detach()), local(master)
+            if any(own.equal(saved.to(half).to(own)) for half in (torch.bfloat16, torch.float16)):
+                own.copy_(saved)
         for parameter, _, _ in self.masters():
             shard_gradient(parameter)
 
@@ -133,7 +142,7 @@ class ShardedOptimizer(MasterOptimizer):
         the last step. It first checks everything."""
         self._units.end_loans()
         restores_weights = self._own_writes == self._count_writes()
-        if "masters" in state_dict:
+        if is_flat := "masters" in state_dict:
             restores_weights = True  # the model's own state dict of that time lacks their digits
             state_dict = self._flat_state.convert(state_dict)
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -157,6 +166,13 @@ class ShardedOptimizer(MasterOptimizer):
             for parameter, saved in weights.items():
                 parameter.copy_(saved)
             self._own_writes = self._count_writes()
+        elif not all(local(p).equal(local(saved).to(local(p))) for p, saved in weights.items()):
+            warnings.warn(
+                "the model keeps the weights that you gave it, which are not those of this "
+                "optimizer state. To resume with the state's, load no others before it",
+                stacklevel=3,
+            )
+        self._unrounded = weights if is_flat else {}
         self.loss_scale.restore(state_dict.get("loss_scale"))
 
 
