@@ -173,6 +173,14 @@ def test_the_balancing_loss_follows_a_router_that_is_replaced():
     assert network(tokens, tokens).item() == expected
 
 
+def test_phi_moe_routes_as_transformers_does_in_evaluation_and_without_noise():
+    config = FAMILIES["mixtral"] | {"router_jitter_noise": 0.3, "initializer_range": 0.2}
+    network = plain.model(one_run(model=data.hf_folder("phimoe", True, **config)).settings)
+    tokens = torch.arange(1, 17)[None]
+    expected = transformers.AutoModelForCausalLM.from_pretrained("phimoe")(tokens).logits
+    torch.testing.assert_close(network.train()(tokens), expected)
+
+
 def test_padding_is_no_part_of_the_balancing_loss():
     network = plain.model(one_run(model=balanced("mixtral")).settings)
     tokens = torch.arange(1, 13)[None]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def configuration(file: Path, dropout: float = 0.0) -> Any:
     config = transformers.CONFIG_MAPPING[kind].from_pretrained(file)
     for section in _sections(config):
         for name, value in section.to_dict().items():
+            if (kind, name) == ("phimoe", "router_jitter_noise"):
+                continue  # also a threshold of its routing. `HfNetwork` stops the noise
             if _DROPOUT.search(name) and _is_a_rate(value):
                 setattr(section, name, dropout or type(value)())  # some insist on an integer 0
             elif _OTHER_NOISE.search(name) and type(value) is float:
@@ -121,6 +124,9 @@ class HfNetwork(WrappingNetwork):
         if classifies:
             self.inner.set_output_embeddings(nn.Identity())
             self.head.logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
+        for module in self.inner.modules():
+            if type(module).__name__ == "PhimoeTopKRouter":  # in training it draws its experts
+                module.train = partial(lambda router, _mode=True: router, module.eval())
         self._options = {"use_cache": False, "return_dict": True}
         if hf_model.is_balanced and not hf_model.why_not_its_loss:
             # We add the loss ourselves, which leaves out padding and works across stages.

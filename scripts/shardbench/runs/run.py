@@ -51,6 +51,8 @@ class Run(BaseModel):
             identity["dropout"] = "split"
         if shape.hf and shape.hf.is_balanced and self.corpus:  # with the balancing loss
             identity["experts"] = "balanced"
+        if shape.hf and shape.hf.family == "phimoe" and self.corpus:  # with its own threshold
+            identity["routing"] = "as configured"
         return digest_value(identity)
 
     @property
