@@ -15,6 +15,7 @@ from typing import Any
 
 from shardbench.engines.construction import create_writer
 from shardbench.engines.protocol import Engine
+from shardbench.jobs.feed import Feed
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.train import TrainingLoop, start_engine
 from shardbench.records import save_cost
@@ -63,7 +64,8 @@ def train_and_save(
 
 
 def load(rank: Rank) -> None:
-    engine = start_engine(replace(rank, continues=True))
+    assert rank.run.corpus is not None
+    engine = start_engine(replace(rank, continues=True), Feed(rank, rank.run.corpus))
     writer = create_writer(engine, rank.settings)
     rows, faults = [], []
     for note in rank.folder.read_notes(f"save{rank.index}"):

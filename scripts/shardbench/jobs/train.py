@@ -60,8 +60,8 @@ class TrainingLoop:
         self.rank = rank
         self.done = 0
         """Steps so far, which decide the next samples and learning rate."""
-        self.engine = start_engine(rank, saves)
         self._feed = Feed(rank, rank.run.corpus)
+        self.engine = start_engine(rank, self._feed, saves)
         self.log = StepLog(rank)
         self._network_meter = NetworkMeter(rank)
         # In the other jobs, the power would include their saves.
@@ -167,14 +167,13 @@ class TrainingLoop:
         rank.report("tuning", columns)
 
 
-def start_engine(rank: Rank, saves: bool = False) -> Engine:
+def start_engine(rank: Rank, feed: Feed, saves: bool = False) -> Engine:
     """Builds the engine, and fails the run unless it does what the settings say."""
     settings = rank.settings
     swap_folder = rank.folder.scratch(settings.nvme_dir, "swap")
     if settings.uses_nvme:
         disk.prepare(swap_folder, 0, "nvme_dir")
-    assert rank.run.corpus is not None
-    example = Feed(rank, rank.run.corpus).shuffled(0).micro_batches[0]
+    example = feed.shuffled(0).micro_batches[0]
     why_not_packed = rank.folder.why_not_packed()
     packs = any(corpus.is_packed for corpus in rank.run.corpora) and not why_not_packed
     engine = create_engine(Setup(settings, rank.device, swap_folder, example, packs, saves))

@@ -139,7 +139,7 @@ class MeshEngine:
         return {}
 
     def source(self) -> Source:
-        return MeshSource(self._updater.optimizer, self._parts)
+        return MeshSource(self._updater.optimizer, self._parts, self._placements)
 
     def call_before_update(self, function: Callable[[], None]) -> None:
         self._updater.before_update.append(function)

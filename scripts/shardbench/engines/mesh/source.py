@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardbench.engines.mesh.part import Part
+from shardbench.engines.mesh.part import Part, Placement
 from shardbench.engines.mesh.pipeline import PipelineStage
 from shardbench.training.checkpointing import state
 from shardbench.training.checkpointing.plain_source import Shards, TorchSource
@@ -15,12 +15,14 @@ from shardbench.training.optim.master import MasterOptimizer, local
 
 
 class MeshSource(TorchSource):
-    def __init__(self, optimizer: MasterOptimizer, parts: Sequence[Part]) -> None:
+    def __init__(
+        self,
+        optimizer: MasterOptimizer,
+        parts: Sequence[Part],
+        placements: Mapping[nn.Parameter, Placement],
+    ) -> None:
         self.device = optimizer.device
-        self.optimizer, self._parts = optimizer, parts
-        self._placements = {}
-        for part in parts:
-            self._placements.update(part.placements)
+        self.optimizer, self._parts, self._placements = optimizer, parts, placements
 
     def units(self) -> Iterator[Unit]:
         for parameter, master, _ in self.optimizer.masters():
