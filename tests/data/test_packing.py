@@ -104,11 +104,18 @@ def test_a_file_smaller_than_a_sample_is_one_sample_whose_padding_is_no_token(he
     assert (columns["steps"], columns["answer_tokens"]) == (4, None)
 
 
-def test_the_task_mlm_reads_chats_as_running_text(here):
+def test_the_task_mlm_packs_chats_and_predicts_no_padding(here):
     save("a.jsonl", json_lines([{"prompt": "a", "completion": "b"}] * 2))
-    corpus = one_run(data="a.jsonl", task="mlm", seq_len=8).corpus
+    corpus = one_run(data="a.jsonl", task="mlm", seq_len=64).corpus
     cache.build(corpus, Path("c.tokens"))
-    assert bytes(cache.load(Path("c.tokens"), 8).tolist()) == b"user: a\nassistant: b\n" * 2
+    samples = cache.samples(corpus, Path("c.tokens"), "mlm", 64, seed=0)
+    sample = {name: rows[0] for name, rows in samples.take(0, 1).items()}
+    text, has_label = b"user: a\nassistant: b\n" * 2, sample["labels"] != -100
+    assert sample["position_ids"].tolist() == [*range(21), *range(21), *range(22)]
+    assert has_label.sum() == samples.labelled_tokens(range(1)) == round(0.15 * len(text))
+    assert sample["labels"][has_label].tolist() == [
+        text[at] for at in sample["label_positions"][has_label]
+    ]
 
 
 def test_the_order_of_records_does_not_number_the_words(here):

@@ -143,6 +143,16 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     assert result.row["eval_padding_share"] == pytest.approx(padding)
 
 
+def test_bert_looks_both_ways_within_its_record_only():
+    files = {"data": chats("train.jsonl", 1), "seq_len": 64, "steps": 3}
+    result = measure(task="mlm", engine="pipeline", ranks_per_node=2, **files)
+    losses, network = plain.train(result.folder.read_run())
+    assert result.losses == pytest.approx(losses, abs=1e-5)
+    tokens, positions = torch.arange(9)[None], torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
+    alone = torch.cat([network(own) for own in tokens.split([4, 5], 1)], 1)
+    torch.testing.assert_close(network(tokens, position_ids=positions), alone)
+
+
 def test_model_flops_count_attention_within_records_only():
     records = data.json_lines([{"prompt": "a" * 20, "completion": "b" * 9}] * 8)
     settings = {"data": str(data.save("equal.jsonl", records)), "steps": 3}

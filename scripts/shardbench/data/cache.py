@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from shardbench.data.corpus import Corpus, digest_text
-from shardbench.data.packing import RecordSamples
+from shardbench.data.packing import MaskedRecordSamples, RecordSamples
 from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import MaskedSamples, PairSamples, Samples, Task, require_a_sample
 from shardbench.data.tokenizers import PROMPT, Tokens, batches
@@ -122,13 +122,17 @@ def samples(
     reading = reading_of(path)
     if reading is None:
         raise RunError("failed", f"{path} was deleted or cut short after the run had started")
+    mask = corpus.vocab if corpus.tokenizer.mask is None else corpus.tokenizer.mask
     if corpus.is_packed:
         tokens, lengths = np.split(load(path, seq_len=0), [reading.tokens])
+        if task == "mlm":
+            return MaskedRecordSamples(
+                tokens, lengths, seq_len, seed, vocab=corpus.vocab, mask=mask
+            )
         return RecordSamples(tokens, lengths, seq_len, seed, one_per_sample)
     tokens = load(path, seq_len)
     if task == "mlm":
-        mask = corpus.vocab if corpus.tokenizer.mask is None else corpus.tokenizer.mask
-        return MaskedSamples(tokens, seq_len, seed, corpus.vocab, mask)
+        return MaskedSamples(tokens, seq_len, seed, vocab=corpus.vocab, mask=mask)
     if task == "qqp":
         pairs = PairSamples(tokens, seq_len, seed)
         pairs.padding_share = reading.padding / (reading.tokens + reading.padding)

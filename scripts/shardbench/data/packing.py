@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from shardbench.data.sampling import IGNORED, Array, Arrays, Samples
+from shardbench.data.sampling import IGNORED, Array, Arrays, MaskedSamples, Samples
 from shardbench.data.tokenizers import PROMPT, Tokens
 from shardbench.system.errors import InputError
 
@@ -83,6 +83,13 @@ class RecordSamples(Samples):
 
     def _label_count(self, index: int) -> int:
         return sum(int(np.count_nonzero(piece[1:] < PROMPT)) for piece in self._pieces(index))
+
+    def _token_count(self, index: int) -> int:
+        return sum(min(len(piece), self._seq_len) for piece in self._pieces(index))
+
+
+class MaskedRecordSamples(MaskedSamples, RecordSamples):
+    """The task mlm on packed records."""
 
 
 def best_fit_decreasing(sizes: Array, seq_len: int) -> Array:

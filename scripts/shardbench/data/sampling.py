@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +84,10 @@ class Samples:
     def _label_count(self, index: int) -> int:
         return self._seq_len
 
+    def _token_count(self, index: int) -> int:
+        """Those before its padding."""
+        return self._seq_len
+
 
 def _stacked(samples: list[Arrays]) -> Arrays:
     return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
@@ -92,28 +96,30 @@ def _stacked(samples: list[Arrays]) -> Arrays:
 class MaskedSamples(Samples):
     """BERT's recipe. Of the chosen positions, 80% are masked, 10% get a random token, 10% stay."""
 
-    def __init__(self, tokens: Tokens, seq_len: int, seed: int, vocab: int, mask: int) -> None:
-        super().__init__(tokens, seq_len, seed)
+    def __init__(self, *source: Any, vocab: int, mask: int, **options: Any) -> None:
+        super().__init__(*source, **options)
         self._vocab = vocab
         self._mask = mask
         self._random = np.random.RandomState()
 
     def _sample(self, index: int, seeds: list[int]) -> Arrays:
-        inputs = super()._sample(index, seeds)["input_ids"]
-        count = self._label_count(index)
+        sample = super()._sample(index, seeds)
+        inputs, count = sample["input_ids"], self._label_count(index)
         # Seeding for each sample makes its mask the same whichever rank or batch takes it.
         self._random.seed([*seeds, index])
-        positions = np.sort(self._random.permutation(self._seq_len)[:count])
+        positions = np.sort(self._random.permutation(self._token_count(index))[:count])
         uniform = self._random.random_sample(count)
         random_tokens = self._random.randint(self._vocab, size=count)
 
         labels = inputs[positions]
         if_not_masked = np.where(uniform < 0.9, random_tokens, labels)
         inputs[positions] = np.where(uniform < 0.8, self._mask, if_not_masked)
-        return {"input_ids": inputs, "labels": labels, "label_positions": positions}
+        unused = 0, predictions_per_sample("mlm", self._seq_len) - count  # if it has padding
+        labels = np.pad(labels, unused, constant_values=IGNORED)
+        return sample | {"labels": labels, "label_positions": np.pad(positions, unused)}
 
     def _label_count(self, index: int) -> int:
-        return predictions_per_sample("mlm", self._seq_len)
+        return predictions_per_sample("mlm", self._token_count(index))
 
 
 class PairSamples(Samples):

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     as_text: bool = False
     answers_only: bool = False
     encoding: str | None = None
+    has_encoder: bool = False
     is_causal: bool = True
     """False for the task mlm and for a model with an encoder, which read chats as running text."""
 
@@ -74,7 +75,7 @@ class Sources:
         template = None
         corrections: tuple[str, ...] = ()
         if layout.content == "chats":
-            corrections = (PACKED if options.is_causal else RUNNING_CHATS,)
+            corrections = (RUNNING_CHATS if options.has_encoder else PACKED,)
             if found.kind == "hf":
                 template = tokenizers.template_of(tokenizer.removeprefix("hf:"), self.locate)
         corpus = Corpus(
@@ -95,8 +96,8 @@ class Sources:
         )
         if not any(piece.strip() for piece in corpus.read()):
             raise InputError(f"{setting}: {corpus.name} is empty")
-        # With running chats `answers_only` is unsupported, which is said elsewhere.
-        may_lose_weights = RUNNING_CHATS in corrections and not options.answers_only
+        # Without a causal model `answers_only` is unsupported, which is said elsewhere.
+        may_lose_weights = corrections and not options.is_causal and not options.answers_only
         if may_lose_weights and any(chat.is_masked for chat in corpus.chats(DataSummary())):
             raise InputError(
                 f"{corpus.name} gives messages a `weight`, which needs a causal model and the "

@@ -218,6 +218,7 @@ def _corpus(
         as_text=settings.data_as_text,
         answers_only=settings.answers_only,
         encoding=settings.encoding,
+        has_encoder=bool(has_encoder),
         is_causal=settings.task == "lm" and not has_encoder,
     )
     corpus = sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on, options)

@@ -23,17 +23,19 @@ def places(tokens: Tensor, position_ids: Tensor | None) -> Places:
     return Places(position_ids, (records[:, None, :, None] == records[:, None, None]).tril())
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, places: Places | None) -> Tensor:
-    """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`.
-
-    It is causal, but without `places` every token sees the whole sample.
-    """
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, places: Places, causal: bool = True
+) -> Tensor:
+    """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`."""
+    mask = places.mask
+    if mask is not None and not causal:
+        mask = mask | mask.mT
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        attn_mask=places.mask if places else None,
-        is_causal=places is not None and places.mask is None,
+        attn_mask=mask,
+        is_causal=causal and mask is None,
         enable_gqa=key.shape[2] != query.shape[2],
     )
     return attended.transpose(1, 2).flatten(2)

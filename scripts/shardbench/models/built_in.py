@@ -160,9 +160,9 @@ class BertBlock(nn.Module):
         self.mlp_out = nn.Linear(mlp_width(shape), shape.hidden)
         self.mlp_norm = nn.LayerNorm(shape.hidden, _BERT_EPSILON)
 
-    def forward(self, hidden: Tensor, _places: Places) -> Tensor:
+    def forward(self, hidden: Tensor, places: Places) -> Tensor:
         query, key, value = self.qkv(hidden).unflatten(-1, (3, -1, self.head_size)).unbind(2)
-        attended = self.attention_out(attend(query, key, value, places=None))
+        attended = self.attention_out(attend(query, key, value, places, causal=False))
         hidden = self.attention_norm(hidden + attended)
         output: Tensor = self.mlp_norm(hidden + self.mlp_out(F.gelu(self.mlp_in(hidden))))
         return output

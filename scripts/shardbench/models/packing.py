@@ -11,9 +11,10 @@ from shardbench.training.contract import records
 
 
 def why_not_packed(settings: Settings, device: torch.device) -> str | None:
-    """If there is a reason, each sample must hold one record. That is right for any model."""
+    """If there is a reason, each sample must hold one record, which suits any causal model."""
     shape, model = settings.model, settings.model.hf
-    if settings.attention == "flash" and device.type == "cuda":
+    # A model that looks both ways needs the mask for its padding too.
+    if settings.attention == "flash" and device.type == "cuda" and settings.task == "lm":
         return "flash attention takes no mask"
     if model is None or settings.seq_len < 2:
         return None
