@@ -35,6 +35,7 @@ class ModuleSettings:
     def __init__(self, module: nn.Module) -> None:
         self._state = fully_shard.state(module)  # type: ignore[attr-defined]
         self._group = self._state._fsdp_param_group
+        self.reduce_dtype: torch.dtype | None = self._state._mp_policy.reduce_dtype
 
     @property
     def policies(self) -> tuple[Any, Any]:

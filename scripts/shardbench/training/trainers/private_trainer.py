@@ -29,6 +29,7 @@ from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
+from shardbench.training.trainers.private_sharding import our_sharding
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize
 
@@ -72,7 +73,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if reason and resume and any(resume.glob("*.direct")):
             raise CheckpointError(f"only the direct writer can load {resume}, and {reason}")
         self._resumed_from, self._from_files = resume, frozenset()
-        with self._our_engine():
+        with self._our_engine(), our_sharding(self, {}):
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:

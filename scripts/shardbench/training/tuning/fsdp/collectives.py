@@ -1,7 +1,7 @@
 """Gathers a unit's weights with one collective, and reduces their gradients with another.
 
-As under FSDP2, the ranks' gradients are averaged in the precision of the passes, and those of
-several micro-batches are summed in the precision of the shards.
+As under FSDP2, the ranks' gradients are averaged in the policy's `reduce_dtype`, by default that of
+the passes, and those of several micro-batches are summed in the precision of the shards.
 """
 
 from collections import defaultdict
@@ -165,7 +165,7 @@ class FsdpReducer:
 
     def _pack(self, weights: Sequence[Weight], gradients: dict[Weight, Tensor]) -> Tensor:
         """[shards, size]: row r has shard r of every gradient, and then the marks of use."""
-        shards, dtype, device = self._ranks.shards, weights[0].dtype, self._ranks.device
+        shards, dtype, device = self._ranks.shards, weights[0].reduce_dtype, self._ranks.device
         size = sum(weight.shard_size for weight in weights)
         padding = -(size + len(weights)) % _ROW_ALIGNMENT
         marks = torch.ones(shards, len(weights) + padding, dtype=dtype, device=device)

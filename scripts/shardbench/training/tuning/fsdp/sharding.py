@@ -26,7 +26,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
     is_per_weight,
 )
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
-from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, Place, Ranks, places_of
+from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Values = Callable[[nn.Parameter], Tensor]
@@ -37,6 +37,8 @@ def fully_shard(
     optimizer: torch.optim.Optimizer,
     *,
     dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    masters: bool = True,
     clip: float = 0.0,
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int = True,
@@ -48,14 +50,16 @@ def fully_shard(
     """Shards the model in place with FSDP2. Returns it, and the optimizer to use from now on.
 
     The passes run in `dtype`, by default each weight's own, and the trained parameters become fp32
-    masters. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
+    masters, unless `masters` is false. The gradients are reduced in `reduce_dtype`, by default
+    `dtype`. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
     `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
     `values` gives each parameter's starting value, for a model on the meta device.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
-    _check(model, optimizer, values is not None)
-    if dtype not in (None, *_DTYPES):
-        raise TuningError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
+    check(model, optimizer, values is not None)
+    for name, asked in {"dtype": dtype, "reduce_dtype": reduce_dtype}.items():
+        if asked not in (None, *_DTYPES):
+            raise TuningError(f"{name} must be one of {', '.join(map(str, _DTYPES))}, not {asked}")
     if clip < 0:
         raise TuningError(f"clip must be 0 or more, not {clip}")
     buffer_values = _buffer_values(model, values)
@@ -95,7 +99,9 @@ def fully_shard(
         dtype = dtype or next(iter(narrow), None)
     else:
         causal_lm.use_chunked_loss(model, compiled, model_fallbacks)
-    shard_parameters(model, blocks, values, dtype, ranks, reshard_after_forward, optimizer)
+    shard_parameters(
+        model, blocks, values, dtype, ranks, reshard_after_forward, optimizer, reduce_dtype, masters
+    )
     units: FsdpScheduler | StockHooks
     if why_stock:
         units = StockHooks(model)
@@ -171,12 +177,14 @@ def shard_parameters(
     ranks: Ranks,
     reshard_after_forward: bool | int,
     optimizer: torch.optim.Optimizer | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    masters: bool = True,
 ) -> None:
     """Replaces the parameters by DTensors, in the model and in the optimizer."""
     options: dict[str, Any] = {
         "mesh": ranks.mesh,
         "reshard_after_forward": reshard_after_forward,
-        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype),
+        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype),
     }
     if ranks.has_offload_policy:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=ranks.offloads)
@@ -188,7 +196,7 @@ def shard_parameters(
         value = (values(parameter) if values else parameter).detach()
         given_dtype = value.dtype
         value = value.to(ranks.device).contiguous()
-        if parameter.requires_grad and value.itemsize < torch.float32.itemsize:
+        if masters and parameter.requires_grad and value.itemsize < torch.float32.itemsize:
             value = value.float()
         if not value.dim():  # FSDP2 refuses scalars, so every rank keeps them
             value = DTensor.from_local(value.clone(), ranks.mesh, [Replicate()] * ranks.mesh.ndim)
@@ -207,12 +215,14 @@ def shard_parameters(
         fsdp.fully_shard(module, ignored_params=scalars, **options)
         for parameter, given_dtype in zip(unsharded, given_dtypes, strict=True):
             replacements[parameter] = sharded = getattr(*places.pop(parameter)[0])
-            vars(sharded).update(vars(parameter), **{GIVEN_DTYPE: given_dtype})
+            vars(sharded).update(
+                vars(parameter), **{GIVEN_DTYPE: given_dtype, KEEPS_DTYPE: not masters}
+            )
     if optimizer:
         follow_parameters(optimizer, replacements)
 
 
-def _check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) -> None:
+def check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) -> None:
     checks.check_model(model)
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or hasattr(parameter, "ds_id"):

@@ -157,7 +157,11 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         new_unit = partial(
             FsdpUnit, ranks=ranks, stream=SideStream(ranks.device), reducer=self._reducer
         )
-        weights = {p: Weight(at, dtypes[p], ranks.shards) for p, at in places_of(model).items()}
+        reduce_dtype = private_fsdp.ModuleSettings(model).reduce_dtype
+        weights = {
+            parameter: Weight(places, dtypes[parameter], reduce_dtype, ranks.shards)
+            for parameter, places in places_of(model).items()
+        }
         stack = []
         for group, parameters in structure.group_parameters(model, blocks):
             if parameters:

@@ -13,6 +13,8 @@ from shardbench.training.internals import private_fsdp, private_torch
 
 GIVEN_DTYPE = "given_dtype"
 """The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
+KEEPS_DTYPE = "keeps_dtype"
+"""The attribute which says that a parameter is never to become one."""
 
 Place = tuple[nn.Module, str]
 """A module, and the name under which it holds a parameter."""
@@ -64,9 +66,11 @@ class Weight:
 
     unsharded: nn.Parameter
 
-    def __init__(self, places: list[Place], dtype: torch.dtype, ranks: int) -> None:
+    def __init__(
+        self, places: list[Place], dtype: torch.dtype, reduce_dtype: torch.dtype | None, ranks: int
+    ) -> None:
         """`dtype` is that of the passes."""
-        self.places, self.dtype = places, dtype
+        self.places, self.dtype, self.reduce_dtype = places, dtype, reduce_dtype or dtype
         self._tables = [(private_fsdp.parameter_table(module), name) for module, name in places]
         self.sharded: nn.Parameter = getattr(*places[0])
         self.shape = self.sharded.shape
@@ -100,7 +104,8 @@ class Weight:
     def show(self) -> None:
         if self.unsharded.requires_grad != self.sharded.requires_grad:
             self.unsharded.requires_grad_(self.sharded.requires_grad)
-            if self.sharded.requires_grad and self.sharded.itemsize < torch.float32.itemsize:
+            is_narrow = self.sharded.itemsize < torch.float32.itemsize
+            if self.sharded.requires_grad and is_narrow and not vars(self.sharded).get(KEEPS_DTYPE):
                 # It was frozen so far, and now becomes a master. Optimizers know the object.
                 with torch.inference_mode(False):
                     master = nn.Parameter(self.sharded.detach().float())
@@ -126,7 +131,7 @@ class Weight:
         held, self._held, self.is_held = self._held, None, False
         if gradient is None:
             return held
-        gradient = gradient.to_dense()
+        gradient = gradient.to_dense().to(self.reduce_dtype)
         return gradient if held is None else held.add_(gradient)
 
     def hold_gradient(self) -> None:
