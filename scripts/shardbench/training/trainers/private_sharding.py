@@ -145,8 +145,9 @@ def _why_stock(model: nn.Module, accelerator: Any) -> str | None:
         ),
         "Accelerate trains in fp8": accelerator.fp8_enabled or accelerator.has_fp8_handler,
         "FSDP has ignored_modules": plugin.ignored_modules,
-        "the mixed precision policy casts outputs, or leaves inputs uncast": (
-            policy.output_dtype or not policy.cast_forward_inputs
+        # Before 1.16, Accelerate sets the passes' dtype for the outputs. That only rounds the loss.
+        "the mixed precision policy casts outputs to another dtype, or leaves inputs uncast": (
+            policy.output_dtype not in (None, policy.param_dtype) or not policy.cast_forward_inputs
         ),
         "FSDP offloads the checkpointed activations": plugin.activation_checkpointing_offload,
         "FSDP checkpoints the activations of blocks for which transformers cannot": (
