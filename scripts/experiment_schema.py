@@ -52,12 +52,13 @@ def _ref(name: str) -> Schema:
 
 def _value(entry: SettingEntry) -> Schema:
     declared = entry.adapter.json_schema()
-    declared = declared.get("anyOf", [declared])[0]  # without its null
+    declared, *others = declared.get("anyOf", [declared])  # others are its null, or further words
     if "enum" in declared:
         choices = list(declared["enum"])
         return {"enum": [*choices, None] if "none" in choices else choices}
     if declared.get("type") == "boolean":
-        return {"enum": [True, False, *(["auto", None] if entry.default is None else [])]}
+        words = [word for other in others for word in other.get("enum", [])]
+        return {"enum": [True, False, *words, *(["auto", None] if entry.default is None else [])]}
     if declared.get("type") in ("integer", "number") and not entry.setting.is_size:
         limits = {"minimum": declared.get("ge", 0), "exclusiveMaximum": declared.get("lt", 2**63)}
         return {"anyOf": [{"type": declared["type"], **limits}, _ref("number_as_text")]}

@@ -65,6 +65,7 @@ def test_every_setting_preset_and_column_is_described():
 @pytest.mark.parametrize(
     "name",
     [
+        "batching",
         "blind",
         "compact-state",
         "engines",

@@ -55,7 +55,7 @@ def test_an_epoch_has_every_label_once_after_its_own_records_tokens(records, seq
 
     is_token, positions = arrays["is_token"], arrays["position_ids"]
     assert (is_token == (arrays["input_ids"] > 0)).all()
-    assert samples.padding_share == pytest.approx(1 - is_token.mean())
+    assert samples.lengths.padding_share(1) == pytest.approx(1 - is_token.mean())
     for number, (own, real) in enumerate(zip(positions, is_token.sum(1), strict=True)):
         assert own[real:].tolist() == list(range(seq_len - real))
         assert not alone or own[:real].tolist() == list(range(real))

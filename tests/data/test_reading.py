@@ -7,6 +7,7 @@ import pytest
 
 from shardbench.analysis import samples, tables
 from shardbench.analysis.cells import cells
+from shardbench.data.lengths import Lengths
 from shardbench.launch import tokens
 from shardbench.records import summary
 from shardbench.records.layout import RESULTS, tokens_file
@@ -77,13 +78,14 @@ def test_padding_is_not_throughput(here):
     step |= dict.fromkeys(("warmup", "skipped", "saving"), False)
     steps = [step | {"phase": "train"}, step | {"phase": "eval"}]
     steps[1]["step"] = 1
-    padded = summary.speeds(run.settings, steps, 1.0)
-    real = summary.speeds(run.settings, steps, 1.0, 0.75, 0.5)
+    padded = summary.speeds(run.settings.model_copy(update={"lengths": Lengths()}), steps, 1.0)
+    real = summary.speeds(run.settings, steps, 1.0)
+    half = run.settings.model_copy(update={"lengths": Lengths(tokens=0.5)})
+    real |= summary.evaluation_speeds(half, steps, 1.0)
     assert (real["tokens_per_second"], real["eval_tokens_per_second"]) == (16, 32)
     assert real["mfu"] == pytest.approx(padded["mfu"] / 4)
     assert real["hfu"] == padded["hfu"]  # the device computes the padding
-    row = summary.base_row(run, "ok", None) | columns | real | {"recomputed_share": 0.0}
-    assert summary.hfu_with_engine_recompute(run.settings, row)["hfu"] == pytest.approx(real["hfu"])
+    assert summary.speeds(run.settings, steps, 1.0, recomputed_share=0.0)["hfu"] == real["hfu"]
 
     read = tables.read(made_up(Path("experiment.yaml").read_text(), lambda _run: columns, noise=0))
     assert samples.median(samples.tokens_per_second(cells(read.runs)[0], read)) == 32

@@ -107,21 +107,28 @@ def summed_loss_alone(network, batch):
     ids=str,
 )
 def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
-    files = {"data": chats("train.jsonl", 1), "eval_data": chats("dev.jsonl", 2)}
-    batch = {"ranks_per_node": 2, "micro_batch": 1, "global_batch": 4, "steps": 3, "seq_len": 64}
-    result = measure(model=model_of(kind), save_model=True, **files | batch | CLIPPED | settings)
-    run, is_packed = (
-        result.folder.read_run(),
-        kind not in ("bloom", "py", "py that leaks"),
-    )
-    assert result.losses
+    is_packed = kind not in ("bloom", "py", "py that leaks")
+    batch = {"micro_batch": 1, "global_batch": 4, "seq_len": 64}
+    result = measured_and_compared(kind, batch | settings, is_packed)
     assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
+    assert (result.row["eval_samples"] < 13) == is_packed
+    padding = 1 - result.row["eval_read_tokens"] / (64 * result.row["eval_samples"])
+    assert result.row["eval_padding_share"] == pytest.approx(padding)
+
+
+def measured_and_compared(kind, settings, is_packed):
+    files = {"data": chats("train.jsonl", 1), "eval_data": chats("dev.jsonl", 2)}
+    usual = {"ranks_per_node": 2, "steps": 3, "save_model": True}
+    result = measure(model=model_of(kind), **files | usual | CLIPPED | settings)
+    run = result.folder.read_run()
+    size = run.settings.global_batch
+    assert result.losses
 
     network = plain.model(run.settings)
     optimizer = torch.optim.SGD(network.parameters(), run.settings.lr)
     samples, losses = plain.samples(run, run.corpus, one_per_sample=not is_packed), []
     for step in range(3):
-        batch = plain.tensors(samples.take(4 * step, 4))
+        batch = plain.tensors(samples.take(size * step, size))
         loss = summed_loss_alone(network, batch) / (batch["labels"] != -100).sum()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), run.settings.clip)
@@ -135,12 +142,54 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
 
     network.load_state_dict(saved, strict=False)  # so that training's rounding plays no part
     # The training file has the same records in another order.
-    alone = plain.tensors(plain.samples(run, run.corpus, one_per_sample=True).in_order(range(13)))
+    records = plain.samples(run, run.corpus, one_per_sample=True)
+    alone = plain.tensors(records.in_order(range(records.per_epoch)))
     expected = summed_loss_alone(network.eval(), alone) / (alone["labels"] != -100).sum()
     assert result.row["eval_loss"] == pytest.approx(expected.item(), abs=1e-5)
-    assert (result.row["eval_samples"] < 13) == is_packed
-    padding = 1 - alone["is_token"].sum().item() / (64 * result.row["eval_samples"])
-    assert result.row["eval_padding_share"] == pytest.approx(padding)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("own llama", {"engine": "tensor"}),
+        ("gpt2", {"engine": "pipeline"}),
+        ("gemma2", {"engine": "fsdp2", "answers_only": True, "recompute": "selective"}),
+        ("gpt2", {"engine": "deepspeed", "recompute": "selective"}),
+        ("own gpt2", {"engine": "deepspeed", "tuned": False, "recompute": "selective"}),
+        ("mamba", {"engine": "mobius"}),
+        ("phi3", {"engine": "deepspeed", "tuned": False}),
+        ("py", {"engine": "fsdp2"}),
+    ],
+    ids=str,
+)
+def test_padded_batches_train_and_evaluate_as_each_record_alone(kind, settings):
+    batch = {"batching": "padded", "micro_batch": 2, "global_batch": 8, "seq_len": 38}
+    if kind == "phi3":
+        batch["seq_len"] = 28  # so that records lie on both sides of LongRoPE's limit
+    row = measured_and_compared(kind, batch | settings, is_packed=False).row
+    assert "packing" not in (row["not_tuned"] or "")
+    policy = settings.get("recompute")
+    assert (row["recompute"], row["recompute_policy"]) == (bool(policy), policy)
+
+
+def test_bert_is_blind_to_its_padding():
+    files = {"data": chats("train.jsonl", 1), "seq_len": 64, "steps": 3, "batching": "padded"}
+    alone = measure(task="mlm", micro_batch=1, global_batch=4, **files)
+    assert alone.row["padding_share"] == 0
+    assert measure(task="mlm", **files).losses == pytest.approx(alone.losses, abs=1e-5)
+
+
+def test_padded_pairs_are_classified_as_those_padded_in_full():
+    files = {"task": "qqp", "data": data.pairs("pairs.tsv", 20), "seq_len": 32, "steps": 3}
+    padded, full = measure(batching="padded", **files), measure(**files)
+    assert padded.losses == pytest.approx(full.losses, abs=1e-5)
+    assert padded.row["padding_share"] < 0.5 < full.row["padding_share"]
+
+
+def test_a_padded_run_resumes_exactly():
+    row = measure("resume", batching="padded", writer="direct", seq_len=128, steps=4).row
+    assert (row["status"], row["resume_loss_error"], row["resume_state_error"]) == ("ok", 0, 0)
 
 
 def test_bert_looks_both_ways_within_its_record_only():

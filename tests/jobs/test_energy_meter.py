@@ -60,6 +60,6 @@ def test_a_run_has_the_power_of_all_gpus_and_the_state_of_the_worst():
     assert energy_meter.columns([healthy])["throttled_rank"] is None
     assert "gpu_watts" not in energy_meter.columns([healthy, GpuState()])
 
-    row |= {"step_seconds": 2.0, "step_seconds_mean": 2.5, "tokens_per_second": 5000}
+    row |= {"step_seconds": 2.0, "step_seconds_mean": 2.5, "tokens_per_step": 10_000}
     found = summary.shares_of_the_step(row)
     assert found == pytest.approx({"gpu_joules_per_step": 2500, "tokens_per_joule": 4})

@@ -12,6 +12,7 @@ from shardbench.records.schemas import SCHEMAS, VERSION_KEY
 from shardbench.runs import catalog
 from shardbench.runs.catalog import AllSettings
 from shardbench.runs.columns import SETTINGS
+from shardbench.settings.common import DERIVED
 from shardbench.system.errors import InputError
 
 VALUES = {
@@ -38,7 +39,7 @@ def test_rows_come_back_as_they_were(tmp_path_factory, name, data):
 
 
 def test_every_setting_is_a_column():
-    typed = [name for name in AllSettings.model_fields if name != "largest_micro_batch"]
+    typed = [name for name in AllSettings.model_fields if name not in DERIVED]
     assert {name for name in SETTINGS if "." not in name} == set(typed)
     assert set(catalog.as_columns(AllSettings(), "train")) == {*SETTINGS, "largest_micro_batch"}
 

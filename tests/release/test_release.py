@@ -32,6 +32,7 @@ NEW_IDS = {
     "chats",
     "balanced-experts",
 }
+CHATS = {"chats", "tool-calls-and-weights"}
 CORRECTED_SETTINGS = {"optimizer-of-a-ds-config": {"weight_decay": 0.1, "betas": "[0.9, 0.95]"}}
 # The releases could split only some of the models that are not built in.
 NO_LONGER_A_REASON = re.compile(
@@ -67,6 +68,8 @@ def test_plan_gives_the_same_ids_settings_counts_and_reasons(release, described)
         assert (new["run_id"] != old["run_id"]) == (old["study"] in NEW_IDS), old
         expected = old | CORRECTED_SETTINGS.get(old["study"], {})
         compared = old.keys() - ESTIMATES - {"run_id"}
+        if old["study"] in CHATS:  # attention within records, and the head for answers alone
+            compared -= {"flops_per_token"}
         if NO_LONGER_A_REASON.match(old["unsupported"] or ""):  # and it had no predictions
             compared = {key for key in compared if not key.startswith(("predicted_", "unsupp"))}
         assert {key: new[key] for key in compared} == {key: expected[key] for key in compared}, old

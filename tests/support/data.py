@@ -31,7 +31,7 @@ def tokenised(source):
     """A corpus's tokens, and what was read."""
     reading = cache.build(source, Path("c.tokens"))
     stored = cache.load(Path("c.tokens"), 0).tolist()
-    return stored[: reading.tokens] if source.is_packed else stored, reading
+    return stored[: reading.tokens] if source.has_records else stored, reading
 
 
 def text_of(name, **options):

@@ -12,10 +12,9 @@ from typing import NamedTuple
 from shardbench.analysis import rows, tables
 from shardbench.analysis.cells import hardware
 from shardbench.records.layout import RunFolder
-from shardbench.runs import catalog
+from shardbench.runs import catalog, footprint
 from shardbench.settings.common import Settings
 from shardbench.specs import costs
-from shardbench.specs.engines import ENGINES
 from shardbench.specs.work import Rates
 from shardbench.system.errors import InputError
 
@@ -30,6 +29,7 @@ _KIND = (
     "optimizer_state",
     "precision",
     "attention",
+    "batching",
     "tensor_parallel",
     "pipeline_parallel",
 )
@@ -77,7 +77,8 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
             except InputError:
                 unusable[report] += 1
                 continue
-            settings = catalog.from_columns(run).model_copy(update={"model": stored.settings.model})
+            counted = {"model": stored.settings.model, "lengths": stored.settings.lengths}
+            settings = catalog.from_columns(run).model_copy(update=counted)
         measured.append(Measured(settings, hardware([run]), run["step_seconds"]))
     for report, count in unusable.items():
         print(
@@ -91,7 +92,7 @@ def measured_in(reports: Sequence[Path]) -> list[Measured]:
 def formula_seconds(settings: Settings, rates: Rates | None) -> float | None:
     if rates is None or costs.flops_per_token(settings.model, settings.seq_len) is None:
         return None
-    return ENGINES[settings.engine].step_seconds(settings, rates)
+    return footprint.step_seconds(settings, rates)
 
 
 class Calibration:
@@ -139,11 +140,12 @@ def _kind(settings: Settings, rates: Rates) -> tuple[object, ...]:
     hf = settings.model.hf
     code = hf and (hf.digest if hf.function else hf.family)
     traits = compiles, code, bool(settings.lora_rank), settings.nodes > 1
-    return rates.name, *traits, *(getattr(settings, name) for name in _KIND)
+    policy = settings.recompute if isinstance(settings.recompute, str) else None
+    return rates.name, *traits, policy, *(getattr(settings, name) for name in _KIND)
 
 
 def _size(settings: Settings) -> Size:
     """In logarithms, so that a distance is a factor."""
     counts = [costs.parameters_of(settings), settings.model.layers, settings.ranks]
     counts += [settings.seq_len, settings.micro_batch, settings.global_batch]
-    return tuple(map(math.log, [*counts, 1 + settings.recompute]))
+    return tuple(map(math.log, [*counts, 1 + bool(settings.recompute)]))

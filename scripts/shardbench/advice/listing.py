@@ -17,6 +17,7 @@ PlannedRun = dict[str, Any]
 _COLUMNS = [  # heading, key, unit
     ("parameters", "parameters", 1),
     ("GFLOP/token", "flops_per_token", 1e9),
+    ("padding %", "padding_share", 0.01),
     ("GPU GiB", "predicted_device_bytes", 2**30),
     ("host GiB", "predicted_host_bytes", 2**30),
     ("disk GB", "predicted_disk_bytes", 1e9),
@@ -39,13 +40,15 @@ def entries(plan: Plan, forecast: Forecast) -> dict[str, PlannedRun]:
         counts = {
             "parameters": parameters,
             "flops_per_token": costs.flops_of(settings),
+            "tokens_per_step": settings.tokens_per_step,
+            "padding_share": settings.padding_share,
             "state_bytes_per_device": ENGINES[settings.engine].state_bytes(parameters, settings),
             "checkpoint_bytes": WRITERS[settings.writer].checkpoint_bytes(settings),
         }
         if not catalog.applies("model", run.job):
             counts = dict.fromkeys(counts)
         elif not catalog.applies("engine", run.job):
-            counts |= {"flops_per_token": None, "state_bytes_per_device": None}
+            counts |= {key: None for key in counts if key not in ("parameters", "checkpoint_bytes")}
         by_run[run_id] = {
             "run_id": run_id,
             "study": studies[run_id][0],

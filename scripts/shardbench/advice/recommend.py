@@ -22,7 +22,7 @@ _SHOWN_SETTINGS = (
     "compile micro_batch accumulation nodes ranks_per_node device_memory_limit"
 )
 _SHOWN_IF_SET = (
-    "tensor_parallel pipeline_parallel replicas pipeline_schedule lora_rank attention env"
+    "tensor_parallel pipeline_parallel replicas pipeline_schedule lora_rank attention batching env"
 )
 
 MeasuredSaves = list[tuple[Cell, goodput.Costs]]

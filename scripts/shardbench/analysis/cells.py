@@ -38,6 +38,7 @@ _IN_A_CAPTION = (
 _IN_A_CAPTION_IF_SET = (
     "tuned",
     "recompute",
+    "batching",
     "offload_param",
     "offload_optimizer",
     "offload_method",

@@ -76,8 +76,8 @@ def step_seconds(cell: Cell, tables: Tables) -> Samples:
 def tokens_per_second(cell: Cell, tables: Tables) -> Samples:
     tokens = cell.example["tokens_per_step"]
     rates = Reciprocal()
-    for run in step_seconds(cell, tables):
-        rates.append([tokens / seconds for seconds in run])
+    for run in cell.timed:
+        rates.append(summary.step_rates(tables.of(run, "steps"), cell.cycle, tokens))
     return rates
 
 

@@ -6,23 +6,28 @@ note beside the file says what was read.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from shardbench.data.chat_template import Rendered
 from shardbench.data.corpus import Corpus, digest_text
+from shardbench.data.lengths import Lengths
 from shardbench.data.packing import MaskedRecordSamples, RecordSamples
 from shardbench.data.reading import DataSummary
 from shardbench.data.sampling import MaskedSamples, PairSamples, Samples, Task, require_a_sample
-from shardbench.data.tokenizers import PROMPT, Tokens, batches
+from shardbench.data.tokenizers import PROMPT, Encoder, Tokens, batches
 from shardbench.system.errors import InputError, RunError
 from shardbench.system.files import atomic, digest_files, write_text
 
 _PAIRS_AT_ONCE = 1024
-_CHATS_AT_ONCE = 256
+_RECORDS_AT_ONCE = 256
+# How much of the data planning reads to estimate its lengths.
+_RECORDS_ESTIMATED_FROM, _CHARACTERS_ESTIMATED_FROM = 2000, 4_000_000
 
 
 def build(corpus: Corpus, path: Path) -> DataSummary:
@@ -60,22 +65,44 @@ def checked_or_built(corpus: Corpus, path: Path) -> DataSummary:
 
 def encode(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
     if corpus.pair_length:
-        yield from _encode_pairs(corpus, corpus.pair_length, reading)
-    elif corpus.layout.content == "chats":
-        yield from _encode_chats(corpus, reading)
+        yield from _encode_pairs(
+            corpus.pairs(reading), corpus.encoder(), corpus.pair_length, reading
+        )
+    elif corpus.has_records or corpus.layout.content == "chats":
+        yield from _encode_records(corpus, corpus.records(reading), corpus.encoder(), reading)
     else:
         for tokens in corpus.encoder().running(corpus.read(reading)):
             reading.tokens += len(tokens)
             yield tokens
 
 
-def _encode_chats(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
+def encode_the_start(corpus: Corpus) -> tuple[Tokens, DataSummary]:
+    """What the cache would hold if the corpus ended after its first records or pairs."""
+    reading = DataSummary()
+    # A text has as many words whichever of them are in the vocabulary, so none are counted.
+    encoder = Encoder(corpus.tokenizer, corpus.vocab, list, corpus.has_records)
+    if corpus.pair_length:
+        pairs = islice(corpus.pairs(reading), _RECORDS_ESTIMATED_FROM)
+        parts = _encode_pairs(pairs, encoder, corpus.pair_length, reading)
+    else:
+        records, characters = [], 0
+        for record in islice(corpus.records(reading), _RECORDS_ESTIMATED_FROM):
+            records.append(record)
+            characters += len(record.text)
+            if characters >= _CHARACTERS_ESTIMATED_FROM:
+                break
+        parts = _encode_records(corpus, records, encoder, reading)
+    return np.concatenate([np.empty(0, np.uint32), *parts]), reading
+
+
+def _encode_records(
+    corpus: Corpus, texts: Iterable[Rendered], encoder: Encoder, reading: DataSummary
+) -> Iterator[Tokens]:
     """Each is encoded by itself, as a model sees it."""
-    encoder = corpus.encoder()
     lengths = []
     trained = 0
-    for chats in batches(corpus.chats(reading), _CHATS_AT_ONCE):
-        records = encoder.chats(chats)
+    for batch in batches(texts, _RECORDS_AT_ONCE):
+        records = encoder.chats(batch)
         lengths.append(np.array([len(record) for record in records], np.uint32))
         tokens = np.concatenate(records)
         reading.tokens += len(tokens)
@@ -83,15 +110,17 @@ def _encode_chats(corpus: Corpus, reading: DataSummary) -> Iterator[Tokens]:
         yield tokens
     if corpus.answers_only or trained < reading.tokens:
         reading.answer_tokens = trained
-    reading.met_format("chat template" if corpus.chat_template else "chats without a template")
-    if corpus.is_packed:
+    if corpus.layout.content == "chats":
+        reading.met_format("chat template" if corpus.chat_template else "chats without a template")
+    if corpus.has_records:
         yield from lengths
 
 
-def _encode_pairs(corpus: Corpus, length: int, reading: DataSummary) -> Iterator[Tokens]:
-    encoder = corpus.encoder()
+def _encode_pairs(
+    all_pairs: Iterable[tuple[str, str, int]], encoder: Encoder, length: int, reading: DataSummary
+) -> Iterator[Tokens]:
     half = length // 2
-    for pairs in batches(corpus.pairs(reading), _PAIRS_AT_ONCE):
+    for pairs in batches(all_pairs, _PAIRS_AT_ONCE):
         firsts = encoder.each([f"{first}\n" for first, _, _ in pairs])
         seconds = encoder.each([f"{second}\n" for _, second, _ in pairs])
         rows = np.zeros((len(pairs), 2 + length), np.uint32)  # label, last position, tokens
@@ -118,23 +147,33 @@ def load(path: Path, seq_len: int) -> Tokens:
 def samples(
     corpus: Corpus, path: Path, task: Task, seq_len: int, seed: int, one_per_sample: bool = False
 ) -> Samples:
-    """`one_per_sample` is for a model that cannot keep the records of a sample apart."""
     reading = reading_of(path)
     if reading is None:
         raise RunError("failed", f"{path} was deleted or cut short after the run had started")
+    stored = load(path, 0 if corpus.has_records else seq_len)
+    return samples_of(corpus, stored, reading, task, seq_len, seed, one_per_sample)
+
+
+def samples_of(
+    corpus: Corpus,
+    stored: Tokens,
+    reading: DataSummary,
+    task: Task,
+    seq_len: int,
+    seed: int,
+    one_per_sample: bool,
+) -> Samples:
     mask = corpus.vocab if corpus.tokenizer.mask is None else corpus.tokenizer.mask
-    if corpus.is_packed:
-        tokens, lengths = np.split(load(path, seq_len=0), [reading.tokens])
+    if corpus.has_records:
+        tokens, lengths = np.split(stored, [reading.tokens])
+        records = tokens, lengths, seq_len, seed, one_per_sample
         if task == "mlm":
-            return MaskedRecordSamples(
-                tokens, lengths, seq_len, seed, vocab=corpus.vocab, mask=mask
-            )
-        return RecordSamples(tokens, lengths, seq_len, seed, one_per_sample)
-    tokens = load(path, seq_len)
+            return MaskedRecordSamples(*records, vocab=corpus.vocab, mask=mask)
+        return RecordSamples(*records, reading.answer_tokens)
     if task == "mlm":
-        return MaskedSamples(tokens, seq_len, seed, vocab=corpus.vocab, mask=mask)
+        return MaskedSamples(stored, seq_len, seed, vocab=corpus.vocab, mask=mask)
     if task == "qqp":
-        pairs = PairSamples(tokens, seq_len, seed)
-        pairs.padding_share = reading.padding / (reading.tokens + reading.padding)
+        pairs = PairSamples(stored, seq_len, seed)
+        pairs.lengths = Lengths(tokens=reading.tokens / (reading.tokens + reading.padding))
         return pairs
-    return Samples(tokens, seq_len, seed)
+    return Samples(stored, seq_len, seed)

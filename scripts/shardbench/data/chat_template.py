@@ -28,6 +28,10 @@ class Rendered(NamedTuple):
     trained: list[Span]
     """The characters on which the loss is taken. An answer's include the mark that ends it."""
 
+    @classmethod
+    def unmasked(cls, text: str) -> "Rendered":
+        return cls(text, [(0, len(text))])
+
     @property
     def is_masked(self) -> bool:
         return self.trained != [(0, len(self.text))]

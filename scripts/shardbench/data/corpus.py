@@ -66,6 +66,8 @@ class Corpus(BaseModel, frozen=True):
     empty_row: str = "\n"
     chat_template: ChatTemplate | None = None
     answers_only: bool = False
+    is_cut_into_records: bool = False
+    """For padded batches of a text, which otherwise runs on. See `records`."""
     corrections: tuple[str, ...] = ()
     """Sets its id apart from those under which earlier releases read the same files otherwise."""
     words_from: "Corpus | None" = None
@@ -82,9 +84,9 @@ class Corpus(BaseModel, frozen=True):
         return f"{self.file}{more}"
 
     @property
-    def is_packed(self) -> bool:
+    def has_records(self) -> bool:
         """Whether its samples hold whole records, and not windows of a running text."""
-        return PACKED in self.corrections
+        return PACKED in self.corrections or self.is_cut_into_records
 
     @property
     def identity(self) -> list[object]:
@@ -105,6 +107,8 @@ class Corpus(BaseModel, frozen=True):
             parts.append("below a title")
         if self.encoding not in (None, "utf-8", "cp1252"):  # ids have always stood for these two
             parts.append(self.encoding)
+        if self.is_cut_into_records:
+            parts.append("cut into records")
         return [*parts, *self.corrections]
 
     @property
@@ -121,7 +125,7 @@ class Corpus(BaseModel, frozen=True):
 
     def encoder(self) -> Encoder:
         source = self.words_from or self
-        return Encoder(self.tokenizer, self.vocab, source.read, source.is_packed)
+        return Encoder(self.tokenizer, self.vocab, source.read, source.has_records)
 
     def read(self, reading: DataSummary | None = None) -> Iterator[str]:
         """All its text, in pieces."""
@@ -142,9 +146,24 @@ class Corpus(BaseModel, frozen=True):
             case "pairs":
                 return (f"{first}\n{second}\n" for first, second, _ in self.pairs(reading))
 
-    def _prose(self, reading: DataSummary) -> Iterator[str]:
+    def records(self, reading: DataSummary) -> Iterator[Rendered]:
+        """Chats, a table's rows, the built-in text's paragraphs, or a plain file's lines."""
+        if self.layout.content == "chats":
+            return self.chats(reading)
+        if self.builtin:
+            texts = (part for whole in self.read(reading) for part in whole.split("\n\n"))
+        elif self.layout.content == "prose":
+            pieces = self._prose(reading, in_whole_lines=True)
+            texts = (line for piece in pieces for line in piece.split("\n"))
+        else:
+            texts = (row for row in self._texts(reading))
+        return (Rendered.unmasked(own.removesuffix("\n") + "\n") for own in texts if own.strip())
+
+    def _prose(self, reading: DataSummary, in_whole_lines: bool = False) -> Iterator[str]:
         """Plain files' text. Each file starts a new line."""
         last = "\n"
+        # Running prose may be one line of any length, as text8 is.
+        breaks = ("\n", "a line") if in_whole_lines else (" \n", "a line without a space")
         for path in self.files:
             file = InputFile(path, self.encoding)
             reading.met_file(file, "plain text")
@@ -152,8 +171,7 @@ class Corpus(BaseModel, frozen=True):
                 last = "\n"
                 reading.rows += 1
                 yield last
-            # Prose may be one line of any length, as text8 is.
-            for last in file.pieces_ending_at(" \n", "a line without a space"):
+            for last in file.pieces_ending_at(*breaks):
                 reading.rows += last.count("\n")
                 reading.met_text(last, continues=True)
                 yield last

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
+from shardbench.data.lengths import Lengths
 from shardbench.data.sampling import IGNORED, Array, Arrays, MaskedSamples, Samples
 from shardbench.data.tokenizers import PROMPT, Tokens
 from shardbench.system.errors import InputError
@@ -13,11 +14,18 @@ class RecordSamples(Samples):
     """`position_ids` start again with each record, and once more for the padding at the end.
 
     `tokens` are the records one after another, and `lengths` their lengths. `one_per_sample` is for
-    a model that cannot keep the records of a sample apart.
+    padded batches, and for a model that cannot keep the records of a sample apart. `answer_tokens`
+    are those that are no prompt's, if there are others.
     """
 
     def __init__(
-        self, tokens: Tokens, lengths: Tokens, seq_len: int, seed: int, one_per_sample: bool = False
+        self,
+        tokens: Tokens,
+        lengths: Tokens,
+        seq_len: int,
+        seed: int,
+        one_per_sample: bool = False,
+        answer_tokens: int | None = None,
     ) -> None:
         super().__init__(tokens, seq_len, seed)
         # A long record is cut into pieces of `seq_len`. Any other is its only piece.
@@ -45,8 +53,13 @@ class RecordSamples(Samples):
         by_sample = np.argsort(sample_of, kind="stable")
         self._starts, self._record_ends = starts[by_sample], record_ends[by_sample]
         self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(sample_of))])
-        self.padding_share = 1 - int(sizes.sum()) / (self.per_epoch * seq_len)
-        self.context_share = float(np.average(sizes, weights=sizes)) / seq_len
+        self._sizes = np.add.reduceat(sizes[by_sample], self._first_piece[:-1])
+        total = int(sizes.sum())
+        self.lengths = Lengths(
+            tokens=total / (self.per_epoch * seq_len),
+            context=np.average(sizes, weights=sizes) / seq_len,
+            labelled=min(1, (answer_tokens or total) / total),
+        )
 
     @property
     def per_epoch(self) -> int:
@@ -85,11 +98,11 @@ class RecordSamples(Samples):
         return sum(int(np.count_nonzero(piece[1:] < PROMPT)) for piece in self._pieces(index))
 
     def _token_count(self, index: int) -> int:
-        return sum(min(len(piece), self._seq_len) for piece in self._pieces(index))
+        return int(self._sizes[index])
 
 
 class MaskedRecordSamples(MaskedSamples, RecordSamples):
-    """The task mlm on packed records."""
+    """The task mlm on records."""
 
 
 def best_fit_decreasing(sizes: Array, seq_len: int) -> Array:

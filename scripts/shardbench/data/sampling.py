@@ -1,12 +1,13 @@
 """Each task's samples and their order. They depend on the seed alone, not on ranks or batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbench.data.lengths import Lengths
 from shardbench.data.tokenizers import Tokens
 from shardbench.system.errors import InputError
 
@@ -15,7 +16,7 @@ Arrays = dict[str, Array]
 """A model's arguments: `input_ids`, and `labels` for what each position predicts.
 
 With `label_positions` only those positions have a label. `position_ids` start again with each
-record, and `is_token` is 0 on padding.
+record, and `is_token` is 0 on padding. So is `attention_mask`, which only padded batches have.
 """
 Task = Literal["lm", "mlm", "qqp"]
 IGNORED = -100
@@ -35,10 +36,8 @@ def predictions_per_sample(task: Task, seq_len: int) -> int:
 class Samples:
     """Windows of `seq_len` tokens, with the next token as each position's label."""
 
-    padding_share = 0.0
-    """Of all positions in an epoch."""
-    context_share = 1.0
-    """The length of the record that a token is in, on average over the tokens, over `seq_len`."""
+    lengths = Lengths()
+    """Over an epoch, with every sample padded to `seq_len`."""
 
     def __init__(self, tokens: Tokens, seq_len: int, seed: int) -> None:
         self._tokens = tokens
@@ -49,6 +48,11 @@ class Samples:
     @property
     def per_epoch(self) -> int:
         return (len(self._tokens) - 1) // self._seq_len
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sample has."""
+        return int(self.token_counts(range(self.per_epoch)).max())
 
     def _shuffle(self, epoch: int) -> Array:
         # RandomState's stream is frozen across NumPy releases; Generator's is not.
@@ -69,7 +73,14 @@ class Samples:
 
     def labelled_tokens(self, numbers: range) -> int:
         """In these samples of the stream."""
-        return sum(self._label_count(index) for _, index in self._places(numbers))
+        return sum(map(self._label_count, self.indices(numbers)))
+
+    def indices(self, numbers: range) -> Iterator[int]:
+        """The places in the file of these samples of the stream."""
+        return (index for _, index in self._places(numbers))
+
+    def token_counts(self, indices: Iterable[int]) -> Array:
+        return np.fromiter(map(self._token_count, indices), np.int64)
 
     def in_order(self, indices: Sequence[int]) -> Arrays:
         """Samples by their place in the file, the same under every seed."""
@@ -141,3 +152,6 @@ class PairSamples(Samples):
 
     def _label_count(self, index: int) -> int:
         return 1
+
+    def _token_count(self, index: int) -> int:
+        return 1 + int(self._tokens[index * (2 + self._seq_len) + 1])

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardbench.data import chats, columns, formats, hub, shards, tokenizers
+from shardbench.data.cache import encode_the_start, samples_of
 from shardbench.data.corpus import PACKED, RUNNING_CHATS, Corpus, DataLayout, digest_text
+from shardbench.data.padding import Collator
 from shardbench.data.reading import DataSummary
-from shardbench.data.sampling import Task, require_a_sample
+from shardbench.data.sampling import Samples, Task, require_a_sample
 from shardbench.data.text import InputFile
 from shardbench.system.errors import InputError
 
@@ -30,6 +32,7 @@ class Options(NamedTuple):
     has_encoder: bool = False
     is_causal: bool = True
     """False for the task mlm and for a model with an encoder, which read chats as running text."""
+    is_padded: bool = False
 
 
 class Sources:
@@ -39,6 +42,9 @@ class Sources:
         self._folder = experiment_folder
         self.corpus = cache(self._corpus)
         self.check_length = cache(_check_length)
+        self.first_samples = cache(self._first_samples)
+        self.expected_lengths = cache(Collator.expected)
+        self._start = cache(encode_the_start)
         self._data = cache(self._find_data)
         self._layout = cache(_find_layout)
         self._tokenizer = cache(partial(tokenizers.find, locate=self.locate))
@@ -91,6 +97,7 @@ class Sources:
             empty_row=empty_row,
             chat_template=template,
             answers_only=options.answers_only and layout.content == "chats",
+            is_cut_into_records=options.is_padded and layout.content in ("prose", "texts"),
             corrections=corrections,
             words_from=trained_on if found.kind == "words" else None,
         )
@@ -104,6 +111,18 @@ class Sources:
                 "task lm"
             )
         return corpus
+
+    def _first_samples(
+        self, corpus: Corpus, task: Task, seq_len: int, one_per_sample: bool
+    ) -> Samples | None:
+        """Those of the first records or pairs, for an estimate. None for a running text."""
+        if not corpus.has_records and not corpus.pair_length:
+            return None
+        with suppress(InputError):  # the rest may be usable, and if not the run says why
+            stored, reading = self._start(corpus)
+            if reading.tokens:
+                return samples_of(corpus, stored, reading, task, seq_len, 0, one_per_sample)
+        return None
 
     def locate(self, name: str) -> Path | None:
         """The file or folder of this name: as it is written, or else with ~ and $VARS expanded."""
@@ -184,7 +203,7 @@ def _listed(setting: str) -> list[str]:
 
 def _check_length(corpus: Corpus, seq_len: int) -> None:
     """Refuses a text too short for one sample. Only a short one is tokenised to find out."""
-    if corpus.pair_length or corpus.is_packed:
+    if corpus.pair_length or corpus.has_records:
         return
     characters = accumulate(map(len, corpus.read()))  # it is read no further than it must be
     if all(count < _MANY_CHARACTERS_PER_TOKEN * seq_len for count in characters):

@@ -161,7 +161,7 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Tokenizer, vocab: int, text: Callable[[], Iterable[str]], is_packed: bool
+        self, tokenizer: Tokenizer, vocab: int, text: Callable[[], Iterable[str]], has_records: bool
     ) -> None:
         """`words` takes its vocabulary from `text`, which is called once for each pass over it."""
         self._hf_tokenizer = tokenizer.file and load(tokenizer.file, tokenizer.lowercase)
@@ -169,7 +169,7 @@ class Encoder:
         if tokenizer.kind == "words":
             # Token 0 stands for every word that is too rare to have its own.
             counts = _count_words(text, vocab - 1)
-            if is_packed:  # the order of records must not decide between words that tie
+            if has_records:  # the order of records must not decide between words that tie
                 counts = Counter(dict(sorted(counts.items())))
             ranked = enumerate(counts.most_common(vocab - 1), 1)
             self._word_ids = {word: token for token, (word, _) in ranked}

@@ -31,7 +31,7 @@ class Setup(Generic[Own]):
     device: torch.device
     swap_folder: Path
     example: Arguments
-    """One of the run's micro-batches, for a trial or a profile."""
+    """One of the run's widest micro-batches, for a trial or a profile."""
     packs_records: bool
     """Whether a sample of its training or its evaluation may hold several records."""
     saves: bool = False

@@ -17,6 +17,7 @@ from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.sections import DeclaredFigure, Predictions
 from shardbench.runs.catalog import SETTINGS
 from shardbench.runs.run import Run
+from shardbench.runs.variants import collator
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.settings.values import Text, spelled
@@ -189,6 +190,7 @@ def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
             corpus = _corpus(settings.data, settings, sources)
             if settings.eval_data:
                 eval_corpus = _corpus(settings.eval_data, settings, sources, trained_on=corpus)
+            settings = _with_lengths(settings, corpus, sources)
     except InputError as error:
         message = str(error)
         if cell:
@@ -201,6 +203,15 @@ def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
         )
         for repeat in range(study.repeats)
     ]
+
+
+def _with_lengths(settings: Settings, corpus: Corpus, sources: Sources) -> Settings:
+    padding = collator(settings)
+    samples = sources.first_samples(corpus, settings.task, settings.seq_len, bool(padding))
+    if samples is None:
+        return settings
+    lengths = sources.expected_lengths(padding, samples) if padding else samples.lengths
+    return settings.model_copy(update={"lengths": lengths})
 
 
 def _corpus(
@@ -220,6 +231,7 @@ def _corpus(
         encoding=settings.encoding,
         has_encoder=bool(has_encoder),
         is_causal=settings.task == "lm" and not has_encoder,
+        is_padded=settings.batching == "padded",
     )
     corpus = sources.corpus(name, settings.tokenizer, vocab, pair_length, trained_on, options)
     sources.check_length(corpus, settings.seq_len)

@@ -46,6 +46,7 @@ def evaluate(rank: Rank, engine: Engine) -> list[dict[str, Any]]:
                 "skipped": False,
                 "loss": float(summed_loss / labels) if labels else None,
                 "samples": len(step_scores),
+                "tokens": feed.tokens_in_order(done),
                 "seconds": data_seconds + forward_seconds,
                 "data_seconds": data_seconds,
                 "forward_seconds": forward_seconds,

@@ -17,9 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from shardbench.jobs.feed import padding_share
 from shardbench.jobs.rank import Rank
-from shardbench.records.summary import real_tokens
 from shardbench.system.errors import RunError
 from shardbench.training.step import Mark, Phase, Update
 
@@ -34,6 +32,7 @@ class _Step:
     sums: Callable[[], list[float]]
     """Waits for two sums over ranks: of the loss, and of the requests to stop."""
     saving: bool
+    tokens: int | None
 
 
 def _sum_later(value: torch.Tensor) -> Callable[[], list[float]]:
@@ -83,7 +82,9 @@ class StepLog:
         self.stopping = False
         """Turns true on all ranks in the same step, once one has wanted to stop."""
         self._rank = rank
-        self._tokens_per_step = real_tokens(rank.settings, padding_share(rank))
+        assert rank.run.corpus is not None
+        lengths = rank.folder.samples(rank.settings, rank.run.corpus).lengths
+        self._usual_tokens = rank.settings.model_copy(update={"lengths": lengths}).tokens_per_step
         self._clock = Clock(rank.device)
         self._marks: list[tuple[Phase, Stamp]] = []
         self._pending: _Step | None = None
@@ -97,11 +98,11 @@ class StepLog:
     def mark(self, phase: Phase) -> None:
         self._marks.append((phase, self._clock.now()))
 
-    def end_step(self, number: int, update: Update, saving: bool) -> None:
+    def end_step(self, number: int, update: Update, saving: bool, tokens: int | None) -> None:
         """Leaves this step pending, and logs the one before it."""
         # The request to stop travels with the loss, so that it needs no collective of its own.
         loss_and_stop = F.pad(update.loss.view(1), (0, 1), value=self.wants_to_stop())
-        step = _Step(number, self._marks, update, _sum_later(loss_and_stop), saving)
+        step = _Step(number, self._marks, update, _sum_later(loss_and_stop), saving, tokens)
         self._marks = self._marks[-1:]  # the next step starts where this one ended
         self._log_pending_step()
         self._pending = step
@@ -141,6 +142,7 @@ class StepLog:
             "lr": step.update.lr,
             "loss_scale": step.update.loss_scale if settings.precision == "fp16" else None,
             "samples": settings.global_batch,
+            "tokens": step.tokens,
             "seconds": sum(phase_seconds.values()),
         }
         for phase, seconds in phase_seconds.items():
@@ -151,7 +153,7 @@ class StepLog:
         """records/progress.py and report/live.py parse these lines."""
         settings = self._rank.settings
         total = f"/{settings.steps}" if step.number <= settings.steps else " (extra)"
-        speed = self._tokens_per_step / seconds
+        speed = (step.tokens or self._usual_tokens) / seconds
         line = f"step {step.number}{total}  loss {loss:.4f}  {speed:,.0f} tokens/s"
         if step.update.skipped:
             line += "  skipped: overflow"

@@ -113,7 +113,7 @@ class TrainingLoop:
         """One step, with each of its phases timed, as a row of `log`."""
         saving = log.overlaps_a_save()
         update = self.step(log.mark)
-        log.end_step(self.done, update, saving)
+        log.end_step(self.done, update, saving, self._feed.shuffled_tokens(self.done - 1))
 
     def step(self, mark: Mark) -> Update:
         """One optimizer update. `mark` is called at the end of each phase."""
@@ -173,10 +173,9 @@ def start_engine(rank: Rank, feed: Feed, saves: bool = False) -> Engine:
     swap_folder = rank.folder.scratch(settings.nvme_dir, "swap")
     if settings.uses_nvme:
         disk.prepare(swap_folder, 0, "nvme_dir")
-    example = feed.shuffled(0).micro_batches[0]
     why_not_packed = rank.folder.why_not_packed()
-    packs = any(corpus.is_packed for corpus in rank.run.corpora) and not why_not_packed
-    engine = create_engine(Setup(settings, rank.device, swap_folder, example, packs, saves))
+    packs = rank.run.packs_records and not why_not_packed
+    engine = create_engine(Setup(settings, rank.device, swap_folder, feed.example(), packs, saves))
     if why_not_packed:
         engine.fallbacks.add("packing", f"each sample holds one record, since {why_not_packed}")
     in_force = engine.in_force()

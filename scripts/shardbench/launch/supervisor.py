@@ -86,13 +86,11 @@ def _reported_columns(folder: RunFolder) -> dict[str, Any]:
 def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     """Summarises the table of steps in the row. A run that timed no step loses its `ok`."""
     step_rows = parquet.read(folder.table("steps"), "steps").to_pylist()
-    settings = folder.settings_in_steps(run)
-    padding = row.get("padding_share"), row.get("eval_padding_share")
-    row |= summary.speeds(settings, step_rows, row.get("peak_tflops"), *padding)
-    row |= summary.hfu_with_engine_recompute(run.settings, row)
-    for prefix, corpus in zip(("", "eval_"), run.corpora, strict=False):
-        context_share = folder.samples(settings, corpus).context_share
-        row |= summary.within_records(settings, row, prefix, context_share)
+    settings, *evaluated = tokens.as_met(folder, run)
+    peak_tflops = row.get("peak_tflops")
+    row |= summary.speeds(settings, step_rows, peak_tflops, row.get("recomputed_share"))
+    for own in evaluated:
+        row |= summary.evaluation_speeds(own, step_rows, peak_tflops)
     row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
         row |= {"status": "failed", "reason": "with its restarts, every step was one of warm-up"}

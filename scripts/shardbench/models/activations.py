@@ -33,7 +33,8 @@ class Activations(TorchDispatchMode):
         self.totals: Counter[str] = Counter()
         """Over the blocks so far: the `compiled` and `eager` values, and the `operators`.
 
-        `eager_wide` are those of the eager values that are wider than the block's input.
+        `eager_wide` are those of the eager values that are wider than the block's input. `dear`
+        are the block's input and the outputs of its matmuls and its attention.
         """
         self.widest = 0
         """The values of the largest input of a matmul, which is usually inside the MLP."""
@@ -131,6 +132,7 @@ class Activations(TorchDispatchMode):
 
     def _add_source(self, tensor: Tensor) -> None:
         self._note(tensor, {tensor.untyped_storage()})
+        self.totals["dear"] += tensor.numel()
 
     def _note(self, tensor: Tensor, sources: set[UntypedStorage]) -> None:
         self._sources[tensor.untyped_storage()] = sources

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
 from shardbench.models import attention, tensor_plan
-from shardbench.models.network import Head, Network
+from shardbench.models.network import Head, Inputs, Network
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.interface import CLASSES
@@ -50,9 +50,9 @@ class _OwnNetwork(Network):
             "blocks.*.mlp_out": tensor_plan.ROWS,
         }
 
-    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-        places = attention.places(input_ids, position_ids)
-        hidden: Tensor = self.embedding(input_ids, places.positions)
+    def outputs(self, inputs: Inputs) -> Tensor:
+        places = attention.places(*inputs)
+        hidden: Tensor = self.embedding(inputs.input_ids, places.positions)
         for block in self.blocks:
             hidden = block(hidden, places)
         return hidden

@@ -14,11 +14,14 @@ class Places(NamedTuple):
     """(batch or 1, position): each token's place in its record."""
     mask: Tensor | None
     """(batch, 1, query, key), where a sample holds several records."""
+    is_token: Tensor | None = None
+    """(batch, 1, 1, key), for padded batches."""
 
 
-def places(tokens: Tensor, position_ids: Tensor | None) -> Places:
+def places(tokens: Tensor, position_ids: Tensor | None, attention_mask: Tensor | None) -> Places:
     if position_ids is None:
-        return Places(torch.arange(tokens.shape[1], device=tokens.device)[None], None)
+        is_token = None if attention_mask is None else attention_mask.bool()[:, None, None]
+        return Places(torch.arange(tokens.shape[1], device=tokens.device)[None], None, is_token)
     records = (position_ids == 0).cumsum(1)
     return Places(position_ids, (records[:, None, :, None] == records[:, None, None]).tril())
 
@@ -28,8 +31,8 @@ def attend(
 ) -> Tensor:
     """The heads' outputs side by side. `key` and `value` may have fewer heads than `query`."""
     mask = places.mask
-    if mask is not None and not causal:
-        mask = mask | mask.mT
+    if not causal:  # else no token looks ahead to the padding
+        mask = places.is_token if mask is None else mask | mask.mT
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

@@ -15,6 +15,7 @@ from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import RunError
 from shardbench.training.contract import records
 from shardbench.training.internals import private_compiler
+from shardbench.training.selective import recompute_selectively
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.compiling import OPTIONS
 from shardbench.training.tuning.loss import ChunkedLoss
@@ -83,14 +84,21 @@ def prepare(
         model.head.is_stock = False
     if packs_records:
         keep_records_apart(model)
+    is_padded = settings.batching == "padded"
+    if is_padded:
+        model.rotates_by_record = records.rotate_by_record(model)
+    contexts = model.records.checkpoint_contexts if model.records else None
+    if settings.recompute == "selective":
+        recompute_selectively(model.blocks, contexts=contexts)
     if compiled and compile_blocks:
         private_compiler.configure_compiler()
         for block in model.blocks:
-            block.forward = torch.compile(block.forward, dynamic=False, options=OPTIONS)
-    if settings.recompute:
+            dynamic = None if is_padded else False  # torch's default, once widths have differed
+            block.forward = torch.compile(block.forward, dynamic=dynamic, options=OPTIONS)
+    if settings.recompute in (True, "auto"):
         options: dict[str, Any] = {"use_reentrant": False}
-        if model.records:
-            options["context_fn"] = model.records.checkpoint_contexts
+        if contexts:
+            options["context_fn"] = contexts
         model.recompute_blocks(options)
 
 

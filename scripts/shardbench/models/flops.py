@@ -231,7 +231,8 @@ class _Blocks:
 
     def count(self, seq_len: int) -> Count:
         counter, activations = self._counter, self._counter.activations
-        kinds = ("compiled", "eager", "eager_wide", "eager_attention", "eager_attention_wide")
+        kinds = ["compiled", "dear", "eager", "eager_wide"]
+        kinds += ["eager_attention", "eager_attention_wide"]
         tokens = self._layers * seq_len
         traced = {f"{kind}_values": activations.totals[kind] // tokens for kind in kinds}
         for name in ("scores", "mask_values", "windowed_flops", "masked_flops"):

@@ -5,10 +5,10 @@ import sys
 import torch
 from torch import nn
 
+from shardbench.runs.variants import FP8_MULTIPLE
 from shardbench.system.errors import RunError
 
 _LEAST_CAPABILITY = (8, 9)  # Ada Lovelace
-_MULTIPLE = 16  # of every side of a matmul
 
 
 def require_hardware(device: torch.device) -> None:
@@ -32,11 +32,11 @@ def convert(blocks: nn.ModuleList, tokens: int, emulate: bool = False) -> None:
     for layer in layers:
         sides += [layer.in_features, layer.out_features]
     config = Float8LinearConfig(emulate=emulate)
-    if odd := [side for side in sides if side % _MULTIPLE]:
+    if odd := [side for side in sides if side % FP8_MULTIPLE]:
         raise RunError(
             "unsupported",
-            f"fp8 needs the layers' widths and micro_batch x seq_len in multiples of {_MULTIPLE}, "
-            f"and one is {odd[0]}",
+            f"fp8 needs the layers' widths and micro_batch x seq_len in multiples of "
+            f"{FP8_MULTIPLE}, and one is {odd[0]}",
         )
     convert_to_float8_training(blocks, config=config)
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models.network import WrappingNetwork
+from shardbench.models.network import Inputs, WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures import py
 from shardbench.system.errors import InputError
@@ -80,10 +81,18 @@ def their_line(error: BaseException) -> str | None:
 
 
 class FileNetwork(WrappingNetwork):
-    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-        if position_ids is None:
-            return logits_of(self.inner(input_ids))
-        return logits_of(self.inner(input_ids, position_ids=position_ids))
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__(inner)
+        # A causal model is right without one, since the padding comes last.
+        self._takes_mask = "attention_mask" in inspect.signature(inner.forward).parameters
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        arguments = {}
+        if inputs.position_ids is not None:
+            arguments["position_ids"] = inputs.position_ids
+        if inputs.attention_mask is not None and self._takes_mask:
+            arguments["attention_mask"] = inputs.attention_mask
+        return logits_of(self.inner(inputs.input_ids, **arguments))
 
 
 def _as_planned(model: HfModel) -> nn.Module:

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models.network import WrappingNetwork
+from shardbench.models.network import Inputs, WrappingNetwork
 from shardbench.settings.shapes import HfModel, Shape
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.system.errors import RunError
@@ -154,10 +154,9 @@ class HfNetwork(WrappingNetwork):
         logits = self.head.logits if self._classifies else self.inner.get_output_embeddings()
         return self.inner.get_input_embeddings(), logits
 
-    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-        arguments = {"input_ids": input_ids}
-        if position_ids is not None:
-            arguments["position_ids"] = position_ids
+    def outputs(self, inputs: Inputs) -> Tensor:
+        input_ids = inputs.input_ids
+        arguments = {name: value for name, value in inputs._asdict().items() if value is not None}
         if self._has_encoder:
             # The encoder sees all that it is given, so it gets nothing that is to be predicted.
             half = input_ids.shape[1] // 2

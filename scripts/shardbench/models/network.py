@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,14 @@ from shardbench.training.tuning.loss import IGNORED, ChunkedLoss
 
 PREFIX = "inner."
 """Where a network keeps a model that is not one of our own."""
+
+
+class Inputs(NamedTuple):
+    """What the model itself gets of a micro-batch."""
+
+    input_ids: Tensor
+    position_ids: Tensor | None
+    attention_mask: Tensor | None
 
 
 class Head(nn.Module):
@@ -58,13 +66,15 @@ class Network(nn.Module):
     head: Head
     balancing: Balancing | None = None
     records: RecordsApart | None = None
+    rotates_by_record = False
+    """Whether it must be told where the records of a padded batch end, as for LongRoPE."""
 
     @property
     def body(self) -> Any:
         """The model as its user knows it, without what we have wrapped it in."""
         return self
 
-    def outputs(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+    def outputs(self, inputs: Inputs) -> Tensor:
         """What the head takes, for each position."""
         raise NotImplementedError
 
@@ -75,11 +85,15 @@ class Network(nn.Module):
         label_positions: Tensor | None = None,
         position_ids: Tensor | None = None,
         is_token: Tensor | None = None,
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
         """data/sampling.py describes the arguments. Without labels the head is left out."""
+        if self.rotates_by_record and is_token is not None:  # they start again with the padding
+            columns = torch.arange(is_token.shape[1], device=is_token.device)
+            position_ids = columns - is_token.sum(1, keepdim=True) * (1 - is_token)
         if self.records:
             self.records.begin(position_ids)
-        outputs = self.outputs(input_ids, position_ids)
+        outputs = self.outputs(Inputs(input_ids, position_ids, attention_mask))
         if labels is None:
             return outputs
         if label_positions is None:  # an encoder takes the first positions, and predicts nothing

@@ -188,7 +188,7 @@ class RunFolder:
     def samples(self, settings: Settings, corpus: Corpus) -> Samples:
         """The launcher and the ranks all get them here, so that they count the same ones."""
         path = tokens_file(self.results, corpus.key)
-        one_per_sample = bool(self.why_not_packed())
+        one_per_sample = settings.batching == "padded" or bool(self.why_not_packed())
         return cache.samples(
             corpus, path, settings.task, settings.seq_len, settings.seed, one_per_sample
         )

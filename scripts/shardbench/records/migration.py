@@ -39,7 +39,11 @@ def table(stored: pa.Table, schema: pa.Schema, path: Path) -> pa.Table:
 
 
 def row(run: dict[str, Any]) -> dict[str, Any]:
-    """A run that was stored before a setting existed has null there, and ran at its default."""
+    """A run that was stored before a setting existed has null there, and ran at its default.
+
+    `recompute` gets back the words that `columns.stored` has set apart.
+    """
+    run = run | {"recompute": run["recompute_policy"] or run["recompute"]}
     defaults = {}
     for name, entry in catalog.SETTINGS.items():
         if run[name] is not None or entry.default is None:

@@ -13,6 +13,7 @@ import xxhash
 
 from shardbench.records import migration
 from shardbench.records.schemas import SCHEMAS
+from shardbench.runs import columns
 from shardbench.system.errors import InputError
 from shardbench.system.files import atomic
 
@@ -26,7 +27,7 @@ def from_rows(name: str, rows: Sequence[Row]) -> pa.Table:
     stray = set().union(*rows) - set(SCHEMAS[name].names)
     if stray:
         raise KeyError(f"the table {name} has no column {', '.join(sorted(stray))}")
-    return pa.Table.from_pylist(list(rows), schema=SCHEMAS[name])
+    return pa.Table.from_pylist(list(map(columns.stored, rows)), schema=SCHEMAS[name])
 
 
 def write(path: Path, table: pa.Table) -> None:

@@ -39,6 +39,7 @@ SCHEMAS = {
             int: samples
             bool: saving
             text: source
+            int: tokens
         """)
     ),
     "checkpoints": _schema(

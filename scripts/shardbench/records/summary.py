@@ -11,7 +11,7 @@ from shardbench.runs import catalog
 from shardbench.runs.run import Run
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import MODEL_JOBS
-from shardbench.specs import costs
+from shardbench.specs import costs, passes
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import Status
 
@@ -52,15 +52,6 @@ def unmeasured_row(
     return base_row(run, "failed", reason)
 
 
-def real_tokens(settings: Settings, padding_share: float) -> int:
-    """A step's tokens without padding, on average over the data.
-
-    A step takes as long whatever its padding. So the average gives the speed of a whole epoch, and
-    two runs do not differ by the samples that their timed steps happened to draw.
-    """
-    return max(1, round(settings.tokens_per_step * (1 - padding_share)))
-
-
 def _slowest(rows: Iterable[Step]) -> dict[int, Step]:
     """The slowest rank's row for each step, in order. A step lasts as long as that rank takes."""
     slowest = {}
@@ -87,73 +78,50 @@ def step_samples(steps: Sequence[Step], cycle: int) -> list[float]:
     Where the work repeats only every `cycle` steps, a sample is the mean of so many in a row: a
     median of single steps would leave out the expensive ones.
     """
-    seconds = [row["seconds"] for row in timed_rows(steps)]
-    starts = range(0, len(seconds) - cycle + 1, cycle)
-    return [sum(seconds[start : start + cycle]) / cycle for start in starts]
+    return _means([row["seconds"] for row in timed_rows(steps)], cycle)
+
+
+def _means(values: list[float], cycle: int) -> list[float]:
+    starts = range(0, len(values) - cycle + 1, cycle)
+    return [sum(values[start : start + cycle]) / cycle for start in starts]
+
+
+def step_rates(steps: Sequence[Step], cycle: int, tokens_per_step: int) -> list[float]:
+    """The tokens/s of those samples.
+
+    A step of one shape takes as long whatever its padding, so it has no `tokens` and counts for the
+    average. That gives the speed of an epoch, whichever samples the timed steps happened to draw.
+    """
+    tokens = [row.get("tokens") or tokens_per_step for row in timed_rows(steps)]
+    pairs = zip(_means(tokens, cycle), step_samples(steps, cycle), strict=True)
+    return [count / seconds for count, seconds in pairs]
 
 
 def eval_rates(steps: Sequence[Step], seq_len: int, padding_share: float | None) -> list[float]:
     """Tokens/s of each evaluation step. A last, partly filled one counts only if it is alone."""
     tokens_per_sample = seq_len * (1 - (padding_share or 0))
-    rows = [row for row in steps if row["phase"] == "eval"]
-    slowest = _slowest(rows)
-    samples = {row["step"]: row["samples"] for row in rows}
-    full_batch = samples.get(1)
+    slowest = _slowest(row for row in steps if row["phase"] == "eval")
     rates = []
-    for step, count in samples.items():
-        if count == full_batch:
-            rates.append(count * tokens_per_sample / slowest[step]["seconds"])
+    for row in slowest.values():
+        if row["samples"] == slowest[1]["samples"]:
+            rates.append((row.get("tokens") or row["samples"] * tokens_per_sample) / row["seconds"])
     return rates
 
 
-def speeds(
-    settings: Settings,
-    steps: Sequence[Step],
-    peak_tflops: float | None,
-    padding_share: float | None = None,
-    eval_padding_share: float | None = None,
+def evaluation_speeds(
+    settings: Settings, steps: Sequence[Step], peak_tflops: float | None
 ) -> dict[str, Any]:
-    """The columns that follow from the steps of training and of evaluation."""
-    tokens = real_tokens(settings, padding_share or 0)
-    training_steps = [row for row in steps if row["phase"] == "train"]
-    summary = _training(settings, training_steps, peak_tflops, tokens)
-    rates = eval_rates(steps, settings.seq_len, eval_padding_share)
+    """`settings` have the lengths of the evaluation's data."""
+    rates = eval_rates(steps, settings.seq_len, settings.padding_share)
     if not rates:
-        return summary
+        return {}
     rate = float(np.median(rates))
-    summary["eval_tokens_per_second"] = rate
+    summary: dict[str, Any] = {"eval_tokens_per_second": rate}
     if forward_flops := costs.forward_flops(settings):
         tflops = forward_flops * rate / settings.ranks / 1e12
         summary["eval_tflops_per_device"] = tflops
         summary["eval_mfu"] = tflops / peak_tflops if peak_tflops else None
     return summary
-
-
-def hfu_with_engine_recompute(settings: Settings, row: Mapping[str, Any]) -> dict[str, Any]:
-    """`hfu` for an engine that decides by itself how many of the blocks it recomputes."""
-    if row.get("recomputed_share") is None or row.get("mfu") is None:
-        return {}
-    hardware_flops = costs.hardware_flops(settings, row["recomputed_share"])
-    with_padding = settings.tokens_per_step / real_tokens(settings, row.get("padding_share") or 0)
-    return {"hfu": row["mfu"] * with_padding * hardware_flops / row["flops_per_token"]}
-
-
-def within_records(
-    settings: Settings, row: Mapping[str, Any], prefix: str, context_share: float
-) -> dict[str, Any]:
-    """Takes the attention between records, which the model does not need, out of the model FLOPs.
-
-    `prefix` is that of training's columns or the evaluation's. HFU stays, as the kernel runs it.
-    """
-    flops = costs.forward_flops(settings) if prefix else costs.flops_of(settings)
-    if context_share == 1 or flops is None:
-        return {}
-    needed = flops - costs.masked_attention_flops(settings, context_share) * (1 if prefix else 3)
-    columns: dict[str, Any] = {} if prefix else {"flops_per_token": round(needed)}
-    for name in (f"{prefix}tflops_per_device", f"{prefix}mfu"):
-        if row.get(name):
-            columns[name] = row[name] * needed / flops
-    return columns
 
 
 def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,14 +134,22 @@ def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
     if watts := row.get("gpu_watts"):
         # The power is a mean over time, so it goes with the mean step.
         joules = watts * row["step_seconds_mean"]
-        tokens = row["tokens_per_second"] * step_seconds
+        tokens = row["tokens_per_step"]
         columns |= {"gpu_joules_per_step": joules, "tokens_per_joule": tokens / joules}
     return columns
 
 
-def _training(
-    settings: Settings, steps: Sequence[Step], peak_tflops: float | None, tokens: int
+def speeds(
+    settings: Settings,
+    steps: Sequence[Step],
+    peak_tflops: float | None,
+    recomputed_share: float | None = None,
 ) -> dict[str, Any]:
+    """The columns that follow from the steps of training.
+
+    `settings` have the lengths that the run met. `recomputed_share` is for an engine that decides.
+    """
+    steps = [row for row in steps if row["phase"] == "train"]
     cycle = ENGINES[settings.engine].cycle(settings)
     seconds = step_samples(steps, cycle)
     summary = {
@@ -186,7 +162,7 @@ def _training(
     if not seconds:
         return summary
     low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))
-    rate = tokens / median
+    rate = 1 / float(np.median(np.reciprocal(step_rates(steps, cycle, settings.tokens_per_step))))
     summary |= {
         "step_seconds": median,
         "step_seconds_p25": low,
@@ -196,13 +172,15 @@ def _training(
         "samples_per_second": settings.global_batch / median,
     }
     flops = costs.flops_of(settings)
-    hardware_flops = costs.hardware_flops(settings, settings.recompute)
+    if recomputed_share is None:
+        recomputed_share = costs.recomputed_share(settings)
+    hardware_flops = costs.hardware_flops(settings, recomputed_share)
     if flops is None or hardware_flops is None:
         return summary
     summary["tflops_per_device"] = flops * rate / settings.ranks / 1e12
     if peak_tflops:
         peak = peak_tflops * 1e12
-        computed_rate = settings.tokens_per_step / median  # the hardware computes the padding too
+        computed_rate = rate * passes.computed(settings).positions / settings.lengths.tokens
         summary["mfu"] = costs.utilisation(flops, rate, settings.ranks, peak)
         summary["hfu"] = costs.utilisation(hardware_flops, computed_rate, settings.ranks, peak)
     return summary

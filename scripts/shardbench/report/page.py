@@ -18,6 +18,7 @@ _COLUMNS = [  # heading, column, unit
     ("tokens/s", "tokens_per_second", 1),
     ("samples/s", "samples_per_second", 1),
     ("MFU, %", "mfu", 0.01),
+    ("padding, %", "padding_share", 0.01),
     ("tokens/J", "tokens_per_joule", 1),
     ("device, GiB", "peak_device_bytes", 2**30),
     ("host, GiB", "peak_host_bytes", 2**30),
@@ -58,6 +59,8 @@ class Picture(NamedTuple):
 def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str]) -> str:
     studies = {study: cells(runs) for study, runs in tables.studies().items()}
     measured = [own for own in _COLUMNS if any(run[own[1]] is not None for run in tables.runs)]
+    if not any(run["padding_share"] for run in tables.runs):
+        measured = [own for own in measured if own[1] != "padding_share"]
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(

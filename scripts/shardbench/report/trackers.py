@@ -46,8 +46,9 @@ def export(report: Path, tracker: str) -> int:
 
 def _curve(run: Row, steps: pd.DataFrame) -> Curve:
     # Each rank has a row for a step, and the step takes as long as the slowest.
-    by_step = steps.groupby("step")[["loss", "lr", "seconds"]].max()
-    by_step["tokens_per_second"] = (run["tokens_per_step"] or 0) / by_step["seconds"]
+    by_step = steps.groupby("step")[["loss", "lr", "seconds", "tokens"]].max()
+    tokens = by_step.pop("tokens").fillna(run["tokens_per_step"] or 0)
+    by_step["tokens_per_second"] = tokens / by_step["seconds"]
     return cast(Curve, by_step.add_prefix("train/").to_dict("index"))
 
 

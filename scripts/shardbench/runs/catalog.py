@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
 
-from shardbench.settings.common import Scalar, Settings
+from shardbench.data.lengths import Lengths
+from shardbench.settings.common import DERIVED, Scalar, Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job, Setting
 from shardbench.settings.shapes import Shape
 from shardbench.settings.values import spelled
@@ -57,7 +58,7 @@ def _entry(name: str, field: FieldInfo) -> SettingEntry:
 
 def _common_entries() -> Iterator[SettingEntry]:
     for name, field in Settings.model_fields.items():
-        if name != "largest_micro_batch":  # which follows from `micro_batch: max`
+        if name not in DERIVED:
             yield _entry(name, field)
         if name == "model":
             for shape_name, shape_field in Shape.model_fields.items():
@@ -178,4 +179,8 @@ def from_columns(row: Mapping[str, Any]) -> Settings:
         else:
             values[name] = row[name]
     values["model"] = Shape(**sizes)
+    if row.get("padding_share") is not None and row.get("batching") == "padded":
+        tokens = row["tokens_per_step"] / (row["global_batch"] * row["seq_len"])
+        widths = (tokens / (1 - row["padding_share"]),)
+        values["lengths"] = Lengths(tokens=tokens, context=tokens, widths=widths)
     return AllSettings.model_construct(**values)

@@ -1,5 +1,8 @@
 """The names and kinds of a run's columns. docs/results.md describes each."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from shardbench.runs import catalog
 
 _KINDS = {"boolean": "bool", "integer": "int", "number": "real", "string": "text", "object": "text"}
@@ -17,7 +20,7 @@ def parse(text: str) -> dict[str, str]:
 def _kind(entry: catalog.SettingEntry) -> str:
     """A setting's kind follows from the JSON type of its values. An object is stored as text."""
     schema = entry.adapter.json_schema(mode="serialization")
-    if "anyOf" in schema:  # an optional setting: its type, and then null
+    if "anyOf" in schema:  # its type, and then null or the words that `stored` sets apart
         schema = schema["anyOf"][0]
     if schema.get("type") not in _KINDS:
         raise TypeError(f"the setting {entry.name} must hold one switch, number or text")
@@ -33,6 +36,7 @@ IDENTITY = parse("""
     int: repeat attempt restarts
     text: status reason
     bool: exact predicted largest_micro_batch
+    text: recompute_policy
     text: source
 """)
 
@@ -98,3 +102,10 @@ SPEEDS = """
 
 RUN = IDENTITY | SETTINGS | MEASURED | PROVENANCE
 NUMBERS = [name for name, kind in RUN.items() if kind in ("int", "real")]
+
+
+def stored(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The column `recompute` is a switch, so the setting's words have a column of their own."""
+    if isinstance(row.get("recompute"), str):
+        return {**row, "recompute": True, "recompute_policy": row["recompute"]}
+    return row

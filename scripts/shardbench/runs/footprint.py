@@ -1,23 +1,53 @@
-"""The memory and disk of a whole run: its engine's and its writer's."""
+"""The memory, disk and step time of a whole run: its engine's and its writer's."""
+
+import math
+from collections.abc import Callable
+from functools import partial
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import SAVING_JOBS, Job
 from shardbench.specs import memory, storage
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
+from shardbench.specs.work import Rates
 from shardbench.specs.writers import WRITERS
+
+_FILLED_BY_AUTO = 0.9  # of a device
 
 
 def device_bytes(settings: Settings, machine: Machine) -> int:
     """A rank's predicted peak on its device."""
-    return ENGINES[settings.engine].device_bytes(settings, machine)
+    formula = partial(ENGINES[settings.engine].device_bytes, machine=machine)
+    return int(_as_recomputed(formula, settings, machine))
+
+
+def step_seconds(settings: Settings, rates: Rates) -> float | None:
+    """None if a rate that the engine needs is unknown."""
+    formula = partial(ENGINES[settings.engine].step_seconds, rates=rates)
+    if formula(settings) is None:
+        return None
+    return _as_recomputed(lambda own: formula(own) or 0, settings, rates.machine)
+
+
+def _as_recomputed(
+    formula: Callable[[Settings], float], settings: Settings, machine: Machine
+) -> float:
+    """`recompute: auto` lies between false and true, as near to false as the memory allows."""
+    if settings.recompute != "auto":
+        return formula(settings)
+    ends = [settings.model_copy(update={"recompute": on}) for on in (False, True)]
+    most, least = (device_bytes(end, machine) for end in ends)
+    room = _FILLED_BY_AUTO * (machine.usable_device_bytes(settings) or math.inf)
+    share = min(1, max(0, most - room) / max(1, most - least))
+    return (1 - share) * formula(ends[0]) + share * formula(ends[1])
 
 
 def host_bytes(job: Job, settings: Settings, machine: Machine) -> int:
     """A rank's predicted peak in host memory."""
     if job == "storage":
         return int(memory.CPU_PROCESS_BYTES) + storage.held_bytes(settings)
-    total = ENGINES[settings.engine].host_bytes(settings, machine)
+    formula = partial(ENGINES[settings.engine].host_bytes, machine=machine)
+    total = _as_recomputed(formula, settings, machine)
     if job in SAVING_JOBS:
         total += WRITERS[settings.writer].host_bytes(settings)
     return int(total)

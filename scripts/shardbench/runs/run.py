@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from shardbench.data.corpus import Corpus
 from shardbench.runs.catalog import DEFAULTS, SETTINGS, AllSettings
 from shardbench.runs.support import why_unsupported
+from shardbench.settings.common import DERIVED
 from shardbench.settings.declaration import Job
 from shardbench.specs.engines import ENGINES
 from shardbench.system.files import digest_value
@@ -27,14 +28,22 @@ class Run(BaseModel):
         """The corpora whose tokens the run reads."""
         return [corpus for corpus in (self.corpus, self.eval_corpus) if corpus]
 
+    @property
+    def packs_records(self) -> bool:
+        """Whether a sample is to hold several records, if the model can keep them apart."""
+        return self.settings.batching == "packed" and any(own.has_records for own in self.corpora)
+
     @cached_property
     def id(self) -> str:
         """A digest of what is measured. Defaults are left out, so a new setting changes no id."""
         settings = {}
         for name, value in _changed(self.settings, DEFAULTS).items():
-            # SETTINGS does not list a derived field, such as `largest_micro_batch`.
-            declared = SETTINGS[name].setting if name in SETTINGS else None
-            if not declared or (declared.in_id and self.job not in declared.unmeasured_in):
+            if name in DERIVED:  # the others follow from what is in the id already
+                is_in_id = name == "largest_micro_batch"
+            else:
+                declared = SETTINGS[name].setting
+                is_in_id = declared.in_id and self.job not in declared.unmeasured_in
+            if is_in_id:
                 settings[name] = value
         shape = self.settings.model
         identity = {

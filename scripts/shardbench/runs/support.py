@@ -84,6 +84,8 @@ def _why_encoder_unsupported(job: Job, settings: Settings) -> str | None:
             f"{model_label(shape)} has an encoder: it needs the task lm, a seq_len of 2 or more, "
             "and no answers_only"
         )
+    if settings.batching == "padded":
+        return f"{model_label(shape)} has an encoder, which reads half of a window. It cannot pad"
     return None
 
 

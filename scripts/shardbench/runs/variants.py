@@ -3,12 +3,26 @@
 import math
 from decimal import Decimal
 
+from shardbench.data.padding import Collator
 from shardbench.runs.catalog import DEFAULTS
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.settings.layout import divisors
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import InputError
+
+FP8_MULTIPLE = 16
+"""Of every side of a matmul."""
+
+
+def collator(settings: Settings) -> Collator | None:
+    """What pads the run's micro-batches. None if they are packed."""
+    if settings.batching == "packed":
+        return None
+    multiple = FP8_MULTIPLE if settings.precision == "fp8" else 1
+    if ENGINES[settings.engine].needs_one_shape(settings):
+        multiple = settings.seq_len
+    return Collator(settings.seq_len, multiple)
 
 
 def resumed(settings: Settings) -> Settings:

@@ -4,10 +4,11 @@ import codecs
 import json
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from shardbench.data.lengths import Lengths
 from shardbench.data.sampling import Task
 from shardbench.settings.declaration import (
     ALL_JOBS,
@@ -30,6 +31,7 @@ from shardbench.settings.values import (
     Switch,
     Text,
     spelled,
+    switch_or,
     unset,
 )
 
@@ -40,6 +42,8 @@ SDPA_BACKENDS = {
     "math": "MATH",
 }
 """The values of `attention` that are kernels of torch's, with torch's names for them."""
+DERIVED = ("largest_micro_batch", "lengths")
+"""The fields that are no settings, but follow from them."""
 Scalar = bool | int | float | str
 if TYPE_CHECKING:
     OptimizerName = str
@@ -95,6 +99,14 @@ Precision = Annotated[
     Literal["fp32", "bf16", "fp16", "fp8"],
     spelled(float32="fp32", bfloat16="bf16", float16="fp16", float8="fp8"),
 ]
+RecomputePolicy = Literal["selective", "auto"]
+Recompute = Annotated[bool | RecomputePolicy, switch_or(*get_args(RecomputePolicy))]
+_RECOMPUTE_LABELS = {
+    False: "not recomputed",
+    True: "recomputed",
+    "selective": "recomputed selectively",
+    "auto": "recomputed as needed",
+}
 
 
 class Settings(BaseModel):
@@ -126,10 +138,11 @@ class Settings(BaseModel):
         label=str,
         always_labelled=True,
     )
-    recompute: Switch = setting(
+    recompute: Recompute = setting(
         False,
-        "gradient checkpointing: recompute each block's activations in the backward pass",
-        label=lambda on: "recomputed" if on else "not recomputed",
+        "[gradient checkpointing](workloads.md#recomputation): false, true, selective (keeps what "
+        "is dear to compute) or auto (the least that fits)",
+        label=_RECOMPUTE_LABELS.__getitem__,
     )
     compile: Annotated[Switch | None, unset("auto")] = setting(
         None,
@@ -212,7 +225,16 @@ class Settings(BaseModel):
         default_text="bytes, or an `hf:` model's",
         in_id=False,
     )
-    seq_len: Count = setting(64, "tokens in a sample")
+    seq_len: Count = setting(64, "tokens in a sample, at most")
+    batching: Annotated[Literal["packed", "padded"], spelled()] = setting(
+        "packed",
+        "[packed](data.md#packing): whole records fill a sample, or windows of a text do. "
+        "[padded](data.md#padding): a record is a sample, padded to the longest in its micro-batch",
+        label=str,
+        always_labelled=True,
+    )
+    lengths: Lengths = Lengths()
+    """Follow from the data. Planning estimates them, and a run's row has those that it met."""
 
     # The batch and the optimizer.
     micro_batch: Count = setting(
@@ -461,8 +483,12 @@ class Settings(BaseModel):
 
     @property
     def tokens_per_step(self) -> int:
-        """With any padding, which is known only once the data is tokenised."""
-        return self.global_batch * self.seq_len
+        """Without padding, on average."""
+        return max(1, round(self.global_batch * self.seq_len * self.lengths.tokens))
+
+    @property
+    def padding_share(self) -> float:
+        return self.lengths.padding_share(self.micro_batch)
 
     @property
     def optimizer_spec(self) -> OptimizerSpec:

@@ -27,6 +27,8 @@ class BlockTrace(BaseModel, frozen=True):
     """For each token, the largest input of a matmul."""
     operators: int
     modules: int
+    dear_values: int = 0
+    """For each token, its input and the outputs of its matmuls and its attention."""
     mask_values: int = 0
     """What a fused kernel keeps in addition if a sliding window makes transformers pass a mask."""
     windowed_flops: int = 0

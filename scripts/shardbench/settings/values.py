@@ -64,6 +64,20 @@ def unset(*words: str) -> BeforeValidator:
     return BeforeValidator(lambda value: None if _lower(value) in words else value)
 
 
+def switch_or(*words: str) -> BeforeValidator:
+    """Takes these words, and all spellings of true and false."""
+
+    def read(value: object) -> object:
+        if _lower(value) in words:
+            return _lower(value)
+        try:
+            return TypeAdapter(Switch).validate_python(value)
+        except ValidationError:
+            raise ValueError(f"expected true, false, {' or '.join(words)}") from None
+
+    return BeforeValidator(read)
+
+
 OFF_IS_ZERO = BeforeValidator(
     lambda value: 0 if str(value).lower() in ("none", "off", "no", "false") else value
 )

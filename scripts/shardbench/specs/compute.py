@@ -5,7 +5,7 @@ starting from counts of what the kernels read and write.
 """
 
 from shardbench.settings.common import Settings
-from shardbench.specs import costs, memory
+from shardbench.specs import costs, memory, passes
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
 from shardbench.specs.work import Rates, Work
@@ -39,9 +39,10 @@ slower one. So their times are joined by this norm, which is 9% above their maxi
 
 def seconds(settings: Settings, rates: Rates, work: Work) -> float:
     """For a model whose FLOPs are known."""
-    recomputed = max(settings.recompute, work.recomputed_share)
+    recomputed = max(bool(settings.recompute), work.recomputed_share)
     blocks = work.passes * settings.model.layers * work.block_share
-    busy = _matmul_seconds(settings, rates, recomputed)
+    in_matmuls = max(costs.recomputed_share(settings), work.recomputed_share)
+    busy = _matmul_seconds(settings, rates, in_matmuls)
     busy += _memory_traffic(settings, rates, work, recomputed) / rates.memory
     on_gpu = rates.machine.device == "cuda"
     # A forward pass is about a third of both.
@@ -56,19 +57,19 @@ def seconds(settings: Settings, rates: Rates, work: Work) -> float:
 
 
 def _matmul_seconds(settings: Settings, rates: Rates, recomputed: float) -> float:
-    shape, architecture = settings.model, ARCHITECTURES[settings.model.arch]
     flops = costs.hardware_flops(settings, recomputed)
-    block_flops = costs.block_flops(shape, settings.seq_len)
+    block_flops = costs.block_flops(settings.model, settings.seq_len)
     assert flops is not None
     assert block_flops is not None
-    attention = (3 + recomputed) * architecture.attention_flops(shape, settings.seq_len)
-    matmuls = flops - attention
+    context = passes.computed(settings).context
+    matmuls = flops - (3 + recomputed) * costs.attention_flops(settings, context)
     if settings.precision == "fp8":  # which only the blocks use
-        in_blocks = (3 + recomputed) * block_flops - attention
+        in_blocks = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
         matmuls -= in_blocks * (1 - 1 / _FP8_MATMULS)
     attention = (3 + recomputed) * _executed_attention(settings)
     for_a_token = (matmuls / _MATMULS + attention / _ATTENTION) / rates.matmul
-    return for_a_token * settings.tokens_per_step / settings.ranks
+    positions = settings.global_batch * settings.seq_len * passes.computed(settings).positions
+    return for_a_token * positions / settings.ranks
 
 
 def _executed_attention(settings: Settings) -> float:
@@ -80,9 +81,10 @@ def _executed_attention(settings: Settings) -> float:
         unmasked -= shape.layers * trace.windowed_flops
         masked = shape.layers * trace.masked_flops
     # Model FLOPs count every pair of tokens, and a fused kernel skips those in the future.
-    if architecture.is_causal and not memory.score_bytes(settings):
+    computed = passes.computed(settings)
+    if architecture.is_causal and not memory.score_bytes(settings) and not computed.is_masked:
         unmasked /= 2
-    return unmasked + masked
+    return (unmasked + masked) * computed.context
 
 
 def _memory_traffic(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:
@@ -91,7 +93,8 @@ def _memory_traffic(settings: Settings, rates: Rates, work: Work, recomputed: fl
     scores = memory.score_bytes(settings)
     others = memory.block_bytes(settings, rates.machine) - scores
     traffic = _COMPILED_TRAFFIC if compiled else _EAGER_TRAFFIC
-    in_block = (1 + recomputed / 3) * (traffic * others + _SCORE_TRAFFIC * scores)
+    usual = memory.usual_share(settings)  # scores grow with its square
+    in_block = (1 + recomputed / 3) * (traffic * others + _SCORE_TRAFFIC * scores * usual)
     for_a_logit = _FUSED_LOSS_BYTES if settings.tuned and compiled else _PLAIN_LOSS_BYTES
     in_micro_batch = settings.model.layers * in_block + for_a_logit * memory.logits(settings)
     micro_batches = settings.global_batch / settings.micro_batch / settings.ranks
@@ -99,7 +102,7 @@ def _memory_traffic(settings: Settings, rates: Rates, work: Work, recomputed: fl
     trained = costs.trained_parameters(settings)
     frozen = costs.parameters_of(settings) - trained
     in_weights = trained * _TRAINED_WEIGHT_BYTES + frozen * _FROZEN_WEIGHT_BYTES
-    return micro_batches * in_micro_batch + work.passes * work.weight_share * in_weights
+    return micro_batches * usual * in_micro_batch + work.passes * work.weight_share * in_weights
 
 
 def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:

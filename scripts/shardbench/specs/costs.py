@@ -3,6 +3,7 @@
 from shardbench.data.sampling import Task, predictions_per_sample
 from shardbench.settings.common import Settings
 from shardbench.settings.shapes import Shape
+from shardbench.specs import passes
 from shardbench.specs.architectures import ARCHITECTURES
 
 
@@ -61,37 +62,71 @@ def forward_flops(settings: Settings) -> float | None:
     without_adapters = flops_per_token(settings.model, settings.seq_len, settings.task)
     if without_adapters is None:
         return None
-    return without_adapters / 3 + 2 * adapter_parameters(settings)
+    lengths = settings.lengths
+    spared = _spared_attention(settings, lengths.context) + _spared_head(settings, lengths.labelled)
+    return without_adapters / 3 - spared + 2 * adapter_parameters(settings)
 
 
 def flops_of(settings: Settings) -> int | None:
-    """The model FLOPs of the run, for one token."""
+    """The model FLOPs of the run, for one token: attention within its record, and the head if it
+    is no prompt's."""
+    return _training_flops(settings, settings.lengths.context, settings.lengths.labelled)
+
+
+def _training_flops(settings: Settings, context: float, with_logits: float) -> int | None:
     shape, seq_len = settings.model, settings.seq_len
     in_full = flops_per_token(shape, seq_len, settings.task)
-    if in_full is None or not settings.lora_rank:
-        return in_full
+    if in_full is None:
+        return None
     # The backward pass of a frozen matrix has one matmul, not two: it needs no gradient itself.
-    frozen = in_full // 3 - ARCHITECTURES[shape.arch].attention_flops(shape, seq_len)
-    return in_full - frozen + 6 * adapter_parameters(settings)
+    frozen, matmuls = 0, 3
+    if settings.lora_rank:
+        frozen = in_full // 3 - ARCHITECTURES[shape.arch].attention_flops(shape, seq_len)
+        matmuls = 2
+    spared = 3 * _spared_attention(settings, context) + matmuls * _spared_head(
+        settings, with_logits
+    )
+    return in_full - frozen - round(spared) + 6 * adapter_parameters(settings)
 
 
-def masked_attention_flops(settings: Settings, context_share: float) -> float:
-    """Those of a token's forward pass that records shorter than `seq_len` do not need."""
+def attention_flops(settings: Settings, context: float) -> float:
+    """Of a token's forward pass, where records have that share of `seq_len`."""
     shape = settings.model
     attention = ARCHITECTURES[shape.arch].attention_flops(shape, settings.seq_len)
-    needed = attention * context_share
-    if shape.hf and (trace := shape.hf.trace):  # a window may be shorter still
-        needed = (attention - trace.windowed_flops) * context_share
-        needed += min(trace.windowed_flops, trace.masked_flops * context_share)
-    return attention - needed
+    trace = shape.hf and shape.hf.trace
+    if not trace or context == 1:
+        return attention * context
+    # A window may be shorter still.
+    windowed, dense = shape.layers * trace.windowed_flops, shape.layers * trace.masked_flops
+    return (attention - windowed) * context + min(windowed, dense * context)
+
+
+def _spared_attention(settings: Settings, context: float) -> float:
+    return attention_flops(settings, 1) - attention_flops(settings, context)
+
+
+def _spared_head(settings: Settings, with_logits: float) -> float:
+    weights = ARCHITECTURES[settings.model.arch].head_weights(settings.model, settings.task)
+    return 2 * weights * (1 - with_logits)
+
+
+def recomputed_share(settings: Settings) -> float:
+    """Of the blocks' FLOPs. Only a run can tell that of `auto`, for which this is the most."""
+    return float(settings.recompute not in (False, "selective"))
 
 
 def hardware_flops(settings: Settings, recomputed: float) -> float | None:
-    """Model FLOPs, plus a second forward pass for the share of blocks that is recomputed."""
-    needed, blocks = flops_of(settings), block_flops(settings.model, settings.seq_len)
-    if needed is None or blocks is None:
+    """What the device runs for a position that it computes, be it a token or padding.
+
+    That includes a second forward pass for the share of blocks that is recomputed.
+    """
+    context = passes.computed(settings).context
+    once = _training_flops(settings, context, with_logits=1)
+    blocks = block_flops(settings.model, settings.seq_len)
+    if once is None or blocks is None:
         return None
-    return needed + recomputed * (blocks + 2 * adapter_parameters(settings))
+    again = blocks - _spared_attention(settings, context) + 2 * adapter_parameters(settings)
+    return once + recomputed * again
 
 
 def utilisation(flops: float, tokens_per_second: float, devices: int, peak: float) -> float:

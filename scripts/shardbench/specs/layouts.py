@@ -172,7 +172,7 @@ def all_reduces_in_blocks(settings: Settings) -> float:
 def _tensor_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
     """The embedding and the head all-reduce once each."""
     all_reduces = (all_reduces_in_blocks(settings) + 2) / layout.pipeline
-    hidden = passes(settings, layout) * memory.hidden_bytes(settings)
+    hidden = passes(settings, layout) * memory.usual_hidden_bytes(settings)
     moved = all_reduces * hidden * _others_share(layout.tensor)
     return moved, moved
 
@@ -205,7 +205,7 @@ def _pipeline_bytes(settings: PipelineSettings, layout: Layout) -> tuple[float, 
     if layout.pipeline == 1:
         return 0, 0
     cuts = layout.pipeline * settings.stages_per_rank - 1
-    hidden = passes(settings, layout) * memory.hidden_bytes(settings)
+    hidden = passes(settings, layout) * memory.usual_hidden_bytes(settings)
     return 2 * hidden * cuts / layout.pipeline, 0
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardbench.data.sampling import predictions_per_sample
 from shardbench.settings.common import Settings
-from shardbench.specs import costs
+from shardbench.specs import costs, passes
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
@@ -53,10 +53,25 @@ class Split(NamedTuple):
 UNSPLIT = Split()
 
 
+def _width(settings: Settings) -> int:
+    """The positions that the largest micro-batch computes for a sample. All sizes here are its."""
+    return round(settings.seq_len * passes.computed(settings).most_positions)
+
+
+def usual_share(settings: Settings) -> float:
+    """The size of the average micro-batch, over that of the largest."""
+    computed = passes.computed(settings)
+    return computed.positions / computed.most_positions
+
+
 def hidden_bytes(settings: Settings) -> int:
-    """What one block hands to the next: (micro_batch, seq_len, hidden)."""
-    values = settings.micro_batch * settings.seq_len * settings.model.hidden
+    """What one block hands to the next: (micro_batch, position, hidden)."""
+    values = settings.micro_batch * _width(settings) * settings.model.hidden
     return values * costs.weight_bytes(settings)
+
+
+def usual_hidden_bytes(settings: Settings) -> float:
+    return hidden_bytes(settings) * usual_share(settings)
 
 
 def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
@@ -90,19 +105,26 @@ def score_bytes(settings: Settings) -> int:
         each = 4 * (trace.scores if trace else shape.heads * settings.seq_len)
     else:
         return 0
-    return each * settings.micro_batch * settings.seq_len
+    return each * settings.micro_batch * _width(settings) ** 2 // settings.seq_len
 
 
 def logits(settings: Settings, split: Split = UNSPLIT) -> int:
     """Their number in a micro-batch: (micro_batch, targets, vocab)."""
-    targets = settings.micro_batch * predictions_per_sample(settings.task, settings.seq_len)
+    targets = settings.micro_batch * predictions_per_sample(settings.task, _width(settings))
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
     return targets * width // split.tensor
 
 
 def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """The bytes of activations that a rank's blocks save for one micro-batch."""
-    each = hidden_bytes(settings) if settings.recompute else block_bytes(settings, machine, split)
+    each: float = hidden_bytes(settings)
+    if settings.recompute == "selective":
+        shape = settings.model
+        # A block's input, and what its attention and its MLP add to that, are unsharded.
+        inner = ARCHITECTURES[shape.arch].dear_activations(shape) / shape.hidden - 3
+        each *= 3 + inner / split.tensor
+    elif not settings.recompute:
+        each = block_bytes(settings, machine, split)
     return each * settings.model.layers / split.stages
 
 
@@ -153,10 +175,11 @@ def reducing_bytes(
 
 def replays_blocks(settings: Settings, machine: Machine) -> bool:
     """Whether the tuning runs the blocks as CUDA graphs."""
-    tokens = settings.micro_batch * settings.seq_len
+    tokens = settings.micro_batch * _width(settings)
     is_small = 6 * costs.block_parameters(settings.model) * tokens <= MOST_REPLAYED_FLOPS
     is_tuned = machine.device == "cuda" and settings.tuned and settings.compiles(True)
-    return is_tuned and is_small and not settings.recompute and settings.offload_param == "none"
+    is_regular = settings.recompute in (False, "selective") and usual_share(settings) == 1
+    return is_tuned and is_small and is_regular and settings.offload_param == "none"
 
 
 def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
@@ -226,7 +249,8 @@ def least_bytes(
     device: float = state_bytes(parameters, settings, stage)
     device -= gradient_bytes(costs.trained_parameters(settings), settings, stage)
     # Another family's activations are an estimate, and a frozen layer does not keep its input.
-    is_known = not settings.model.hf and not settings.lora_rank
+    # Nor need a run of padded batches meet the longest record.
+    is_known = not settings.model.hf and not settings.lora_rank and settings.batching == "packed"
     # In the first step, they are gone before the optimizer's state comes.
     if is_known and settings.steps > 1:
         device += _ALWAYS_SAVED_SHARE * saved_by_blocks(settings, machine, split)

@@ -14,7 +14,12 @@ COMPILE_BLOCKS = [
 
 def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
     lines = []
-    if row["recompute"]:
+    if row["recompute"] == "selective":
+        lines += [
+            "from shardbench.tuned import recompute_selectively",
+            "recompute_selectively(blocks)  # the model's repeated layers",
+        ]
+    elif row["recompute"]:
         lines.append(
             'model.gradient_checkpointing_enable({"use_reentrant": False})  # in transformers'
         )

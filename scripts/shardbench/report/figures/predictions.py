@@ -6,7 +6,7 @@ from shardbench.analysis import rows, samples
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.tables import Tables
 from shardbench.report.charts.lines import Lines, Series
-from shardbench.specs.engines import ENGINES
+from shardbench.runs import footprint
 
 # For each column that is predicted: its name, and its unit's name and size.
 _AXES = {
@@ -24,15 +24,14 @@ def scatter(cells: list[Cell], tables: Tables, column: str) -> Lines | None:
         settings = rows.settings_of(cell.example) if measured else None
         if not measured or not settings:
             continue
-        engine = ENGINES[settings.engine]
         predicted: float | None = None
         if column == "peak_device_bytes":
-            predicted = engine.device_bytes(settings, rows.machine_of(cell.example))
+            predicted = footprint.device_bytes(settings, rows.machine_of(cell.example))
         elif rates := rows.rates_of(tables, cell.example):
-            predicted = engine.step_seconds(settings, rates)
+            predicted = footprint.step_seconds(settings, rates)
         if predicted:
             point = {measured / unit: [[predicted / unit]]}
-            series.append(Series(cell.label, engine.name, point, group=engine.name))
+            series.append(Series(cell.label, settings.engine, point, group=settings.engine))
             errors.append(abs(predicted / measured - 1))
             shown.append(cell)
     if not series:

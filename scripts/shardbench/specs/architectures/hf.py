@@ -60,6 +60,10 @@ class HuggingFace(ArchitectureSpec):
         kept = trace.compiled_values if compiled else trace.eager_values
         return kept - 4 * shape.hidden  # the inputs and outputs of two norms are not inner ones
 
+    def dear_activations(self, shape: Shape) -> int:
+        trace = _counted(shape).trace
+        return trace.dear_values if trace else gpt2.SPEC.dear_activations(shape)
+
     def wide_activations(self, shape: Shape) -> int:
         trace = _counted(shape).trace
         return trace.eager_wide_values if trace else 0

@@ -76,6 +76,10 @@ class ArchitectureSpec(Spec):
         """The values that a block keeps for each token, inside its attention and its MLP."""
 
     @abstractmethod
+    def dear_activations(self, shape: Shape) -> int:
+        """For each token, a block's input and the outputs of its matmuls and its attention."""
+
+    @abstractmethod
     def wide_activations(self, shape: Shape) -> int:
         """How many of an uncompiled block's values are in fp32, whatever the precision."""
 
@@ -155,6 +159,10 @@ class OwnArchitectureSpec(ArchitectureSpec):
 
     def other_flops(self, shape: Shape) -> int:
         return 0
+
+    def dear_activations(self, shape: Shape) -> int:
+        qkv, _, mlp_in, _ = self._block_matrices(shape)
+        return 4 * shape.hidden + (qkv + mlp_in) // shape.hidden
 
     def wide_activations(self, shape: Shape) -> int:
         return 0

@@ -91,6 +91,10 @@ class EngineSpec(Spec, Generic[Own]):
         """After how many steps its work repeats."""
         return 1
 
+    def needs_one_shape(self, settings: Own) -> bool:
+        """Whether all micro-batches must be equally wide, as for torch's pipeline schedules."""
+        return self.layout(settings).pipeline > 1
+
     def can_accumulate(self, settings: Own) -> bool:
         return True
 

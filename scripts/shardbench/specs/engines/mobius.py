@@ -66,7 +66,10 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
     offers = ("dropout", "lora_rank")
 
     def complete(self, settings: MobiusSettings, given: Mapping[str, Any]) -> MobiusSettings:
-        """It offloads to the host by itself, so asking for that makes no other run."""
+        """It offloads to the host and recomputes what does not fit by itself, so asking for that
+        makes no other run."""
+        if settings.recompute == "auto":
+            settings = settings.model_copy(update={"recompute": False})
         for name in ("offload_param", "offload_optimizer"):
             if given.get(name) == "cpu":
                 settings = settings.model_copy(update={name: "none"})
@@ -76,6 +79,8 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
         shape, ranks = settings.model, settings.ranks
         if settings.uses_nvme:
             return "mobius offloads to host memory only"
+        if settings.recompute == "selective":
+            return "mobius recomputes whole stages, so it has no recompute: selective"
         states = settings.optimizer_spec.under_mobius
         if not states:
             return f"mobius has its own updates on the host, and none for {settings.optimizer}"
@@ -92,6 +97,9 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
 
     def is_exact(self, settings: MobiusSettings) -> bool:
         return settings.optimizer_state == "full"
+
+    def needs_one_shape(self, settings: MobiusSettings) -> bool:
+        return False
 
     def reword(self, label: str) -> str:
         return label.replace("not recomputed", "recomputed as needed")
@@ -154,7 +162,7 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
 def _traffic(settings: MobiusSettings, streamed_share: float) -> Traffic:
     between_ranks = 0.0
     if settings.ranks > 1:  # at most, with a stage for each layer
-        hidden = settings.micro_batches * memory.hidden_bytes(settings)
+        hidden = settings.micro_batches * memory.usual_hidden_bytes(settings)
         between_ranks = 2 * hidden * settings.model.layers / settings.ranks
     weights = costs.parameters_of(settings) * costs.weight_bytes(settings) / settings.ranks
     streamed = weights * streamed_share

@@ -23,7 +23,7 @@ class PipelinePreset(MeshPreset[PipelineSettings]):
 
     def traffic(self, settings: PipelineSettings, machine: Machine) -> Traffic:
         """Activations go forward over each cut, and their gradients come back."""
-        hidden = settings.micro_batches * memory.hidden_bytes(settings)
+        hidden = settings.micro_batches * memory.usual_hidden_bytes(settings)
         cuts = settings.ranks * settings.stages_per_rank - 1 if settings.ranks > 1 else 0
         between_nodes = layouts.traffic(settings, self.layout(settings)).between_nodes
         return Traffic(2 * hidden * cuts / settings.ranks, reduced=0, between_nodes=between_nodes)

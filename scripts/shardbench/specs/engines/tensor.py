@@ -30,7 +30,12 @@ class TensorPreset(MeshPreset[Settings]):
     def traffic(self, settings: Settings, machine: Machine) -> Traffic:
         """An all-reduce is a reduce-scatter and a gather."""
         all_reduces = layouts.all_reduces_in_blocks(settings) * settings.micro_batches
-        moved = all_reduces * memory.hidden_bytes(settings) * (settings.ranks - 1) / settings.ranks
+        moved = (
+            all_reduces
+            * memory.usual_hidden_bytes(settings)
+            * (settings.ranks - 1)
+            / settings.ranks
+        )
         return Traffic(gathered=moved, reduced=moved)
 
     def step_seconds(self, settings: Settings, rates: Rates) -> float | None:

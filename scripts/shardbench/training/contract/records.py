@@ -82,7 +82,9 @@ class RecordsApart:
             self._position_ids = position_ids
             self._rows = None if position_ids is None else _Rows(position_ids)
 
-    def checkpoint_contexts(self) -> tuple[AbstractContextManager[None], ...]:
+    def checkpoint_contexts(
+        self,
+    ) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """For torch's `checkpoint`. A pipeline recomputes after other micro-batches have begun."""
         return nullcontext(), self._resumed(self._position_ids, self._rows)
 
@@ -105,8 +107,11 @@ class RecordsApart:
         return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
-def rotate_by_record(model: nn.Module) -> None:
-    """LongRoPE has other frequencies beyond a length, and chooses by the batch's longest record."""
+def rotate_by_record(model: nn.Module) -> bool:
+    """LongRoPE has other frequencies beyond a length, and chooses by the batch's longest record.
+
+    Returns whether the model has it.
+    """
 
     def by_record(forward: Any, limit: int, hidden: Tensor, position_ids: Tensor) -> Any:
         record = (position_ids == 0).flatten().cumsum(0)
@@ -115,11 +120,11 @@ def rotate_by_record(model: nn.Module) -> None:
         long = forward(hidden, position_ids)
         return tuple(torch.where(is_long, *pair) for pair in zip(long, short, strict=True))
 
-    modules: list[Any] = list(model.modules())
-    for module in modules:
-        if getattr(module, "rope_type", None) == "longrope":
-            limit = module.config.rope_parameters["original_max_position_embeddings"]
-            module.forward = partial(by_record, module.forward, limit)
+    found: list[Any] = [m for m in model.modules() if getattr(m, "rope_type", None) == "longrope"]
+    for module in found:
+        limit = module.config.rope_parameters["original_max_position_embeddings"]
+        module.forward = partial(by_record, module.forward, limit)
+    return bool(found)
 
 
 @torch.no_grad()
