@@ -1,7 +1,7 @@
-"""Our tuning of ZeRO-3 and FSDP2, for your own training loop. See docs/tuned.md.
+"""Our tuning for your own training loop, on one device, DDP, ZeRO or FSDP2. See docs/tuned.md.
 
 from shardbench import tuned
-engine, optimizer, loader, scheduler = tuned.initialize(model=model, config=ds_config, ...)
+model, optimizer = tuned.prepare(model, optimizer)
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fallbacks import TuningWarning
 from shardbench.training.tuning.fsdp.sharding import fully_shard
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE
+from shardbench.training.tuning.unsharded import prepare
 from shardbench.training.tuning.zero.initialize import initialize
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "fully_shard",
     "initialize",
     "not_tuned",
+    "prepare",
     "save_pretrained",
 ]
 
@@ -36,7 +38,7 @@ def not_tuned(model: nn.Module) -> dict[str, str]:
     """For a tuned model or its engine: each part that has run without its tuning, and why."""
     model_fallbacks = fallbacks.find(model)
     if model_fallbacks is None:
-        raise ValueError("this model has not been through initialize or fully_shard")
+        raise ValueError("this model has not been through prepare, initialize or fully_shard")
     return dict(model_fallbacks.reasons)
 
 
@@ -52,7 +54,7 @@ def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: An
     state, values = module.state_dict(keep_vars=True), {}
     for tensor in dict.fromkeys(state.values()):  # a tied weight stays one tensor
         with _unsharded(tensor) as unsharded:
-            if dist.get_rank() == 0:
+            if _is_rank_0():
                 dtype = getattr(tensor, GIVEN_DTYPE, unsharded.dtype)
                 values[tensor] = unsharded.detach().to("cpu", dtype, copy=True)
     weights = {name: values[tensor] for name, tensor in state.items() if tensor in values}
@@ -61,17 +63,22 @@ def save_pretrained(model: nn.Module, folder: str | PathLike[str], **options: An
     _on_rank_0(lambda: export.save_pretrained(module, weights, dtype, folder, **options))
 
 
+def _is_rank_0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 def _on_rank_0(work: Callable[[], object]) -> None:
     """The other ranks wait for it, and raise if it does."""
     failure: list[str | None] = [None]
     try:
-        if dist.get_rank() == 0:
+        if _is_rank_0():
             work()
     except BaseException as error:
         failure = [f"{type(error).__name__}: {error}"]
         raise
     finally:
-        dist.broadcast_object_list(failure)
+        if dist.is_initialized():
+            dist.broadcast_object_list(failure)
     if failure[0]:
         raise CheckpointError(f"rank 0 could not save the model: {failure[0]}")
 

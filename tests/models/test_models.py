@@ -6,7 +6,7 @@ from shardbench.data.sampling import predictions_per_sample
 from shardbench.runs.catalog import AllSettings
 from shardbench.settings.shapes import Shape
 from shardbench.specs import costs
-from shardbench.training.tuning import loss
+from shardbench.training.tuning import loss, softmax
 from shardbench.training.tuning.fallbacks import Fallbacks
 from support import plain
 
@@ -47,7 +47,7 @@ def test_the_formulas_count_the_real_model(change):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_chunked_loss_is_the_plain_loss(monkeypatch, in_place, dtype):
-    monkeypatch.setattr(loss, "CHUNK_ELEMENTS", 300 * 7)
+    monkeypatch.setattr(softmax, "CHUNK_ELEMENTS", 300 * 7)
     results = []
     for function in (torchs_loss, loss.ChunkedLoss(False, Fallbacks(), in_place).per_token):
         source = torch.randn(
@@ -62,14 +62,14 @@ def test_the_chunked_loss_is_the_plain_loss(monkeypatch, in_place, dtype):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_compiled_loss_takes_chunks_when_it_is_made_to_run_as_python(monkeypatch, in_place):
     logits = torch.randn(3, 17, 300).bfloat16().requires_grad_()
-    monkeypatch.setattr(loss, "CHUNK_ELEMENTS", 300 * 7)
+    monkeypatch.setattr(softmax, "CHUNK_ELEMENTS", 300 * 7)
     with (
         torch.compiler.set_stance("force_eager"),
         torch.profiler.profile(record_shapes=True) as seen,
     ):
         chunked = loss.ChunkedLoss(True, Fallbacks(), in_place)
         chunked.per_token(logits.clone().flatten(0, 1), LABELS).sum().backward()
-    for name in ("aten::logsumexp", "aten::exp"):
+    for name in ("aten::amax", "aten::exp"):
         assert {event.input_shapes[0][0] for event in seen.events() if event.name == name} == {7, 2}
 
 

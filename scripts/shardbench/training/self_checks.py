@@ -68,8 +68,9 @@ def _train(
     for step, factor in enumerate((0.1, 10, 0.1)):  # the second step is clipped
         for index, options in enumerate(({}, {"num_items_in_batch": 7})):
             tokens = torch.arange(12, device=device).view(2, 6) * (2 + step + index) % _VOCABULARY
-            labels = tokens.where(tokens != 1, -100)
-            backward(factor * model(input_ids=tokens, labels=labels, **options)["loss"])
+            mask = torch.arange(6, device=device) < torch.tensor([[6], [3 + step]], device=device)
+            batch = {"attention_mask": mask, "labels": tokens.where(mask & (tokens != 1), -100)}
+            backward(factor * model(input_ids=tokens, **batch, **options)["loss"])
         update()
 
 
@@ -92,6 +93,12 @@ def _require_equal(found: Sequence[Tensor], expected: Sequence[Tensor], what: st
     for own, other in zip(found, expected, strict=True):
         if not torch.allclose(own.cpu().flatten(), other.cpu().flatten(), rtol=0, atol=1e-4):
             raise AssertionError(f"the weights of a toy model are wrong after {what}")
+
+
+def unsharded(prepare: Callable[..., Any], of_transformers: bool, device: torch.device) -> None:
+    expected = _train_plainly(*_toy(of_transformers, device), device)
+    model, optimizer = prepare(*_toy(of_transformers, device), compile=False)
+    _require_equal(_train_plainly(model, optimizer, device), expected, "training")
 
 
 def fsdp2(

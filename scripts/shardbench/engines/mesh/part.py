@@ -25,6 +25,7 @@ from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fsdp import sharding
 from shardbench.training.tuning.fsdp.units import FsdpScheduler
 from shardbench.training.tuning.fsdp.weight import Ranks
+from shardbench.training.tuning.model import Parts
 
 
 class Placement(NamedTuple):
@@ -155,4 +156,5 @@ class Part:
         ranks = Ranks(mesh, offload)
         sharding.shard_parameters(root, blocks, values, dtype, ranks, reshards)
         # A replay holds one micro-batch's activations, and no collective.
-        self.scheduler = sharding.tune(root, blocks, dtype, ranks, compiled, cuda_graphs=False)
+        parts = Parts(compiled, cuda_graphs=False, unpad=False, auto_recompute=False)
+        self.scheduler = sharding.tune(root, blocks, dtype, ranks, parts)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardbench.training.contract.trial import StandIns
+from shardbench.training.contract.stand_ins import StandIns
 from shardbench.training.tuning.compiling import never_compiled
 
 # The first is long enough for layers that pool 128 tokens at a time. The others are short.

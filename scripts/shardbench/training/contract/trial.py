@@ -27,6 +27,7 @@ from shardbench.training.contract.layers import (
     on_demand,
     result_of,
 )
+from shardbench.training.contract.stand_ins import StandIns
 from shardbench.training.internals.private_torch import tree_leaves, writes_to
 from shardbench.training.tuning import causal_lm
 
@@ -103,31 +104,6 @@ def _touched(shell: Shell, example: Call, names: set[str]) -> set[str]:
         weights = {name: on_demand(shell.blanks[name], partial(note, name)) for name in names}
         shell.without_blocks(example, weights)
     return touched
-
-
-class StandIns:
-    """Random weights. Those of one shape share their values."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device, keeps_scale: bool = False) -> None:
-        """With `keeps_scale` a matmul's outputs are as large as its inputs, so every path shows."""
-        self._dtype, self._device, self._keeps_scale = dtype, device, keeps_scale
-        self._by_shape: dict[torch.Size, Tensor] = {}
-
-    def of(self, module: nn.Module) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for name, parameter in chain.owned_parameters(module).items():
-            shape = parameter.shape
-            if not parameter.is_floating_point():
-                raise SplitError(name, "it is quantised")
-            if shape not in self._by_shape:
-                generator = torch.Generator(self._device).manual_seed(len(self._by_shape))
-                values = torch.empty(shape, dtype=self._dtype, device=self._device)
-                mean = 1.0 if len(shape) == 1 else 0.0  # as for a norm's weight
-                deviation = shape[-1] ** -0.5 if self._keeps_scale and len(shape) > 1 else 0.02
-                self._by_shape[shape] = values.normal_(mean, deviation, generator=generator)
-            # A parameter, or PEFT's LoRA of experts would turn it into a buffer of the model.
-            found[name] = nn.Parameter(self._by_shape[shape], requires_grad=False)
-        return found
 
 
 class _Trial:

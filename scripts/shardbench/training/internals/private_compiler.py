@@ -10,6 +10,8 @@ from torch import Tensor, nn
 CompilerError = torch._dynamo.exc.TorchDynamoException
 RecompileLimitError = torch._dynamo.exc.FailOnRecompileLimitHit
 _RECOMPILE_LIMIT = 32
+# A norm's two gradients are fused only above some sizes, so crossing one would compile again.
+WITHOUT_SIZE_GUARDS = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -47,6 +49,11 @@ def compiler_errors_suppressed() -> Any:
 def allow_any_length(tensor: Tensor) -> None:
     """The compiled function takes any size in the first dimension, without compiling again."""
     torch._dynamo.mark_dynamic(tensor, 0)
+
+
+def prefer_any_size(tensor: Tensor, dimension: int) -> None:
+    """As `allow_any_length`, but code that fixes the size compiles all the same."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
 def graph_breaks() -> int:

@@ -1,7 +1,9 @@
 """The private names of torch that we rely on, but for its compiler's. It has no public ones."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +31,11 @@ linear = torch._C._nn.linear
 # The matmul that mixtures of experts use, for which torch's FLOP counter has no formula.
 grouped_mm = torch.ops.aten._grouped_mm
 
+# What `Tensor.to` and `Tensor.float` come to in `__torch_dispatch__`.
+to_copy = torch.ops.aten._to_copy.default
+# A context in which a subclass's `__torch_function__` is passed over.
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
 # A context in which no `TorchDispatchMode` sees the operators.
 outside_dispatch_modes = _disable_current_modes
 # A profiler that ends inside another ends both, and the outer one cannot tell.
@@ -40,6 +47,41 @@ SavedTensorsHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 def in_backward() -> bool:
     """Also while a checkpointed block is being recomputed."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_function_transform() -> bool:
+    """Within `torch.func.grad`, `vmap` and their like."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def gradients_below_autograd(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor
+) -> tuple[Tensor, ...]:
+    """For the body of a custom operator, where the dispatcher has switched autograd off."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, gradient)
+
+
+def tensor_without_storage(kind: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Of a subclass whose `__torch_dispatch__` does all the work."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> Any:
+    """A context in which the module has other weights, as during `functional_call`."""
+    return torch.nn.utils.stateless._reparametrize_module(module, tensors)
+
+
+def tensors_in_use(module: nn.Module) -> list[Tensor]:
+    """Its weights as its code finds them. Under our FSDP2, `parameters()` gives the shards."""
+    return [
+        getattr(own, name)
+        for own in module.modules()
+        for name, weight in own._parameters.items()
+        if weight is not None
+    ]
 
 
 def call_after_backward(function: Callable[[], None]) -> None:
@@ -87,8 +129,8 @@ def without_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
     """torch has no public way to suspend a module's forward hooks."""
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(replaced(module, "_forward_hooks", {}))
-            stack.enter_context(replaced(module, "_forward_pre_hooks", {}))
+            stack.enter_context(replaced(module, "_forward_hooks", OrderedDict()))
+            stack.enter_context(replaced(module, "_forward_pre_hooks", OrderedDict()))
         yield
 
 
@@ -108,6 +150,22 @@ def share_state_dict_hooks(inner: torch.optim.Optimizer, wrapper: torch.optim.Op
 def forward_hook_tables(module: nn.Module) -> tuple[object, object]:
     """The dictionaries that the handles of its forward hooks refer to."""
     return module._forward_hooks, module._forward_pre_hooks
+
+
+def hook_tables(module: nn.Module) -> list[Any]:
+    """The dictionaries of its hooks, of both passes."""
+    return [*forward_hook_tables(module), module._backward_hooks, module._backward_pre_hooks]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def module_of_hook(hook: Any) -> str:
+    """The Python module that defines it."""
+    while isinstance(hook, partial):
+        hook = hook.func
+    return str(getattr(hook, "__module__", ""))
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:

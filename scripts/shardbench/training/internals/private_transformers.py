@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from shardbench.system.patching import replaced
 
@@ -14,6 +17,36 @@ from shardbench.system.patching import replaced
 def attention_implementation(config: Any) -> str:
     """The kernel that a model really uses, such as `sdpa` or `eager`. It has no public name."""
     return str(config._attn_implementation)
+
+
+@contextmanager
+def attending_with(config: Any, implementation: str) -> Iterator[None]:
+    """The public setter checks the name, walks the model, and sets nested configurations too."""
+    attributes, name = vars(config), "_attn_implementation_internal"
+    previous, attributes[name] = attributes[name], implementation
+    try:
+        yield
+    finally:
+        attributes[name] = previous
+
+
+def plain_checkpointing(block: Any) -> Callable[..., Any] | None:
+    """The function with which transformers would recompute the block now, unless it has a policy
+    of its own, such as offloading."""
+    if not (block.training and vars(block).get("gradient_checkpointing")):
+        return None
+    function = getattr(block, "_gradient_checkpointing_func", None)
+    is_a_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(block).__mro__)
+    if not is_a_layer or not isinstance(function, partial) or function.func is not checkpoint:
+        return None
+    return function if function.keywords.keys() <= {"use_reentrant"} else None
+
+
+def input_embedding_modules(decoder: Any) -> list[nn.Module]:
+    try:
+        return list(decoder.get_input_embeddings().modules())
+    except (NotImplementedError, AttributeError):  # as of a model for images
+        return []
 
 
 def initialise_weights(model: Any, part: nn.Module) -> None:
@@ -59,3 +92,21 @@ def globals_set_aside() -> Iterator[None]:
         replaced(transformers.trainer, "set_seed", lambda _: None),
     ):
         yield
+
+
+@contextmanager
+def with_loss(model: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
+    """The public setter could not be undone, and would leave a function that cannot be pickled."""
+    attributes, name = vars(model), "_loss_function"
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = function
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(previous)
+
+
+def folder() -> str:
+    """Where its own families' code lies."""
+    return os.path.dirname(sys.modules["transformers"].__file__ or "")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardbench.system.patching import replaced
 from shardbench.training.contract import Call, SplitError, SplitModel
-from shardbench.training.tuning import causal_lm, fallbacks
+from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
 
 _IGNORED = -100
 _COUNT = "num_items_in_batch"
@@ -32,7 +32,7 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
             stacklevel=3,
         )
     if not fallbacks.find(model):  # or an earlier engine has changed its loss already
-        causal_lm.use_chunked_loss(model, compiled=False, fallbacks=fallbacks.attach(model))
+        causal_loss.tune(model, compiled=False, fallbacks=fallbacks.attach(model), fuses=False)
 
 
 @contextmanager

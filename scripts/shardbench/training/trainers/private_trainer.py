@@ -30,6 +30,7 @@ from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
 from shardbench.training.trainers.private_sharding import our_sharding
+from shardbench.training.trainers.private_tuning import TuningTrainer
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize
 
@@ -46,7 +47,7 @@ def _unless_stock(override: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(TuningTrainer):
     """It has no `__init__`, so it can be a base class beside any other subclass of Trainer."""
 
     checkpoint_memory: int | str | None = None
@@ -58,7 +59,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _resumed_from: Path | None = None
     _from_files: Set[str] = frozenset()
     """The weights that a resume took from Trainer's own files, which a user may have edited."""
-    _is_in_checkpoint = _is_stock = False
+    _is_in_checkpoint = False
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if self.args.save_strategy != "no":
@@ -67,13 +68,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._is_stock = reason is not None
         if reason:
             self._say_why_stock(reason)
-            if self.is_deepspeed_enabled:
-                fallbacks.attach(self.model).add("all", reason)
+            fallbacks.attach(self.model).add("all", reason)
         resume = self._folders.to_resume_from(resume_from_checkpoint, self.args)
         if reason and resume and any(resume.glob("*.direct")):
             raise CheckpointError(f"only the direct writer can load {resume}, and {reason}")
         self._resumed_from, self._from_files = resume, frozenset()
-        with self._our_engine(), our_sharding(self, {}):
+        sharding = (
+            our_sharding(self, self._switches("merge"))
+            if self.tuning is not False
+            else nullcontext()
+        )
+        with self._tuning_for_one_run(), self._our_engine(), sharding:
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:
@@ -141,7 +146,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         saves = self.args.save_strategy != "no" and not self.args.save_only_model
         if saves and not self._has_tried_saver:
             self._writer_for_this_save()  # so that a fallback is reported before training
-        super()._run_epoch(*arguments, **keywords)
+        with self._without_waits():
+            super()._run_epoch(*arguments, **keywords)
 
     @_unless_stock
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
@@ -172,7 +178,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return stock_initialize(*arguments, **keywords)
             with replaced(deepspeed, "initialize", stock_initialize):
                 try:
-                    results = initialize(*arguments, **keywords)
+                    start: Any = stock_initialize if self.tuning is False else initialize
+                    results = start(*arguments, **keywords, **self._switches("merge"))
                 except TuningError as error:
                     fallbacks.attach(keywords["model"]).add("all", str(error))
                     results = stock_initialize(*arguments, **keywords)

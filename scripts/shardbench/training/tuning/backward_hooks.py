@@ -79,6 +79,17 @@ def around_saved_tensors(function: Callable[[], None]) -> AbstractContextManager
     return saved_tensors_hooks(pack, unpack_in_place)
 
 
+def seeing_saved_tensors(function: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Calls the function with each tensor that autograd saves inside."""
+    pack, unpack = private_torch.saved_tensors_hooks_in_force() or (_pack, _unpack)
+
+    def look_and_pack(tensor: Tensor) -> Any:
+        function(tensor)
+        return pack(tensor)
+
+    return saved_tensors_hooks(look_and_pack, unpack)
+
+
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), private_torch.writes_to(tensor)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_compiler, private_torch
+from shardbench.training.tuning import passes
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.compiling import Compiled
 from shardbench.training.tuning.fallbacks import Fallbacks
@@ -141,7 +142,8 @@ class CudaGraphs:
             return "the batches change in shape"
         if _Pool.has_open_pass():
             return "a forward pass began before the backward pass of the one before"
-        if any(getattr(block, "gradient_checkpointing", False) for block in self._blocks):
+        is_asked = any(getattr(block, "gradient_checkpointing", False) for block in self._blocks)
+        if is_asked or not passes.current.replays:
             return "the blocks are recomputed"
         if any(map(private_torch.has_forward_hooks, self._submodules)):
             return "hooks inside the blocks may keep activations"

@@ -16,6 +16,10 @@ class Fallbacks:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the model is not tuned, and a pickled one opens without shardbench."""
+        return tuple, ()
+
     def add(self, part: str, reason: str) -> None:
         """Only a part's first reason is kept, since passes meet the same one again and again."""
         if part in self.reasons:
@@ -27,13 +31,14 @@ class Fallbacks:
 
 def attach(model: nn.Module, shared: Fallbacks | None = None) -> Fallbacks:
     """The model's fallbacks. Unless it has some, they are new or `shared` with another model."""
-    fallbacks: Fallbacks = vars(model).setdefault(_ATTRIBUTE, shared or Fallbacks())
+    fallbacks: Fallbacks = vars(model).get(_ATTRIBUTE) or shared or Fallbacks()
+    vars(model)[_ATTRIBUTE] = fallbacks
     return fallbacks
 
 
 def find(model: nn.Module) -> Fallbacks | None:
     """The fallbacks of the model, or of a model that it wraps."""
     for module in model.modules():
-        if _ATTRIBUTE in vars(module):
+        if vars(module).get(_ATTRIBUTE):
             return attach(module)
     return None

@@ -1,14 +1,32 @@
 """What the tuning has put into a model, so that it can leave with its engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
+from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from shardbench.training.internals import private_torch
+
 _ATTRIBUTE = "_shardbench_patches"
+_ENGINES_HOOKS = (
+    *("shardbench.training.tuning.", "deepspeed.", "torch.distributed.fsdp."),
+    "transformers.utils.output_capturing",
+)
+
+
+class _Wrapped:
+    def __init__(self, call: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self.__call, self.__original = call, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.__original,)
 
 
 class Patches:
@@ -16,11 +34,9 @@ class Patches:
         self._undo = ExitStack()
         self.are_removed = False
 
-    def __deepcopy__(self, _memo: object) -> "Patches":
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model runs untuned, and cannot take the original's patches away."""
-        copy = Patches()
-        copy.remove()
-        return copy
+        return tuple, ()
 
     def add_hook(self, handle: RemovableHandle) -> None:
         self._undo.callback(handle.remove)
@@ -43,15 +59,27 @@ class Patches:
 
     def wrap_forward(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
         """Calls of the module's `forward` go to `wrapper`, with the original first."""
-        wrapped = partial(self._call, wrapper, module.forward)
-        self.set(module, "forward", update_wrapper(wrapped, module.forward))
+        forward: Any = module.forward
 
-    def _call(
-        self, wrapper: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.are_removed:  # somebody's own wrapper still leads here
-            return forward(*args, **kwargs)
-        return wrapper(forward, *args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.are_removed:  # somebody's own wrapper still leads here
+                return forward(*args, **kwargs)
+            return wrapper(forward, *args, **kwargs)
+
+        if not isinstance(forward, MethodType) or forward.__self__ is not module:
+            self.set(
+                module, "forward", update_wrapper(_Wrapped(call, forward), forward, updated=())
+            )
+            return
+
+        # As a method it is pickled by its name, and Accelerate can wrap and unwrap it.
+        @wraps(forward.__func__)
+        def method(own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if own is not module:  # a copy of the model
+                return forward.__func__(own, *args, **kwargs)
+            return call(*args, **kwargs)
+
+        self.set(module, "forward", MethodType(method, module))
 
     def remove(self) -> None:
         self.are_removed = True
@@ -59,15 +87,24 @@ class Patches:
 
 
 def of(model: nn.Module) -> Patches:
-    if _ATTRIBUTE not in vars(model) or vars(model)[_ATTRIBUTE].are_removed:
+    if not vars(model).get(_ATTRIBUTE) or vars(model)[_ATTRIBUTE].are_removed:
         patches = Patches()
         patches.set(model, _ATTRIBUTE, patches)
     found: Patches = vars(model)[_ATTRIBUTE]
     return found
 
 
+def has_foreign_hooks(tables: Iterable[Any]) -> bool:
+    """Whether modules' tables of hooks hold one that may read or change what passes through."""
+    for table in filter(None, tables):
+        for hook in table.values():
+            if not private_torch.module_of_hook(hook).startswith(_ENGINES_HOOKS):
+                return True
+    return False
+
+
 def remove_from(model: nn.Module) -> None:
     """Also from a model that it wraps."""
     for module in model.modules():
-        if _ATTRIBUTE in vars(module):
+        if vars(module).get(_ATTRIBUTE):
             of(module).remove()

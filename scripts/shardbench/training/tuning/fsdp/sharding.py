@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,6 @@ from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch, private_transformers
 from shardbench.training.tuning import causal_lm, checks, fallbacks
-from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.optimizer import (
     ShardedOptimizer,
@@ -27,6 +27,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
 )
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
+from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Values = Callable[[nn.Parameter], Tensor]
@@ -45,6 +46,9 @@ def fully_shard(
     offload: bool = False,
     compile: bool | None = None,
     cuda_graphs: bool = True,
+    unpad: bool = True,
+    fuse_head: bool = True,
+    auto_recompute: bool = True,
     values: Callable[[nn.Parameter], Tensor] | None = None,
 ) -> tuple[nn.Module, ShardedOptimizer]:
     """Shards the model in place with FSDP2. Returns it, and the optimizer to use from now on.
@@ -52,7 +56,7 @@ def fully_shard(
     The passes run in `dtype`, by default each weight's own, and the trained parameters become fp32
     masters, unless `masters` is false. The gradients are reduced in `reduce_dtype`, by default
     `dtype`. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
-    `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
+    `compile` defaults to compiling on a GPU only. The next four switch off a part each.
     `values` gives each parameter's starting value, for a model on the meta device.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
@@ -97,8 +101,6 @@ def fully_shard(
         # The trained weights become fp32 masters, so FSDP2 must be told what they came in.
         narrow = [p.dtype for p in model.parameters() if p.requires_grad and p.itemsize == 2]
         dtype = dtype or next(iter(narrow), None)
-    else:
-        causal_lm.use_chunked_loss(model, compiled, model_fallbacks)
     shard_parameters(
         model, blocks, values, dtype, ranks, reshard_after_forward, optimizer, reduce_dtype, masters
     )
@@ -106,7 +108,9 @@ def fully_shard(
     if why_stock:
         units = StockHooks(model)
     else:
-        units = tune(model, blocks, dtype, ranks, compiled, cuda_graphs)
+        parts = Parts(compiled, cuda_graphs, unpad, fuse_head, auto_recompute)
+        tune_head(model, parts)
+        units = tune(model, blocks, dtype, ranks, parts)
     flat_state = FlatState(model, blocks, optimizer, ranks)
     scaled_in = torch.float16 if in_fp16 else torch.float32
     sharded_optimizer = ShardedOptimizer(optimizer, units, flat_state, ranks, scaled_in, clip)
@@ -120,22 +124,21 @@ def tune(
     blocks: Sequence[nn.Module],
     dtype: torch.dtype | None,
     ranks: Ranks,
-    compiled: bool,
-    cuda_graphs: bool,
+    parts: Parts,
 ) -> FsdpScheduler:
-    """After `shard_parameters`: compiles the blocks, and replaces FSDP2's hooks by our units."""
+    """After `shard_parameters`: tunes the blocks, and replaces FSDP2's hooks by our units."""
     on_gpu, model_fallbacks = ranks.device.type == "cuda", fallbacks.attach(model)
-    replays = compiled and cuda_graphs and on_gpu and not ranks.offloads
+    replays = parts.compile and parts.cuda_graphs and on_gpu and not ranks.offloads
     # A block's shared weight belongs to the root, whose memory has no fixed address.
     if replays and not all(isinstance(block, fsdp.FSDPModule) for block in blocks):
         model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
     if not blocks:
         model_fallbacks.add("blocks", structure.NO_BLOCKS)
-    elif compiled:
+    else:
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
-        CompiledBlocks(model, blocks, model_fallbacks, cuda_graphs=replays)
+        tune_blocks(model, blocks, replace(parts, cuda_graphs=replays))
     given = {parameter: getattr(parameter, GIVEN_DTYPE) for parameter in model.parameters()}
     in_passes = {parameter: _dtype_of_passes(own, dtype) for parameter, own in given.items()}
     units = FsdpScheduler(model, blocks, in_passes, ranks, fixed_addresses=replays)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from shardbench.training.internals import private_deepspeed, private_zero
 from shardbench.training.optim import adam
 from shardbench.training.optim.clipping import global_norm, squared_norms
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.blocks import CompiledBlocks
+from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 
 
 def initialize(
@@ -33,10 +34,13 @@ def initialize(
     *,
     compile: bool | None = None,
     cuda_graphs: bool = True,
+    unpad: bool = True,
+    fuse_head: bool = True,
+    auto_recompute: bool = True,
 ) -> tuple[Any, Any, Any, Any]:
     """Takes and returns what `deepspeed.initialize` does: engine, optimizer, loader and scheduler.
 
-    `compile` defaults to compiling on a GPU only. `cuda_graphs=False` never replays the blocks.
+    `compile` defaults to compiling on a GPU only. The other keywords switch off a part each.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
     import deepspeed
@@ -90,7 +94,8 @@ def initialize(
         return results
     on_gpu = engine.device.type == "cuda"
     compiled = on_gpu if compile is None else compile
-    _tune(engine, compiled, cuda_graphs and compiled and on_gpu)
+    replays = cuda_graphs and compiled and on_gpu
+    _tune(engine, Parts(compiled, replays, unpad, fuse_head, auto_recompute))
     return results
 
 
@@ -106,7 +111,7 @@ def _kind_of(config: dict[str, Any], args: Any) -> self_checks.ZeroKind:
     return self_checks.ZeroKind(stage, tuple(offloaded), getattr(args, "device_rank", None))
 
 
-def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
+def _tune(engine: Any, parts: Parts) -> None:
     from deepspeed.utils import nvtx
 
     from shardbench.training.tuning.zero import blockwise, configuration, units
@@ -122,21 +127,24 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         for part in ("blocks", "loss", "update"):
             not_tuned.add(part, f"the tuning does not know DeepSpeed's {feature}")
         return
-    causal_lm.use_chunked_loss(model, compiled, not_tuned)
     blocks = structure.find_blocks(model)
-    if cause := configuration.why_blocks_stay_stock(engine):
-        not_tuned.add("blocks", f"with {cause}, DeepSpeed runs them in its own way")
+    why_stock = configuration.why_blocks_stay_stock(engine)
+    is_sharded = engine.zero_optimization_partition_weights()
+    cause = configuration.why_no_units(engine) if is_sharded else None
+    # DeepSpeed's own hooks release the head's weight before the loss could use it.
+    has_weight = not why_stock and not (is_sharded and (cause or not blocks))
+    tune_head(model, replace(parts, fuse_head=parts.fuse_head and has_weight))
+    if why_stock:
+        not_tuned.add("blocks", f"with {why_stock}, DeepSpeed runs them in its own way")
         return
     if not blocks:
         not_tuned.add("blocks", structure.NO_BLOCKS)
         return
-    if not engine.zero_optimization_partition_weights():  # below stage 3 nothing is gathered
-        if compiled:
-            CompiledBlocks(model, blocks, not_tuned)
+    tune_blocks(
+        model, blocks, replace(parts, cuda_graphs=parts.cuda_graphs and is_sharded and not cause)
+    )
+    if not is_sharded:  # below stage 3 nothing is gathered
         return
-    cause = configuration.why_no_units(engine)
-    if compiled:
-        CompiledBlocks(model, blocks, not_tuned, cuda_graphs=cuda_graphs and not cause)
 
     def norm(_original: object, gradients: list[Tensor], _parameters: object) -> Tensor:
         """DeepSpeed's own copies each gradient to fp64, whether or not it clips."""
@@ -148,8 +156,8 @@ def _tune(engine: Any, compiled: bool, cuda_graphs: bool) -> None:
         not_tuned.add("units", f"with {cause}, DeepSpeed's own hooks gather one block at a time")
         blockwise.install(engine, blocks)
         return
-    units.ZeroScheduler(engine, blocks, fixed_addresses=cuda_graphs)
-    if compiled and not zero.offload_optimizer:
+    units.ZeroScheduler(engine, blocks, fixed_addresses=parts.cuda_graphs)
+    if parts.compile and not zero.offload_optimizer:
         _fuse_update(zero, not_tuned)
 
 

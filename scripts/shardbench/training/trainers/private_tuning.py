@@ -1,0 +1,190 @@
+"""The part of our Trainer that tunes a model on one device or under DDP, and keeps the GPU busy.
+
+It overrides private methods of transformers' Trainer, since no callback sees the prepared model,
+a step's micro-batches together, or the loop's waits for the device.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from shardbench.system.errors import TuningError
+from shardbench.system.patching import replaced
+from shardbench.training.internals import private_torch
+from shardbench.training.tuning import causal_loss, fallbacks, patches, unsharded
+from shardbench.training.tuning.merging import Merger
+
+_SWITCHES = ("compile", "cuda_graphs", "unpad", "fuse_head", "auto_recompute", "merge")
+# Their steps call the model once for each micro-batch, as it came, and leave the gradients alone.
+_PLAIN_STEPS = (
+    "shardbench.",
+    "transformers.trainer",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+)
+_STEP_METHODS = {
+    "training_step",
+    "compute_loss",
+    "_compute_loss",
+    "_prepare_inputs",
+    "_prepare_input",
+}
+
+
+class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
+    tuning: bool | Mapping[str, bool] = True
+    """False for no tuning, or some of its switches, as in `{"unpad": False}`."""
+
+    _is_stock = False
+    _merger: Merger | None = None
+
+    def _switches(self, *without: str) -> dict[str, Any]:
+        switches = {} if isinstance(self.tuning, bool) else self.tuning
+        is_valid = isinstance(switches, Mapping) and all(
+            type(on) is bool for on in switches.values()
+        )
+        if not is_valid or switches.keys() - _SWITCHES:
+            raise TuningError(
+                f"tuning must be True, False, or a dictionary from some of {', '.join(_SWITCHES)} "
+                f"to True or False, not {self.tuning!r}"
+            )
+        return {name: on for name, on in switches.items() if name not in without}
+
+    @contextmanager
+    def _tuning_for_one_run(self) -> Iterator[None]:
+        """Afterwards an unsharded model is as the stock Trainer leaves it, to merge or export."""
+        with ExitStack() as self._untune:
+            yield
+
+    def _prepare_for_training(self, *arguments: Any, **keywords: Any) -> Any:
+        model, loader = super()._prepare_for_training(*arguments, **keywords)
+        if self.tuning is False:
+            fallbacks.attach(self.model).reasons["all"] = "trainer.tuning is False"
+        elif not self._is_stock:
+            if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+                self._tune_unsharded(model)
+            if self.args.dataloader_pin_memory and hasattr(loader, "_non_blocking"):
+                loader._non_blocking = self.args.device.type == "cuda"
+        return model, loader
+
+    def _tune_unsharded(self, wrapped: nn.Module) -> None:
+        switches = {"merge": True} | self._switches("cuda_graphs")
+        switches["merge"] &= self.args.gradient_accumulation_steps > 1
+        self._untune.callback(setattr, self, "_merger", None)
+        try:
+            layout = getattr(self.accelerator, "parallelism_config", None)
+            if layout and layout.non_data_parallel_size > 1:
+                raise TuningError("Accelerate splits the model or its samples between the ranks")
+            self._merger = unsharded.tune(wrapped, None, **switches)
+        except TuningError as error:
+            fallbacks.attach(self.model).add("all", str(error))
+            return
+        self._untune.callback(patches.remove_from, self.model)
+        if self._merger and (reason := self._why_not_merge(wrapped)):
+            fallbacks.attach(self.model).add("merging", reason)
+            self._merger = None
+
+        reference = getattr(self, "ref_model", None)  # of TRL's DPO and its like
+        if isinstance(reference, nn.Module):
+            try:
+                unsharded.tune(reference, None, **switches | {"merge": False})
+            except TuningError as error:
+                fallbacks.attach(self.model).add("reference model", str(error))
+            else:
+                self._untune.callback(patches.remove_from, reference)
+
+    def _own_step_method(self) -> str | None:
+        for kind in type(self).__mro__:
+            for name in sorted(vars(kind).keys() & _STEP_METHODS):
+                if not kind.__module__.startswith(_PLAIN_STEPS):
+                    return f"{kind.__name__}.{name}"
+        return "compute_loss" if "compute_loss" in vars(self) else None
+
+    def _why_not_merge(self, wrapped: nn.Module) -> str | None:
+        """Whatever might read the gradients or change the model between two micro-batches."""
+        if method := self._own_step_method() or next(iter(vars(self).keys() & _STEP_METHODS), None):
+            return f"{method} may treat each micro-batch in its own way"
+        for callback in self.callback_handler.callbacks:
+            function = getattr(callback.on_substep_end, "__func__", None)
+            if function is not transformers.TrainerCallback.on_substep_end:
+                return f"{type(callback).__name__} runs between the micro-batches"
+        if any(map(private_torch.has_gradient_hooks, self.model.parameters())):
+            return "hooks on the weights see each micro-batch's gradient"
+        syncs_each = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        if syncs_each or getattr(wrapped, "static_graph", False):
+            return "DDP expects every gradient in every backward pass"
+        return None
+
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
+        batches, labels = super().get_batch_samples(*arguments, **keywords)
+        if self._merger:
+            self._merger.expect(batches if all(isinstance(own, Mapping) for own in batches) else [])
+        return batches, labels
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Any,
+        return_outputs: bool = False,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        with nullcontext() if return_outputs else self._reading_only_the_loss():
+            return super().compute_loss(model, inputs, return_outputs, *arguments, **keywords)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **keywords: Any
+    ) -> Any:
+        is_known = prediction_loss_only and not self._own_step_method()
+        with self._reading_only_the_loss() if is_known else nullcontext():
+            return super().prediction_step(
+                model, inputs, prediction_loss_only, *arguments, **keywords
+            )
+
+    def _reading_only_the_loss(self) -> AbstractContextManager[None]:
+        """Unless a module of the user's around the causal LM, or a loss of theirs, reads more."""
+        code = type(self.model).forward.__module__
+        if (
+            self.compute_loss_func
+            or self.label_smoother
+            or not code.startswith(("transformers.", "peft."))
+        ):
+            return nullcontext()
+        return causal_loss.only_the_loss()
+
+    @contextmanager
+    def _without_waits(self) -> Iterator[None]:
+        """After each micro-batch the loop waits for the device, to see whether the loss is finite,
+        and then counts the model's parameters. The GPU would idle through that, the clipping, the
+        optimizer's launches and the next batch's collation. So the device does the filtering."""
+        if self.tuning is False:
+            yield
+            return
+        step, count_flops, filter_off = self.training_step, self.floating_point_ops, ExitStack()
+        count: Callable[..., int] | None = getattr(self.model, "num_parameters", None)
+        counted = count and cache(count)
+
+        def training_step(*arguments: Any, **keywords: Any) -> Tensor:
+            loss: Tensor = step(*arguments, **keywords)
+            if self.args.logging_nan_inf_filter and loss.device == self._tr_loss.device:
+                steps = 1 + self.state.global_step - self._globalstep_last_logged
+                loss = torch.where(loss.isfinite(), loss, self._tr_loss / steps)
+                filter_off.enter_context(replaced(self.args, "logging_nan_inf_filter", False))
+            return loss
+
+        def floating_point_ops(inputs: Any) -> Any:
+            filter_off.close()  # this is the loop's next call, so nothing else sees the change
+            with replaced(self.model, "num_parameters", counted) if counted else nullcontext():
+                return count_flops(inputs)
+
+        with (
+            filter_off,
+            replaced(self, "training_step", training_step),
+            replaced(self, "floating_point_ops", floating_point_ops),
+        ):
+            yield

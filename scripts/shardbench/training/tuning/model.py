@@ -1,0 +1,49 @@
+"""The tuning of a model's passes, which every engine shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
+from shardbench.training.tuning.blocks import CompiledBlocks
+from shardbench.training.tuning.decoder import FlatDecoder
+from shardbench.training.tuning.merging import Merger
+from shardbench.training.tuning.recompute import AutoRecompute
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Which parts are switched on. docs/tuned.md describes them."""
+
+    compile: bool
+    cuda_graphs: bool = False
+    """Only where each block's weights are at the same address in every pass."""
+    unpad: bool = True
+    fuse_head: bool = True
+    auto_recompute: bool = True
+    merge: bool = False
+
+
+def tune_head(model: nn.Module, parts: Parts) -> None:
+    causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head)
+
+
+def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> Merger | None:
+    """Each wrapper goes around the one before. To merge, a loop tells the result its batches."""
+    model_fallbacks, decoder = fallbacks.attach(model), causal_lm.decoder_of(model, blocks)
+    if parts.compile:
+        CompiledBlocks(model, blocks, model_fallbacks, parts.cuda_graphs)
+    if decoder is None:
+        return None
+    merger = None
+    merges = parts.merge and parts.unpad
+    if parts.auto_recompute or merges:
+        recompute = AutoRecompute(model, blocks)
+        recompute.keeps, recompute.always_measures = parts.auto_recompute, merges
+        merger = Merger(recompute.fits) if merges else None
+    if parts.unpad:
+        FlatDecoder(model, decoder, blocks, model_fallbacks).merger = merger
+    if parts.compile or parts.unpad:
+        causal_lm.train_without_cache(model, blocks)
+    return merger

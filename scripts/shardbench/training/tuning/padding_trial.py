@@ -1,0 +1,167 @@
+"""Finds out whether a decoder gives the same values for a flat row as for the batch as it came.
+
+It runs a few short records both ways, on random weights in fp32, so that it needs no shard of
+another rank, and no path is hidden by a weight that starts at zero.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from shardbench.training.contract import chain, replay
+from shardbench.training.contract.stand_ins import StandIns, is_quantised
+from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.tuning import passes
+from shardbench.training.tuning.padding import FlatRow, Tokens
+from shardbench.training.tuning.varlen import UnsupportedError
+
+# They add up to 23, which is unlikely to be any other size in a model.
+_LENGTHS, _WIDTH = (4, 7, 3, 5, 4), 8
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
+
+
+class BatchKind(NamedTuple):
+    """What a family's code may treat differently."""
+
+    training: bool
+    is_packed: bool
+    pads_left: bool
+    has_positions: bool
+
+
+class Verdict(NamedTuple):
+    why_not: str | None
+    draws_random_numbers: bool = False
+
+
+def run(
+    decoder: Any,
+    kind: BatchKind,
+    device: torch.device,
+    in_force: Callable[[FlatRow], AbstractContextManager[None]],
+) -> Verdict:
+    """The decoder's `forward` must pass its arguments on as they are."""
+    before = replay.random_state(device)
+    config = decoder.config
+    with ExitStack() as stack:
+        for context in (
+            replay.drawing_from(before),
+            private_torch.without_hooks(decoder.modules()),
+            passes.changed(compiles=False),
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
+            stack.enter_context(context)
+        if private_transformers.attention_implementation(config) != "eager":  # flash has no fp32
+            stack.enter_context(private_transformers.attending_with(config, "sdpa"))
+        try:
+            weights = StandIns(torch.float32, device, keeps_scale=True).of(
+                decoder, keeps_quantised=True
+            )
+            weights |= {
+                name: own.to(device, copy=True)
+                for name, own in chain.owned_buffers(decoder).items()
+            }
+            stack.enter_context(private_torch.with_tensors(decoder, weights))
+            return _compare(decoder, kind, device, in_force, before)
+        except UnsupportedError as error:
+            return Verdict(str(error))
+        except Exception as error:  # the model's own code may raise anything
+            first_line = str(error).strip().partition("\n")[0][:120]
+            return Verdict(f"it fails on a flat row ({type(error).__name__}: {first_line})")
+
+
+def _compare(
+    decoder: Any,
+    kind: BatchKind,
+    device: torch.device,
+    in_force: Callable[[FlatRow], AbstractContextManager[None]],
+    random_state: replay.RandomState,
+) -> Verdict:
+    mask, positions = _example(kind)
+    shape = next(own.shape for own in (mask, positions) if own is not None)
+    embedding = decoder.get_input_embeddings()
+    ids = (torch.arange(shape.numel(), device=device) * 7 % len(embedding.weight)).view(shape)
+    given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+    arguments = {name: own.to(device) for name, own in given.items() if own is not None}
+    # transformers adds the hooks that collect these once, and they would go with the trial's own.
+    options = {f"output_{name}": False for name in decoder.can_record_outputs} | {
+        "return_dict": True
+    }
+    padded = decoder(**arguments, use_cache=False, **options).last_hidden_state
+    draws = any(not generator.get_state().equal(state) for generator, state in random_state)
+
+    replay.restore_random(random_state)
+    row = FlatRow([Tokens(shape, mask, positions)], device)
+    embedded = row.batches[0].flatten(embedding(ids)).clone()
+    # However little of the first record reaches the others, they become NaN too.
+    embedded[: _LENGTHS[0]] = torch.nan
+    with in_force(row), _NoOwnPositions(decoder, row.length):
+        flat = decoder(**flat_arguments(row, embedded), **options).last_hidden_state
+
+    found, expected = (own[_LENGTHS[0] :] for own in (flat[0], row.batches[0].flatten(padded)))
+    if found.isnan().any():
+        return Verdict("its layers carry values from one record of a row to the next")
+    tolerance = _TOLERANCE
+    if _rounds_matmuls(device) or any(map(is_quantised, decoder.parameters())):
+        tolerance = _ROUNDED_TOLERANCE
+    differs = ~((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1))
+    # Rounding may send a token of one record to another expert.
+    if sum(bool(record.any()) for record in differs.split(_LENGTHS[1:])) > 1:
+        cause = "draws other random numbers" if draws else "gives other values"
+        return Verdict(f"it {cause} for a flat row")
+    return Verdict(None, draws)
+
+
+def flat_arguments(row: FlatRow, embedded: Tensor) -> dict[str, Any]:
+    """Without a mask, transformers would wait for the device, to look for packed records."""
+    return {
+        "inputs_embeds": embedded[None],
+        "position_ids": row.positions,
+        "attention_mask": torch.ones_like(row.positions, dtype=torch.bool),
+        "use_cache": False,
+    }
+
+
+def _example(kind: BatchKind) -> tuple[Tensor | None, Tensor | None]:
+    """Its mask and its positions."""
+    if kind.is_packed:
+        return None, torch.cat([torch.arange(length) for length in _LENGTHS])[None]
+    mask = (torch.arange(_WIDTH) < torch.tensor(_LENGTHS)[:, None]).long()
+    if kind.pads_left:
+        mask = mask.flip(1)
+    return mask, (mask.cumsum(1) - 1).clamp(min=0) if kind.has_positions else None
+
+
+def _rounds_matmuls(device: torch.device) -> bool:
+    """As with TF32, for which torch has several switches."""
+    values = torch.linspace(1, 2, 64 * 64, device=device).view(64, 64)
+    return not torch.allclose(values @ torch.eye(64, device=device), values, rtol=1e-6, atol=0)
+
+
+class _NoOwnPositions(TorchFunctionMode):
+    """Some attention layers number the row's tokens themselves, to scale queries far into it.
+
+    The trial is too short to show that in the values.
+    """
+
+    def __init__(self, decoder: nn.Module, length: int) -> None:
+        super().__init__()
+        self._length, self._in_attention = length, False
+        # These go when the trial gives the modules their own hooks back.
+        for module in decoder.modules():
+            if hasattr(module, "is_causal"):
+                module.register_forward_pre_hook(lambda *_: setattr(self, "_in_attention", True))
+                module.register_forward_hook(lambda *_: setattr(self, "_in_attention", False))
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.arange and self._in_attention and len(result) == self._length:
+            raise UnsupportedError("its attention counts positions along the row")
+        return result

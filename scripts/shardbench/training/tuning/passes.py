@@ -1,0 +1,99 @@
+"""What the parts of the tuning tell each other about the pass that is under way.
+
+It is one state for the process, since autograd recomputes blocks in a thread of its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardbench.training.internals import private_torch
+
+if TYPE_CHECKING:
+    from shardbench.training.tuning.padding import FlatRow
+
+
+@dataclass
+class _State:
+    row: "FlatRow | None" = None
+    """The real tokens that the decoder runs as one row. None if it runs the batch as it came."""
+    compiles: bool = True
+    """False for a rare kind of pass, which would not repay its compilation."""
+    replays: bool = True
+    """Whether CUDA graphs may serve it."""
+    targets: "Targets | None" = None
+    """The labels that the model around the decoder was given."""
+    reads_only_loss: bool = False
+    """The caller reads no logits and no hidden states, only what is computed at the labels."""
+    logit_bytes: int = 0
+    """The memory that the head and the caller's loss may take, for each position of the batch."""
+
+
+current = _State()
+
+
+@contextmanager
+def changed(**values: Any) -> Iterator[None]:
+    previous = {name: getattr(current, name) for name in values}
+    vars(current).update(values)
+    try:
+        yield
+    finally:
+        vars(current).update(previous)
+
+
+def is_traced() -> bool:
+    """By `torch.export` or `torch.func`, whose tensors have no values to decide by."""
+    return torch.compiler.is_compiling() or private_torch.in_function_transform()
+
+
+class HostCopy:
+    """Starts to copy a tensor from the device now, so that reading it later stalls nothing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = (
+            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        )
+
+    def read(self) -> Tensor:
+        if self._done:
+            self._done.synchronize()
+        return self._copy
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for the work that the device has queued."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+IGNORED = -100  # the label that torch and transformers leave out of the loss
+
+
+class Targets:
+    """For each position of a batch, the token that it is to predict."""
+
+    def __init__(
+        self, labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = IGNORED
+    ) -> None:
+        self.given = labels if shift_labels is None else shift_labels
+        self.ignore_index = ignore_index
+        self._is_shifted = shift_labels is not None
+        self._host = HostCopy(self.given)
+
+    def on_host(self) -> Tensor:
+        labels = self._host.read()
+        return labels if self._is_shifted else shifted(labels, self.ignore_index)
+
+
+def shifted(labels: Tensor, ignore_index: int) -> Tensor:
+    """Each position predicts the next label, and the last has none."""
+    targets = labels.roll(-1, -1)
+    targets[..., -1] = ignore_index
+    return targets

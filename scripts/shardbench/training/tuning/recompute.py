@@ -1,0 +1,283 @@
+"""Of the blocks that are to be recomputed, keeps the activations of as many as fit, for each batch.
+
+The first pass recomputes all. It shows how many bytes a block saves for each token, and what the
+program takes between the blocks' forward and backward passes. A block runs the same code whether it
+is kept or not, so the gradients are the same, and nothing is compiled again.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from shardbench.system import host
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.tuning import backward_hooks, causal_lm, passes, patches
+from shardbench.training.tuning.compiling import never_compiled
+
+_MARGIN = 0.08  # of the memory, for the allocator's rounding and for libraries with their own
+_BLOCKS_IN_BACKWARD = 3  # one that is recomputed, its gradients, and its kernels' temporaries
+# For each element of the largest weight: a fused head's logits, and the weight's copy and gradient.
+_HEAD_BYTES = 12
+_CHECKPOINT = partial(checkpoint, use_reentrant=False)
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process may still take without risk, in bytes."""
+    if device.type != "cuda":
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        within_limit = host.memory() - ranks * psutil.Process().memory_info().rss
+        return int(min(psutil.virtual_memory().available, within_limit)) // (2 * ranks)
+    unused, total = torch.cuda.mem_get_info(device)
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated, fragments = (
+        stats[f"{name}_bytes"]["all"]["current"]
+        for name in ("reserved", "allocated", "inactive_split")
+    )
+    limit = min(unused + reserved, torch.cuda.get_per_process_memory_fraction(device) * total)
+    return int(limit * (1 - _MARGIN) - allocated - fragments)
+
+
+def _allocated(device: torch.device) -> tuple[int, int]:
+    """Now, and at the process's peak, which is the user's to reset. A CPU does not say."""
+    if device.type != "cuda":
+        return 0, 0
+    counts = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    return counts["current"], counts["peak"]
+
+
+@dataclass
+class _Saved:
+    """The most that a kind of block has saved for its backward pass."""
+
+    fixed: int = 0
+    """Copies of weights, as under autocast."""
+    per_token: float = 0.0
+    widest: int = 1
+
+    def bytes_for(self, tokens: int, width: int) -> float:
+        # A mask or eager attention grows with the width for each token.
+        return self.fixed + self.per_token * tokens * max(1, width / self.widest)
+
+
+class AutoRecompute:
+    def __init__(
+        self, model: nn.Module, blocks: Sequence[nn.Module], all_blocks: bool = False
+    ) -> None:
+        """It takes over transformers' checkpointing, or with `all_blocks` any model's blocks."""
+        self.group: Any = None
+        """Ranks that must keep the same blocks, since these hold collectives."""
+        self.keeps = True
+        """If not, it only measures."""
+        self.always_measures = False
+        """For `fits`, also where no block is to be recomputed."""
+        self.recomputed_share = 0.0
+        """Of the blocks, in the last pass."""
+        self._blocks, self._all_blocks = blocks, all_blocks
+        self._parameters = list(model.parameters())
+        self._head_bytes = _HEAD_BYTES * max(map(structure.full_size, self._parameters))
+        self._kinds: list[Any] = [
+            (type(block), structure.parameter_count(block)) for block in blocks
+        ]
+        last_of_kind = {kind: index for index, kind in enumerate(self._kinds)}
+        self._measured = set(last_of_kind.values())
+        self._saved: dict[Hashable, _Saved] = {}
+        self._after_blocks: float | None = None
+        """For each slot of a batch, what the program took before the backward pass came to them."""
+        self._flat_pass: tuple[Hashable, Tensor] | None = None
+        """The last flat pass's variant, and its hidden states without their tokens."""
+
+        # Of the pass that is under way.
+        self._asked: dict[int, Callable[..., Any]] | None = None
+        self._recomputed: set[int] | None = None
+        self._hidden: Tensor | None = None
+
+        model_patches = patches.of(model)
+        for index, block in enumerate(blocks):
+            model_patches.wrap_forward(block, partial(self._block, index))
+        model_patches.wrap_forward(causal_lm.decoder_of(model, blocks) or model, self._pass)
+
+    def fits(self, tokens: int, slots: int) -> bool:
+        """Whether a flat row of that length would need no recomputation."""
+        if self._flat_pass is None:
+            return False
+        return self._plan(*self._flat_pass, tokens, 1, slots, range(len(self._blocks))) == set()
+
+    @never_compiled
+    def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Hooks of the program's, which may offload, already decide what becomes of activations.
+        is_ours = torch.is_grad_enabled() and not passes.is_traced()
+        if not is_ours or (private_torch.saved_tensors_hooks_in_force() and not self._all_blocks):
+            return forward(*args, **kwargs)
+        asked = {}
+        for index, block in enumerate(self._blocks):
+            function = private_transformers.plain_checkpointing(block)
+            if self._all_blocks and block.training:
+                function = _CHECKPOINT
+            if function:
+                asked[index] = function
+        if not asked and not self.always_measures:
+            return forward(*args, **kwargs)
+
+        self._asked, self._recomputed, self._hidden = asked, None, None
+        try:
+            # A graph's memory is never free, so the plan could not count on it.
+            with (
+                _without_checkpointing([self._blocks[index] for index in asked]),
+                passes.changed(replays=False),
+            ):
+                output = forward(*args, **kwargs)
+        finally:
+            self._asked = None
+        if self._hidden is not None:
+            self._watch_what_follows(output, self._hidden)
+        return output
+
+    def _block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        if self._asked is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if not isinstance(hidden, Tensor) or hidden.dim() < 2 or not hidden.numel():
+            function = self._asked.get(index)
+            return (
+                function(partial(forward, **kwargs), *args)
+                if function
+                else forward(*args, **kwargs)
+            )
+        row, tokens = passes.current.row, hidden.shape[:-1].numel()
+        width = 1 if row else hidden.shape[-2]
+        variant = bool(row), passes.current.compiles, torch.is_autocast_enabled(hidden.device.type)
+        if self._recomputed is None:
+            self._hidden = hidden.new_empty(*hidden.shape[:-1], 0)
+            one_token = hidden.new_empty(0, hidden.shape[-1])
+            if row:
+                self._flat_pass = variant, one_token
+            self._recomputed = self._decide(variant, one_token, tokens, width)
+            self.recomputed_share = len(self._recomputed) / len(self._blocks)
+
+        block, is_asked = self._blocks[index], index in self._asked
+
+        def run(*inputs: Any) -> Any:
+            with ExitStack() as stack:
+                if is_asked:  # for its second run, in the backward pass
+                    stack.enter_context(_without_checkpointing([block]))
+                    stack.enter_context(passes.changed(replays=False))
+                if index in self._measured and torch.is_grad_enabled():
+                    stack.enter_context(self._measuring(index, variant, tokens, width))
+                return forward(*inputs, **kwargs)
+
+        return self._asked[index](run, *args) if index in self._recomputed else run(*args)
+
+    def _decide(self, variant: Hashable, like: Tensor, tokens: int, width: int) -> set[int]:
+        assert self._asked is not None
+        asked, plan = list(self._asked), None
+        if asked and self.keeps:
+            plan = self._plan(variant, like, tokens, width, self._slots(tokens), asked)
+        count = len(asked if plan is None else plan)
+        if self.group is not None:
+            most = torch.tensor(count, device=like.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX, self.group)
+            count = int(most)
+        return set(asked[:count])
+
+    def _slots(self, tokens: int) -> int:
+        """The positions of the largest batch in the pass, its padding included."""
+        row = passes.current.row
+        return max(batch.tokens.is_real.numel() for batch in row.batches) if row else tokens
+
+    def _plan(
+        self,
+        variant: Hashable,
+        like: Tensor,
+        tokens: int,
+        width: int,
+        slots: int,
+        asked: Sequence[int],
+    ) -> set[int] | None:
+        """The blocks to recompute: the first, since the last are freed soonest. None if unknown."""
+        if self._after_blocks is None or any(
+            (kind, variant) not in self._saved for kind in self._kinds
+        ):
+            return None
+        sizes = [self._saved[kind, variant].bytes_for(tokens, width) for kind in self._kinds]
+        needed = sum(sizes) + _BLOCKS_IN_BACKWARD * max(sizes) + self._head_bytes
+        needed += slots * max(self._after_blocks, passes.current.logit_bytes)
+        for parameter in self._parameters:
+            if parameter.requires_grad and parameter.grad is None:
+                shard = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+                needed += shard.nbytes
+        excess, recomputed = needed - free_memory(like.device), set()
+        for index in asked:
+            if excess <= 0:
+                break
+            recomputed.add(index)
+            excess -= sizes[index] - tokens * like.shape[-1] * like.itemsize  # its input stays
+        return recomputed
+
+    @contextmanager
+    def _measuring(self, index: int, variant: Hashable, tokens: int, width: int) -> Iterator[None]:
+        seen: list[Tensor] = []  # held, so that no two of them get the same address
+        with backward_hooks.seeing_saved_tensors(seen.append):
+            yield
+        weights = private_torch.tensors_in_use(self._blocks[index])
+        addresses = {
+            weight.untyped_storage().data_ptr() for weight in weights if type(weight.data) is Tensor
+        }
+        weight_sizes = {weight.numel() for weight in weights}
+        fixed = by_token = 0
+        for tensor in seen:
+            if type(tensor.data) is not Tensor:  # such as a DTensor, which has no storage to ask
+                by_token += tensor.nbytes * (tensor.numel() not in weight_sizes)
+            elif tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() not in addresses:
+                    addresses.add(storage.data_ptr())
+                    if (
+                        tensor.numel() in weight_sizes
+                        and tokens not in tensor.shape
+                        and tensor.dim() == 2
+                    ):
+                        fixed += storage.nbytes()
+                    else:
+                        by_token += storage.nbytes()
+        saved = self._saved.setdefault((self._kinds[index], variant), _Saved())
+        saved.fixed, saved.widest = max(saved.fixed, fixed), max(saved.widest, width)
+        saved.per_token = max(saved.per_token, by_token / tokens)
+
+    def _watch_what_follows(self, output: Any, hidden: Tensor) -> None:
+        """The head, the loss and any other pass that the program runs before the backward pass."""
+        device, slots = hidden.device, self._slots(hidden.shape[:-1].numel())
+        allocated, peak = _allocated(device)
+
+        def look(_gradient: Tensor) -> None:
+            now, later_peak = _allocated(device)
+            taken = (later_peak if later_peak > peak else now) - allocated - self._head_bytes
+            self._after_blocks = max(self._after_blocks or 0.0, taken / slots)
+
+        for tensor in backward_hooks.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(look)
+                break
+
+
+@contextmanager
+def _without_checkpointing(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """transformers' own, inside or around the blocks' `forward`."""
+    flagged = [vars(block) for block in blocks if vars(block).get("gradient_checkpointing")]
+    for attributes in flagged:
+        attributes["gradient_checkpointing"] = False
+    try:
+        yield
+    finally:
+        for attributes in flagged:
+            attributes["gradient_checkpointing"] = True

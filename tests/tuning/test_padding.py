@@ -1,0 +1,197 @@
+"""A padded or packed batch gives the stock loss and gradients, and its padding costs nothing."""
+
+import copy
+import io
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardbench import tuned
+from shardbench.training.internals import private_compiler
+from shardbench.training.tuning.padding import Tokens
+from support import families
+from support.padded import DEVICE, assert_same, batch, gradients, model_of, twins, work
+
+pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
+BATCHES = [batch(), batch((3, 21), seed=1), batch((9, 9), seed=2), batch((0, 8, 5), width=16)]
+LEFT = [batch(left=True, seed=seed) for seed in range(2)]
+FLAT = [family for family in families.FAMILIES if family != "gemma2"]
+MUCH_PADDING = batch((40, 3, 3, 3), seed=3)
+
+
+def flattened(*lengths):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(DEVICE)
+    ids = batch((sum(lengths),))["input_ids"]
+    labels = ids.where(positions > 0, -100)
+    return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": False}
+
+
+@pytest.mark.parametrize("family", FLAT)
+def test_a_family_computes_only_its_real_tokens(family):
+    stock, ours = pair = twins(model_of(family))
+    assert_same(pair, [*BATCHES, *LEFT, flattened(9, 1, 14)])
+    assert not tuned.not_tuned(ours)
+    assert work(ours, MUCH_PADDING) < 0.35 * work(stock, MUCH_PADDING)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma2", {"attn_implementation": "eager"}, "softcap"),
+        ("gpt2", {"attn_pdrop": 0.1}, "attention has dropout"),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "other random numbers"),
+        ("lfm2", {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "carry"),
+        ("bloom", {}, "keeps it"),
+        ("gpt_oss", {"num_key_value_heads": 1, "num_local_experts": 4}, "s_aux"),
+    ],
+)
+def test_a_family_that_would_change_keeps_its_padding_and_says_so(family, changes, cause):
+    pair = twins(model_of(family, **changes))
+    assert_same(pair, BATCHES[:2])
+    assert cause in tuned.not_tuned(pair[1])["padding"]
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_dropout_draws_the_stock_numbers(checkpointing):
+    stock = model_of("qwen3", {"lora_dropout": 0.3}, num_hidden_layers=16)
+    pair = twins(stock, auto_recompute=False)
+    for model in pair if checkpointing else ():
+        model.gradient_checkpointing_enable(checkpointing)
+    assert_same(pair, BATCHES[:3])
+    assert work(pair[1], MUCH_PADDING) < 0.35 * work(stock, MUCH_PADDING)
+
+
+def with_holes():
+    arguments = batch()
+    arguments["attention_mask"][0, 4:6] = 0
+    return arguments
+
+
+def with_4d_mask():
+    arguments = batch()
+    sees = arguments["attention_mask"].bool()[:, None, None, :].expand(-1, 1, 19, -1).tril()
+    return arguments | {"attention_mask": sees}
+
+
+def labelled_throughout(arguments):
+    return arguments | {"labels": arguments["input_ids"]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (with_holes(), "holes"),
+        (with_4d_mask(), "not one value for each token"),
+        (labelled_throughout(batch()), "predicted from a padded position"),
+        (labelled_throughout(batch(left=True)), "predicted from a padded position"),
+        (batch() | {"is_causal": False}, "is given is_causal"),
+        (batch((0, 0), width=8), None),
+        (batch((1,)), None),
+    ],
+)
+def test_an_unusual_batch_gives_the_stock_result(arguments, cause):
+    pair = twins(model_of("mistral"))
+    assert_same(pair, [*BATCHES[:2], *LEFT, arguments, BATCHES[0]])
+    assert cause in tuned.not_tuned(pair[1]).get("padding", [None])
+
+
+def unmasked(model, arguments):
+    output = model(**arguments)
+    return output.loss + output.logits.square().mean()
+
+
+def masked(model, arguments):
+    mask = arguments["attention_mask"]
+    output = model(arguments["input_ids"], mask, output_hidden_states=True)
+    by_token = output.logits.logsumexp(-1) + output.hidden_states[1].square().mean(-1)
+    return (by_token * mask).mean()
+
+
+def test_a_loss_of_the_program_s_own_loses_its_padding_only_if_it_masks_it():
+    stock, ours = pair = twins(model_of())
+    assert_same(pair, BATCHES, masked)
+    assert work(ours, MUCH_PADDING, masked) < 0.8 * work(stock, MUCH_PADDING, masked)
+    assert not tuned.not_tuned(ours)
+    assert_same(pair, BATCHES, unmasked)
+    assert "depends on outputs at padded positions" in tuned.not_tuned(ours)["padding"]
+
+
+def test_a_loss_that_begins_to_read_the_padding_is_an_error_and_then_right():
+    pair = twins(model_of())
+    assert_same(pair, BATCHES[:1])
+    with pytest.raises(tuned.TuningError, match="unpad=False"):
+        gradients(pair[1], BATCHES[0], unmasked)
+    assert_same(pair, BATCHES[:1], unmasked)
+
+
+def test_hooks_and_passes_without_gradient_see_the_stock_values():
+    pair = twins(model_of())
+    assert_same(pair, BATCHES[:2])
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(**BATCHES[0], use_cache=False).logits for model in pair))
+    seen = []
+    for model in pair:
+        model.model.layers[1].mlp.register_forward_hook(lambda *call: seen.append(call[-1]))
+    assert_same(pair, BATCHES[:1])
+    torch.testing.assert_close(*seen)
+
+
+def test_the_balancing_loss_counts_only_real_tokens():
+    stock, ours = pair = twins(
+        model_of("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    )
+    assert_same(pair, BATCHES)
+    assert work(ours, MUCH_PADDING) < 0.35 * work(stock, MUCH_PADDING)
+
+
+def test_flat_and_padded_passes_share_a_backward_pass_under_checkpointing():
+    pair = twins(model_of(), auto_recompute=False)
+    for model in pair:
+        model.gradient_checkpointing_enable()
+    assert_same(pair, BATCHES[:1])
+    mixed = [BATCHES[1], with_holes(), BATCHES[0]]
+    assert_same(pair, [mixed], lambda model, batches: sum(model(**own).loss for own in batches))
+
+
+def test_a_copy_or_a_pickle_of_a_tuned_model_is_a_stock_model():
+    stock, ours = twins(model_of("gpt2", resid_pdrop=0.1))
+    assert_same((stock, ours), BATCHES[:2])
+    torch.save(ours, file := io.BytesIO())
+    assert b"shardbench.training" not in file.getvalue()
+    copies = copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.nn.init.zeros_(ours.lm_head.weight)
+    for other in copies:
+        assert_same((stock, other), BATCHES[:1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lora", [None, {"lora_dropout": 0.1}], ids=["full", "lora"])
+def test_compiled_blocks_serve_every_length(dtype, lora):
+    if DEVICE == "cpu" and (dtype == torch.float32) == bool(lora):
+        pytest.skip("a CPU compiles slowly, so it takes two of the four")
+    stock = model_of("gemma3_text", lora, head_dim=32).to(dtype)
+    stock, ours = twins(stock, compile=True)
+    ours.gradient_checkpointing_enable()
+    gradients(ours, BATCHES[0])
+    gradients(ours, BATCHES[0])
+    compiled = private_compiler.compilations()
+    for arguments in (*BATCHES, batch((300, 211, 2, 95), seed=4), batch((5,))):
+        expected, found = (gradients(model, arguments) for model in (stock, ours))
+        for name, value in expected.items():
+            error = (found[name] - value).float().norm() / value.float().norm()
+            assert error < (1e-4 if dtype == torch.float32 else 0.1), name
+    assert private_compiler.compilations() == compiled
+    assert not tuned.not_tuned(ours)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.booleans(), min_size=5, max_size=5), min_size=1, max_size=4))
+def test_the_records_are_the_runs_of_the_mask(rows):
+    mask = torch.tensor(rows)
+    tokens = Tokens(mask.shape, mask, None)
+    runs = [["".join(" x"[on] for on in row).split()] for row in rows]
+    assert tokens.lengths == [len(run) for (row,) in runs for run in row]
+    assert tokens.has_holes == any(len(row) > 1 for (row,) in runs)
+    assert tokens.positions.tolist() == mask.nonzero()[:, 1].tolist()
