@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardbench.training.internals import private_compiler
 from shardbench.training.tuning import passes
-from shardbench.training.tuning.varlen import Records
+from shardbench.training.tuning.varlen import Records, runs_flash
 
 
 class Tokens:
@@ -97,7 +97,7 @@ class FlatRow:
         )
         # The compiler takes a size of 1 for a constant.
         longest = torch.empty(max(2, *lengths), 0, device=device)
-        self.records = Records(passes.to_device(bounds, device), longest)
+        self.records = Records(passes.to_device(bounds, device), longest, runs_flash(device))
 
         # For dropout, which never runs on several batches at once.
         self.all_slots = torch.empty(batches[0].is_real.numel(), 0, device=device)
@@ -113,7 +113,7 @@ def dropout(module: nn.Dropout, values: Tensor) -> Tensor:
     row = passes.current.row
     if row is None or not (module.training and 0 < module.p < 1) or values.dim() < 3:
         return F.dropout(values, module.p, module.training, module.inplace)
-    padded = values.new_ones(len(row.all_slots), *values.shape[2:])
+    padded = values.new_ones(row.all_slots.shape[0], *values.shape[2:])
     is_kept = F.dropout(padded, module.p)[row.slots] != 0
     return values * is_kept * (1 / (1 - module.p))
 

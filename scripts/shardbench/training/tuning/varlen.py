@@ -34,6 +34,7 @@ class Records(NamedTuple):
     longest: Tensor
     """(tokens of the longest, 0). As a size it is free to vary in compiled code, and needs no wait
     for the device."""
+    has_flash_kernel: bool
     window: int = 0
     """How many tokens a query sees, itself included. 0 means all."""
 
@@ -81,16 +82,13 @@ def _attention(
     query, key, value = (
         part[0].transpose(0, 1).to(dtype).contiguous() for part in (query, key, value)
     )
-    bounds, longest, window = attention_mask
+    bounds, longest, has_flash_kernel, window = attention_mask
     width, value_width = query.shape[-1], value.shape[-1]
-    if (
-        has_flash_kernel(query.device, dtype)
-        and value_width <= width <= _LARGEST_HEAD
-        and width % 8 == 0
-    ):
+    suits_flash = dtype.itemsize == 2 and value_width <= width <= _LARGEST_HEAD and width % 8 == 0
+    if has_flash_kernel and suits_flash:
         if value_width < width:  # as in latent attention
             value = F.pad(value, (0, width - value_width))
-        sizes = bounds, bounds, len(longest), len(longest)
+        sizes = bounds, bounds, longest.shape[0], longest.shape[0]
         output = varlen_attn(
             query, key, value, *sizes, scale=scaling, window_size=(window - 1, 0), **_GROUPED
         )
@@ -100,10 +98,8 @@ def _attention(
     return attend(query, key, value, bounds, window, scaling)[None], None
 
 
-def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+def runs_flash(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _record_by_record(
