@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shardbench.models.network import Network
 from shardbench.training.checkpointing.state import Cut
 from shardbench.training.contract import Call, chain, replay
-from shardbench.training.contract.stand_ins import StandIns, leaves
+from shardbench.training.contract.stand_ins import StandIns
+from shardbench.training.contract.trial import leaves
 
 _TOKENS = 16
 
