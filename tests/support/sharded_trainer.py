@@ -15,18 +15,21 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from shardbench import trainer, tuned
+from shardbench.training.tuning.merging import Merger
 from support import own_trainer
 
 STOCK, OURS = transformers.Trainer, trainer.Trainer
 
 
-def on_cpus(fsdp_config=None):
-    """Accelerate leaves FSDP out on CPUs, so it is told that they are GPUs. None is for DDP."""
+def on_cpus(fsdp_config=None, with_deepspeed=False):
+    """Accelerate leaves FSDP out on CPUs, so it is told that they are GPUs. None is for no FSDP."""
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
     for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
         os.environ.pop(name, None)
-    arguments = own_trainer.on_cpus(with_deepspeed=False)
+    arguments = own_trainer.on_cpus(with_deepspeed)
+    # A move to its own `cpu:0` would copy each batch, as no GPU does, and prevent the merging.
+    accelerate.PartialState._shared_state["device"] = torch.device("cpu")
     if fsdp_config is None:
         return arguments
     accelerate.PartialState._shared_state["distributed_type"] = accelerate.DistributedType.MULTI_GPU
@@ -68,7 +71,8 @@ def build(kind, config=None, model=None, plugin=None, **changes):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    with tuned._unsharded(tensor) as unsharded:
+        return unsharded.detach().clone()
 
 
 def seen(made):
@@ -81,7 +85,9 @@ def seen(made):
     for module in made.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    return found | {name: whole(value).clone() for name, value in made.model.state_dict().items()}
+    return found | {
+        name: whole(value) for name, value in made.model.state_dict(keep_vars=True).items()
+    }
 
 
 def train(kind, config=None, model=None, why_stock=None, **changes):
@@ -103,6 +109,15 @@ def defaults(kind):
         mock.patch.object(torch.linalg, "vector_norm", _without_dtensors(torch.linalg.vector_norm)),
     ):
         return train(kind)
+
+
+def merging(kind):
+    """For one rank. The first step measures the memory, and the other two take one pass each."""
+    share_out = Merger.share_out
+    with mock.patch.object(Merger, "share_out", autospec=True, side_effect=share_out) as merged:
+        found = train(kind, model=own_trainer.model(), gradient_checkpointing=True)
+    assert merged.call_count == 2 * (kind is OURS), merged.call_count
+    return found
 
 
 def _without_dtensors(function):
@@ -171,8 +186,7 @@ def reduced_in_fp32(kind):
 
 
 def fp16_with_an_overflow(kind):
-    with mock.patch.object(accelerate.Accelerator, "device", torch.device("cpu")):
-        made = build(kind, fp16=True, optim="adamw_torch", max_steps=4)
+    made = build(kind, fp16=True, optim="adamw_torch", max_steps=4)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**34, backoff_factor=2.0**-24)
     made.accelerator.scaler, made.accelerator.native_amp = scaler, True
     made.train()

@@ -40,5 +40,5 @@ def test_it_keeps_the_precision_that_was_chosen(script):
     ranks.call(scripts.compare, script, 2e-2, ranks=2, seconds=120)
 
 
-def test_a_world_of_one_rank():
-    ranks.call(scripts.compare, scripts.defaults, 1e-5)
+def test_one_rank_runs_a_steps_micro_batches_as_one_pass():
+    ranks.call(scripts.compare, scripts.merging, 1e-5)

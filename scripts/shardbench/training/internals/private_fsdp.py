@@ -4,6 +4,7 @@ FSDP2 has no public way to replace its hooks, or to read back what its setters w
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed.utils
@@ -67,6 +68,12 @@ def replace_hooks(
 
     state._pre_forward, state._post_forward = pre_forward, post_forward
     state._root_post_backward_final_callback = end_backward
+
+
+def leave_outputs_uncast(module: nn.Module) -> None:
+    """FSDP2 has no setter for the policy's `output_dtype`."""
+    state = fully_shard.state(module)  # type: ignore[attr-defined]
+    state._mp_policy = replace(state._mp_policy, output_dtype=None)
 
 
 def compile_as_plain_modules(block: nn.Module) -> None:

@@ -27,9 +27,11 @@ from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam, clipping
-from shardbench.training.tuning import causal_lm, fallbacks
-from shardbench.training.tuning.fsdp.optimizer import ShardedOptimizer, follow_parameters
-from shardbench.training.tuning.fsdp.sharding import check, fully_shard
+from shardbench.training.tuning import causal_lm, fallbacks, patches
+from shardbench.training.tuning.fsdp.optimizer import follow_parameters
+from shardbench.training.tuning.fsdp.sharding import Sharding, check, shard_model
+from shardbench.training.tuning.fsdp.units import StockHooks
+from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 
 _ATTRIBUTE = "_shardbench_sharding"
 """Of a model that we have sharded, and of an optimizer whose step is ours."""
@@ -37,13 +39,13 @@ _ATTRIBUTE = "_shardbench_sharding"
 
 @contextmanager
 def our_sharding(trainer: Any, options: Mapping[str, Any]) -> Iterator[None]:
-    """Inside it, Trainer shards by our `fully_shard`, which gets `options` as further keywords."""
+    """Inside it, Trainer shards as our `fully_shard` does. `options` are switches of that."""
     accelerator = trainer.accelerator
     with ExitStack() as stack:
         if trainer.is_fsdp_enabled and not accelerator.is_fsdp2:
             fallbacks.attach(trainer.model).add("all", "only version 2 of FSDP is tuned")
         elif trainer.is_fsdp_enabled and not trainer._is_stock:
-            prepare = partial(_prepare, accelerator, options, accelerator._prepare_fsdp2)
+            prepare = partial(_prepare, trainer, options, stack, accelerator._prepare_fsdp2)
             stack.enter_context(replaced(accelerator, "_prepare_fsdp2", prepare))
             clip = partial(_clip_grad_norm, trainer, accelerator.clip_grad_norm_)
             stack.enter_context(replaced(accelerator, "clip_grad_norm_", clip))
@@ -51,17 +53,25 @@ def our_sharding(trainer: Any, options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _prepare(
-    accelerator: Any, options: Mapping[str, Any], stock: Callable[..., Any], *objects: Any
+    trainer: Any,
+    options: Mapping[str, Any],
+    at_the_end: ExitStack,
+    stock: Callable[..., Any],
+    *objects: Any,
 ) -> Any:
-    """Trainer passes the model, and to train it also the optimizer."""
-    model, *optimizers = objects
+    """Trainer passes the model, and to train it the optimizer, which may be new in each `train`."""
+    accelerator, (model, *optimizers) = trainer.accelerator, objects
+    # Several ranks would have to merge the same micro-batches, since the blocks hold collectives.
+    merges = trainer._switches().get("merge", True) and dist.get_world_size() == 1
+    merges &= trainer.args.gradient_accumulation_steps > 1
     only_optimizers = all(isinstance(other, torch.optim.Optimizer) for other in optimizers)
     if not isinstance(model, nn.Module) or not only_optimizers:
         return stock(*objects)
     before = dict(model.named_parameters())
     if _ATTRIBUTE not in vars(model):
         try:
-            vars(model)[_ATTRIBUTE] = _shard(model, accelerator, options)
+            switches = {"cuda_graphs": True, **options, "merge": merges}
+            vars(model)[_ATTRIBUTE] = _shard(model, accelerator, switches)
         except TuningError as error:
             fallbacks.attach(model).add("all", str(error))
             del before  # Accelerate frees each weight as it shards it
@@ -73,17 +83,38 @@ def _prepare(
         if not isinstance(optimizer, AcceleratedOptimizer):  # as it is in a second `train`
             follow_parameters(optimizer, replacements)
             _replace_step(optimizer, model, fuses=accelerator.scaler is None)
+    if merges and optimizers and (merger := vars(model)[_ATTRIBUTE].units.merger):
+        if reason := trainer._why_not_merge(model):
+            fallbacks.attach(model).add("merging", reason)
+        else:
+            at_the_end.enter_context(replaced(trainer, "_merger", merger))
+            at_the_end.callback(merger.expect, [])
+    reference = getattr(trainer, "ref_model", None)  # of TRL's DPO and its like
+    is_tuned = not isinstance(vars(model)[_ATTRIBUTE].units, StockHooks)
+    if optimizers and is_tuned and isinstance(reference, fsdp.FSDPModule):
+        _tune_reference(trainer.ref_model, accelerator.device, options)
+        at_the_end.callback(patches.remove_from, trainer.ref_model)
     accelerator._models.append(model)
     return [model, *map(accelerator.prepare_optimizer, optimizers)]
 
 
-def _shard(model: nn.Module, accelerator: Any, options: Mapping[str, Any]) -> ShardedOptimizer:
+def _tune_reference(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> None:
+    """TRL has sharded it as one unit. That stays, so its passes see whole weights."""
+    patches.remove_from(model)  # those of an attempt with a larger batch
+    private_fsdp.leave_outputs_uncast(model)  # as those that they are compared with
+    parts = Parts(**{"compile": device.type == "cuda", **options, "cuda_graphs": False})
+    tune_head(model, parts)
+    if blocks := structure.find_blocks(model):
+        for block in blocks:
+            private_fsdp.compile_as_plain_modules(block)
+        tune_blocks(model, blocks, parts)
+
+
+def _shard(model: nn.Module, accelerator: Any, options: Mapping[str, Any]) -> Sharding:
     """As Accelerate would. Raises `TuningError` on all ranks if that cannot be."""
     plugin, device = accelerator.state.fsdp_plugin, accelerator.device
-    # Trainer has no optimizer if it evaluates first, and may get another for a second `train`.
-    no_optimizer = torch.optim.AdamW([{"params": []}])
     try:
-        check(model, no_optimizer, has_values=bool(plugin.cpu_ram_efficient_loading))
+        check(model, None, has_values=bool(plugin.cpu_ram_efficient_loading))
         reason = _why_stock(model, accelerator)
     except TuningError as error:
         reason = str(error)
@@ -118,9 +149,9 @@ def _shard(model: nn.Module, accelerator: Any, options: Mapping[str, Any]) -> Sh
     else:
         mesh = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
     policy = plugin.mixed_precision_policy or fsdp.MixedPrecisionPolicy()
-    return fully_shard(
+    return shard_model(
         model,
-        no_optimizer,
+        None,
         dtype=policy.param_dtype,
         reduce_dtype=policy.reduce_dtype,
         masters=False,
@@ -129,7 +160,7 @@ def _shard(model: nn.Module, accelerator: Any, options: Mapping[str, Any]) -> Sh
         offload=isinstance(plugin.cpu_offload, fsdp.CPUOffloadPolicy),
         values=values,
         **options,
-    )[1]
+    )
 
 
 def _why_stock(model: nn.Module, accelerator: Any) -> str | None:
@@ -210,7 +241,7 @@ def _clip_grad_norm(
         return stock(parameters, max_norm, norm_type)
     trainer.accelerator.unscale_gradients()
     shards = [private_fsdp.shard_of(gradient) for gradient in gradients]
-    squares = clipping.squared_norms(shards).sum().to(sharding.device)
+    squares = clipping.squared_norms(shards).sum().to(sharding.ranks.device)
     norm = clipping.global_norm(squares, sharding.ranks.shard_group).float()
     if max_norm != math.inf:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as in torch's clip_grad_norm_

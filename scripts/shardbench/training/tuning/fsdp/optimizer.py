@@ -29,7 +29,7 @@ class ShardedOptimizer(MasterOptimizer):
         clip: float,
     ) -> None:
         super().__init__(inner, ranks.device, dtype, clip, group=ranks.shard_group)
-        self.units, self._flat_state, self.ranks = units, flat_state, ranks
+        self._units, self._flat_state, self._ranks = units, flat_state, ranks
         self._spent: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         """For each parameter: the gradient of the last step, and its count of writes."""
         self._awaits_scale = self._was_scaled = False
@@ -56,7 +56,7 @@ class ShardedOptimizer(MasterOptimizer):
 
     def _copies_of(self, parameter: nn.Parameter) -> int:
         is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
-        return 1 if is_sharded else self.ranks.shards
+        return 1 if is_sharded else self._ranks.shards
 
     def scale(self, loss: Tensor) -> Tensor:
         self._was_scaled = True
@@ -75,7 +75,7 @@ class ShardedOptimizer(MasterOptimizer):
                 parameter.grad = None
 
     def _finish_gradients(self) -> None:
-        self.units.before_update()
+        self._units.before_update()
         # The model's state dict that goes with such a state is in 16 bits, and may be loaded last.
         unrounded, self._unrounded = self._unrounded, {}
         for parameter, master in unrounded.items():
@@ -140,7 +140,7 @@ class ShardedOptimizer(MasterOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the trained weights too, unless the program has loaded or edited weights since
         the last step. It first checks everything."""
-        self.units.end_loans()
+        self._units.end_loans()
         restores_weights = self._own_writes == self._count_writes()
         if is_flat := "masters" in state_dict:
             restores_weights = True  # the model's own state dict of that time lacks their digits
@@ -158,7 +158,7 @@ class ShardedOptimizer(MasterOptimizer):
         state = dict(state_dict["state"])
         for key in state.keys() & parameters.keys():
             state[key] = {name: _fitted(v, parameters[key]) for name, v in state[key].items()}
-        self.units.release_all()
+        self._units.release_all()
         ours = ("weights", "loss_scale")
         inner_part = {key: value for key, value in state_dict.items() if key not in ours}
         self.inner.load_state_dict(inner_part | {"state": state})

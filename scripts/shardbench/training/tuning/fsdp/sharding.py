@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -60,12 +60,61 @@ def fully_shard(
     `values` gives each parameter's starting value, for a model on the meta device.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    if clip < 0:
+        raise TuningError(f"clip must be 0 or more, not {clip}")
+    sharding = shard_model(
+        model,
+        optimizer,
+        dtype=dtype,
+        reduce_dtype=reduce_dtype,
+        masters=masters,
+        mesh=mesh,
+        reshard_after_forward=reshard_after_forward,
+        offload=offload,
+        values=values,
+        compile=compile,
+        cuda_graphs=cuda_graphs,
+        unpad=unpad,
+        fuse_head=fuse_head,
+        auto_recompute=auto_recompute,
+    )
+    units, ranks = sharding.units, sharding.ranks
+    flat_state = FlatState(model, structure.find_blocks(model), optimizer, ranks)
+    scaled_in = torch.float16 if sharding.in_fp16 else torch.float32
+    sharded_optimizer = ShardedOptimizer(optimizer, units, flat_state, ranks, scaled_in, clip)
+    if sharding.is_compiled:
+        sharded_optimizer.fuse(fallbacks.attach(model))
+    return model, sharded_optimizer
+
+
+class Sharding(NamedTuple):
+    units: FsdpScheduler | StockHooks
+    ranks: Ranks
+    in_fp16: bool
+    is_compiled: bool
+
+
+def shard_model(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    *,
+    dtype: torch.dtype | None,
+    reduce_dtype: torch.dtype | None,
+    masters: bool,
+    mesh: DeviceMesh | None,
+    reshard_after_forward: bool | int,
+    offload: bool,
+    values: Values | None,
+    compile: bool | None = None,
+    **switches: bool,
+) -> Sharding:
+    """All of `fully_shard` but the optimizer's step. `switches` are those of `Parts`."""
     check(model, optimizer, values is not None)
     for name, asked in {"dtype": dtype, "reduce_dtype": reduce_dtype}.items():
         if asked not in (None, *_DTYPES):
             raise TuningError(f"{name} must be one of {', '.join(map(str, _DTYPES))}, not {asked}")
-    if clip < 0:
-        raise TuningError(f"clip must be 0 or more, not {clip}")
     buffer_values = _buffer_values(model, values)
     if mesh is None:
         if not dist.is_initialized():
@@ -104,19 +153,11 @@ def fully_shard(
     shard_parameters(
         model, blocks, values, dtype, ranks, reshard_after_forward, optimizer, reduce_dtype, masters
     )
-    units: FsdpScheduler | StockHooks
     if why_stock:
-        units = StockHooks(model)
-    else:
-        parts = Parts(compiled, cuda_graphs, unpad, fuse_head, auto_recompute)
-        tune_head(model, parts)
-        units = tune(model, blocks, dtype, ranks, parts)
-    flat_state = FlatState(model, blocks, optimizer, ranks)
-    scaled_in = torch.float16 if in_fp16 else torch.float32
-    sharded_optimizer = ShardedOptimizer(optimizer, units, flat_state, ranks, scaled_in, clip)
-    if compiled and not why_stock:
-        sharded_optimizer.fuse(model_fallbacks)
-    return model, sharded_optimizer
+        return Sharding(StockHooks(model), ranks, in_fp16, is_compiled=False)
+    parts = Parts(compiled, **switches)
+    tune_head(model, parts)
+    return Sharding(tune(model, blocks, dtype, ranks, parts), ranks, in_fp16, compiled)
 
 
 def tune(
@@ -133,15 +174,17 @@ def tune(
     if replays and not all(isinstance(block, fsdp.FSDPModule) for block in blocks):
         model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
+    merger = None
     if not blocks:
         model_fallbacks.add("blocks", structure.NO_BLOCKS)
     else:
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
-        tune_blocks(model, blocks, replace(parts, cuda_graphs=replays))
+        merger = tune_blocks(model, blocks, replace(parts, cuda_graphs=replays))
     given = {parameter: getattr(parameter, GIVEN_DTYPE) for parameter in model.parameters()}
     in_passes = {parameter: _dtype_of_passes(own, dtype) for parameter, own in given.items()}
     units = FsdpScheduler(model, blocks, in_passes, ranks, fixed_addresses=replays)
+    units.merger = merger
 
     # As FSDP2's own hooks would.
     cast_to = dtype if in_passes != given else None
@@ -225,7 +268,7 @@ def shard_parameters(
         follow_parameters(optimizer, replacements)
 
 
-def check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) -> None:
+def check(model: nn.Module, optimizer: torch.optim.Optimizer | None, has_values: bool) -> None:
     checks.check_model(model)
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or hasattr(parameter, "ds_id"):
@@ -235,8 +278,8 @@ def check(model: nn.Module, optimizer: torch.optim.Optimizer, has_values: bool) 
     if reason := structure.why_flattening_unties(model):
         raise TuningError(reason)
 
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    if optimizer is None:
+        return
     checks.check_parameters(model, optimizer)
     for parameter in model.parameters():
         for name, value in optimizer.state.get(parameter, {}).items():
