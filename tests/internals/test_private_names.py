@@ -32,7 +32,7 @@ DEFINED_IN = {
         "torch",
         [
             *("nn/modules/module.py", "_C/__init__.pyi", "storage.py", "distributed/**/*.py"),
-            *("optim/optimizer.py", "autograd/*.py"),
+            *("optim/optimizer.py", "autograd/*.py", "_tensor.py"),
         ],
     ),
     "training/internals/private_transformers.py": (
@@ -49,6 +49,7 @@ NOT_THEIRS |= {
     "_shared_state",
     "_hf_deepspeed_config_weak_ref",
     "environ",
+    "use_reentrant",
 }  # `replaced` checks these
 
 
@@ -81,7 +82,11 @@ def names_used(source):
 
 def test_every_module_of_private_names_is_checked():
     found = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("private_*.py")}
-    assert found == {*DEFINED_IN, "training/trainers/private_trainer.py"}  # see test_versions.py
+    # Training beside the stock Trainer checks these, in test_versions.py and tests/trainers.
+    by_training = {
+        f"training/trainers/private_{part}.py" for part in ("trainer", "tuning", "sharding")
+    }
+    assert found == {*DEFINED_IN, *by_training, "training/internals/private_trl.py"}
 
 
 @pytest.mark.parametrize("path", DEFINED_IN)

@@ -52,9 +52,9 @@ def rows(monkeypatch):
     """How many micro-batches each flat row has had, the trial's first."""
     counts, make = [], FlatRow.__init__
 
-    def counting(row, batches, device):
+    def counting(row, batches, *others):
         counts.append(len(batches))
-        make(row, batches, device)
+        make(row, batches, *others)
 
     monkeypatch.setattr(FlatRow, "__init__", counting)
     return counts

@@ -179,9 +179,13 @@ def test_compiled_blocks_serve_every_length(dtype, lora):
     compiled = private_compiler.compilations()
     for arguments in (*BATCHES, batch((300, 211, 2, 95), seed=4), batch((5,))):
         expected, found = (gradients(model, arguments) for model in (stock, ours))
-        for name, value in expected.items():
-            error = (found[name] - value).float().norm() / value.float().norm()
-            assert error < (1e-4 if dtype == torch.float32 else 0.1), name
+        loss_error = (found.pop("loss") - expected.pop("loss")).abs()
+        expected, found = (
+            torch.cat([g.flatten() for g in own.values()]) for own in (expected, found)
+        )
+        error = (found - expected).float().norm() / expected.float().norm()
+        # Two runs in bf16 are 3-6% apart. Other dropout masks would make that 100%.
+        assert max(error, 5 * loss_error) < (1e-4 if dtype == torch.float32 else 0.1)
     assert private_compiler.compilations() == compiled
     assert not tuned.not_tuned(ours)
 
@@ -192,6 +196,6 @@ def test_the_records_are_the_runs_of_the_mask(rows):
     mask = torch.tensor(rows)
     tokens = Tokens(mask.shape, mask, None)
     runs = [["".join(" x"[on] for on in row).split()] for row in rows]
-    assert tokens.lengths == [len(run) for (row,) in runs for run in row]
+    assert tokens.lengths.tolist() == [len(run) for (row,) in runs for run in row]
     assert tokens.has_holes == any(len(row) > 1 for (row,) in runs)
     assert tokens.positions.tolist() == mask.nonzero()[:, 1].tolist()

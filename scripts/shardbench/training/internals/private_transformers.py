@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -36,8 +35,11 @@ def plain_checkpointing(block: Any) -> Callable[..., Any] | None:
     if not (block.training and vars(block).get("gradient_checkpointing")):
         return None
     function = getattr(block, "_gradient_checkpointing_func", None)
-    is_a_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(block).__mro__)
-    if not is_a_layer or not isinstance(function, partial) or function.func is not checkpoint:
+    if not isinstance(function, partial) or function.func is not checkpoint:
+        return None
+    from transformers import GradientCheckpointingLayer
+
+    if not isinstance(block, GradientCheckpointingLayer):
         return None
     return function if function.keywords.keys() <= {"use_reentrant"} else None
 
@@ -105,8 +107,3 @@ def with_loss(model: nn.Module, function: Callable[..., Tensor]) -> Iterator[Non
     finally:
         del attributes[name]
         attributes.update(previous)
-
-
-def folder() -> str:
-    """Where its own families' code lies."""
-    return os.path.dirname(sys.modules["transformers"].__file__ or "")

@@ -61,16 +61,13 @@ def _prepare(
 ) -> Any:
     """Trainer passes the model, and to train it the optimizer, which may be new in each `train`."""
     accelerator, (model, *optimizers) = trainer.accelerator, objects
-    # Several ranks would have to merge the same micro-batches, since the blocks hold collectives.
-    merges = trainer._switches().get("merge", True) and dist.get_world_size() == 1
-    merges &= trainer.args.gradient_accumulation_steps > 1
     only_optimizers = all(isinstance(other, torch.optim.Optimizer) for other in optimizers)
     if not isinstance(model, nn.Module) or not only_optimizers:
         return stock(*objects)
     before = dict(model.named_parameters())
     if _ATTRIBUTE not in vars(model):
         try:
-            switches = {"cuda_graphs": True, **options, "merge": merges}
+            switches = {"cuda_graphs": True, **options}
             vars(model)[_ATTRIBUTE] = _shard(model, accelerator, switches)
         except TuningError as error:
             fallbacks.attach(model).add("all", str(error))
@@ -83,12 +80,6 @@ def _prepare(
         if not isinstance(optimizer, AcceleratedOptimizer):  # as it is in a second `train`
             follow_parameters(optimizer, replacements)
             _replace_step(optimizer, model, fuses=accelerator.scaler is None)
-    if merges and optimizers and (merger := vars(model)[_ATTRIBUTE].units.merger):
-        if reason := trainer._why_not_merge(model):
-            fallbacks.attach(model).add("merging", reason)
-        else:
-            at_the_end.enter_context(replaced(trainer, "_merger", merger))
-            at_the_end.callback(merger.expect, [])
     reference = getattr(trainer, "ref_model", None)  # of TRL's DPO and its like
     is_tuned = not isinstance(vars(model)[_ATTRIBUTE].units, StockHooks)
     if optimizers and is_tuned and isinstance(reference, fsdp.FSDPModule):

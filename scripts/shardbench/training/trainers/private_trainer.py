@@ -29,7 +29,6 @@ from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
-from shardbench.training.trainers.private_sharding import our_sharding
 from shardbench.training.trainers.private_tuning import TuningTrainer
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize
@@ -73,12 +72,7 @@ class Trainer(TuningTrainer):
         if reason and resume and any(resume.glob("*.direct")):
             raise CheckpointError(f"only the direct writer can load {resume}, and {reason}")
         self._resumed_from, self._from_files = resume, frozenset()
-        sharding = (
-            our_sharding(self, self._switches("merge"))
-            if self.tuning is not False
-            else nullcontext()
-        )
-        with self._tuning_for_one_run(), self._our_engine(), sharding:
+        with self._tuning_for_one_run(), self._our_engine(), self._our_sharding():
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:

@@ -6,18 +6,22 @@ a step's micro-batches together, or the loop's waits for the device.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import gather_object
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardbench.system.errors import TuningError
 from shardbench.system.patching import replaced
 from shardbench.training.internals import private_torch
-from shardbench.training.tuning import causal_loss, fallbacks, patches, unsharded
+from shardbench.training.trainers.private_sharding import our_sharding
+from shardbench.training.tuning import causal_loss, fallbacks, merging, patches
 from shardbench.training.tuning.merging import Merger
+from shardbench.training.tuning.unsharded import prepare
 
 _SWITCHES = ("compile", "cuda_graphs", "unpad", "fuse_head", "auto_recompute", "merge")
 # Their steps call the model once for each micro-batch, as it came, and leave the gradients alone.
@@ -61,6 +65,15 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
         with ExitStack() as self._untune:
             yield
 
+    def _our_sharding(self) -> AbstractContextManager[None]:
+        return (
+            nullcontext() if self.tuning is False else our_sharding(self, self._switches("merge"))
+        )
+
+    def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._our_sharding():  # before any training, this is what shards the model
+            return super().evaluation_loop(*arguments, **keywords)
+
     def _prepare_for_training(self, *arguments: Any, **keywords: Any) -> Any:
         model, loader = super()._prepare_for_training(*arguments, **keywords)
         if self.tuning is False:
@@ -68,35 +81,48 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
         elif not self._is_stock:
             if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
                 self._tune_unsharded(model)
+            self._start_merging(model)
             if self.args.dataloader_pin_memory and hasattr(loader, "_non_blocking"):
                 loader._non_blocking = self.args.device.type == "cuda"
         return model, loader
 
     def _tune_unsharded(self, wrapped: nn.Module) -> None:
-        switches = {"merge": True} | self._switches("cuda_graphs")
-        switches["merge"] &= self.args.gradient_accumulation_steps > 1
-        self._untune.callback(setattr, self, "_merger", None)
+        switches = self._switches("cuda_graphs", "merge")
         try:
             layout = getattr(self.accelerator, "parallelism_config", None)
             if layout and layout.non_data_parallel_size > 1:
                 raise TuningError("Accelerate splits the model or its samples between the ranks")
-            self._merger = unsharded.tune(wrapped, None, **switches)
+            prepare(wrapped, None, **switches)
         except TuningError as error:
             fallbacks.attach(self.model).add("all", str(error))
             return
         self._untune.callback(patches.remove_from, self.model)
-        if self._merger and (reason := self._why_not_merge(wrapped)):
-            fallbacks.attach(self.model).add("merging", reason)
-            self._merger = None
 
         reference = getattr(self, "ref_model", None)  # of TRL's DPO and its like
         if isinstance(reference, nn.Module):
             try:
-                unsharded.tune(reference, None, **switches | {"merge": False})
+                prepare(reference, None, **switches)
             except TuningError as error:
                 fallbacks.attach(self.model).add("reference model", str(error))
             else:
                 self._untune.callback(patches.remove_from, reference)
+
+    def _start_merging(self, wrapped: nn.Module) -> None:
+        merger, self._merger = merging.of(self.model), None
+        is_wanted = (
+            self._switches().get("merge", True) and self.args.gradient_accumulation_steps > 1
+        )
+        if not (merger and is_wanted):
+            return
+        reasons = [self._why_not_merge(wrapped)]
+        if self.args.world_size > 1 and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            merger.agrees_on = self.args.device
+            reasons = gather_object(reasons)  # a callback may be on one rank only
+        if reason := next(filter(None, reasons), None):
+            fallbacks.attach(self.model).add("merging", reason)
+            return
+        self._untune.enter_context(replaced(self, "_merger", merger))
+        self._untune.callback(merger.expect, [])
 
     def _own_step_method(self) -> str | None:
         for kind in type(self).__mro__:
@@ -169,8 +195,19 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
         count: Callable[..., int] | None = getattr(self.model, "num_parameters", None)
         counted = count and cache(count)
 
+        train_mode = _TrainMode(self.model_wrapped)
+
         def training_step(*arguments: Any, **keywords: Any) -> Tensor:
-            loss: Tensor = step(*arguments, **keywords)
+            wrapped = self.model_wrapped
+            # In a world of one, Accelerate has DDP expect all gradients from every micro-batch.
+            is_early = (
+                isinstance(wrapped, DistributedDataParallel) and not self.accelerator.sync_gradients
+            )
+            with (
+                wrapped.no_sync() if self._merger and is_early else nullcontext(),
+                replaced(wrapped, "train", train_mode),
+            ):
+                loss: Tensor = step(*arguments, **keywords)
             if self.args.logging_nan_inf_filter and loss.device == self._tr_loss.device:
                 steps = 1 + self.state.global_step - self._globalstep_last_logged
                 loss = torch.where(loss.isfinite(), loss, self._tr_loss / steps)
@@ -188,3 +225,32 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             replaced(self, "floating_point_ops", floating_point_ops),
         ):
             yield
+
+
+class _TrainMode:
+    """Trainer calls `train` for each micro-batch, which takes 8 ms for a model with adapters.
+
+    This skips the call while every module is still in the mode in which the last one left it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._train = model, model.train
+        self._attributes: list[dict[str, Any]] = []
+        self._modes: list[bool] | None = None
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        if not mode or [own["training"] for own in self._attributes] != self._modes:
+            self._train(mode)
+            self._attributes = [vars(module) for module in self._model.modules()]
+            methods = {type(module).train.__module__ for module in self._model.modules()}
+            is_plain = all(
+                name.startswith(("torch.", "transformers.", "deepspeed.")) for name in methods
+            )
+            self._modes = (
+                [own["training"] for own in self._attributes] if mode and is_plain else None
+            )
+        return self._model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets its own method."""
+        return partial, (self._train,)

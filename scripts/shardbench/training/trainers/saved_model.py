@@ -49,6 +49,8 @@ def _differences(model: Any, folder: Path) -> Iterator[str]:
         yield from _other_settings(folder / "config.json", config.to_dict(), _MODEL)
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         return  # its state dict would gather every weight
+    if (folder / "pytorch_model_fsdp_0").is_dir():
+        return  # torch checks the names and shapes of its shards
     state = {}  # on the meta device, with the unsharded shapes under ZeRO-3 too
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):

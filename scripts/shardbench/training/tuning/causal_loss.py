@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -104,10 +105,9 @@ class _CausalLoss:
         for module in (self._lm, self._lm.get_output_embeddings()):
             if module and patches.has_foreign_hooks(private_torch.hook_tables(module)):
                 return False
-        code = inspect.unwrap(type(self._lm).forward).__code__
-        return "loss_function" in code.co_names and code.co_filename.startswith(
-            private_transformers.folder()
-        )
+        forward = inspect.unwrap(type(self._lm).forward)
+        is_stock = forward.__module__.startswith("transformers.")
+        return is_stock and "loss_function" in forward.__code__.co_names
 
     def _defers(self, only_loss: bool) -> bool:
         """Not for a program that keeps reading the logits, which would then be computed twice."""
@@ -181,11 +181,11 @@ class _CausalLoss:
         by_slot, hidden = targets.on_host().flatten(), hidden.flatten(0, -2)
         if len(hidden) != len(by_slot):
             raise ValueError(f"there are {len(hidden)} rows of logits for {len(by_slot)} labels")
-        labelled = (by_slot != ignore_index).nonzero()[:, 0]
+        labelled = np.flatnonzero(by_slot != ignore_index)
         wanted = by_slot[labelled]
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < vocab_size:
             raise IndexError(f"a label is outside the vocabulary of {vocab_size} tokens")
-        slots, wanted = passes.to_device(torch.stack([labelled, wanted]), hidden.device)
+        slots, wanted = passes.to_device(np.stack([labelled, wanted]), hidden.device)
         scores = head.scores(
             hidden.index_select(0, slots), weight, bias, wanted, squash, self._loss.kernels
         )

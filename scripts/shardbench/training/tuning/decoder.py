@@ -12,16 +12,17 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardbench.system.errors import TuningError
 from shardbench.training.internals import private_torch, private_transformers
-from shardbench.training.tuning import padding, padding_trial, passes, patches, varlen
+from shardbench.training.tuning import dropout, padding_trial, passes, patches, varlen
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.merging import Merger
-from shardbench.training.tuning.padding import FlatRow, Tokens, Unpadded
+from shardbench.training.tuning.padding import FlatRow, Tokens
 from shardbench.training.tuning.padding_trial import BatchKind, Verdict
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -56,7 +57,7 @@ class FlatDecoder:
             if module not in exempt:
                 self._hook_tables += private_torch.hook_tables(module)
             if type(module) is nn.Dropout and "forward" not in vars(module):
-                model_patches.set(module, "forward", MethodType(padding.dropout, module))
+                model_patches.set(module, "forward", MethodType(dropout.forward, module))
         kinds = " ".join(str(getattr(module, "rope_type", "")) for module in decoder.modules())
         self._rotates_by_length = "dynamic" in kinds or "longrope" in kinds
 
@@ -81,17 +82,25 @@ class FlatDecoder:
         arguments = {name: value for name, value in given.items() if value is not None}
         with_gradient = torch.is_grad_enabled()
         self._training_passes += with_gradient
-        if with_gradient and self.merger and (output := self.merger.take(arguments)) is not None:
+        merger = self.merger if with_gradient else None
+        if merger and (output := merger.take(arguments)) is not None:
             return output
+        tokens = None
         try:
             tokens = self._tokens(arguments)
         except _KeepPaddingError as cause:
             if cause.args:
                 self._fallbacks.add("padding", cause.args[0])
-            # Among flat rows such a batch is the exception.
+        extra = [name for name in _EXTRA_OUTPUTS if self._option(arguments, name)]
+        following: list[tuple[Mapping[str, Any], Tokens]] = []
+        if merger:  # on every rank, whatever its batch
+            may_lead = not extra and passes.current.reads_only_loss
+            following = merger.following(
+                arguments, tokens if may_lead else None, self._mergeable_tokens
+            )
+        if tokens is None:  # among flat rows such a batch is the exception
             return self._run(partial(forward, *args, **kwargs), None, not self._is_irregular)
 
-        extra = [name for name in _EXTRA_OUTPUTS if self._option(arguments, name)]
         manner = (passes.current.targets is not None, tokens.pads_left, *extra)
         is_exposed = tokens.has_padding and (bool(extra) or not passes.current.reads_only_loss)
         if is_exposed and not (with_gradient and self._reads_padding.get(manner) is False):
@@ -104,9 +113,7 @@ class FlatDecoder:
         self._is_irregular = True
         # A reference model's passes begin with the training. An evaluation would stall it later.
         self._compiles_inference |= not with_gradient and self._training_passes <= _EARLY_PASSES
-        batches: list[tuple[Mapping[str, Any], Tokens]] = [(arguments, tokens)]
-        if with_gradient and self.merger and not extra and passes.current.reads_only_loss:
-            batches += self.merger.following(arguments, tokens, self._mergeable_tokens)
+        batches = [(arguments, tokens), *following]
         output = self._run_flat(forward, batches, with_gradient or self._compiles_inference)
         if is_exposed:
             self._watch_padding(output, tokens, manner, was_computed=False)
@@ -212,9 +219,7 @@ class FlatDecoder:
             else:
                 padded.append(self._decoder.get_input_embeddings()(arguments["input_ids"]))
         row = FlatRow([tokens for _, tokens in batches], padded[0].device)
-        embedded = torch.cat(
-            [batch.flatten(own) for batch, own in zip(row.batches, padded, strict=True)]
-        )
+        embedded = row.join(padded)
         if torch.is_grad_enabled() and any(p.requires_grad for p in self._first_parameters):
             embedded.requires_grad_()  # so the first block shares the others' compiled code
         arguments = batches[0][0]
@@ -226,9 +231,7 @@ class FlatDecoder:
             assert self.merger is not None
             output = self.merger.share_out(output, row)
         else:
-            output = private_torch.tree_map_only(
-                Tensor, partial(_restored, row.batches[0], {}), output
-            )
+            output = private_torch.tree_map_only(Tensor, partial(_restored, row, {}), output)
         return output.to_tuple() if self._option(arguments, "return_dict") is False else output
 
     def _run(self, call: Callable[[], Any], row: FlatRow | None, compiles: bool) -> Any:
@@ -270,7 +273,7 @@ class FlatDecoder:
             seen.append(passes.HostCopy(largest > 0))  # NaN, as after an overflow, shows nothing
 
         def conclude() -> None:
-            is_reached = torch.stack([copy.read() for copy in seen]).any(0)
+            is_reached = np.any([copy.read() for copy in seen], axis=0)
             seen.clear()
             if is_reached[~is_real].any():
                 self._reads_padding[manner] = True
@@ -295,11 +298,13 @@ def _with_gradient(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
 
 
-def _restored(batch: Unpadded, done: dict[int, Tensor], flat: Tensor) -> Tensor:
+def _restored(row: FlatRow, done: dict[int, Tensor], flat: Tensor) -> Tensor:
     """Hidden states are (1, token, ...), and a router's logits (token, ...)."""
+    (batch,) = row.batches
     if id(flat) not in done:
-        if flat.shape[:2] == (1, len(batch.tokens)):
-            done[id(flat)] = batch.restore(flat[0]).unflatten(0, batch.tokens.shape)
-        elif flat.shape[:1] == (len(batch.tokens),):
-            done[id(flat)] = batch.restore(flat)
+        if flat.shape[:2] == (1, row.length):
+            by_slot = batch.restore(flat.squeeze(0)[: len(batch.tokens)])
+            done[id(flat)] = by_slot.unflatten(0, batch.tokens.shape)
+        elif flat.shape[:1] == (row.length,):
+            done[id(flat)] = batch.restore(flat[: len(batch.tokens)])
     return done.get(id(flat), flat)

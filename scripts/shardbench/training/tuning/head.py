@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardbench.training import saved_activations
+from shardbench.training.tuning import passes
 from shardbench.training.tuning.softmax import SoftmaxKernels, Squash
 
 # A chunk is at most twice the weight, whose gradient must be held anyway, within these bounds.
@@ -32,10 +33,13 @@ def scores(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     names = ("log_probs", *(name for name in wanted if name != "log_probs"))
+    tokens = len(hidden)
+    if filler := passes.filler_for(tokens, hidden.device):
+        hidden, targets = F.pad(hidden, (0, 0, 0, filler)), F.pad(targets, (0, filler))
     with torch.autocast(device, enabled=False):
         operands = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         results = _Head.apply(*operands, targets, squash, kernels, names, torch.is_grad_enabled())
-    return dict(zip(names, results, strict=True))
+    return {name: result[:tokens] for name, result in zip(names, results, strict=True)}
 
 
 def _chunks(tokens: int, weight: Tensor) -> list[slice]:

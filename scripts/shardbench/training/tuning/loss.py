@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardbench.training.tuning.fallbacks import Fallbacks
-from shardbench.training.tuning.passes import IGNORED, shifted
+from shardbench.training.tuning.passes import IGNORED
 from shardbench.training.tuning.softmax import SoftmaxKernels
 
 __all__ = ["IGNORED", "ChunkedLoss", "VocabularyShard", "averaged"]
@@ -64,7 +65,7 @@ class ChunkedLoss:
     ) -> Tensor:
         """Takes and returns what transformers' `ForCausalLMLoss` does."""
         if shift_labels is None:
-            shift_labels = shifted(labels, ignore_index)
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
         targets = shift_labels.flatten().to(logits.device)
         total = self.per_token(logits.reshape(-1, vocab_size), targets, ignore_index).sum()
         return averaged(total, num_items_in_batch, (targets != ignore_index).sum())

@@ -1,4 +1,4 @@
-"""Runs the decoder once for several micro-batches of a step, which halves Python's work and more.
+"""Runs the decoder once for several micro-batches of a step, to spare Python's work and gathers.
 
 Each micro-batch still gets its own call, outputs, loss and backward pass. The first call computes
 the hidden states of all. The backward passes stop at those, but for the last, which takes the
@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from shardbench.training.tuning import passes
+from shardbench.training.tuning import passes, patches
 from shardbench.training.tuning.padding import FlatRow, Tokens, Unpadded
+from shardbench.training.tuning.recompute import AutoRecompute
 
 Arguments = Mapping[str, Any]
+_TokensOf = Callable[[Arguments, passes.Targets | None], Tokens | None]
 
 _FOR_THE_DECODER = ("input_ids", "attention_mask", "position_ids")
 _FOR_THE_LOSS = (
@@ -26,31 +29,47 @@ _FOR_THE_LOSS = (
     "ref_chosen_logps",
     "ref_rejected_logps",
 )
+_ATTRIBUTE = "_shardbench_merger"
 _MOST_TOKENS = 1 << 14  # a longer row keeps a GPU busy anyway
 
 
 class Merger:
-    def __init__(self, fits: Callable[[int, int], bool]) -> None:
-        """`fits` says whether a row needs no recomputation, from its tokens and its most slots."""
-        self._fits = fits
+    def __init__(self, model: nn.Module, memory: AutoRecompute) -> None:
+        """It does nothing until a loop tells it what to expect."""
+        patches.of(model).set(model, _ATTRIBUTE, self)
+        self.agrees_on: torch.device | None = None
+        """Where the blocks hold collectives, all ranks merge alike. This is the device for that."""
+        self._memory = memory
         self._batches: Sequence[Arguments] = []
         self._waiting: deque[Arguments] = deque()
         """The micro-batches whose hidden states are computed, and not yet asked for."""
         self._outputs: deque[Callable[[], Any]] = deque()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model runs untuned."""
+        return tuple, ()
+
     def expect(self, batches: Sequence[Arguments]) -> None:
         """The micro-batches of the next step, on the device."""
-        self._batches = batches
+        self._batches, self._memory.measures_flat_rows = batches, bool(batches)
         self._waiting.clear()
         self._outputs.clear()
 
     def following(
-        self,
-        arguments: Arguments,
-        tokens: Tokens,
-        tokens_of: Callable[[Arguments, passes.Targets | None], Tokens | None],
+        self, arguments: Arguments, tokens: Tokens | None, tokens_of: _TokensOf
     ) -> list[tuple[Arguments, Tokens]]:
-        """The micro-batches after this call's that join its pass."""
+        """The micro-batches after this call's that join its pass. Without `tokens` none may."""
+        found = [] if tokens is None else self._that_fit(arguments, tokens, tokens_of)
+        if self.agrees_on and len(self._batches) > 1:
+            fewest = torch.tensor(len(found), device=self.agrees_on)
+            dist.all_reduce(fewest, dist.ReduceOp.MIN)
+            del found[int(fewest) :]
+        self._waiting.extend(later for later, _ in found)
+        return found
+
+    def _that_fit(
+        self, arguments: Arguments, tokens: Tokens, tokens_of: _TokensOf
+    ) -> list[tuple[Arguments, Tokens]]:
         places = [
             place for place, batch in enumerate(self._batches) if _is_call_of(batch, arguments)
         ]
@@ -58,7 +77,7 @@ class Merger:
         if len(places) != 1:
             return found
         keys = self._batches[places[0]].keys() & _FOR_THE_DECODER
-        length, slots = len(tokens), tokens.is_real.numel()
+        length, slots = len(tokens), tokens.is_real.size
         for batch in self._batches[places[0] + 1 :]:
             if batch.keys() - _FOR_THE_LOSS != keys:
                 break
@@ -68,16 +87,15 @@ class Merger:
                 targets = passes.Targets(batch["labels"], batch.get("shift_labels"))
             if (own := tokens_of(later, targets)) is None:
                 break
-            length, slots = length + len(own), max(slots, own.is_real.numel())
-            if length > _MOST_TOKENS or not self._fits(length, slots):
+            length, slots = length + len(own), max(slots, own.is_real.size)
+            if length > _MOST_TOKENS or not self._memory.fits(length, slots):
                 break
             found.append((later, own))
-        self._waiting.extend(later for later, _ in found)
         return found
 
     def share_out(self, output: Any, row: FlatRow) -> Any:
         """Returns the first micro-batch's output, and keeps the others."""
-        hidden = output.last_hidden_state[0]  # (token, width)
+        hidden = output.last_hidden_state.squeeze(0)[: row.length - row.filler]  # (token, width)
         earlier = hidden.detach().split([len(batch.tokens) for batch in row.batches])[:-1]
         ends = [piece.detach().requires_grad_(hidden.requires_grad) for piece in earlier]
 
@@ -101,6 +119,11 @@ class Merger:
                 "a merged micro-batch has changed. Set trainer.tuning = {'merge': False}"
             )
         return self._outputs.popleft()()
+
+
+def of(model: nn.Module) -> Merger | None:
+    """If the model's engine allows merging."""
+    return vars(model).get(_ATTRIBUTE) or None
 
 
 def _is_call_of(batch: Arguments, arguments: Arguments) -> bool:

@@ -23,27 +23,26 @@ class Parts:
     fuse_head: bool = True
     auto_recompute: bool = True
     merge: bool = False
+    """Only where a backward pass may leave out all the blocks."""
 
 
 def tune_head(model: nn.Module, parts: Parts) -> None:
     causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head)
 
 
-def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> Merger | None:
-    """Each wrapper goes around the one before. To merge, a loop tells the result its batches."""
+def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> None:
+    """Each wrapper goes around the one before."""
     model_fallbacks, decoder = fallbacks.attach(model), causal_lm.decoder_of(model, blocks)
     if parts.compile:
         CompiledBlocks(model, blocks, model_fallbacks, parts.cuda_graphs)
     if decoder is None:
-        return None
-    merger = None
-    merges = parts.merge and parts.unpad
+        return
+    merger, merges = None, parts.merge and parts.unpad
     if parts.auto_recompute or merges:
         recompute = AutoRecompute(model, blocks)
-        recompute.keeps, recompute.always_measures = parts.auto_recompute, merges
-        merger = Merger(recompute.fits) if merges else None
+        recompute.keeps = parts.auto_recompute
+        merger = Merger(model, recompute) if merges else None
     if parts.unpad:
         FlatDecoder(model, decoder, blocks, model_fallbacks).merger = merger
     if parts.compile or parts.unpad:
         causal_lm.train_without_cache(model, blocks)
-    return merger

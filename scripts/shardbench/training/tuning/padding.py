@@ -1,12 +1,11 @@
 """Finds the real tokens of a padded or packed batch, and moves tensors to one flat row and back."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardbench.training.internals import private_compiler
 from shardbench.training.tuning import passes
@@ -16,28 +15,29 @@ from shardbench.training.tuning.varlen import Records, runs_flash
 class Tokens:
     """Where a batch has its records, as transformers reads that from a mask or from positions.
 
-    All its tensors are on the host. A slot is a place in the flattened (row, column) of the batch.
+    A slot is a place in the flattened (row, column) of the batch. The GPU waits for this, so it is
+    in NumPy: torch would wake its threads, which takes 30 ms on a busy host.
     """
 
     def __init__(self, shape: torch.Size, mask: Tensor | None, positions: Tensor | None) -> None:
-        self.shape = rows, width = shape
-        positions = (torch.arange(width) if positions is None else positions.cpu()).expand(shape)
-        self.is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
-        starts = self.is_real.clone()
+        self.shape = shape
+        numbers = np.arange(shape[1]) if positions is None else positions.cpu().numpy()
+        numbers = np.broadcast_to(numbers, shape)
+        self.is_real = np.ones(shape, bool) if mask is None else mask.bool().cpu().numpy()
+        starts = self.is_real.copy()
         if mask is None:  # beside a mask, transformers does not look for records in the positions
-            starts[:, 1:] = positions.diff() != 1
+            starts[:, 1:] = np.diff(numbers) != 1
         else:
             starts[:, 1:] &= ~self.is_real[:, :-1]
         is_split = bool((starts.sum(1) > 1).any())
         self.has_holes, self.is_packed = is_split and mask is not None, is_split and mask is None
         self.pads_left = bool((self.is_real.any(1) & ~self.is_real[:, 0]).any())
 
-        self.slots = self.is_real.flatten().nonzero()[:, 0]
-        self.has_padding = len(self.slots) < rows * width
-        self.positions = positions.flatten()[self.slots]
-        firsts = starts.flatten()[self.slots].nonzero()[:, 0]
-        self.lengths: list[int] = firsts.diff(append=torch.tensor([len(self.slots)])).tolist()
-        self.drops_last_position = bool(len(self.slots) and self.positions.max() < positions.max())
+        self.slots = np.flatnonzero(self.is_real)
+        self.has_padding = len(self.slots) < self.is_real.size
+        self.positions = numbers[self.is_real]
+        self.lengths = np.diff(np.flatnonzero(starts[self.is_real]), append=len(self.slots))
+        self.drops_last_position = bool(len(self.slots) and self.positions.max() < numbers.max())
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -57,9 +57,9 @@ class Unpadded:
         self.tokens, self.slots, self.sources = tokens, None, None
         if tokens.has_padding:
             # Padding repeats a real token. Zeros could become NaN in a loss that masks them later.
-            sources = (tokens.is_real.flatten().cumsum(0) - 1).clamp(min=0)
-            self.slots = passes.to_device(tokens.slots, device)
-            self.sources = passes.to_device(sources, device)
+            sources = np.maximum(tokens.is_real.cumsum() - 1, 0)
+            both = passes.to_device(np.concatenate([tokens.slots, sources]), device)
+            self.slots, self.sources = both[: len(tokens)], both[len(tokens) :]
 
     def flatten(self, padded: Tensor) -> Tensor:
         """From (row, column, ...) to (token, ...)."""
@@ -85,37 +85,34 @@ class _Restore(torch.autograd.Function):
 
 
 class FlatRow:
-    """The records of one or more batches, end to end."""
+    """The records of one or more batches, end to end, and a last record of `filler` tokens."""
 
-    def __init__(self, batches: Sequence[Tokens], device: torch.device) -> None:
+    def __init__(
+        self, batches: Sequence[Tokens], device: torch.device, filler: int | None = None
+    ) -> None:
         self.batches = [Unpadded(tokens, device) for tokens in batches]
-        lengths = [length for tokens in batches for length in tokens.lengths]
-        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        self.length = sum(lengths)
-        self.positions = passes.to_device(
-            torch.cat([own.positions for own in batches])[None], device
-        )
+        real = sum(map(len, batches))
+        self.filler = passes.filler_for(real, device) if filler is None else filler
+        self.length = real + self.filler
+        lengths = np.concatenate([own.lengths for own in batches])
+        if self.filler:
+            lengths = np.append(lengths, self.filler)
+        zeros = np.zeros(self.filler, int)
+        positions = np.concatenate([*(own.positions for own in batches), zeros])
+        self.positions = passes.to_device(positions[None], device)
+        bounds = passes.to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
         # The compiler takes a size of 1 for a constant.
-        longest = torch.empty(max(2, *lengths), 0, device=device)
-        self.records = Records(passes.to_device(bounds, device), longest, runs_flash(device))
+        longest = torch.empty(max(2, int(lengths.max())), 0, device=device)
+        self.records = Records(bounds, longest, runs_flash(device))
 
-        # For dropout, which never runs on several batches at once.
-        self.all_slots = torch.empty(batches[0].is_real.numel(), 0, device=device)
-        self.slots = self.batches[0].slots
-        if self.slots is None:  # compiled code is then the same for a batch without padding
-            self.slots = torch.arange(self.length, device=device)
-        for tensor in (self.records.bounds, longest, self.all_slots, self.slots):
+        # For dropout.py, which never runs on several batches at once.
+        self.all_slots = torch.empty(batches[0].is_real.size, 0, device=device)
+        self.slots = passes.to_device(np.append(batches[0].slots, zeros), device)
+        self.order_of_draws = torch.empty(1, device=device)
+        for tensor in (bounds, longest, self.all_slots, self.slots):
             private_compiler.prefer_any_size(tensor, 0)
 
-
-def dropout(module: nn.Dropout, values: Tensor) -> Tensor:
-    """Drops in a flat row the values that the same seed drops in the padded batch."""
-    row = passes.current.row
-    if row is None or not (module.training and 0 < module.p < 1) or values.dim() < 3:
-        return F.dropout(values, module.p, module.training, module.inplace)
-    padded = values.new_ones(row.all_slots.shape[0], *values.shape[2:])
-    is_kept = F.dropout(padded, module.p)[row.slots] != 0
-    return values * is_kept * (1 / (1 - module.p))
-
-
-dropout.__name__ = "forward"  # a pickled model then gets its class's own
+    def join(self, padded: Sequence[Tensor]) -> Tensor:
+        """From each batch's (row, column, width) to (token, width)."""
+        parts = [batch.flatten(own) for batch, own in zip(self.batches, padded, strict=True)]
+        return torch.cat([*parts, parts[-1][-1:].detach().expand(self.filler, -1)])

@@ -20,8 +20,8 @@ from shardbench.training.tuning import passes
 from shardbench.training.tuning.padding import FlatRow, Tokens
 from shardbench.training.tuning.varlen import UnsupportedError
 
-# They add up to 23, which is unlikely to be any other size in a model.
-_LENGTHS, _WIDTH = (4, 7, 3, 5, 4), 8
+# With the filler they add up to 29, which is unlikely to be any other size in a model.
+_LENGTHS, _FILLER, _WIDTH = (4, 7, 3, 5, 4), 6, 8
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
 
 
@@ -98,14 +98,16 @@ def _compare(
     draws = any(not generator.get_state().equal(state) for generator, state in random_state)
 
     replay.restore_random(random_state)
-    row = FlatRow([Tokens(shape, mask, positions)], device)
-    embedded = row.batches[0].flatten(embedding(ids)).clone()
+    row = FlatRow([Tokens(shape, mask, positions)], device, _FILLER)
+    embedded = row.join([embedding(ids)])
     # However little of the first record reaches the others, they become NaN too.
     embedded[: _LENGTHS[0]] = torch.nan
     with in_force(row), _NoOwnPositions(decoder, row.length):
         flat = decoder(**flat_arguments(row, embedded), **options).last_hidden_state
 
-    found, expected = (own[_LENGTHS[0] :] for own in (flat[0], row.batches[0].flatten(padded)))
+    found, expected = (
+        own[_LENGTHS[0] :] for own in (flat[0, :-_FILLER], row.batches[0].flatten(padded))
+    )
     if found.isnan().any():
         return Verdict("its layers carry values from one record of a row to the next")
     tolerance = _TOLERANCE

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,9 @@ from shardbench.training.internals import private_torch
 
 if TYPE_CHECKING:
     from shardbench.training.tuning.padding import FlatRow
+
+IGNORED = -100  # the label that torch and transformers leave out of the loss
+_TILE = 128
 
 
 @dataclass
@@ -60,20 +64,24 @@ class HostCopy:
             torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
         )
 
-    def read(self) -> Tensor:
+    def read(self) -> np.ndarray:
         if self._done:
             self._done.synchronize()
-        return self._copy
+        return self._copy.numpy()
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host, without waiting for the work that the device has queued."""
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
     if device.type != "cuda":
-        return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+        return torch.tensor(values, device=device)
+    pinned = torch.empty(values.shape, dtype=torch.from_numpy(values).dtype, pin_memory=True)
+    pinned.numpy()[...] = values
+    return pinned.to(device, non_blocking=True)
 
 
-IGNORED = -100  # the label that torch and transformers leave out of the loss
+def filler_for(rows: int, device: torch.device) -> int:
+    """cuBLAS takes milliseconds to choose a kernel for a new shape, and works in tiles anyway."""
+    return -rows % _TILE if device.type == "cuda" else 0
 
 
 class Targets:
@@ -87,13 +95,9 @@ class Targets:
         self._is_shifted = shift_labels is not None
         self._host = HostCopy(self.given)
 
-    def on_host(self) -> Tensor:
+    def on_host(self) -> np.ndarray:
         labels = self._host.read()
-        return labels if self._is_shifted else shifted(labels, self.ignore_index)
-
-
-def shifted(labels: Tensor, ignore_index: int) -> Tensor:
-    """Each position predicts the next label, and the last has none."""
-    targets = labels.roll(-1, -1)
-    targets[..., -1] = ignore_index
-    return targets
+        if not self._is_shifted:  # each position predicts the next label, and the last has none
+            labels = np.roll(labels, -1, -1)
+            labels[..., -1] = self.ignore_index
+        return labels

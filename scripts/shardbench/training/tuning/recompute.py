@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardbench.system import host
 from shardbench.training.contract import structure
-from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.internals import private_fsdp, private_torch, private_transformers
 from shardbench.training.tuning import backward_hooks, causal_lm, passes, patches
 from shardbench.training.tuning.compiling import never_compiled
 
@@ -29,6 +29,8 @@ _MARGIN = 0.08  # of the memory, for the allocator's rounding and for libraries 
 _BLOCKS_IN_BACKWARD = 3  # one that is recomputed, its gradients, and its kernels' temporaries
 # For each element of the largest weight: a fused head's logits, and the weight's copy and gradient.
 _HEAD_BYTES = 12
+# For each parameter of a unit: two that are gathered, its gradient, and that packed in fp32.
+_UNIT_BYTES = 10
 _CHECKPOINT = partial(checkpoint, use_reentrant=False)
 
 
@@ -79,13 +81,17 @@ class AutoRecompute:
         """Ranks that must keep the same blocks, since these hold collectives."""
         self.keeps = True
         """If not, it only measures."""
-        self.always_measures = False
+        self.measures_flat_rows = False
         """For `fits`, also where no block is to be recomputed."""
         self.recomputed_share = 0.0
         """Of the blocks, in the last pass."""
         self._blocks, self._all_blocks = blocks, all_blocks
         self._parameters = list(model.parameters())
         self._head_bytes = _HEAD_BYTES * max(map(structure.full_size, self._parameters))
+        self._gathered_bytes = 0
+        if any(isinstance(p, DTensor) or hasattr(p, "ds_id") for p in self._parameters):
+            unit = structure.group_blocks(blocks)[0]
+            self._gathered_bytes = _UNIT_BYTES * sum(map(structure.parameter_count, unit))
         self._kinds: list[Any] = [
             (type(block), structure.parameter_count(block)) for block in blocks
         ]
@@ -126,7 +132,7 @@ class AutoRecompute:
                 function = _CHECKPOINT
             if function:
                 asked[index] = function
-        if not asked and not self.always_measures:
+        if not asked and not (self.measures_flat_rows and passes.current.row):
             return forward(*args, **kwargs)
 
         self._asked, self._recomputed, self._hidden = asked, None, None
@@ -193,7 +199,7 @@ class AutoRecompute:
     def _slots(self, tokens: int) -> int:
         """The positions of the largest batch in the pass, its padding included."""
         row = passes.current.row
-        return max(batch.tokens.is_real.numel() for batch in row.batches) if row else tokens
+        return max(batch.tokens.is_real.size for batch in row.batches) if row else tokens
 
     def _plan(
         self,
@@ -211,10 +217,15 @@ class AutoRecompute:
             return None
         sizes = [self._saved[kind, variant].bytes_for(tokens, width) for kind in self._kinds]
         needed = sum(sizes) + _BLOCKS_IN_BACKWARD * max(sizes) + self._head_bytes
+        needed += self._gathered_bytes
         needed += slots * max(self._after_blocks, passes.current.logit_bytes)
         for parameter in self._parameters:
             if parameter.requires_grad and parameter.grad is None:
-                shard = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+                shard = (
+                    private_fsdp.shard_of(parameter)
+                    if isinstance(parameter, DTensor)
+                    else parameter
+                )
                 needed += shard.nbytes
         excess, recomputed = needed - free_memory(like.device), set()
         for index in asked:
@@ -233,6 +244,9 @@ class AutoRecompute:
         addresses = {
             weight.untyped_storage().data_ptr() for weight in weights if type(weight.data) is Tensor
         }
+        is_ambiguous = any(tokens in weight.shape for weight in weights)
+        if is_ambiguous and (self._kinds[index], variant) in self._saved:
+            return  # a weight's copy would be taken for activations
         weight_sizes = {weight.numel() for weight in weights}
         fixed = by_token = 0
         for tensor in seen:

@@ -1,6 +1,6 @@
 """The tuning for one device or DDP, where every weight stays whole and in its own dtype."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,7 +11,6 @@ from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -34,49 +33,30 @@ def prepare(
     is not trained takes None for its optimizer. Raises `TuningError`, before anything is changed,
     for what cannot be tuned safely.
     """
-    tune(
-        model,
-        optimizer,
-        compile,
-        fuse_update,
-        unpad=unpad,
-        fuse_head=fuse_head,
-        auto_recompute=auto_recompute,
-    )
-    return model, optimizer
-
-
-def tune(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer | None,
-    compile: bool | None = None,
-    fuse_update: bool = True,
-    **switches: Any,
-) -> Merger | None:
-    """`switches` are those of `Parts`."""
     device = _check(model, optimizer)
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
-    of_transformers = bool(causal_lm.pretrained_models(model))
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    of_transformers = bool(causal_lm.pretrained_models(module))
     why_stock = versions.why_fall_back(
         ["torch", *["transformers"] * of_transformers],
         *(self_checks.unsharded, prepare, of_transformers, device),
         ranks=[0],  # it holds no collective, so each rank decides for itself
     )
-    patches.remove_from(model)  # those of an earlier call
-    model_fallbacks = fallbacks.attach(model)
+    patches.remove_from(module)  # those of an earlier call
+    model_fallbacks = fallbacks.attach(module)
     model_fallbacks.reasons.clear()
     if why_stock:
         model_fallbacks.add("all", why_stock)
-        return None
-    if optimizer and fuse_update:
+        return model, optimizer
+    if isinstance(optimizer, torch.optim.Optimizer) and fuse_update:
         _use_fused_kernel(optimizer)
-    parts = Parts(device.type == "cuda" if compile is None else compile, **switches)
-    tune_head(model, parts)
-    if blocks := structure.find_blocks(model):
-        return tune_blocks(model, blocks, parts)
-    model_fallbacks.add("blocks", structure.NO_BLOCKS)
-    return None
+    compiled = device.type == "cuda" if compile is None else compile
+    parts = Parts(compiled, False, unpad, fuse_head, auto_recompute, merge=True)
+    tune_head(module, parts)
+    if blocks := structure.find_blocks(module):
+        tune_blocks(module, blocks, parts)
+    else:
+        model_fallbacks.add("blocks", structure.NO_BLOCKS)
+    return model, optimizer
 
 
 def _check(model: nn.Module, optimizer: object) -> torch.device:

@@ -80,7 +80,7 @@ def _attention(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     query, key, value = (
-        part[0].transpose(0, 1).to(dtype).contiguous() for part in (query, key, value)
+        part.squeeze(0).transpose(0, 1).to(dtype).contiguous() for part in (query, key, value)
     )
     bounds, longest, has_flash_kernel, window = attention_mask
     width, value_width = query.shape[-1], value.shape[-1]
@@ -93,7 +93,7 @@ def _attention(
             query, key, value, *sizes, scale=scaling, window_size=(window - 1, 0), **_GROUPED
         )
         assert isinstance(output, Tensor)
-        return output[None, ..., :value_width], None
+        return (output[..., :value_width] if value_width < width else output)[None], None
     attend = _opaque if torch.compiler.is_compiling() else _record_by_record
     return attend(query, key, value, bounds, window, scaling)[None], None
 

@@ -155,7 +155,7 @@ def shard_model(
     )
     if why_stock:
         return Sharding(StockHooks(model), ranks, in_fp16, is_compiled=False)
-    parts = Parts(compiled, **switches)
+    parts = Parts(compiled, merge=True, **switches)
     tune_head(model, parts)
     return Sharding(tune(model, blocks, dtype, ranks, parts), ranks, in_fp16, compiled)
 
@@ -174,17 +174,15 @@ def tune(
     if replays and not all(isinstance(block, fsdp.FSDPModule) for block in blocks):
         model_fallbacks.add("CUDA graphs", "a block shares a weight with another part of the model")
         replays = False
-    merger = None
     if not blocks:
         model_fallbacks.add("blocks", structure.NO_BLOCKS)
     else:
         for block in blocks:
             private_fsdp.compile_as_plain_modules(block)
-        merger = tune_blocks(model, blocks, replace(parts, cuda_graphs=replays))
+        tune_blocks(model, blocks, replace(parts, cuda_graphs=replays))
     given = {parameter: getattr(parameter, GIVEN_DTYPE) for parameter in model.parameters()}
     in_passes = {parameter: _dtype_of_passes(own, dtype) for parameter, own in given.items()}
     units = FsdpScheduler(model, blocks, in_passes, ranks, fixed_addresses=replays)
-    units.merger = merger
 
     # As FSDP2's own hooks would.
     cast_to = dtype if in_passes != given else None

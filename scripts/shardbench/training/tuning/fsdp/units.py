@@ -18,7 +18,6 @@ from shardbench.training.tuning import scheduler
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.fsdp.collectives import FsdpBundle, FsdpReducer, SideStream
 from shardbench.training.tuning.fsdp.weight import Loan, Ranks, Weight, places_of
-from shardbench.training.tuning.merging import Merger
 
 
 class FsdpUnit(scheduler.GatherUnit):
@@ -143,9 +142,6 @@ class FsdpUnit(scheduler.GatherUnit):
 class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
     """As under FSDP2, all that is in no block is one unit, the root."""
 
-    merger: Merger | None = None
-    """For a loop that tells it each step's micro-batches."""
-
     def __init__(
         self,
         model: nn.Module,
@@ -258,8 +254,6 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
 
 class StockHooks:
     """What the optimizer has in place of a scheduler, where FSDP2 keeps its own hooks."""
-
-    merger = None
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [module for module in model.modules() if isinstance(module, FSDPModule)]

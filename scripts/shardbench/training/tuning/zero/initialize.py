@@ -140,9 +140,11 @@ def _tune(engine: Any, parts: Parts) -> None:
     if not blocks:
         not_tuned.add("blocks", structure.NO_BLOCKS)
         return
-    tune_blocks(
-        model, blocks, replace(parts, cuda_graphs=parts.cuda_graphs and is_sharded and not cause)
-    )
+    has_units = is_sharded and not cause
+    # Under offload, DeepSpeed adds a later micro-batch's gradient to whatever its buffer holds.
+    merges = has_units and not zero.offload_optimizer
+    parts = replace(parts, cuda_graphs=parts.cuda_graphs and has_units, merge=merges)
+    tune_blocks(model, blocks, parts)
     if not is_sharded:  # below stage 3 nothing is gathered
         return
 
