@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, TuningError
 from shardbench.training import export
+from shardbench.training.selective import recompute_selectively
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.fallbacks import TuningWarning
 from shardbench.training.tuning.fsdp.sharding import fully_shard
@@ -30,6 +31,7 @@ __all__ = [
     "initialize",
     "not_tuned",
     "prepare",
+    "recompute_selectively",
     "save_pretrained",
 ]
 

@@ -39,11 +39,9 @@ def test_one_shape_gets_one_answer_as_ours_and_as_transformers(engine):
     second = predicted(engine=engine, model=theirs)
     seconds, size = first["predicted_step_seconds"], first["predicted_device_bytes"]
     assert second["predicted_step_seconds"] == pytest.approx(seconds, rel=0.01)
-    # The runs do differ in this: the tuning never overwrites the logits of transformers' models.
-    logits = 4 * 1024 * 32000 * 2
-    assert (
-        0.99 * size < second["predicted_device_bytes"] < 1.01 * size + logits * (engine != "mobius")
-    )
+    # The runs do differ in this: the tuning fuses the head of transformers' models only.
+    logits = 4 * 1024 * 32000 * 2 * (engine != "mobius")
+    assert 0.99 * size - logits < second["predicted_device_bytes"] < 1.01 * size
 
 
 @pytest.mark.ranks
@@ -73,6 +71,16 @@ def test_attention_without_a_fused_kernel_keeps_its_scores(family, attention, pr
     model = data.hf_folder(family, **FAMILIES.get(family, {}), max_position_embeddings=512)
     settings = {"attention": attention, "precision": precision, "seq_len": 512}
     result = measure(engine="fsdp2", tuned=False, steps=1, model=model, **settings)
+    found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
+    assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
+
+
+@pytest.mark.ranks
+def test_an_unpadded_run_with_a_fused_head_keeps_what_its_real_tokens_need():
+    model = data.hf_folder("qwen3", **FAMILIES["qwen3"] | {"vocab_size": 4096})
+    records = data.json_lines([{"prompt": "a" * 20, "completion": "b" * 9}] * 8)
+    chats = {"data": str(data.save("a.jsonl", records)), "answers_only": True}
+    result = measure(engine="fsdp2", steps=1, model=model, batching="padded", seq_len=512, **chats)
     found = memory.activation_bytes(result.folder.read_run().settings, rows.machine_of(result.row))
     assert found == pytest.approx(result.row["activation_bytes"], rel=0.1)
 

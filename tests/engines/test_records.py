@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import data, plain
+from support import data, hooks, plain
 from support.experiments import ROOT
 from support.families import FAMILIES
 from support.layouts import CLIPPED, PIPELINE, TENSOR, saved_weights
@@ -93,6 +93,7 @@ def summed_loss_alone(network, batch):
         ("own llama", {"engine": "mobius"}),
         ("gpt2", {"engine": "pipeline"}),
         ("gemma2", {"engine": "fsdp2", "answers_only": True}),
+        ("qwen3", {"engine": "deepspeed"}),
         ("mamba", {"engine": "deepspeed", "tuned": False}),
         ("lfm2", {"engine": "fsdp2", "recompute": True, "pipeline_schedule": "gpipe"} | PIPELINE),
         ("qwen3_5_text", {"engine": "mobius", "recompute": True}),
@@ -111,6 +112,7 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     batch = {"micro_batch": 1, "global_batch": 4, "seq_len": 64}
     result = measured_and_compared(kind, batch | settings, is_packed)
     assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
+    assert result.row["unpadded"] == result.folder.read_run().settings.unpadded == (kind == "qwen3")
     assert (result.row["eval_samples"] < 13) == is_packed
     padding = 1 - result.row["eval_read_tokens"] / (64 * result.row["eval_samples"])
     assert result.row["eval_padding_share"] == pytest.approx(padding)
@@ -157,6 +159,7 @@ def measured_and_compared(kind, settings, is_packed):
         ("gemma2", {"engine": "fsdp2", "answers_only": True, "recompute": "selective"}),
         ("gpt2", {"engine": "deepspeed", "recompute": "selective"}),
         ("own gpt2", {"engine": "deepspeed", "tuned": False, "recompute": "selective"}),
+        ("qwen3", {"engine": "fsdp2", "answers_only": True, "recompute": "auto"}),
         ("mamba", {"engine": "mobius"}),
         ("phi3", {"engine": "deepspeed", "tuned": False}),
         ("py", {"engine": "fsdp2"}),
@@ -167,10 +170,35 @@ def test_padded_batches_train_and_evaluate_as_each_record_alone(kind, settings):
     batch = {"batching": "padded", "micro_batch": 2, "global_batch": 8, "seq_len": 38}
     if kind == "phi3":
         batch["seq_len"] = 28  # so that records lie on both sides of LongRoPE's limit
-    row = measured_and_compared(kind, batch | settings, is_packed=False).row
-    assert "packing" not in (row["not_tuned"] or "")
+    result = measured_and_compared(kind, batch | settings, is_packed=False)
+    row, planned = result.row, result.folder.read_run().settings
+    is_tuned = settings.get("tuned", True)
+    is_unpadded = (kind, settings["engine"]) in (("gpt2", "deepspeed"), ("qwen3", "fsdp2"))
+    assert row["unpadded"] == planned.unpadded == is_unpadded
+    assert row["fused_head"] == planned.fused_head == (is_unpadded or kind == "gemma2")
+    assert ("padding:" in (row["not_tuned"] or "")) == (is_tuned and not is_unpadded)
     policy = settings.get("recompute")
     assert (row["recompute"], row["recompute_policy"]) == (bool(policy), policy)
+    assert policy != "auto" or row["recomputed_share"] == 0
+
+
+@pytest.mark.parametrize("batching", ["padded", "packed"])
+def test_the_balancing_loss_of_a_flat_row_is_that_of_the_batch(batching):
+    sizes = {"num_key_value_heads": 2, "intermediate_size": 32, "num_local_experts": 4}
+    model = data.hf_folder("mixtral", output_router_logits=True, router_aux_loss_coef=1.0, **sizes)
+    settings = {"model": model, "data": chats("train.jsonl", 1), "seq_len": 64, "steps": 3}
+    settings |= {"batching": batching, "engine": "fsdp2", "recompute": True} | CLIPPED
+    tuned, stock = measure(**settings), measure(tuned=False, **settings)
+    assert (tuned.row["unpadded"], tuned.row["fused_head"]) == (True, True)
+    assert tuned.losses == pytest.approx(stock.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp2"])
+def test_ranks_recompute_alike_if_one_of_them_is_short_of_memory(engine):
+    settings = {"engine": engine, "tuned": engine == "fsdp2", "ranks_per_node": 2, "steps": 3}
+    result = measure(recompute="auto", before=hooks.fill_the_second_rank, **settings)
+    assert result.row["recomputed_share"] == 1
+    assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
 
 
 def test_bert_is_blind_to_its_padding():

@@ -78,7 +78,7 @@ def test_heads_that_no_kernel_can_group_are_named_at_planning():
 
 @pytest.mark.ranks
 def test_what_cannot_be_counted_is_null_with_the_reason(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError("it needs values")
 
     monkeypatch.setattr("shardbench.models.flops.count", fail)

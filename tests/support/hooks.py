@@ -379,6 +379,13 @@ def emulate_fp8(_phase):
     _wrap(fp8, "convert", lambda original, *args: original(*args, emulate=True))
 
 
+def fill_the_second_rank(_phase):
+    from shardbench.training.tuning import recompute
+
+    if os.environ["RANK"] == "1":
+        recompute.free_memory = lambda _device: 0
+
+
 def slow_data(_phase):
     from shardbench.jobs.feed import Feed
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from shardbench import tuned
+from shardbench.training import unit_sizes
 from shardbench.training.internals import private_torch
 from shardbench.training.tuning import head
 from shardbench.training.tuning.fallbacks import Fallbacks
@@ -20,7 +21,7 @@ NAMES = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "MOST_LOGITS", 256 * 24)
+    monkeypatch.setattr(unit_sizes, "MOST_LOGITS", 256 * 24)
 
 
 def whole(hidden, weight, bias, targets, squash):

@@ -15,6 +15,7 @@ from shardbench.experiment.grid import Resources, Study, merge, read_study
 from shardbench.experiment.overlays import Overlay, read_overlay, typed
 from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.sections import DeclaredFigure, Predictions
+from shardbench.runs import tuned_passes
 from shardbench.runs.catalog import SETTINGS
 from shardbench.runs.run import Run
 from shardbench.runs.variants import collator
@@ -191,6 +192,8 @@ def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
             if settings.eval_data:
                 eval_corpus = _corpus(settings.eval_data, settings, sources, trained_on=corpus)
             settings = _with_lengths(settings, corpus, sources)
+            has_records = corpus.has_records or settings.batching == "padded"
+            settings = tuned_passes.as_expected(settings, has_records)
     except InputError as error:
         message = str(error)
         if cell:

@@ -11,6 +11,7 @@ from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
 from shardbench.jobs.lr_schedules import learning_rate
 from shardbench.jobs.network_meter import NetworkMeter
+from shardbench.jobs.passes import PassMeter
 from shardbench.jobs.profiling import report_profile
 from shardbench.jobs.rank import Rank
 from shardbench.jobs.restart import Restarts
@@ -62,6 +63,7 @@ class TrainingLoop:
         """Steps so far, which decide the next samples and learning rate."""
         self._feed = Feed(rank, rank.run.corpus)
         self.engine = start_engine(rank, self._feed, saves)
+        self._pass_meter = PassMeter(rank, self.engine)
         self.log = StepLog(rank)
         self._network_meter = NetworkMeter(rank)
         # In the other jobs, the power would include their saves.
@@ -95,6 +97,7 @@ class TrainingLoop:
                 self._energy_meter.start()
                 if self._peaks_in_warmup is None:
                     self._peaks_in_warmup = memory_meter.end_warmup(self.rank)
+                    self._pass_meter.end_warmup()
 
             # Fetch the data, run forward, backward and the optimizer, and log the step.
             self.measured_step(log)
@@ -139,6 +142,8 @@ class TrainingLoop:
         memory_meter.report_peaks(self.rank, in_warmup=self._peaks_in_warmup)
         self._report_swap()
         self._report_tuning()
+        if self._compiled_in_first_step is not None:  # this process has taken a step
+            self._pass_meter.report()
         if self.done:
             self.rank.report("findings", self.engine.findings(self.rank.folder.path))
 

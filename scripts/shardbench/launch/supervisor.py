@@ -19,6 +19,7 @@ from shardbench.runs.catalog import applies
 from shardbench.runs.columns import SPEEDS
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
+from shardbench.settings.common import FOUND_BY_A_RUN
 from shardbench.settings.declaration import TRAINING_JOBS
 from shardbench.specs.memory import Machine
 from shardbench.system import host
@@ -87,6 +88,8 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     """Summarises the table of steps in the row. A run that timed no step loses its `ok`."""
     step_rows = parquet.read(folder.table("steps"), "steps").to_pylist()
     settings, *evaluated = tokens.as_met(folder, run)
+    found = {name: row[name] for name in FOUND_BY_A_RUN if name in row}
+    settings = settings.model_copy(update=found)
     peak_tflops = row.get("peak_tflops")
     row |= summary.speeds(settings, step_rows, peak_tflops, row.get("recomputed_share"))
     for own in evaluated:

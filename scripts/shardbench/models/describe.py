@@ -5,6 +5,7 @@ Planning may not import torch, so it asks this process. A question is a line of 
 with a `result` or an `error`.
 """
 
+import inspect
 import io
 import json
 import os
@@ -15,11 +16,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardbench.models import flops, from_file, hf, lora, tensor_plan
 from shardbench.system.errors import InputError
-from shardbench.training.contract import balancing
+from shardbench.training.contract import balancing, records
 from shardbench.training.contract.structure import find_blocks, parameter_count
+from shardbench.training.internals import private_torch
 
 _NO_LIMIT = 2**31 - 1
 
@@ -59,6 +62,34 @@ def _flops(counted: flops.Count, seq_len: int, head_flops: int = 0) -> dict[str,
     }
 
 
+class _LossSpy:
+    """Shows whether the family hands `shift_labels` and a count to transformers' causal loss, and
+    returns that loss as it is. Some shift the labels themselves, or drop those two."""
+
+    def __init__(self, model: Any, seq_len: int) -> None:
+        self.arguments: dict[str, Any] = {}
+        self._loss, self._was_told = torch.zeros(()), False
+        forward = inspect.unwrap(type(model).forward)
+        calls_it = "loss_function" in forward.__code__.co_names
+        if (
+            calls_it
+            and inspect.getfullargspec(forward).varkw
+            and model.loss_function is ForCausalLMLoss
+        ):
+            labels = torch.ones(1, seq_len, dtype=torch.long)
+            self.arguments = hf.loss_arguments(labels)
+            model.loss_function = self._called
+
+    def _called(self, *_args: Any, **given: Any) -> Tensor:
+        names = ("shift_labels", "num_items_in_batch")
+        self._was_told = all(given.get(name) is self.arguments[name] for name in names)
+        return self._loss
+
+    def made_the_loss(self, output: Any) -> bool:
+        is_unchanged = not private_torch.writes_to(self._loss)
+        return self._was_told and output.loss is self._loss and is_unchanged
+
+
 def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
     """Its sizes, or with `seq_len` its FLOPs and the trace of its blocks."""
     with torch.device("meta"):
@@ -70,11 +101,13 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         try:
             model.set_experts_implementation("batched_mm")  # far fewer operators than a loop
             # In 16 bits, so that the trace shows what the family computes in fp32 regardless.
-            counted = flops.count(model.bfloat16(), seq_len)
+            spy = _LossSpy(model, seq_len)
+            counted, output = flops.count(model.bfloat16(), seq_len, **spy.arguments)
         except Exception as error:  # an answer too, since it may well run on real tensors
             return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
         trace = counted.traced if counted.traced["compiled_values"] else None
-        return _flops(counted, seq_len, 2 * head.weight.numel()) | {"trace": trace}
+        found = {"trace": trace, "takes_shifted_labels": spy.made_the_loss(output)}
+        return _flops(counted, seq_len, 2 * head.weight.numel()) | found
 
     config = model.config.get_text_config()
     # From the dictionary: a configuration refuses to give a value that differs between layers.
@@ -99,6 +132,9 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         "is_eager": hf.has_eager_attention(model.config, find_blocks(model)),
         "is_balanced": hf.asks_for_router_logits(file) and balancing.is_offered(model),
     }
+    has_own_attention = any(map(values.get, ["attn_logit_softcapping", "attention_chunk_size"]))
+    is_recurrent = bool(records.recurrent_layers(find_blocks(model)))
+    sizes["hf"]["keeps_padding"] = sizes["hf"]["is_eager"] or has_own_attention or is_recurrent
     if sizes["hf"]["is_balanced"]:
         try:
             balancing.Balancing(model)

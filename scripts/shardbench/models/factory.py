@@ -8,6 +8,7 @@ from torch import nn
 from shardbench.data.sampling import Task
 from shardbench.models import fp8, lora
 from shardbench.models.network import Network
+from shardbench.runs import tuned_passes
 from shardbench.settings.common import Settings
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import ARCHITECTURES
@@ -31,6 +32,15 @@ def precision_of(module: nn.Module) -> str:
 
 def compiles(settings: Settings, device: torch.device) -> bool:
     return settings.compiles(device.type == "cuda")
+
+
+def switches(settings: Settings, device: torch.device) -> dict[str, Any]:
+    """The keywords of `tuned.initialize` and `tuned.fully_shard`."""
+    return {
+        "compile": compiles(settings, device),
+        "unpad": not tuned_passes.why_padding_stays(settings),
+        "auto_recompute": False,  # `recompute: true` means every block
+    }
 
 
 def build(shape: Shape, task: Task = "lm") -> Network:
@@ -82,6 +92,9 @@ def prepare(
         in_place = not ENGINES[settings.engine].splits_batch
         model.head.loss = ChunkedLoss(compiled, fallbacks.attach(model), in_place)
         model.head.is_stock = False
+        model.makes_own_loss = tuned_passes.calls_with_labels(settings)
+        for part, reason in tuned_passes.fallbacks(settings).items():
+            fallbacks.attach(model).add(part, reason)
     if packs_records:
         keep_records_apart(model)
     is_padded = settings.batching == "padded"
@@ -95,7 +108,7 @@ def prepare(
         for block in model.blocks:
             dynamic = None if is_padded else False  # torch's default, once widths have differed
             block.forward = torch.compile(block.forward, dynamic=dynamic, options=OPTIONS)
-    if settings.recompute in (True, "auto"):
+    if settings.recompute is True:  # jobs/passes.py sets up auto, around all that an engine adds
         options: dict[str, Any] = {"use_reentrant": False}
         if contexts:
             options["context_fn"] = contexts

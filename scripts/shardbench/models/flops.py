@@ -170,8 +170,8 @@ class _Attention:
         return output, None
 
 
-def count(model: Any, seq_len: int) -> Count:
-    """Takes a model on the meta device, and leaves it unusable."""
+def count(model: Any, seq_len: int, **arguments: Any) -> tuple[Count, Any]:
+    """Also returns the model's output. Takes one on the meta device, and leaves it unusable."""
     counter = _Counter(FakeTensorMode(allow_non_fake_inputs=True))
     _make_fake(model, counter.fake_mode)
     attention = _Attention(counter)
@@ -181,12 +181,13 @@ def count(model: Any, seq_len: int) -> Count:
     model.set_attn_implementation(ATTENTION)
     blocks = _Blocks(structure.find_blocks(model), counter, attention)
     with torch.no_grad(), counter, counter.activations:
-        model.eval()(input_ids=torch.ones(1, seq_len, dtype=torch.long), use_cache=False)
-    return blocks.count(seq_len)
+        tokens = torch.ones(1, seq_len, dtype=torch.long)
+        output = model.eval()(input_ids=tokens, use_cache=False, **arguments)
+    return blocks.count(seq_len), output
 
 
 def count_plain(model: nn.Module, seq_len: int) -> tuple[Count, Any]:
-    """The same for a model that is not transformers', with what its forward pass returned."""
+    """The same for a model that is not transformers'."""
     counter = _Counter(FakeTensorMode(allow_non_fake_inputs=True))
     _make_fake(model, counter.fake_mode)
     blocks = _Blocks(structure.find_blocks(model), counter, _Attention(counter))

@@ -20,6 +20,8 @@ from shardbench.system.files import digest_value
 from shardbench.training.contract import structure
 from shardbench.training.contract.balancing import Balancing
 from shardbench.training.internals import private_transformers
+from shardbench.training.tuning.causal_loss import only_the_loss
+from shardbench.training.tuning.deferred_logits import DeferredLogits
 
 _DROPOUT = re.compile(r"dropout|pdrop$")
 _OTHER_NOISE = re.compile(r"jitter|layer_?drop$|drop_(path_)?rate$")
@@ -156,7 +158,7 @@ class HfNetwork(WrappingNetwork):
 
     def outputs(self, inputs: Inputs) -> Tensor:
         input_ids = inputs.input_ids
-        arguments = {name: value for name, value in inputs._asdict().items() if value is not None}
+        arguments = inputs.given
         if self._has_encoder:
             # The encoder sees all that it is given, so it gets nothing that is to be predicted.
             half = input_ids.shape[1] // 2
@@ -165,6 +167,21 @@ class HfNetwork(WrappingNetwork):
         output = model(**arguments, **self._options)
         result: Tensor = output.last_hidden_state if self._classifies else output.logits
         return result
+
+    def loss_or_scores(self, inputs: Inputs, labels: Tensor, positions: Tensor | None) -> Tensor:
+        if not (self.makes_own_loss and self.training):
+            return super().loss_or_scores(inputs, labels, positions)
+        with only_the_loss():
+            output = self.inner(**inputs.given, **loss_arguments(labels), **self._options)
+        logits = output.logits
+        self.has_fused_its_head = isinstance(logits, DeferredLogits) and logits.recipe.use.was_fused
+        loss: Tensor = output.loss
+        return loss
+
+
+def loss_arguments(labels: Tensor) -> dict[str, Any]:
+    """For the summed loss of labels that are already what each position predicts."""
+    return {"labels": labels, "shift_labels": labels, "num_items_in_batch": 1}
 
 
 def build(shape: Shape, task: Task) -> HfNetwork:

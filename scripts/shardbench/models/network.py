@@ -29,6 +29,10 @@ class Inputs(NamedTuple):
     position_ids: Tensor | None
     attention_mask: Tensor | None
 
+    @property
+    def given(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
 
 class Head(nn.Module):
     """From hidden states to the summed loss or, in evaluation, each sample's scores.
@@ -68,6 +72,9 @@ class Network(nn.Module):
     records: RecordsApart | None = None
     rotates_by_record = False
     """Whether it must be told where the records of a padded batch end, as for LongRoPE."""
+    makes_own_loss = False
+    """Whether the model itself gets the labels in training, so the tuning can fuse its head."""
+    has_fused_its_head = False
 
     @property
     def body(self) -> Any:
@@ -77,6 +84,14 @@ class Network(nn.Module):
     def outputs(self, inputs: Inputs) -> Tensor:
         """What the head takes, for each position."""
         raise NotImplementedError
+
+    def loss_or_scores(self, inputs: Inputs, labels: Tensor, positions: Tensor | None) -> Tensor:
+        """What the head returns."""
+        outputs = self.outputs(inputs)
+        if positions is None:  # an encoder takes the first positions, and predicts nothing
+            labels = labels[:, -outputs.shape[1] :]
+        result: Tensor = self.head(outputs, labels, positions)
+        return result
 
     def forward(
         self,
@@ -93,14 +108,12 @@ class Network(nn.Module):
             position_ids = columns - is_token.sum(1, keepdim=True) * (1 - is_token)
         if self.records:
             self.records.begin(position_ids)
-        outputs = self.outputs(Inputs(input_ids, position_ids, attention_mask))
+        inputs = Inputs(input_ids, position_ids, attention_mask)
         if labels is None:
-            return outputs
-        if label_positions is None:  # an encoder takes the first positions, and predicts nothing
-            labels = labels[:, -outputs.shape[1] :]
-        result: Tensor = self.head(outputs, labels, label_positions)
+            return self.outputs(inputs)
+        result = self.loss_or_scores(inputs, labels, label_positions)
         if self.balancing:
-            statistics = self.balancing.collect(is_token, outputs.device)
+            statistics = self.balancing.collect(is_token, result.device)
             if self.training:  # it is a mean, and so counts once for each label
                 result = result + self.balancing.loss(statistics) * (labels != IGNORED).sum()
         return result

@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
 
 from shardbench.data.lengths import Lengths
-from shardbench.settings.common import DERIVED, Scalar, Settings
+from shardbench.settings.common import DERIVED, FOUND_BY_A_RUN, Scalar, Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job, Setting
 from shardbench.settings.shapes import Shape
 from shardbench.settings.values import spelled
@@ -179,6 +179,7 @@ def from_columns(row: Mapping[str, Any]) -> Settings:
         else:
             values[name] = row[name]
     values["model"] = Shape(**sizes)
+    values |= {name: bool(row.get(name)) for name in FOUND_BY_A_RUN}
     if row.get("padding_share") is not None and row.get("batching") == "padded":
         tokens = row["tokens_per_step"] / (row["global_batch"] * row["seq_len"])
         widths = (tokens / (1 - row["padding_share"]),)

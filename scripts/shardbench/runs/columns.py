@@ -51,6 +51,7 @@ MEASURED = parse("""
     int: unusable_rows eval_unusable_rows eval_samples
     int: read_rows eval_read_rows read_tokens eval_read_tokens answer_tokens eval_answer_tokens
     real: padding_share eval_padding_share
+    bool: unpadded fused_head
     real: eval_loss eval_perplexity eval_accuracy eval_f1
     real: eval_tokens_per_second eval_tflops_per_device eval_mfu
     int: eval_peak_device_bytes eval_peak_device_reserved_bytes eval_peak_host_bytes

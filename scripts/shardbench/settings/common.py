@@ -42,7 +42,8 @@ SDPA_BACKENDS = {
     "math": "MATH",
 }
 """The values of `attention` that are kernels of torch's, with torch's names for them."""
-DERIVED = ("largest_micro_batch", "lengths")
+FOUND_BY_A_RUN = ("unpadded", "fused_head")
+DERIVED = ("largest_micro_batch", "lengths", *FOUND_BY_A_RUN)
 """The fields that are no settings, but follow from them."""
 Scalar = bool | int | float | str
 if TYPE_CHECKING:
@@ -235,6 +236,10 @@ class Settings(BaseModel):
     )
     lengths: Lengths = Lengths()
     """Follow from the data. Planning estimates them, and a run's row has those that it met."""
+    unpadded: bool = False
+    """Whether a micro-batch runs as one flat row. Planning foresees it, and a run finds out."""
+    fused_head: bool = False
+    """Likewise, whether it makes logits only at labels, and a chunk at a time."""
 
     # The batch and the optimizer.
     micro_batch: Count = setting(

@@ -83,6 +83,10 @@ class HfModel(BaseModel, frozen=True):
     """Whether its configuration switches on the routers' balancing loss."""
     why_not_its_loss: str | None = None
     """If its configuration asks for a term of the loss that we cannot add."""
+    takes_shifted_labels: bool = False
+    """Whether its loss is transformers' causal one, and heeds `shift_labels` and a given count."""
+    keeps_padding: bool = False
+    """Whether its layers are of a kind that cannot run on a flat row. A run's trial decides."""
     trace: BlockTrace | None = None
     is_eager: bool = False
     """Whether transformers gives it its own attention code, and no fused kernel."""

@@ -75,13 +75,15 @@ def _matmul_seconds(settings: Settings, rates: Rates, recomputed: float) -> floa
 def _executed_attention(settings: Settings) -> float:
     """The FLOPs that attention's kernels run for a token's forward pass."""
     shape, architecture = settings.model, ARCHITECTURES[settings.model.arch]
+    computed = passes.computed(settings)
+    if settings.unpadded:  # its kernel skips the future, and all outside a record and a window
+        return costs.attention_flops(settings, computed.context) / 2
     unmasked: float = architecture.attention_flops(shape, settings.seq_len)
     masked = 0
     if trace := shape.hf and shape.hf.trace:
         unmasked -= shape.layers * trace.windowed_flops
         masked = shape.layers * trace.masked_flops
     # Model FLOPs count every pair of tokens, and a fused kernel skips those in the future.
-    computed = passes.computed(settings)
     if architecture.is_causal and not memory.score_bytes(settings) and not computed.is_masked:
         unmasked /= 2
     return (unmasked + masked) * computed.context

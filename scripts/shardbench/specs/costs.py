@@ -118,15 +118,20 @@ def recomputed_share(settings: Settings) -> float:
 def hardware_flops(settings: Settings, recomputed: float) -> float | None:
     """What the device runs for a position that it computes, be it a token or padding.
 
-    That includes a second forward pass for the share of blocks that is recomputed.
+    That includes a second forward pass for the share of blocks that is recomputed, and for the
+    logits that a fused head does not keep.
     """
-    context = passes.computed(settings).context
-    once = _training_flops(settings, context, with_logits=1)
+    computed = passes.computed(settings)
+    context, with_logits = computed.context, computed.with_logits
+    once = _training_flops(settings, context, with_logits)
     blocks = block_flops(settings.model, settings.seq_len)
     if once is None or blocks is None:
         return None
     again = blocks - _spared_attention(settings, context) + 2 * adapter_parameters(settings)
-    return once + recomputed * again
+    rows = settings.micro_batch * settings.seq_len * computed.positions * with_logits
+    logits = rows * settings.model.vocab
+    made_again = with_logits * (logits - passes.logits_held(settings, logits)) / max(1, logits)
+    return once + recomputed * again + _spared_head(settings, 1 - made_again)
 
 
 def utilisation(flops: float, tokens_per_second: float, devices: int, peak: float) -> float:

@@ -84,7 +84,7 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
-    if shape.hf and shape.hf.trace and not score_bytes(settings):
+    if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
     if settings.precision == "fp8":
         values *= _FP8_SHARE
@@ -112,7 +112,7 @@ def logits(settings: Settings, split: Split = UNSPLIT) -> int:
     """Their number in a micro-batch: (micro_batch, targets, vocab)."""
     targets = settings.micro_batch * predictions_per_sample(settings.task, _width(settings))
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
-    return targets * width // split.tensor
+    return round(targets * passes.computed(settings).with_logits) * width // split.tensor
 
 
 def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
@@ -131,7 +131,8 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
     """What autograd saves for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
-    head = 2 * hidden_bytes(settings) + logit_bytes * logits(settings, split)
+    held = passes.logits_held(settings, logits(settings, split))
+    head = 2 * hidden_bytes(settings) + logit_bytes * held
     if ARCHITECTURES[settings.model.arch].wide_activations(settings.model):
         # The last norm's, in fp32.
         head += 4 * hidden_bytes(settings) // costs.weight_bytes(settings)
@@ -146,11 +147,20 @@ def pass_bytes(
     The tuned loss writes the logits' gradient over them, unless it `keeps_logits`.
     """
     for_a_logit = costs.weight_bytes(settings) * keeps_logits if settings.tuned else 8
-    loss = for_a_logit * logits(settings, split)
+    loss: float = for_a_logit * logits(settings, split)
+    if settings.fused_head:
+        loss = _fused_head_bytes(settings)
     block = hidden_bytes(settings) * mlp_width(settings.model) / settings.model.hidden
     if settings.recompute:
         block += block_bytes(settings, machine, split)
     return activation_bytes(settings, machine, split) + max(loss, block)
+
+
+def _fused_head_bytes(settings: Settings) -> int:
+    """A chunk becomes its own gradient. That of the weight is added up in fp32 over many chunks."""
+    weights = ARCHITECTURES[settings.model.arch].head_weights(settings.model, settings.task)
+    is_summed = logits(settings) > 2 * passes.logits_held(settings, logits(settings))
+    return 4 * weights if is_summed and not settings.lora_rank else 0
 
 
 def reducing_bytes(
@@ -179,6 +189,7 @@ def replays_blocks(settings: Settings, machine: Machine) -> bool:
     is_small = 6 * costs.block_parameters(settings.model) * tokens <= MOST_REPLAYED_FLOPS
     is_tuned = machine.device == "cuda" and settings.tuned and settings.compiles(True)
     is_regular = settings.recompute in (False, "selective") and usual_share(settings) == 1
+    is_regular = is_regular and not settings.unpadded
     return is_tuned and is_small and is_regular and settings.offload_param == "none"
 
 

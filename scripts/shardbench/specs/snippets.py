@@ -23,6 +23,10 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
         lines.append(
             'model.gradient_checkpointing_enable({"use_reentrant": False})  # in transformers'
         )
+        if row["recompute"] == "auto" and not row["tuned"]:
+            lines.append(
+                "# That recomputes every block. Only shardbench.tuned keeps those that fit."
+            )
     if row["lora_rank"]:
         targets = row["adapted_layers"].split(",")
         arguments = f"r={row['lora_rank']}, lora_alpha={row['lora_alpha']}"
@@ -43,6 +47,16 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
         backend = f"torch.nn.attention.SDPBackend.{SDPA_BACKENDS[row['attention']]}"
         lines.append(f"# train inside: with torch.nn.attention.sdpa_kernel({backend}):")
     return lines
+
+
+def switches(row: Mapping[str, Any]) -> list[str]:
+    """The keywords of `tuned.initialize` and `tuned.fully_shard`."""
+    arguments = [f"compile={bool(row['compile'])}"]
+    if row["recompute"] is True:
+        arguments.append("auto_recompute=False")
+    if row["attention"] != "auto" or (row["precision"], row["batching"]) == ("fp8", "padded"):
+        arguments.append("unpad=False")
+    return arguments
 
 
 def optimizer(row: Mapping[str, Any]) -> str:

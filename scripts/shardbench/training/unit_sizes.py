@@ -1,9 +1,10 @@
-"""The sizes by which the tuning gathers and replays blocks. The predictions follow them too."""
+"""The sizes by which the tuning gathers, replays and chunks. The predictions follow them too."""
 
 MOST_PARAMETERS = 400_000_000
 """Below DeepSpeed's default bucket, and two units stay below its limit on gathered parameters."""
 MOST_REPLAYED_FLOPS = 2.5e12
 """A larger block keeps a GPU busy for as long as Python needs, and so gets no CUDA graph."""
+FEWEST_LOGITS, MOST_LOGITS = 1 << 22, 1 << 29
 _MOST_BLOCKS = 4
 _FEWEST_UNITS = 8
 
@@ -11,6 +12,11 @@ _FEWEST_UNITS = 8
 def most_parameters(reduce_bucket_size: int, max_live_parameters: int) -> int:
     """Under ZeRO-3 a unit is reduced as one bucket, and is in memory together with the next."""
     return min(MOST_PARAMETERS, reduce_bucket_size, max_live_parameters // 2)
+
+
+def logits_in_a_chunk(head_weights: int) -> int:
+    """Of a fused head: twice its weight, whose gradient must be held anyway, within bounds."""
+    return min(MOST_LOGITS, max(FEWEST_LOGITS, 2 * head_weights))
 
 
 def blocks_per_unit(blocks: int, block_parameters: int, limit: int) -> int:

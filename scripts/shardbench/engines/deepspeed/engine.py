@@ -58,7 +58,7 @@ class DeepSpeedEngine:
 
         initialize = deepspeed.initialize
         if settings.tuned:
-            initialize = partial(tuned_initialize, compile=factory.compiles(settings, setup.device))
+            initialize = partial(tuned_initialize, **factory.switches(settings, setup.device))
         optimizer = None  # DeepSpeed then makes the one that its configuration names
         if not config.uses_deepspeed_adam(setup):
             optimizer = torch_optimizer(model.parameters(), settings)

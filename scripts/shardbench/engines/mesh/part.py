@@ -150,7 +150,7 @@ class Part:
             inner = torch_optimizer(root.parameters(), settings)
             options = {"values": values, "dtype": dtype, "mesh": mesh, "offload": offload}
             _, self.optimizer = sharding.fully_shard(
-                root, inner, clip=settings.clip, compile=compiled, **options
+                root, inner, clip=settings.clip, **options | factory.switches(settings, device)
             )
             return
         ranks = Ranks(mesh, offload)

@@ -142,6 +142,12 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         is_rounded = settings.quantises or settings.precision == "fp8"
         return settings.offload_method != "zenflow" and not is_rounded
 
+    def tuned_parts(self, settings: DeepSpeedSettings) -> tuple[str, ...]:
+        if not settings.tuned or settings.tensor_parallel > 1:
+            return ()
+        # DeepSpeed's own hooks release the head's weight before the loss could use it.
+        return ("unpad",) if _is_blockwise(settings) else ("unpad", "fuse_head")
+
     def cycle(self, settings: DeepSpeedSettings) -> int:
         return ZENFLOW_CYCLE if settings.offload_method == "zenflow" else 1
 
@@ -236,7 +242,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             arguments.append("model_parameters=model.parameters()")
         arguments.append(f"config={str(ds_config)!r}")
         if row["tuned"]:
-            arguments.append(f"compile={bool(row['compile'])}")
+            arguments += snippets.switches(row)
             return [*lines, f"engine, *_ = tuned.initialize({', '.join(arguments)})"]
         if row["compile"]:
             lines += snippets.COMPILE_BLOCKS

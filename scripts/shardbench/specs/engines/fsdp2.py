@@ -44,6 +44,10 @@ class Fsdp2(EngineSpec[PipelineSettings]):
     def is_exact(self, settings: PipelineSettings) -> bool:
         return settings.precision != "fp8"
 
+    def tuned_parts(self, settings: PipelineSettings) -> tuple[str, ...]:
+        is_whole = settings.layout.data == settings.ranks
+        return ("unpad", "fuse_head") if settings.tuned and is_whole else ()
+
     def state_bytes(self, parameters: int, settings: PipelineSettings) -> int:
         return memory.state_bytes(parameters, settings, stage=3)
 
@@ -160,7 +164,7 @@ def _tuned_lines(row: Row) -> list[str]:
         arguments.append("offload=True")
     if _mesh_lines(row):
         arguments.append("mesh=mesh")
-    arguments.append(f"compile={bool(row['compile'])}")
+    arguments += snippets.switches(row)
     return [
         "import torch",
         "from shardbench import tuned",

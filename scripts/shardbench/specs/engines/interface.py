@@ -91,6 +91,10 @@ class EngineSpec(Spec, Generic[Own]):
         """After how many steps its work repeats."""
         return 1
 
+    def tuned_parts(self, settings: Own) -> tuple[str, ...]:
+        """Of `unpad` and `fuse_head`, what `shardbench.tuned` does for a model of transformers."""
+        return ()
+
     def needs_one_shape(self, settings: Own) -> bool:
         """Whether all micro-batches must be equally wide, as for torch's pipeline schedules."""
         return self.layout(settings).pipeline > 1

@@ -83,7 +83,8 @@ class Balancing:
         chosen = probabilities.topk(self._top_k).indices
         is_chosen = torch.zeros_like(probabilities).scatter_(1, chosen, 1)
         by_token = torch.stack([is_chosen, probabilities]).float()  # (2, token, expert)
-        if is_token is None:
+        # A flat row has lost its padding already.
+        if is_token is None or is_token.numel() != len(probabilities):
             return by_token.mean(1)
         return (by_token * is_token.reshape(-1, 1)).sum(1) / is_token.sum()
 

@@ -11,12 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardbench.training import saved_activations
+from shardbench.training import saved_activations, unit_sizes
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.softmax import SoftmaxKernels, Squash
-
-# A chunk is at most twice the weight, whose gradient must be held anyway, within these bounds.
-FEWEST_LOGITS, MOST_LOGITS = 1 << 22, 1 << 29
 
 
 def scores(
@@ -43,7 +40,7 @@ def scores(
 
 
 def _chunks(tokens: int, weight: Tensor) -> list[slice]:
-    rows = max(1, min(MOST_LOGITS, max(FEWEST_LOGITS, 2 * weight.numel())) // len(weight))
+    rows = max(1, unit_sizes.logits_in_a_chunk(weight.numel()) // len(weight))
     return [slice(start, start + rows) for start in range(0, max(tokens, 1), rows)]
 
 

@@ -14,7 +14,7 @@ from shardbench.training.internals import private_torch
 _ATTRIBUTE = "_shardbench_patches"
 _ENGINES_HOOKS = (
     *("shardbench.training.tuning.", "deepspeed.", "torch.distributed.fsdp."),
-    "transformers.utils.output_capturing",
+    *("transformers.utils.output_capturing", "shardbench.training.contract.balancing"),
 )
 
 
