@@ -2,16 +2,24 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardbench import tuned
+from shardbench.training.tuning import passes
 from support import families
 from support.data import SIZES, SPECIAL
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """So that a CPU's rows get filler too, and a GPU's get little."""
+    monkeypatch.setattr(passes, "filler_for", lambda rows, _device: -rows % 4)
 
 
 def model_of(family="llama", lora=None, attn_implementation=None, **changes):

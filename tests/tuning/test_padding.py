@@ -13,6 +13,7 @@ from shardbench.training.internals import private_compiler
 from shardbench.training.tuning.padding import Tokens
 from support import families
 from support.padded import DEVICE, assert_same, batch, gradients, model_of, twins, work
+from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
 BATCHES = [batch(), batch((3, 21), seed=1), batch((9, 9), seed=2), batch((0, 8, 5), width=16)]

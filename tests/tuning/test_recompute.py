@@ -5,6 +5,7 @@ import torch
 
 from shardbench.training.tuning import recompute
 from support.padded import assert_same, batch, gradients, model_of, twins, work
+from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
 
 SHORT, LONG = batch((30, 20)), batch((300, 200, 250))
 

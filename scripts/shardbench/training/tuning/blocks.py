@@ -57,7 +57,7 @@ class CompiledBlocks:
         """`cuda_graphs` says that each block's weights are at the same address in every pass."""
         self._fallbacks = fallbacks
         self._compiled = Compiled(_run_block, "blocks", fallbacks)
-        self._flat = Compiled(_run_flat_block, "blocks", fallbacks, any_length=True)
+        self._flat = Compiled(_run_flat_block, "blocks", fallbacks)
         self._graphs = CudaGraphs(_run_block, blocks, fallbacks) if cuda_graphs else None
         model_patches = patches.of(model)
         for index, block in enumerate(blocks):

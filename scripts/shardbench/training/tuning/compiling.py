@@ -39,13 +39,11 @@ class Compiled:
         dynamic: bool | None = None,
         cuda_graphs: bool = False,
         autotune: bool = True,
-        any_length: bool = False,
     ) -> None:
-        """With `any_length`, no kernel is chosen by a size that would need compiling again."""
         private_compiler.configure_compiler()
         self._function, self._part, self._fallbacks = function, part, fallbacks
         options = OPTIONS if autotune else OPTIONS | {"triton.autotune_pointwise": False}
-        if any_length:
+        if dynamic is not False:
             options = options | private_compiler.WITHOUT_SIZE_GUARDS
         with_graphs = options | {"triton.cudagraphs": cuda_graphs}
         self._full_graph = torch.compile(

@@ -112,7 +112,7 @@ class SoftmaxKernels:
         self._compiled: dict[Callable[..., Any], Compiled] = {}
         if compiled:
             for function in (_all_statistics, _all_gradients):
-                self._compiled[function] = Compiled(function, "loss", fallbacks, any_length=True)
+                self._compiled[function] = Compiled(function, "loss", fallbacks)
 
     def statistics(
         self,
