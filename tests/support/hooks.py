@@ -380,10 +380,10 @@ def emulate_fp8(_phase):
 
 
 def fill_the_second_rank(_phase):
-    from shardbench.training.tuning import recompute
+    from shardbench.training.tuning import activation_sizes
 
     if os.environ["RANK"] == "1":
-        recompute.free_memory = lambda _device: 0
+        activation_sizes.free_memory = lambda _device: 0
 
 
 def slow_data(_phase):

@@ -13,7 +13,7 @@ from shardbench.training.tuning import head
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.softmax import SoftmaxKernels, Squash
 from support.padded import DEVICE, assert_same, batch, gradients, model_of, twins
-from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
+from support.padded import small_tiles as small_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
 BATCH = batch((40, 33, 40))

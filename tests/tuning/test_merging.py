@@ -11,7 +11,7 @@ from shardbench import tuned
 from shardbench.trainer import Trainer
 from shardbench.training.tuning.padding import FlatRow
 from support.padded import batch, model_of
-from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
+from support.padded import small_tiles as small_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
 DATA = [{"seed": seed} for seed in range(22)]  # so the last step has fewer micro-batches

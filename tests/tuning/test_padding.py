@@ -13,7 +13,7 @@ from shardbench.training.internals import private_compiler
 from shardbench.training.tuning.padding import Tokens
 from support import families
 from support.padded import DEVICE, assert_same, batch, gradients, model_of, twins, work
-from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
+from support.padded import small_tiles as small_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
 BATCHES = [batch(), batch((3, 21), seed=1), batch((9, 9), seed=2), batch((0, 8, 5), width=16)]
@@ -44,7 +44,8 @@ def test_a_family_computes_only_its_real_tokens(family):
         ("gpt2", {"attn_pdrop": 0.1}, "attention has dropout"),
         ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "other random numbers"),
         ("lfm2", {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "carry"),
-        ("bloom", {}, "keeps it"),
+        ("bloom", {}, "needs a mask"),
+        ("phimoe", {"num_key_value_heads": 1, "intermediate_size": 48}, "other random numbers"),
         ("gpt_oss", {"num_key_value_heads": 1, "num_local_experts": 4}, "s_aux"),
     ],
 )

@@ -1,11 +1,13 @@
 """Gradient checkpointing recomputes only the blocks whose activations do not fit."""
 
+import gc
+
 import pytest
 import torch
 
-from shardbench.training.tuning import recompute
+from shardbench.training.tuning import activation_sizes
 from support.padded import assert_same, batch, gradients, model_of, twins, work
-from support.padded import small_tiles as small_tiles  # noqa: PLC0414, a fixture
+from support.padded import small_tiles as small_tiles
 
 SHORT, LONG = batch((30, 20)), batch((300, 200, 250))
 
@@ -22,12 +24,26 @@ def test_the_less_memory_is_free_the_more_is_recomputed_for_the_same_gradients(p
     assert_same(pair, [SHORT] * 2)
     flops = []
     for free in (1 << 30, 20 << 20, 0):
-        monkeypatch.setattr(recompute, "free_memory", lambda _device, free=free: free)
+        monkeypatch.setattr(activation_sizes, "free_memory", lambda _device, free=free: free)
         assert_same(pair, [LONG])
         flops.append(work(pair[1], LONG))
     assert flops[0] < flops[1] < flops[2]
     pair[1].gradient_checkpointing_disable()
     assert work(pair[1], LONG) == flops[0]
+
+
+@pytest.mark.parametrize("free", [0, 1 << 30])
+@pytest.mark.parametrize("has_backward", [True, False])
+def test_a_pass_leaves_no_tensor_behind(pair, monkeypatch, free, has_backward):
+    monkeypatch.setattr(activation_sizes, "free_memory", lambda _device: free)
+    counts = []
+    for index in range(4):
+        if has_backward or index < 2:
+            gradients(pair[1], SHORT)
+        else:
+            pair[1](**SHORT)
+        counts.append(sum(type(own) is torch.Tensor for own in gc.get_objects()))
+    assert counts[3] <= counts[2]
 
 
 def test_the_switch_and_a_policy_of_the_user_s_keep_recomputing():
@@ -51,6 +67,7 @@ def test_a_longer_batch_later_fits_wherever_the_stock_path_does(passes):
     def train(model):
         model.gradient_checkpointing_enable()
         optimizer = torch.optim.AdamW(model.parameters())
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         for arguments in batches:

@@ -27,11 +27,9 @@ from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam, clipping
-from shardbench.training.tuning import causal_lm, fallbacks, patches
+from shardbench.training.tuning import causal_lm, fallbacks
 from shardbench.training.tuning.fsdp.optimizer import follow_parameters
 from shardbench.training.tuning.fsdp.sharding import Sharding, check, shard_model
-from shardbench.training.tuning.fsdp.units import StockHooks
-from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 
 _ATTRIBUTE = "_shardbench_sharding"
 """Of a model that we have sharded, and of an optimizer whose step is ours."""
@@ -45,7 +43,7 @@ def our_sharding(trainer: Any, options: Mapping[str, Any]) -> Iterator[None]:
         if trainer.is_fsdp_enabled and not accelerator.is_fsdp2:
             fallbacks.attach(trainer.model).add("all", "only version 2 of FSDP is tuned")
         elif trainer.is_fsdp_enabled and not trainer._is_stock:
-            prepare = partial(_prepare, trainer, options, stack, accelerator._prepare_fsdp2)
+            prepare = partial(_prepare, accelerator, options, accelerator._prepare_fsdp2)
             stack.enter_context(replaced(accelerator, "_prepare_fsdp2", prepare))
             clip = partial(_clip_grad_norm, trainer, accelerator.clip_grad_norm_)
             stack.enter_context(replaced(accelerator, "clip_grad_norm_", clip))
@@ -53,14 +51,13 @@ def our_sharding(trainer: Any, options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _prepare(
-    trainer: Any,
+    accelerator: Any,
     options: Mapping[str, Any],
-    at_the_end: ExitStack,
     stock: Callable[..., Any],
     *objects: Any,
 ) -> Any:
     """Trainer passes the model, and to train it the optimizer, which may be new in each `train`."""
-    accelerator, (model, *optimizers) = trainer.accelerator, objects
+    model, *optimizers = objects
     only_optimizers = all(isinstance(other, torch.optim.Optimizer) for other in optimizers)
     if not isinstance(model, nn.Module) or not only_optimizers:
         return stock(*objects)
@@ -80,25 +77,8 @@ def _prepare(
         if not isinstance(optimizer, AcceleratedOptimizer):  # as it is in a second `train`
             follow_parameters(optimizer, replacements)
             _replace_step(optimizer, model, fuses=accelerator.scaler is None)
-    reference = getattr(trainer, "ref_model", None)  # of TRL's DPO and its like
-    is_tuned = not isinstance(vars(model)[_ATTRIBUTE].units, StockHooks)
-    if optimizers and is_tuned and isinstance(reference, fsdp.FSDPModule):
-        _tune_reference(trainer.ref_model, accelerator.device, options)
-        at_the_end.callback(patches.remove_from, trainer.ref_model)
     accelerator._models.append(model)
     return [model, *map(accelerator.prepare_optimizer, optimizers)]
-
-
-def _tune_reference(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> None:
-    """TRL has sharded it as one unit. That stays, so its passes see whole weights."""
-    patches.remove_from(model)  # those of an attempt with a larger batch
-    private_fsdp.leave_outputs_uncast(model)  # as those that they are compared with
-    parts = Parts(**{"compile": device.type == "cuda", **options, "cuda_graphs": False})
-    tune_head(model, parts)
-    if blocks := structure.find_blocks(model):
-        for block in blocks:
-            private_fsdp.compile_as_plain_modules(block)
-        tune_blocks(model, blocks, parts)
 
 
 def _shard(model: nn.Module, accelerator: Any, options: Mapping[str, Any]) -> Sharding:

@@ -13,14 +13,17 @@ import torch
 import transformers
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from shardbench.system.errors import TuningError
 from shardbench.system.patching import replaced
-from shardbench.training.internals import private_torch
+from shardbench.training.contract import structure
+from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.trainers.private_sharding import our_sharding
 from shardbench.training.tuning import causal_loss, fallbacks, merging, patches
 from shardbench.training.tuning.merging import Merger
+from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 from shardbench.training.tuning.unsharded import prepare
 
 _SWITCHES = ("compile", "cuda_graphs", "unpad", "fuse_head", "auto_recompute", "merge")
@@ -81,6 +84,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
         elif not self._is_stock:
             if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
                 self._tune_unsharded(model)
+            self._tune_reference()
             self._start_merging(model)
             if self.args.dataloader_pin_memory and hasattr(loader, "_non_blocking"):
                 loader._non_blocking = self.args.device.type == "cuda"
@@ -98,14 +102,30 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             return
         self._untune.callback(patches.remove_from, self.model)
 
-        reference = getattr(self, "ref_model", None)  # of TRL's DPO and its like
-        if isinstance(reference, nn.Module):
-            try:
-                prepare(reference, None, **switches)
-            except TuningError as error:
-                fallbacks.attach(self.model).add("reference model", str(error))
-            else:
-                self._untune.callback(patches.remove_from, reference)
+    def _tune_reference(self) -> None:
+        """Of TRL's DPO and its like. It should round as the model does that it is compared with.
+
+        It stays sharded as TRL has sharded it: as one unit of FSDP2, or by DeepSpeed's own hooks.
+        """
+        model = getattr(self, "ref_model", None)
+        if not isinstance(model, nn.Module) or "all" in fallbacks.attach(self.model).reasons:
+            return
+        model = self.accelerator.unwrap_model(model)
+        blocks = structure.find_blocks(model)
+        switches = {"compile": self.args.device.type == "cuda"} | self._switches(
+            "cuda_graphs", "merge"
+        )
+        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            switches["compile"] = False  # the hooks are inside the blocks
+        patches.remove_from(model)  # those of an attempt with a larger batch
+        self._untune.callback(patches.remove_from, model)
+        if isinstance(model, FSDPModule):
+            private_fsdp.leave_outputs_uncast(model)
+            private_fsdp.compile_as_plain_modules(model)
+        fallbacks.attach(model, shared=fallbacks.attach(self.model))
+        tune_head(model, Parts(**switches))
+        if blocks:
+            tune_blocks(model, blocks, Parts(**switches))
 
     def _start_merging(self, wrapped: nn.Module) -> None:
         merger, self._merger = merging.of(self.model), None

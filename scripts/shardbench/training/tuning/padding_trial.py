@@ -4,8 +4,8 @@ It runs a few short records both ways, on random weights in fp32, so that it nee
 another rank, and no path is hidden by a weight that starts at zero.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from shardbench.training.contract.stand_ins import StandIns, is_quantised
 from shardbench.training.internals import private_torch, private_transformers
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.padding import FlatRow, Tokens
-from shardbench.training.tuning.varlen import UnsupportedError
+from shardbench.training.tuning.varlen import Records, UnsupportedError
 
 # With the filler they add up to 29, which is unlikely to be any other size in a model.
 _LENGTHS, _FILLER, _WIDTH = (4, 7, 3, 5, 4), 6, 8
@@ -51,6 +51,7 @@ def run(
     with ExitStack() as stack:
         for context in (
             replay.drawing_from(before),
+            _keeping_attributes(decoder),
             private_torch.without_hooks(decoder.modules()),
             passes.changed(compiles=False),
             torch.no_grad(),
@@ -73,6 +74,8 @@ def run(
         except UnsupportedError as error:
             return Verdict(str(error))
         except Exception as error:  # the model's own code may raise anything
+            if Records.__name__ in str(error):
+                return Verdict("its attention needs a mask")
             first_line = str(error).strip().partition("\n")[0][:120]
             return Verdict(f"it fails on a flat row ({type(error).__name__}: {first_line})")
 
@@ -102,7 +105,7 @@ def _compare(
     embedded = row.join([embedding(ids)])
     # However little of the first record reaches the others, they become NaN too.
     embedded[: _LENGTHS[0]] = torch.nan
-    with in_force(row), _NoOwnPositions(decoder, row.length):
+    with in_force(row), _NoOwnPositions(decoder, row.length), _NoOwnDraws():
         flat = decoder(**flat_arguments(row, embedded), **options).last_hidden_state
 
     found, expected = (
@@ -116,8 +119,7 @@ def _compare(
     differs = ~((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1))
     # Rounding may send a token of one record to another expert.
     if sum(bool(record.any()) for record in differs.split(_LENGTHS[1:])) > 1:
-        cause = "draws other random numbers" if draws else "gives other values"
-        return Verdict(f"it {cause} for a flat row")
+        return Verdict("it gives other values for a flat row")
     return Verdict(None, draws)
 
 
@@ -139,6 +141,18 @@ def _example(kind: BatchKind) -> tuple[Tensor | None, Tensor | None]:
     if kind.pads_left:
         mask = mask.flip(1)
     return mask, (mask.cumsum(1) - 1).clamp(min=0) if kind.has_positions else None
+
+
+@contextmanager
+def _keeping_attributes(decoder: nn.Module) -> Iterator[None]:
+    """Some layers note a recurrent state or a length from pass to pass."""
+    earlier = [(vars(module), dict(vars(module))) for module in decoder.modules()]
+    try:
+        yield
+    finally:
+        for attributes, values in earlier:
+            attributes.clear()
+            attributes.update(values)
 
 
 def _rounds_matmuls(device: torch.device) -> bool:
@@ -166,4 +180,16 @@ class _NoOwnPositions(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.arange and self._in_attention and len(result) == self._length:
             raise UnsupportedError("its attention counts positions along the row")
+        return result
+
+
+class _NoOwnDraws(private_torch.TorchDispatchMode):
+    """Only `nn.Dropout` knows how to draw for the padding too. Noise in a router, for one, would
+    go to other tokens, and change too few of the trial's to show."""
+
+    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
+        if is_random and any(own.numel() > 1 for own in private_torch.tree_leaves(result)):
+            raise UnsupportedError("it would draw other random numbers for a flat row")
         return result

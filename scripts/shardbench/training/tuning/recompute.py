@@ -5,27 +5,23 @@ program takes between the blocks' forward and backward passes. A block runs the 
 is kept or not, so the gradients are the same, and nothing is compiled again.
 """
 
-import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from shardbench.system import host
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch, private_transformers
-from shardbench.training.tuning import backward_hooks, causal_lm, passes, patches
+from shardbench.training.tuning import activation_sizes, backward_hooks, causal_lm, passes, patches
+from shardbench.training.tuning.activation_sizes import SavedBytes
 from shardbench.training.tuning.compiling import never_compiled
 
-_MARGIN = 0.08  # of the memory, for the allocator's rounding and for libraries with their own
 _BLOCKS_IN_BACKWARD = 3  # one that is recomputed, its gradients, and its kernels' temporaries
 # For each element of the largest weight: a fused head's logits, and the weight's copy and gradient.
 _HEAD_BYTES = 12
@@ -34,42 +30,14 @@ _UNIT_BYTES = 10
 _CHECKPOINT = partial(checkpoint, use_reentrant=False)
 
 
-def free_memory(device: torch.device) -> int:
-    """What this process may still take without risk, in bytes."""
-    if device.type != "cuda":
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        within_limit = host.memory() - ranks * psutil.Process().memory_info().rss
-        return int(min(psutil.virtual_memory().available, within_limit)) // (2 * ranks)
-    unused, total = torch.cuda.mem_get_info(device)
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, allocated, fragments = (
-        stats[f"{name}_bytes"]["all"]["current"]
-        for name in ("reserved", "allocated", "inactive_split")
-    )
-    limit = min(unused + reserved, torch.cuda.get_per_process_memory_fraction(device) * total)
-    return int(limit * (1 - _MARGIN) - allocated - fragments)
+class _Begun(NamedTuple):
+    """What a pass was like at its first block."""
 
-
-def _allocated(device: torch.device) -> tuple[int, int]:
-    """Now, and at the process's peak, which is the user's to reset. A CPU does not say."""
-    if device.type != "cuda":
-        return 0, 0
-    counts = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-    return counts["current"], counts["peak"]
-
-
-@dataclass
-class _Saved:
-    """The most that a kind of block has saved for its backward pass."""
-
-    fixed: int = 0
-    """Copies of weights, as under autocast."""
-    per_token: float = 0.0
-    widest: int = 1
-
-    def bytes_for(self, tokens: int, width: int) -> float:
-        # A mask or eager attention grows with the width for each token.
-        return self.fixed + self.per_token * tokens * max(1, width / self.widest)
+    variant: Hashable
+    like: Tensor
+    tokens: int
+    width: int
+    allocated: int
 
 
 class AutoRecompute:
@@ -97,16 +65,18 @@ class AutoRecompute:
         ]
         last_of_kind = {kind: index for index, kind in enumerate(self._kinds)}
         self._measured = set(last_of_kind.values())
-        self._saved: dict[Hashable, _Saved] = {}
+        self._saved: dict[Hashable, SavedBytes] = {}
         self._after_blocks: float | None = None
         """For each slot of a batch, what the program took before the backward pass came to them."""
+        self._beside_blocks = 0.0
+        """What else a forward pass has left allocated, such as weights that stay gathered."""
         self._flat_pass: tuple[Hashable, Tensor] | None = None
         """The last flat pass's variant, and its hidden states without their tokens."""
 
         # Of the pass that is under way.
         self._asked: dict[int, Callable[..., Any]] | None = None
         self._recomputed: set[int] | None = None
-        self._hidden: Tensor | None = None
+        self._begun: _Begun | None = None
 
         model_patches = patches.of(model)
         for index, block in enumerate(blocks):
@@ -135,7 +105,7 @@ class AutoRecompute:
         if not asked and not (self.measures_flat_rows and passes.current.row):
             return forward(*args, **kwargs)
 
-        self._asked, self._recomputed, self._hidden = asked, None, None
+        self._asked, self._recomputed, self._begun = asked, None, None
         try:
             # A graph's memory is never free, so the plan could not count on it.
             with (
@@ -145,8 +115,8 @@ class AutoRecompute:
                 output = forward(*args, **kwargs)
         finally:
             self._asked = None
-        if self._hidden is not None:
-            self._watch_what_follows(output, self._hidden)
+        if self._begun is not None:
+            self._watch_what_follows(output, self._begun)
         return output
 
     def _block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -164,8 +134,9 @@ class AutoRecompute:
         width = 1 if row else hidden.shape[-2]
         variant = bool(row), passes.current.compiles, torch.is_autocast_enabled(hidden.device.type)
         if self._recomputed is None:
-            self._hidden = hidden.new_empty(*hidden.shape[:-1], 0)
             one_token = hidden.new_empty(0, hidden.shape[-1])
+            allocated = activation_sizes.allocated(hidden.device)[0]
+            self._begun = _Begun(variant, one_token, tokens, width, allocated)
             if row:
                 self._flat_pass = variant, one_token
             self._recomputed = self._decide(variant, one_token, tokens, width)
@@ -217,7 +188,7 @@ class AutoRecompute:
             return None
         sizes = [self._saved[kind, variant].bytes_for(tokens, width) for kind in self._kinds]
         needed = sum(sizes) + _BLOCKS_IN_BACKWARD * max(sizes) + self._head_bytes
-        needed += self._gathered_bytes
+        needed += self._gathered_bytes + self._beside_blocks
         needed += slots * max(self._after_blocks, passes.current.logit_bytes)
         for parameter in self._parameters:
             if parameter.requires_grad and parameter.grad is None:
@@ -227,7 +198,7 @@ class AutoRecompute:
                     else parameter
                 )
                 needed += shard.nbytes
-        excess, recomputed = needed - free_memory(like.device), set()
+        excess, recomputed = needed - activation_sizes.free_memory(like.device), set()
         for index in asked:
             if excess <= 0:
                 break
@@ -238,43 +209,29 @@ class AutoRecompute:
     @contextmanager
     def _measuring(self, index: int, variant: Hashable, tokens: int, width: int) -> Iterator[None]:
         seen: list[Tensor] = []  # held, so that no two of them get the same address
-        with backward_hooks.seeing_saved_tensors(seen.append):
-            yield
-        weights = private_torch.tensors_in_use(self._blocks[index])
-        addresses = {
-            weight.untyped_storage().data_ptr() for weight in weights if type(weight.data) is Tensor
-        }
-        is_ambiguous = any(tokens in weight.shape for weight in weights)
-        if is_ambiguous and (self._kinds[index], variant) in self._saved:
-            return  # a weight's copy would be taken for activations
-        weight_sizes = {weight.numel() for weight in weights}
-        fixed = by_token = 0
-        for tensor in seen:
-            if type(tensor.data) is not Tensor:  # such as a DTensor, which has no storage to ask
-                by_token += tensor.nbytes * (tensor.numel() not in weight_sizes)
-            elif tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() not in addresses:
-                    addresses.add(storage.data_ptr())
-                    if (
-                        tensor.numel() in weight_sizes
-                        and tokens not in tensor.shape
-                        and tensor.dim() == 2
-                    ):
-                        fixed += storage.nbytes()
-                    else:
-                        by_token += storage.nbytes()
-        saved = self._saved.setdefault((self._kinds[index], variant), _Saved())
-        saved.fixed, saved.widest = max(saved.fixed, fixed), max(saved.widest, width)
-        saved.per_token = max(saved.per_token, by_token / tokens)
+        try:
+            with backward_hooks.seeing_saved_tensors(seen.append):
+                yield
+            weights = private_torch.tensors_in_use(self._blocks[index])
+            saved = self._saved.setdefault((self._kinds[index], variant), SavedBytes())
+            saved.learn(seen, weights, tokens, width)
+        finally:
+            seen.clear()  # their graph holds the hook, in a cycle that Python cannot collect
 
-    def _watch_what_follows(self, output: Any, hidden: Tensor) -> None:
+    def _watch_what_follows(self, output: Any, begun: _Begun) -> None:
         """The head, the loss and any other pass that the program runs before the backward pass."""
-        device, slots = hidden.device, self._slots(hidden.shape[:-1].numel())
-        allocated, peak = _allocated(device)
+        variant, like, tokens, width, at_first_block = begun
+        device, slots = like.device, self._slots(tokens)
+        allocated, peak = activation_sizes.allocated(device)
+        beside = float(allocated - at_first_block)
+        for index, kind in enumerate(self._kinds):
+            beside -= tokens * like.shape[-1] * like.itemsize
+            if index not in (self._recomputed or ()) and (kind, variant) in self._saved:
+                beside -= self._saved[kind, variant].bytes_for(tokens, width)
+        self._beside_blocks = max(self._beside_blocks, beside)
 
         def look(_gradient: Tensor) -> None:
-            now, later_peak = _allocated(device)
+            now, later_peak = activation_sizes.allocated(device)
             taken = (later_peak if later_peak > peak else now) - allocated - self._head_bytes
             self._after_blocks = max(self._after_blocks or 0.0, taken / slots)
 
