@@ -101,7 +101,7 @@ def test_the_walk_through(installed, here):
     assert all(map(Path.exists, (Path("layout.yaml"), Path("file-system.yaml"))))
 
 
-@pytest.mark.parametrize(("number", "saved"), [(0, "trained"), (1, "fine-tuned")])
+@pytest.mark.parametrize(("number", "saved"), [(1, "trained"), (2, "fine-tuned")])
 def test_the_readmes_scripts(installed, here, number, saved):
     script = blocks("README.md", "python")[number]
     name = re.search(r'name = "(.*)"', script)[1]

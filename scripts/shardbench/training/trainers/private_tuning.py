@@ -13,7 +13,6 @@ import torch
 import transformers
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from shardbench.system.errors import TuningError
@@ -119,7 +118,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             switches["compile"] = False  # the hooks are inside the blocks
         patches.remove_from(model)  # those of an attempt with a larger batch
         self._untune.callback(patches.remove_from, model)
-        if isinstance(model, FSDPModule):
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
             private_fsdp.leave_outputs_uncast(model)
             private_fsdp.compile_as_plain_modules(model)
         fallbacks.attach(model, shared=fallbacks.attach(self.model))
