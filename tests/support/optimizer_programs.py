@@ -15,7 +15,6 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.training_args import ParallelMode
 
 from shardbench import trainer
-from shardbench.direct import CheckpointError
 from support import families, own_trainer
 
 
@@ -65,10 +64,10 @@ class SwapsWeights(transformers.TrainerCallback):
 
 
 class TunedWithTheStockWriter(trainer.Trainer):
-    """The tuning rounds otherwise than stock DeepSpeed, which would hide a writer's small error."""
+    """The tuning rounds otherwise than the stock path, which would hide a writer's small error."""
 
-    def _memory(self):
-        raise CheckpointError("it is the reference")
+    def _open_writer(self, _with_memory):
+        pass
 
 
 def _model(program):
@@ -155,9 +154,9 @@ def compare(program):
     writer = "direct" if is_direct else "stock"
     if _are_equal(weights, expected):
         return "as stock", writer
-    reference = transformers.Trainer if program.stage is None else TunedWithTheStockWriter
+    reference = TunedWithTheStockWriter
     distance = (weights - expected).norm() / (expected - _weights(_model(program))).norm()
-    if program.stage is not None and _are_equal(weights, _play(reference, program)[0]):
+    if _are_equal(weights, _play(reference, program)[0]):
         if distance < (0.25 if program.bf16 else 0.02):
             return "as the stock writer", writer
     # The stock Trainer's resume loses something with some optimizers, and ours need not.

@@ -230,10 +230,13 @@ def resume_from_edited_files(lora):
     found = []
     for kind in (transformers.Trainer, trainer.Trainer):
         folder = f"edited-{len(found)}"
-        build(None, lora, kind, output_dir=folder, max_steps=2).train()
+        made = build(None, lora, kind, output_dir=folder, max_steps=2)
+        made.tuning = False  # which would round otherwise
+        made.train()
         (file,) = Path(folder).glob("checkpoint-2/*.safetensors")
         save_file({k: v / 2 for k, v in load_file(file).items()}, file, {"format": "pt"})
         made = build(None, lora, kind, output_dir=folder, max_steps=3, save_strategy="no")
+        made.tuning = False
         made.train(resume_from_checkpoint=True)
         found.append(logits(made.model).tolist())
     return found

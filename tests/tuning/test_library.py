@@ -59,7 +59,10 @@ def results():
 @pytest.mark.parametrize("case", [*BY_FAMILY, *BY_USE], ids=str)
 def test_losses_and_saved_weights_are_those_of_plain_pytorch(results, case):
     not_tuned = check(results, case)
-    assert list(not_tuned) == (["units"] if "offload_param" in case.zero else [])
+    keeps_padding = case.has("masks") and case.model == DROPOUT
+    assert (
+        list(not_tuned) == ["units"] * ("offload_param" in case.zero) + ["padding"] * keeps_padding
+    )
 
 
 @pytest.mark.parametrize("case", IN_BF16, ids=str)

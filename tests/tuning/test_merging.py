@@ -10,7 +10,7 @@ import transformers
 from shardbench import tuned
 from shardbench.trainer import Trainer
 from shardbench.training.tuning.padding import FlatRow
-from support.padded import batch, model_of
+from support.padded import DEVICE, batch, model_of
 from support.padded import small_tiles as small_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
@@ -25,7 +25,7 @@ def collate(samples, odd=None):
     return {name: tensor.cpu() for name, tensor in arguments.items()}
 
 
-def train(kind, model, folder, odd=None, tuning=True, **others):
+def train(kind, model, folder, odd=None, tuning=True, saves=False, resume=None, **others):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "optim": "sgd"}
     options |= {
         "logging_steps": 1,
@@ -34,13 +34,14 @@ def train(kind, model, folder, odd=None, tuning=True, **others):
         "save_strategy": "no",
     }
     options |= {"remove_unused_columns": False, "report_to": "none", "disable_tqdm": True}
+    options |= {"save_strategy": "steps", "save_steps": 2} if saves else {}
     arguments = transformers.TrainingArguments(folder, **options)
     trainer = kind(
         copy.deepcopy(model), arguments, functools.partial(collate, odd=odd), DATA, **others
     )
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(DATA)
     trainer.tuning = tuning
-    trainer.train()
+    trainer.train(resume)
     logs = [
         [log[key] for key in ("loss", "grad_norm", "epoch")]
         for log in trainer.state.log_history[:-1]
@@ -72,9 +73,9 @@ def take_the_labels(arguments):
 @pytest.mark.parametrize(
     ("lora", "odd", "expected"),
     [
-        (None, None, [1, 2, 3, 3, 2]),
-        ({}, take_the_labels, [1, 2, 3, 3, 2]),
-        (None, make_a_hole, [1, 2, 1, 1, 3, 2]),
+        (None, None, [3, 3, 3, 2]),
+        ({}, take_the_labels, [3, 3, 3, 2]),
+        (None, make_a_hole, [3, 1, 1, 3, 2]),
         ({"lora_dropout": 0.2}, None, [1] * 11),
     ],
 )
@@ -116,6 +117,13 @@ def test_a_loss_that_is_not_finite_is_logged_as_the_stock_trainer_does(tmp_path)
     ]
     assert results[0][0].isfinite().all()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_resumed_run_merges_alike_and_ends_with_the_same_bits(tmp_path):
+    whole, _ = train(Trainer, model_of(), tmp_path, saves=True)
+    resumed, _ = train(Trainer, model_of(), tmp_path, resume=str(tmp_path / "checkpoint-2"))
+    exact = {"rtol": 0, "atol": 0 if DEVICE == "cpu" else 1e-6}  # a GPU's sums have no fixed order
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), **exact)
 
 
 def test_the_switches(tmp_path, rows):

@@ -160,6 +160,8 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
                 return f"{type(callback).__name__} runs between the micro-batches"
         if any(map(private_torch.has_gradient_hooks, self.model.parameters())):
             return "hooks on the weights see each micro-batch's gradient"
+        if torch.are_deterministic_algorithms_enabled():
+            return "the free memory would decide how the gradients are rounded"
         syncs_each = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         if syncs_each or getattr(wrapped, "static_graph", False):
             return "DDP expects every gradient in every backward pass"

@@ -88,7 +88,9 @@ class Merger:
             if (own := tokens_of(later, targets)) is None:
                 break
             length, slots = length + len(own), max(slots, own.is_real.size)
-            if length > _MOST_TOKENS or not self._memory.fits(length, slots):
+            if length > _MOST_TOKENS or not self._memory.fits(
+                length, slots, later["input_ids"].device
+            ):
                 break
             found.append((later, own))
         return found

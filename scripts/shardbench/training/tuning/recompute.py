@@ -27,6 +27,8 @@ _BLOCKS_IN_BACKWARD = 3  # one that is recomputed, its gradients, and its kernel
 _HEAD_BYTES = 12
 # For each parameter of a unit: two that are gathered, its gradient, and that packed in fp32.
 _UNIT_BYTES = 10
+# A bound before any measurement, for each token and each row or column of a matrix.
+_BYTES_BY_SIDE = 16
 _CHECKPOINT = partial(checkpoint, use_reentrant=False)
 
 
@@ -83,11 +85,19 @@ class AutoRecompute:
             model_patches.wrap_forward(block, partial(self._block, index))
         model_patches.wrap_forward(causal_lm.decoder_of(model, blocks) or model, self._pass)
 
-    def fits(self, tokens: int, slots: int) -> bool:
+    def fits(self, tokens: int, slots: int, device: torch.device) -> bool:
         """Whether a flat row of that length would need no recomputation."""
-        if self._flat_pass is None:
-            return False
-        return self._plan(*self._flat_pass, tokens, 1, slots, range(len(self._blocks))) == set()
+        everything, plan = range(len(self._blocks)), None
+        if self._flat_pass is not None:
+            plan = self._plan(*self._flat_pass, tokens, 1, slots, everything)
+        if plan is not None:
+            return not plan
+        # Where memory is plentiful, the first step after a resume then rounds as it did before.
+        sides = 0
+        for parameter in nn.ModuleList(self._blocks).parameters():
+            sides += sum(getattr(parameter, "ds_shape", parameter.shape)[-2:])
+        needed = _BYTES_BY_SIDE * sides * tokens + self._head_bytes + self._gathered_bytes
+        return needed + self._missing_gradients() < activation_sizes.free_memory(device)
 
     @never_compiled
     def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -190,14 +200,7 @@ class AutoRecompute:
         needed = sum(sizes) + _BLOCKS_IN_BACKWARD * max(sizes) + self._head_bytes
         needed += self._gathered_bytes + self._beside_blocks
         needed += slots * max(self._after_blocks, passes.current.logit_bytes)
-        for parameter in self._parameters:
-            if parameter.requires_grad and parameter.grad is None:
-                shard = (
-                    private_fsdp.shard_of(parameter)
-                    if isinstance(parameter, DTensor)
-                    else parameter
-                )
-                needed += shard.nbytes
+        needed += self._missing_gradients()
         excess, recomputed = needed - activation_sizes.free_memory(like.device), set()
         for index in asked:
             if excess <= 0:
@@ -205,6 +208,13 @@ class AutoRecompute:
             recomputed.add(index)
             excess -= sizes[index] - tokens * like.shape[-1] * like.itemsize  # its input stays
         return recomputed
+
+    def _missing_gradients(self) -> int:
+        total = 0
+        for own in self._parameters:
+            if own.requires_grad and own.grad is None:
+                total += (private_fsdp.shard_of(own) if isinstance(own, DTensor) else own).nbytes
+        return total
 
     @contextmanager
     def _measuring(self, index: int, variant: Hashable, tokens: int, width: int) -> Iterator[None]:
