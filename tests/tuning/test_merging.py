@@ -20,7 +20,7 @@ DATA = [{"seed": seed} for seed in range(22)]  # so the last step has fewer micr
 def collate(samples, odd=None):
     seed = samples[0]["seed"]
     arguments = batch([5 + sample["seed"] * 7 % 23 for sample in samples], seed=seed)
-    if odd and seed == 8:
+    if odd and (seed == 8 or odd is tag_everything):
         odd(arguments)
     return {name: tensor.cpu() for name, tensor in arguments.items()}
 
@@ -30,7 +30,7 @@ def train(kind, model, folder, odd=None, tuning=True, saves=False, resume=None, 
     options |= {
         "logging_steps": 1,
         "num_train_epochs": 1,
-        "learning_rate": 0.1,
+        "learning_rate": 0.02,
         "save_strategy": "no",
     }
     options |= {"remove_unused_columns": False, "report_to": "none", "disable_tqdm": True}
@@ -64,6 +64,10 @@ def rows(monkeypatch):
 
 def make_a_hole(arguments):
     arguments["attention_mask"][0, 1] = 0
+
+
+def tag_everything(arguments):
+    arguments["labels"] = arguments["input_ids"] % 2
 
 
 def take_the_labels(arguments):
@@ -124,6 +128,31 @@ def test_a_resumed_run_merges_alike_and_ends_with_the_same_bits(tmp_path):
     resumed, _ = train(Trainer, model_of(), tmp_path, resume=str(tmp_path / "checkpoint-2"))
     exact = {"rtol": 0, "atol": 0 if DEVICE == "cpu" else 1e-6}  # a GPU's sums have no fixed order
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), **exact)
+
+
+def test_other_heads_and_a_wrapped_forward_get_their_padded_positions(tmp_path):
+    def with_z_loss(kind):
+        def make(model, *arguments):
+            stock = model.forward
+
+            @functools.wraps(stock)
+            def forward(**inputs):
+                output = stock(**inputs)
+                output.loss = output.loss + output.logits.logsumexp(-1).square().mean()
+                return output
+
+            model.forward = forward
+            return kind(model, *arguments)
+
+        return make
+
+    kinds = transformers.Trainer, Trainer
+    results = [train(with_z_loss(kind), model_of(), tmp_path)[1] for kind in kinds]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+    tagger = transformers.AutoModelForTokenClassification.from_config(model_of().config)
+    results = [train(kind, tagger, tmp_path, tag_everything)[1] for kind in kinds]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_the_switches(tmp_path, rows):

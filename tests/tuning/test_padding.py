@@ -3,8 +3,10 @@
 import copy
 import io
 
+import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +14,7 @@ from shardbench import tuned
 from shardbench.training.internals import private_compiler
 from shardbench.training.tuning.padding import Tokens
 from support import families
-from support.padded import DEVICE, assert_same, batch, gradients, model_of, twins, work
+from support.padded import DEVICE, LORA, assert_same, batch, gradients, model_of, twins, work
 from support.padded import small_tiles as small_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
@@ -111,8 +113,23 @@ def masked(model, arguments):
     return (by_token * mask).mean()
 
 
-def test_a_loss_of_the_program_s_own_loses_its_padding_only_if_it_masks_it():
-    stock, ours = pair = twins(model_of())
+def detached(model, arguments):
+    """No gradient shows that it reads the padding."""
+    output = model(**arguments)
+    return output.loss * output.logits.detach().std()
+
+
+@pytest.mark.parametrize("loss_of", [masked, unmasked, detached])
+def test_a_program_that_reads_the_outputs_keeps_its_padding(loss_of):
+    pair = twins(model_of())
+    assert_same(pair, BATCHES, loss_of)
+    assert (
+        "padded positions" in (reason := tuned.not_tuned(pair[1])["padding"]) or "always" in reason
+    )
+
+
+def test_always_drops_the_padding_of_a_loss_that_masks_it():
+    stock, ours = pair = twins(model_of(), unpad="always")
     assert_same(pair, BATCHES, masked)
     assert work(ours, MUCH_PADDING, masked) < 0.8 * work(stock, MUCH_PADDING, masked)
     assert not tuned.not_tuned(ours)
@@ -126,6 +143,74 @@ def test_a_loss_that_begins_to_read_the_padding_is_an_error_and_then_right():
     with pytest.raises(tuned.TuningError, match="unpad=False"):
         gradients(pair[1], BATCHES[0], unmasked)
     assert_same(pair, BATCHES[:1], unmasked)
+
+
+@pytest.mark.parametrize(("pad_token_id", "is_flat"), [(0, True), (255, False)])
+def test_a_classifier_keeps_the_padding_only_if_it_pools_there(pad_token_id, is_flat):
+    config = families.config("llama", pad_token_id=pad_token_id)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    stock, ours = pair = twins(model.to(DEVICE).train())
+    arguments = MUCH_PADDING | {"labels": torch.tensor([0, 1, 1, 0], device=DEVICE)}
+    assert_same(pair, [arguments] * 2)
+    assert (work(ours, arguments) < work(stock, arguments)) == is_flat
+
+
+def test_eager_attention_keeps_its_second_derivative():
+    def penalty(model, arguments):
+        weight = model.model.embed_tokens.weight
+        (gradient,) = torch.autograd.grad(model(**arguments).loss, weight, create_graph=True)
+        return gradient.square().sum()
+
+    assert_same(twins(model_of(attn_implementation="eager")), BATCHES[:2], penalty)
+
+
+def test_dropout_may_begin_in_mid_run():
+    pair = twins(model_of())
+    assert_same(pair, BATCHES[:2])
+    for model in pair:
+        model.model.layers[0].self_attn.attention_dropout = 0.2
+    assert_same(pair, BATCHES[:2])
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden):
+        self.penalty = hidden.square().mean()
+        return self.inner(hidden)
+
+
+def test_modules_that_are_added_in_mid_run_are_noticed():
+    pair = twins(model_of(lora={}))
+    assert_same(pair, BATCHES[:2])
+    for model in pair:
+        torch.manual_seed(0)
+        model.add_adapter("noisy", peft.LoraConfig(**LORA, lora_dropout=0.3))
+        model.set_adapter("noisy")
+    assert_same(pair, BATCHES[:2])
+    assert not tuned.not_tuned(pair[1])
+    _, ours = pair = [model.merge_and_unload().requires_grad_() for model in pair]
+    tuned.prepare(ours, None, compile=False)
+    assert_same(pair, BATCHES[:2])
+    assert not tuned.not_tuned(ours)
+    for model in pair:
+        model.model.layers[0].mlp = Gated(model.model.layers[0].mlp)
+    assert_same(pair, BATCHES[:2], lambda m, own: m(**own).loss + m.model.layers[0].mlp.penalty)
+    assert "Gated" in tuned.not_tuned(ours)["padding"]
+
+
+def test_a_cache_that_was_not_filled_cannot_be_used():
+    stock, ours = twins(model_of())
+    first, rest = BATCHES[2]["input_ids"].split(5, 1)
+    cache = ours(first, return_dict=False)[1]
+    with pytest.raises(tuned.TuningError, match="use_cache=True"):
+        ours(rest, past_key_values=cache)
+    logits = [
+        own(rest, past_key_values=own(first, use_cache=True)[1]).logits for own in (stock, ours)
+    ]
+    torch.testing.assert_close(*logits)
 
 
 def test_hooks_and_passes_without_gradient_see_the_stock_values():
@@ -170,7 +255,9 @@ def test_a_copy_or_a_pickle_of_a_tuned_model_is_a_stock_model():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lora", [None, {"lora_dropout": 0.1}], ids=["full", "lora"])
-def test_compiled_blocks_serve_every_length(dtype, lora):
+def test_compiled_blocks_serve_every_length(dtype, lora, monkeypatch):
+    if DEVICE == "cuda":
+        monkeypatch.undo()  # its kernels are compiled for rows of whole tiles
     if DEVICE == "cpu" and (dtype == torch.float32) == bool(lora):
         pytest.skip("a CPU compiles slowly, so it takes two of the four")
     stock = model_of("gemma3_text", lora, head_dim=32).to(dtype)

@@ -157,6 +157,11 @@ def hook_tables(module: nn.Module) -> list[Any]:
     return [*forward_hook_tables(module), module._backward_hooks, module._backward_pre_hooks]
 
 
+def children_table(module: nn.Module) -> dict[str, Any]:
+    """`children()` takes twenty times as long."""
+    return module._modules
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

@@ -43,7 +43,7 @@ _STEP_METHODS = {
 
 
 class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
-    tuning: bool | Mapping[str, bool] = True
+    tuning: bool | Mapping[str, bool | str] = True
     """False for no tuning, or some of its switches, as in `{"unpad": False}`."""
 
     _is_stock = False
@@ -52,7 +52,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
     def _switches(self, *without: str) -> dict[str, Any]:
         switches = {} if isinstance(self.tuning, bool) else self.tuning
         is_valid = isinstance(switches, Mapping) and all(
-            type(on) is bool for on in switches.values()
+            type(on) is bool or (name, on) == ("unpad", "always") for name, on in switches.items()
         )
         if not is_valid or switches.keys() - _SWITCHES:
             raise TuningError(
@@ -195,11 +195,10 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
 
     def _reading_only_the_loss(self) -> AbstractContextManager[None]:
         """Unless a module of the user's around the causal LM, or a loss of theirs, reads more."""
-        code = type(self.model).forward.__module__
         if (
             self.compute_loss_func
             or self.label_smoother
-            or not code.startswith(("transformers.", "peft."))
+            or not patches.runs_library_code(self.model)
         ):
             return nullcontext()
         return causal_loss.only_the_loss()

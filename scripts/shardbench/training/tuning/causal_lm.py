@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardbench.training.tuning import patches
+from shardbench.system.errors import TuningError
+from shardbench.training.tuning import passes, patches
 
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 
@@ -34,6 +36,17 @@ def decoder_of(model: nn.Module, blocks: Sequence[nn.Module]) -> Any:
     return enclosing[-1] if enclosing else None
 
 
+class _NoCacheError(TuningError, AttributeError):
+    """`hasattr` takes it for a no."""
+
+
+class _NoCache:
+    """In the cache's place, since None would let a later pass go on without its context."""
+
+    def __getattr__(self, _name: str) -> Any:
+        raise _NoCacheError("a tuned training pass fills no cache, unless you pass use_cache=True")
+
+
 def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """By default a training pass fills a key-value cache that nothing reads.
 
@@ -48,12 +61,16 @@ def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         is_given = len(args) > 1 or any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS)
         # Without a cache or a mask, transformers reads position_ids as packed sequences.
         is_packed = kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None
-        if (
-            is_training
-            and getattr(decoder.config, "use_cache", False)
-            and not (is_given or is_packed)
-        ):
-            kwargs["use_cache"] = False
-        return forward(*args, **kwargs)
+        by_default = getattr(decoder.config, "use_cache", False)
+        if not (is_training and by_default) or passes.is_traced() or is_given or is_packed:
+            return forward(*args, **kwargs)
+        if getattr(decoder, "gradient_checkpointing", False):  # transformers makes none either
+            return forward(*args, **kwargs | {"use_cache": False})
+        as_tuple = kwargs.get("return_dict", decoder.config.return_dict) is False
+        output = forward(*args, **kwargs | {"use_cache": False, "return_dict": True})
+        name = next((own.name for own in fields(output) if own.name in _CACHE_ARGUMENTS), None)
+        if name:
+            output = type(output)(**{**output, name: _NoCache()})
+        return output.to_tuple() if as_tuple else output
 
     patches.of(model).wrap_forward(decoder, without_cache)

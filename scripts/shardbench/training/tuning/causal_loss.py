@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardbench.training.internals import private_torch, private_transformers, private_trl
+from shardbench.training.internals import private_transformers, private_trl
 from shardbench.training.tuning import causal_lm, deferred_logits, head, passes, patches
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.deferred_logits import DeferredLogits, Use
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.loss import ChunkedLoss, averaged
+from shardbench.training.tuning.passes import Reader
 from shardbench.training.tuning.softmax import Squash
 
 # For each logit: its 16 bits, their copy in fp32, and for a loss a log-softmax and its gradient.
@@ -31,7 +32,7 @@ def only_the_loss() -> AbstractContextManager[None]:
 
     It spares the first pass with its padding, and the copy of the head's weight for late readers.
     """
-    return passes.changed(reads_only_loss=True)
+    return passes.changed(is_loss_only=True, reader=Reader.HEAD)
 
 
 def tune(model: nn.Module, compiled: bool, fallbacks: Fallbacks, fuses: bool) -> None:
@@ -50,7 +51,7 @@ class _CausalLoss:
         self._last_use: dict[bool, Use] = {}
         self._reads = {True: 0, False: 0}
         """With and without gradient: how many passes in a row have had their logits read."""
-        self._was_called = False
+        self._was_called = self._has_had_a_reader = False
         self._is_causal()
         patches.of(model).wrap_forward(lm, self._forward)
 
@@ -73,26 +74,31 @@ class _CausalLoss:
             return forward(*args, **kwargs)
         if not has_labels or not (by_trl or self._is_causal()):
             with passes.changed(
-                reads_only_loss=False, logit_bytes=_BYTES_IN_A_LOSS * self._vocabulary
+                reader=Reader.PROGRAM, logit_bytes=_BYTES_IN_A_LOSS * self._vocabulary
             ):
                 return forward(*args, **kwargs)
 
         targets = passes.Targets(
             labels, shift_labels, arguments.get("ignore_index", passes.IGNORED)
         )
-        only_loss = by_trl or (passes.current.reads_only_loss and self._has_no_other_reader())
+        is_stock = by_trl or self._has_no_other_reader()
+        only_loss = by_trl or (is_stock and passes.current.is_loss_only)
+        reader = Reader.LOSS if only_loss else Reader.PROGRAM
         per_logit = 0 if by_trl else _BYTES_IN_A_LOSS
         with ExitStack() as stack:
             if by_trl and self._fuses:
                 stack.enter_context(private_trl.with_head(self._for_trl))
             elif not by_trl:
                 stack.enter_context(private_transformers.with_loss(self._lm, self._loss_function))
-                if self._fuses and self._defers(only_loss):
+                is_small = not only_loss and self._are_few(labels.numel())
+                if self._fuses and not is_small and self._defers(only_loss):
                     stack.enter_context(self._deferring(only_loss))
                     per_logit = 0 if only_loss else _BYTES_IF_READ
+                    if is_stock and not only_loss and not self._has_had_a_reader:
+                        reader = Reader.HEAD  # so far, the program has taken only the loss
             logit_bytes = per_logit * self._vocabulary
             stack.enter_context(
-                passes.changed(targets=targets, reads_only_loss=only_loss, logit_bytes=logit_bytes)
+                passes.changed(targets=targets, reader=reader, logit_bytes=logit_bytes)
             )
             output = forward(*args, **kwargs)
         if not (by_trl or self._was_called):
@@ -102,12 +108,10 @@ class _CausalLoss:
 
     def _has_no_other_reader(self) -> bool:
         """A hook, or a loss in the model's own code, may read the logits of padded positions."""
-        for module in (self._lm, self._lm.get_output_embeddings()):
-            if module and patches.has_foreign_hooks(private_torch.hook_tables(module)):
-                return False
-        forward = inspect.unwrap(type(self._lm).forward)
-        is_stock = forward.__module__.startswith("transformers.")
-        return is_stock and "loss_function" in forward.__code__.co_names
+        modules = filter(None, (self._lm, self._lm.get_output_embeddings()))
+        if not all(map(patches.runs_library_code, modules)):
+            return False
+        return "loss_function" in inspect.unwrap(type(self._lm).forward).__code__.co_names
 
     def _defers(self, only_loss: bool) -> bool:
         """Not for a program that keeps reading the logits, which would then be computed twice."""
@@ -122,20 +126,24 @@ class _CausalLoss:
             only_loss and "head" not in self._fallbacks.reasons
         )
 
-    def _are_few(self, by_token: Tensor) -> bool:
+    def _are_few(self, positions: int) -> bool:
         """Their logits take far less memory than the copy of the weight that deferring needs."""
         width: int = getattr(self._lm.get_output_embeddings(), "in_features", 0)
-        return 4 * by_token.shape[:-1].numel() < width
+        return 4 * positions < width
 
     @contextmanager
     def _deferring(self, only_loss: bool) -> Iterator[None]:
         """The head may be a matrix, or several inside an adapter."""
-        use = self._last_use[torch.is_grad_enabled()] = Use()
+        with_gradient = torch.is_grad_enabled()
+
+        def note_reader() -> None:
+            self._has_had_a_reader |= with_gradient and not only_loss
+
+        use = self._last_use[with_gradient] = Use(note_reader)
         whole = self._lm.get_output_embeddings()
 
         def forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
-            is_small = not only_loss and self._are_few(hidden)
-            if is_small or type(layer.weight.data) is not Tensor or type(hidden) is not Tensor:
+            if type(layer.weight.data) is not Tensor or type(hidden) is not Tensor:
                 return nn.Linear.forward(layer, hidden)
             return deferred_logits.linear(hidden, layer.weight, layer.bias, use, not only_loss)
 
@@ -146,6 +154,8 @@ class _CausalLoss:
                     vars(layer)["forward"] = partial(forward, layer)
                     stack.callback(vars(layer).pop, "forward")
             yield
+        if not use.was_fused:  # the program has been given logits that we cannot watch
+            note_reader()
 
     def _loss_function(
         self,
@@ -166,11 +176,15 @@ class _CausalLoss:
         if not isinstance(logits, DeferredLogits):
             if logits.dtype == torch.float32 and self._lm.dtype != torch.float32:
                 self._fallbacks.add("loss", f"{type(self._lm).__name__} makes its logits in fp32")
-            if self._fuses and logits.requires_grad and not passes.current.reads_only_loss:
+            if self._fuses and logits.requires_grad and passes.current.reader is not Reader.LOSS:
                 logits = logits.clone()  # the program may write to its own before the backward pass
             others = num_items_in_batch, ignore_index, shift_labels
             # A short batch among long ones is not worth a compilation.
-            loss = ChunkedLoss(False, self._fallbacks) if self._are_few(logits) else self._loss
+            loss = (
+                ChunkedLoss(False, self._fallbacks)
+                if self._are_few(logits.shape[:-1].numel())
+                else self._loss
+            )
             return loss.for_causal_lm(logits, labels, vocab_size, *others)
 
         targets = passes.current.targets

@@ -1,29 +1,35 @@
 """Has a decoder of transformers compute only a batch's real tokens, as one flat row.
 
 Its outputs come back in the batch's shape, but those of padded positions are no longer the model's.
-So the padding goes only where nothing reads them. The caller may say so. Otherwise the first padded
-pass runs whole, and shows whether a gradient reaches its padding.
+So the padding goes only where nothing reads them.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardbench.system.errors import TuningError
 from shardbench.training.internals import private_torch, private_transformers
-from shardbench.training.tuning import dropout, padding_trial, passes, patches, varlen
+from shardbench.training.tuning import (
+    causal_lm,
+    padding_trial,
+    passes,
+    patches,
+    readers,
+    varlen,
+)
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.padding import FlatRow, Tokens
 from shardbench.training.tuning.padding_trial import BatchKind, Verdict
+from shardbench.training.tuning.passes import Reader
+from shardbench.training.tuning.readers import PaddingReaders
+from shardbench.training.tuning.survey import Survey
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_router_logits")
@@ -43,34 +49,33 @@ class _KeepPaddingError(Exception):
 
 class FlatDecoder:
     def __init__(
-        self, model: nn.Module, decoder: Any, blocks: Sequence[nn.Module], fallbacks: Fallbacks
+        self,
+        model: nn.Module,
+        decoder: Any,
+        blocks: Sequence[nn.Module],
+        fallbacks: Fallbacks,
+        trusts_the_program: bool,
     ) -> None:
         varlen.register()
         self._decoder, self._fallbacks = decoder, fallbacks
         self._names = list(inspect.signature(decoder.forward).parameters)
         self._first_parameters = list(blocks[0].parameters())
-        # The embedding runs on the batch as it came, so hooks like NEFTune's may stay on it.
-        exempt = private_transformers.input_embedding_modules(decoder)
-        self._hook_tables: list[Any] = []
-        model_patches = patches.of(model)
-        for module in decoder.modules():
-            if module not in exempt:
-                self._hook_tables += private_torch.hook_tables(module)
-            if type(module) is nn.Dropout and "forward" not in vars(module):
-                model_patches.set(module, "forward", MethodType(dropout.forward, module))
-        kinds = " ".join(str(getattr(module, "rope_type", "")) for module in decoder.modules())
-        self._rotates_by_length = "dynamic" in kinds or "longrope" in kinds
+        self._patches = model_patches = patches.of(model)
+        self._trusts_the_program = trusts_the_program
+        self._survey = Survey(decoder, model_patches)
 
         self.merger: Merger | None = None
         self._verdicts: dict[BatchKind, Verdict] = {}
-        self._reads_padding: dict[tuple[object, ...], bool] = {}
-        """For each way of calling the model that has been through a backward pass."""
+        self._readers = PaddingReaders(fallbacks, trusts_the_program)
         self._regular_shape: torch.Size | None = None
         self._is_irregular = self._compiles_inference = self._in_trial = False
         self._training_passes = 0
         self._for_backward = ExitStack()
         model_patches.on_removal(self._for_backward.close)
         model_patches.wrap_forward(decoder, self._forward)
+        for outer in causal_lm.pretrained_models(model):
+            if type(outer).__name__.endswith("ForSequenceClassification"):
+                model_patches.wrap_forward(outer, partial(_classify, outer))
 
     @never_compiled
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -94,20 +99,18 @@ class FlatDecoder:
         extra = [name for name in _EXTRA_OUTPUTS if self._option(arguments, name)]
         following: list[tuple[Mapping[str, Any], Tokens]] = []
         if merger:  # on every rank, whatever its batch
-            may_lead = not extra and passes.current.reads_only_loss
+            may_lead = not extra and passes.current.reader is Reader.LOSS
             following = merger.following(
                 arguments, tokens if may_lead else None, self._mergeable_tokens
             )
         if tokens is None:  # among flat rows such a batch is the exception
             return self._run(partial(forward, *args, **kwargs), None, not self._is_irregular)
 
-        manner = (passes.current.targets is not None, tokens.pads_left, *extra)
-        is_exposed = tokens.has_padding and (bool(extra) or not passes.current.reads_only_loss)
-        if is_exposed and not (with_gradient and self._reads_padding.get(manner) is False):
-            compiles = self._reads_padding.get(manner, not with_gradient) and not self._is_irregular
+        if (is_read := self._readers.is_read(tokens, extra)) is not False:
+            compiles = bool(is_read) and not self._is_irregular
             output = self._run(partial(forward, *args, **kwargs), None, compiles)
-            if manner not in self._reads_padding:
-                self._watch_padding(output, tokens, manner, was_computed=True)
+            if is_read is None:
+                self._readers.watch(output, tokens, extra, was_computed=True)
             return output
 
         self._is_irregular = True
@@ -115,8 +118,7 @@ class FlatDecoder:
         self._compiles_inference |= not with_gradient and self._training_passes <= _EARLY_PASSES
         batches = [(arguments, tokens), *following]
         output = self._run_flat(forward, batches, with_gradient or self._compiles_inference)
-        if is_exposed:
-            self._watch_padding(output, tokens, manner, was_computed=False)
+        self._readers.watch(output, tokens, extra, was_computed=False)
         return output
 
     def _option(self, arguments: Mapping[str, Any], name: str) -> Any:
@@ -137,7 +139,7 @@ class FlatDecoder:
         if (
             len(shape) < 2
             or not shape.numel()
-            or not (torch.is_grad_enabled() or passes.current.reads_only_loss)
+            or not (torch.is_grad_enabled() or passes.current.reader is Reader.LOSS)
         ):
             raise _KeepPaddingError
         for name, value in arguments.items():
@@ -157,6 +159,8 @@ class FlatDecoder:
                 raise _KeepPaddingError
         if len(tokens) < 2:
             raise _KeepPaddingError
+        if not self._survey.is_up_to_date():
+            self._survey, self._verdicts = Survey(decoder, self._patches), {}
         if reason := self._why_not_flat(arguments, tokens):
             raise _KeepPaddingError(*[reason] * gains)
         return tokens
@@ -167,21 +171,26 @@ class FlatDecoder:
             return "the attention mask has holes"
         if tokens.has_padding and targets and tokens.has_target_in_padding(targets):
             return "a label is predicted from a padded position"
-        if self._rotates_by_length and tokens.drops_last_position:
+        if self._survey.rotates_by_length and tokens.drops_last_position:
             return "the rotary frequencies depend on the padded length"
         if self._option(arguments, "output_attentions"):
             return "the model returns its attention weights"
         implementation = private_transformers.attention_implementation(self._decoder.config)
         if tokens.is_packed and tokens.shape[0] > 1 and "flash" in implementation:
             return "flash attention finds packed records only in a batch of one row"
-        if patches.has_foreign_hooks(self._hook_tables):
+        if self._survey.has_foreign_hooks():
             return "hooks inside the decoder would see other shapes"
+        if (name := self._survey.own_code) and not self._trusts_the_program:
+            return f'{name} runs your own code. If it may see a flat row, pass unpad="always"'
         why_not = self._verdict(arguments, tokens).why_not
         return why_not and f"{type(self._decoder).__name__} keeps it, since {why_not}"
 
     def _verdict(self, arguments: Mapping[str, Any], tokens: Tokens) -> Verdict:
         has_positions = "position_ids" in arguments
-        kind = BatchKind(self._decoder.training, tokens.is_packed, tokens.pads_left, has_positions)
+        noise = self._survey.noise()
+        kind = BatchKind(
+            self._decoder.training, noise, tokens.is_packed, tokens.pads_left, has_positions
+        )
         if kind not in self._verdicts:
             device = arguments.get("input_ids", arguments.get("inputs_embeds")).device
             self._in_trial = True
@@ -204,7 +213,9 @@ class FlatDecoder:
         if self._verdict(arguments, tokens).draws_random_numbers:
             self._fallbacks.add("merging", "dropout would draw its numbers in another order")
             return None
-        return None if self._rotates_by_length or (tokens.pads_left and not targets) else tokens
+        return (
+            None if self._survey.rotates_by_length or (tokens.pads_left and not targets) else tokens
+        )
 
     def _run_flat(
         self,
@@ -245,7 +256,7 @@ class FlatDecoder:
             private_torch.call_after_backward(self._for_backward.close)
 
         if torch.is_grad_enabled():
-            for tensor in _with_gradient(output):
+            for tensor in readers.with_gradient(output):
                 tensor.register_hook(resume)
         return output
 
@@ -259,43 +270,15 @@ class FlatDecoder:
                 )
             yield
 
-    def _watch_padding(
-        self, output: Any, tokens: Tokens, manner: tuple[object, ...], was_computed: bool
-    ) -> None:
-        """Learns from the backward pass whether the loss depends on padded positions."""
-        seen: list[passes.HostCopy] = []
-        is_real = tokens.is_real.flatten()
 
-        def look(gradient: Tensor) -> None:
-            if not seen:
-                private_torch.call_after_backward(conclude)
-            largest = gradient.detach().reshape(len(is_real), -1).abs().amax(1)
-            seen.append(passes.HostCopy(largest > 0))  # NaN, as after an overflow, shows nothing
-
-        def conclude() -> None:
-            is_reached = np.any([copy.read() for copy in seen], axis=0)
-            seen.clear()
-            if is_reached[~is_real].any():
-                self._reads_padding[manner] = True
-                if not was_computed:
-                    raise TuningError(
-                        "this loss depends on outputs at padded positions, which the earlier "
-                        "losses did not, so they were not computed. Mask them, or tune with "
-                        "unpad=False"
-                    )
-                self._fallbacks.add("padding", "the loss depends on outputs at padded positions")
-            elif is_reached.any():
-                self._reads_padding.setdefault(manner, False)
-
-        for tensor in _with_gradient(output):
-            if tensor.shape[:2] == tokens.shape or tensor.shape[:1] == is_real.shape:
-                tensor.register_hook(look)
-
-
-def _with_gradient(output: Any) -> list[Tensor]:
-    leaves = private_torch.tree_leaves(output)
-    # A hook would stay on a leaf, such as embeddings that are being optimised, for good.
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+@never_compiled
+def _classify(
+    classifier: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """It returns one row of logits for each record, so its caller sees no padded position."""
+    is_stock = patches.runs_library_code(classifier)
+    with passes.changed(reader=Reader.HEAD if is_stock else Reader.PROGRAM):
+        return forward(*args, **kwargs)
 
 
 def _restored(row: FlatRow, done: dict[int, Tensor], flat: Tensor) -> Tensor:

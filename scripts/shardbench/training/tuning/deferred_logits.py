@@ -46,6 +46,7 @@ _WATCHERS = ("torch.", "deepspeed.")
 class Use:
     """What became of one pass's logits."""
 
+    on_read: Callable[[], None]
     was_read: bool = False
     was_fused: bool = False
 
@@ -101,6 +102,7 @@ class DeferredLogits(Tensor):
 
     def computed(self) -> Tensor:
         self.recipe.use.was_read = True
+        self.recipe.use.on_read()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.recipe.compute()
 

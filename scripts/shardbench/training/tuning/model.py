@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import nn
 
+from shardbench.system.errors import TuningError
 from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
 from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.decoder import FlatDecoder
 from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.recompute import AutoRecompute
+
+Unpad = bool | Literal["always"]
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,16 @@ class Parts:
     compile: bool
     cuda_graphs: bool = False
     """Only where each block's weights are at the same address in every pass."""
-    unpad: bool = True
+    unpad: Unpad = True
     fuse_head: bool = True
     auto_recompute: bool = True
     merge: bool = False
     """Only where a backward pass may leave out all the blocks."""
+
+
+def check_unpad(unpad: object) -> None:
+    if unpad not in (True, False, "always"):
+        raise TuningError(f'unpad must be True, False or "always", not {unpad!r}')
 
 
 def tune_head(model: nn.Module, parts: Parts) -> None:
@@ -37,12 +46,14 @@ def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> 
         CompiledBlocks(model, blocks, model_fallbacks, parts.cuda_graphs)
     if decoder is None:
         return
-    merger, merges = None, parts.merge and parts.unpad
+    merger, merges = None, parts.merge and bool(parts.unpad)
     if parts.auto_recompute or merges:
         recompute = AutoRecompute(model, blocks)
         recompute.keeps = parts.auto_recompute
         merger = Merger(model, recompute) if merges else None
     if parts.unpad:
-        FlatDecoder(model, decoder, blocks, model_fallbacks).merger = merger
+        FlatDecoder(
+            model, decoder, blocks, model_fallbacks, parts.unpad == "always"
+        ).merger = merger
     if parts.compile or parts.unpad:
         causal_lm.train_without_cache(model, blocks)

@@ -29,6 +29,7 @@ class BatchKind(NamedTuple):
     """What a family's code may treat differently."""
 
     training: bool
+    noise: tuple[bool, ...]
     is_packed: bool
     pads_left: bool
     has_positions: bool

@@ -6,6 +6,7 @@ It is one state for the process, since autograd recomputes blocks in a thread of
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,14 @@ IGNORED = -100  # the label that torch and transformers leave out of the loss
 _TILE = 128
 
 
+class Reader(Enum):
+    """What reads the decoder's outputs. readers.py says what follows from that."""
+
+    LOSS = "a loss that looks only where there is a label"
+    HEAD = "a head of transformers"
+    PROGRAM = "any code"
+
+
 @dataclass
 class _State:
     row: "FlatRow | None" = None
@@ -31,8 +40,9 @@ class _State:
     """Whether CUDA graphs may serve it."""
     targets: "Targets | None" = None
     """The labels that the model around the decoder was given."""
-    reads_only_loss: bool = False
-    """The caller reads no logits and no hidden states, only what is computed at the labels."""
+    is_loss_only: bool = False
+    """The model's caller has said that it takes nothing but the loss."""
+    reader: Reader = Reader.PROGRAM
     logit_bytes: int = 0
     """The memory that the head and the caller's loss may take, for each position of the batch."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial, update_wrapper, wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,12 @@ from torch.utils.hooks import RemovableHandle
 from shardbench.training.internals import private_torch
 
 _ATTRIBUTE = "_shardbench_patches"
+_WRAPPED_BY = "_shardbench_wrapped_by"
+# Their modules put nothing aside for a program, and keep no statistics of what they see.
+_LIBRARIES = (
+    *("shardbench", "torch", "transformers", "accelerate", "peft", "trl", "deepspeed"),
+    *("bitsandbytes", "torchao", "kernels", "liger_kernel"),
+)
 _ENGINES_HOOKS = (
     *("shardbench.training.tuning.", "deepspeed.", "torch.distributed.fsdp."),
     *("transformers.utils.output_capturing", "shardbench.training.contract.balancing"),
@@ -60,6 +66,7 @@ class Patches:
     def wrap_forward(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
         """Calls of the module's `forward` go to `wrapper`, with the original first."""
         forward: Any = module.forward
+        self.set(module, _WRAPPED_BY, self)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.are_removed:  # somebody's own wrapper still leads here
@@ -103,8 +110,38 @@ def has_foreign_hooks(tables: Iterable[Any]) -> bool:
     return False
 
 
+def is_of_a_library(python_module: str) -> bool:
+    return python_module.partition(".")[0] in _LIBRARIES
+
+
+def is_library_code(function: Any) -> bool:
+    """With every function that it wraps."""
+    while function is not None:
+        function = getattr(function, "__func__", function)
+        if isinstance(function, partial):  # as of torch's `checkpoint`
+            inner = [
+                own
+                for own in (function.func, *function.args)
+                if isinstance(own, MethodType | FunctionType)
+            ]
+            return all(map(is_library_code, inner))
+        # `wraps` copies `__module__`, but not the globals.
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if not is_of_a_library(home):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def runs_library_code(module: nn.Module) -> bool:
+    """Whether its `forward`, with every wrapper and hook around it, is none of the program's."""
+    hooks = private_torch.hook_tables(module)
+    return is_library_code(module.forward) and not has_foreign_hooks(hooks)
+
+
 def remove_from(model: nn.Module) -> None:
-    """Also from a model that it wraps."""
+    """Also those of a model that it wraps, or that was around it, as before `merge_and_unload`."""
     for module in model.modules():
-        if vars(module).get(_ATTRIBUTE):
-            of(module).remove()
+        for name in (_ATTRIBUTE, _WRAPPED_BY):
+            if found := vars(module).get(name):
+                found.remove()

@@ -144,8 +144,8 @@ class SoftmaxKernels:
         self, function: Callable[..., Any], *tensors: Tensor
     ) -> tuple[Callable[..., Any], list[Tensor]]:
         """One compilation serves any number of rows, but for none or one."""
-        # `data` hides that a tensor is a view, whose base's size would be compiled apart.
-        plain = [tensors[0].data, *(tensor.contiguous().data for tensor in tensors[1:])]
+        # A view would be compiled apart for its base's size, and for its offset.
+        plain = [tensors[0].data, *(tensor.detach().clone() for tensor in tensors[1:])]
         if function not in self._compiled or len(plain[0]) < 2:
             return function, plain
         for tensor in plain:

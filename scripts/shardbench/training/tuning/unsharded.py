@@ -11,7 +11,7 @@ from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
+from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
@@ -22,7 +22,7 @@ def prepare(
     optimizer: _Optimizer,
     *,
     compile: bool | None = None,
-    unpad: bool = True,
+    unpad: Unpad = True,
     fuse_head: bool = True,
     auto_recompute: bool = True,
     fuse_update: bool = True,
@@ -33,6 +33,7 @@ def prepare(
     is not trained takes None for its optimizer. Raises `TuningError`, before anything is changed,
     for what cannot be tuned safely.
     """
+    check_unpad(unpad)
     device = _check(model, optimizer)
     module = model.module if isinstance(model, DistributedDataParallel) else model
     of_transformers = bool(causal_lm.pretrained_models(module))

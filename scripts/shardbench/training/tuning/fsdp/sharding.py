@@ -27,7 +27,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
 )
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
-from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
+from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Values = Callable[[nn.Parameter], Tensor]
@@ -46,7 +46,7 @@ def fully_shard(
     offload: bool = False,
     compile: bool | None = None,
     cuda_graphs: bool = True,
-    unpad: bool = True,
+    unpad: Unpad = True,
     fuse_head: bool = True,
     auto_recompute: bool = True,
     values: Callable[[nn.Parameter], Tensor] | None = None,
@@ -62,6 +62,7 @@ def fully_shard(
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    check_unpad(unpad)
     if clip < 0:
         raise TuningError(f"clip must be 0 or more, not {clip}")
     sharding = shard_model(
@@ -108,7 +109,7 @@ def shard_model(
     offload: bool,
     values: Values | None,
     compile: bool | None = None,
-    **switches: bool,
+    **switches: Any,
 ) -> Sharding:
     """All of `fully_shard` but the optimizer's step. `switches` are those of `Parts`."""
     check(model, optimizer, values is not None)

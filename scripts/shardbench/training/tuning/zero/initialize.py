@@ -14,7 +14,7 @@ from shardbench.training.internals import private_deepspeed, private_zero
 from shardbench.training.optim import adam
 from shardbench.training.optim.clipping import global_norm, squared_norms
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
+from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
 
 
 def initialize(
@@ -34,7 +34,7 @@ def initialize(
     *,
     compile: bool | None = None,
     cuda_graphs: bool = True,
-    unpad: bool = True,
+    unpad: Unpad = True,
     fuse_head: bool = True,
     auto_recompute: bool = True,
 ) -> tuple[Any, Any, Any, Any]:
@@ -46,6 +46,7 @@ def initialize(
     import deepspeed
     from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
+    check_unpad(unpad)
     checks.check_model(model)
     assert model is not None
     if config is None:
