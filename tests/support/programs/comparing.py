@@ -16,9 +16,10 @@ import transformers
 from support.own_loop import device
 from support.programs.drawing import draw
 from support.programs.fsdp2 import Fsdp2Player
+from support.programs.unsharded import UnshardedPlayer
 from support.programs.zero3 import Zero3Player
 
-PLAYERS = {"zero3": Zero3Player, "fsdp2": Fsdp2Player}
+PLAYERS = {"zero3": Zero3Player, "fsdp2": Fsdp2Player, "prepare": UnshardedPlayer}
 SAME, STOCK_FAILS = "the same", "the stock engine fails"
 # Of a tensor's norm. In bf16 one flipped rounding spreads through 16 layers.
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1}
@@ -64,8 +65,8 @@ def play(program):
     return f"{difference}\n{pprint.pformat(program, width=160)}" if difference else SAME
 
 
-def play_seeds(engine, seeds):
-    return play_all([draw(engine, seed) for seed in seeds])
+def play_seeds(engine, seeds, uneven=False):
+    return play_all([draw(engine, seed, uneven) for seed in seeds])
 
 
 def play_all(programs):

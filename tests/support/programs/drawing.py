@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
+from support.programs import batches
 from support.programs.models import FAMILIES, OWN
 
 
@@ -38,6 +39,10 @@ class Program:
     """Of the engine."""
     operations: list = field(default_factory=list)
     """Each the name of a player's method, and its arguments."""
+    batches: tuple = ()
+    """The kinds that its forward passes take in turn. Without any, all rows are whole."""
+    reads_padding: bool = False
+    """Whether each of its losses takes in the logits of padded positions."""
 
     def has_pass(self, *kinds):
         steps = [operation[1] for operation in self.operations if operation[0] == "step"]
@@ -65,19 +70,29 @@ _ZERO3 = [
     {"offload_param": {"device": "cpu"}, "stage3_max_reuse_distance": 0},
 ]
 _FSDP2 = [{}, {}, {}, {"reshard_after_forward": False}, {"offload": True}, {"replicas": True}]
+_UNSHARDED = [{}, {"autocast": True}, {"ddp": True}, {"ddp": True, "autocast": True}]
+_OPTIONS = {"zero3": _ZERO3, "fsdp2": _FSDP2, "prepare": _UNSHARDED}
+_READING_LOGITS = ["logits_before_the_update", "logits_after_the_update"]
+# Their positions or their balancing loss come from the mask. One rank alone must not fail.
+_STOCK_FAILS_AT = {"opt": ["4-D mask"], "mixtral": ["4-D mask", "all rows masked"]}
+_UNDER_DDP = ["plain", "reference_pass_between", "loss_on_logits", *_READING_LOGITS]
 _OPTIMIZERS = {
+    "prepare": ["sgd", "adamw", "rmsprop"],
     "zero3": ["sgd", "adamw"],
     "fsdp2": ["sgd", "sgd", "adamw", "adamw", "adam", "adagrad", "rmsprop", "lars"],
 }
 
 
-def draw(engine, seed):
-    dice = random.Random(f"{engine} {seed}")
+def draw(engine, seed, uneven=False):
+    """An `uneven` program gives a model of transformers padded batches, and odd ones."""
+    dice = random.Random(f"{engine} {seed}" + " uneven" * uneven)
     program = Program(
         engine=engine,
         seed=seed,
-        model=dice.choice([*OWN * 7, *FAMILIES, "llama"]),
-        layers=dice.choice([*[16, 17] * 6, 25]),
+        model=dice.choice(
+            [*FAMILIES] if uneven else [*OWN * 7, "llama", "opt", "mixtral", "llama"]
+        ),
+        layers=dice.choice([2, 2, 3, 3, 3, 16] if uneven else [*[16, 17] * 6, 25]),
         is_tied=dice.random() < 0.4,
         adapters=dice.choice([*[None] * 5, "alone", "with saved modules"]),
         recomputes=dice.choice([None, None, None, "as usual", "reentrant"]),
@@ -86,11 +101,15 @@ def draw(engine, seed):
         clip=dice.choice([0.0, 0.3]),
         accumulation=dice.choice([1, 1, 1, 2, 2]),
         as_on_a_gpu=dice.random() < 0.6,
-        options=dice.choice(_ZERO3 if engine == "zero3" else _FSDP2),
+        options=dice.choice(_OPTIONS[engine]),
     )
     if program.model in ("dataclasses", "mixtral") and program.recomputes == "reentrant":
         program.recomputes = "as usual"  # a reentrant checkpoint drops these, or the router's loss
-    for _ in range(2):
+    if program.options.get("ddp"):
+        program.recomputes = program.recomputes and "as usual"  # DDP refuses the others
+    if uneven:
+        _draw_batches(dice, program)
+    for _ in range(4 if uneven else 2):  # the first padded pass runs whole
         program.operations += [_between_steps(dice, program) for _ in range(dice.randint(0, 2))]
         passes = [_pass(dice, program) for _ in range(program.accumulation)]
         program.operations.append(("step", passes, dice.choice(["optimizer", "model", "zeros"])))
@@ -102,11 +121,25 @@ def draw(engine, seed):
         program.operations.append(("merge_and_unload",))
     if program.model in FAMILIES and dice.random() < 0.3:
         program.operations.append(("save_pretrained",))
+    if uneven and not program.adapters:
+        program.operations.append(("empty_batch",))
     return program
 
 
+def _draw_batches(dice, program):
+    odd = [kind for kind in batches.ODD if kind not in _STOCK_FAILS_AT.get(program.model, ())]
+    if program.model == "mixtral" or program.layers > 3:
+        program.precision = "fp32"  # a flat row rounds otherwise, which routing and depth amplify
+    kinds = [dice.choice(batches.PADDED)] * 3 + [dice.choice(batches.PADDED)]
+    kinds += dice.sample(odd, dice.choice([1, 3]))
+    program.batches = tuple(dice.sample(kinds, len(kinds)))
+    program.reads_padding = dice.random() < 0.1
+
+
 def _pass(dice, program):
-    kind, block = dice.choice(_PASSES), dice.randrange(program.layers)
+    kinds = _PASSES + _READING_LOGITS * 2 if program.batches else _PASSES
+    kind = dice.choice(_UNDER_DDP if program.options.get("ddp") else kinds)
+    block = dice.randrange(program.layers)
     if kind.startswith("inner") and program.model in FAMILIES and program.recomputes == "reentrant":
         kind = "plain"  # such a value has no gradient
     if program.engine == "zero3" and kind in ("inner_value_only", "two_backward_passes"):
@@ -114,7 +147,7 @@ def _pass(dice, program):
     if kind == "inner_value_only":  # stock FSDP2 loses its gradients unless it passes a block's end
         block = max(block, 1)
     others = [index for index in range(program.layers) if index != block]
-    skipped = tuple(dice.sample(others, dice.choice([0, 0, 1, 6])))
+    skipped = tuple(dice.sample(others, min(dice.choice([0, 0, 1, 6]), len(others))))
     return Pass(kind, skipped, dice.random() < 0.3, block, dice.random() < 0.5)
 
 

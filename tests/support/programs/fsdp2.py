@@ -70,9 +70,6 @@ class Fsdp2Player(Player):
             self.model(input_ids=tokens, labels=tokens)
         self.settle()
 
-    def close(self):
-        pass
-
     def weights(self):
         named = self.model.named_parameters()
         return {name: p.to_local().detach().float().cpu().clone() for name, p in named}
@@ -122,12 +119,6 @@ class Fsdp2Player(Player):
             for module in (*self.blocks, self.root):
                 module.reshard()
 
-    def editing(self, _parameters):
-        return contextlib.nullcontext()
-
-    def generating(self, _unwrapped):
-        return contextlib.nullcontext()
-
     def merge_and_unload(self):
         """What PEFT returns is no root of stock FSDP2, so it can only be saved."""
         self.model = self.model.merge_and_unload()
@@ -160,6 +151,7 @@ class Fsdp2Player(Player):
     def second_engine(self, _destroys):
         if self.other is None:
             program = replace(self.program, model="tensors", layers=16, recomputes=None)
+            program = replace(program, batches=())
             self.other = Fsdp2Player(program, self.is_tuned)
             self.other.seen = self.seen
             self.other.start()

@@ -9,6 +9,8 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from support.programs import batches
+
 VOCAB, WIDTH = 37, 16  # an odd vocabulary, so that shards have padding
 OWN = ("tensors", "tuples", "dataclasses")
 """Somebody's own model, by what its blocks return."""
@@ -18,7 +20,12 @@ FAMILIES = {
     "llama": _LLAMA,
     "opt": {"ffn_dim": 24, "word_embed_proj_dim": WIDTH, "dropout": 0.1, "layerdrop": 0.2},
     "mixtral": _LLAMA | {"num_local_experts": 3, "output_router_logits": True},
+    "mistral": _LLAMA | {"sliding_window": 3},
+    "granite": _LLAMA | {"logits_scaling": 0.5},
+    "llava": _LLAMA,
 }
+_TOWER = {"model_type": "clip_vision_model", "image_size": 4, "patch_size": 4, "hidden_size": 8}
+_TOWER |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 @dataclass
@@ -82,12 +89,24 @@ def build(program):
         blocks, targets, saved = model.layers, ["up", "down"], ["gate"]
     else:
         config = transformers.AutoConfig.for_model(
-            program.model,
+            "llama" if program.model == "llava" else program.model,
             num_hidden_layers=program.layers,
             tie_word_embeddings=program.is_tied,
             **_SIZES | FAMILIES[program.model],
         )
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        if program.model == "opt" and program.batches and program.engine != "prepare":
+            config.layerdrop = 0.0  # after dropout on other shapes, the ranks would drop others
+        if program.model == "llava":  # an image takes one token
+            config = transformers.LlavaConfig(
+                vision_config=dict(_TOWER),
+                text_config=config,
+                image_token_index=batches.IMAGE,
+                vision_feature_layer=-1,
+                tie_word_embeddings=program.is_tied,
+            )
+            model = transformers.LlavaForConditionalGeneration(config)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config)
         if program.recomputes:
             model.gradient_checkpointing_enable(
                 {"use_reentrant": program.recomputes == "reentrant"}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardbench import tuned
 from support.own_loop import device
-from support.programs import models
+from support.programs import batches, models
 
 
 class Lars(torch.optim.Optimizer):
@@ -51,6 +51,8 @@ class Player:
         self.seen = []
         """Each a label, a tensor, and what rounding may add to a difference."""
         self._batches = 0
+        self._unread = []
+        """Outputs whose logits are read after the update."""
 
     def new_optimizer(self):
         trained = [self.model.get_parameter(name) for name in self.trained]
@@ -64,6 +66,8 @@ class Player:
         for name, *arguments in self.program.operations:
             getattr(self, name)(*arguments)
             if name == "step":
+                while self._unread:
+                    self.see("the logits after the update", self.real_logits(self._unread.pop()))
                 for key, weight in self.weights().items():
                     self.see(f"the change of {key}", weight - start[key], self.rounding(weight))
         return self.seen
@@ -75,20 +79,56 @@ class Player:
         """By how much the engine's rounding of a weight may differ, whatever its change."""
         return 0.0
 
+    def settle(self):
+        """After a forward pass without a backward one."""
+
+    def close(self):
+        pass
+
+    def editing(self, _parameters):
+        return contextlib.nullcontext()
+
+    def generating(self, _unwrapped):
+        return contextlib.nullcontext()
+
     def forward(self, micro=None, call=None):
         self._batches += 1
         torch.manual_seed(self._batches)  # all ranks drop the same layers
         draw = torch.Generator().manual_seed(100 * self._batches + dist.get_rank())
         tokens = torch.randint(3, models.VOCAB, (2, 6), generator=draw).to(device())
-        inputs = {"input_ids": tokens, "labels": tokens}
+        inputs, is_real = {"input_ids": tokens, "labels": tokens}, torch.ones_like(tokens).bool()
+        if self.program.batches:
+            inputs, is_real = self._uneven_batch(draw)
         if micro and self.program.model in models.OWN:
             inputs |= {"skipped": micro.skipped}
             inputs["probed"] = micro.block if micro.kind.startswith("inner") else None
             if micro.has_pixels:
                 inputs["pixels"] = torch.randn(2, 6, 5, generator=draw).to(device())
         output = (call or self.call)(**inputs)
-        self.see("a loss", output["loss"])
-        return output
+        loss = output["loss"]
+        if self.program.reads_padding:
+            loss = loss + output["logits"].float().square().mean()
+        self.see("a loss", loss)
+        return {"loss": loss, "logits": output["logits"], "is_real": is_real}
+
+    def _uneven_batch(self, draw):
+        """The ranks have different kinds at a time, and images all or none."""
+        tokens = torch.randint(3, models.VOCAB, (batches.ROWS, batches.WIDTH), generator=draw)
+        images = {}
+        if self.program.model == "llava" and self._batches % 3:
+            tokens[0, 2] = batches.IMAGE
+            images["pixel_values"] = torch.randn(1, 3, 4, 4, generator=draw).to(self.dtype)
+        kinds = self.program.batches
+        kind = kinds[(self._batches + dist.get_rank()) % len(kinds)]
+        inputs, is_real = batches.make(kind, tokens, draw)
+        inputs = {
+            k: v.to(device()) if torch.is_tensor(v) else v for k, v in (inputs | images).items()
+        }
+        return inputs, is_real.to(device())
+
+    def real_logits(self, output):
+        """With zeros at the padded positions, where the tuning may give others."""
+        return output["logits"].float() * output["is_real"][..., None]
 
     # What a micro-batch may be.
 
@@ -107,7 +147,7 @@ class Player:
     def two_backward_passes(self, micro):
         output = self.forward(micro)
         self.backward(output["loss"], micro, retain_graph=True)
-        self.backward(output["logits"].float().square().mean(), micro)
+        self.backward(self.real_logits(output).square().mean(), micro)
 
     def interleaved(self, micro):
         first, second = self.forward(micro)["loss"], self.forward()["loss"]
@@ -120,7 +160,16 @@ class Player:
 
     def loss_on_logits(self, micro):
         output = self.forward(micro)
-        self.backward(output["loss"] + output["logits"].float().logsumexp(-1).mean(), micro)
+        self.backward(output["loss"] + self.real_logits(output).logsumexp(-1).mean(), micro)
+
+    def logits_before_the_update(self, micro):
+        output = self.forward(micro)
+        self.backward(output["loss"], micro)
+        self.see("the logits", self.real_logits(output))
+
+    def logits_after_the_update(self, micro):
+        self._unread.append(self.forward(micro))
+        self.backward(self._unread[-1]["loss"], micro)
 
     def inner_value_too(self, micro):
         loss, inner = self._with_inner_value(micro)
@@ -150,6 +199,15 @@ class Player:
             self.forward()
         self.model.train()
         self.settle()
+
+    def empty_batch(self):
+        """It comes last, since the stock engines may not go on after an error."""
+        tokens = torch.ones(0, batches.WIDTH, dtype=torch.long, device=device())
+        inputs = dict.fromkeys(("input_ids", "labels", "attention_mask"), tokens)
+        try:
+            self.see("a loss", self.call(**inputs, num_items_in_batch=9)["loss"])
+        except Exception as error:
+            self.see(f"the error {type(error).__name__}", [])
 
     def evaluate_without_adapters(self):
         with self.model.disable_adapter():
