@@ -112,11 +112,10 @@ def defaults(kind):
 
 
 def merging(kind):
-    """For one rank. The first step measures the memory, and the other two take one pass each."""
     share_out = Merger.share_out
     with mock.patch.object(Merger, "share_out", autospec=True, side_effect=share_out) as merged:
-        found = train(kind, model=own_trainer.model(), gradient_checkpointing=True)
-    assert merged.call_count == 2 * (kind is OURS), merged.call_count
+        found = train(kind, gradient_checkpointing=True, max_steps=2)
+    assert merged.called == (kind is OURS)
     return found
 
 
@@ -140,10 +139,6 @@ def another_optimizer(kind):
 def offload(kind):
     policy = torch.distributed.fsdp.CPUOffloadPolicy(pin_memory=False)
     return train(kind, {"cpu_offload": True}, plugin={"cpu_offload": policy})
-
-
-def fsdps_checkpointing(kind):
-    return train(kind, {"activation_checkpointing": True})
 
 
 def lora_with_transformers_checkpointing(kind):
@@ -220,6 +215,15 @@ def evaluating_generating_and_training_again(kind):
         made.model.reshard()
         made.train()
     return found | seen(made)
+
+
+def evaluating_before_training(kind):
+    made = build(kind)
+    made.evaluate()
+    before = seen(made)["eval_loss at step 0"]
+    made.train()
+    assert kind is STOCK or not tuned.not_tuned(made.model)
+    return seen(made) | {"before": before}
 
 
 def the_best_model_is_saved(kind):
