@@ -1,6 +1,5 @@
 """TRL's SFT and DPO on samples of unequal length, with our Trainer as a base class and without."""
 
-import functools
 import gc
 import random
 import traceback
@@ -98,29 +97,21 @@ def build(method, is_ours, arguments, **others):
     return made
 
 
-@functools.cache
-def _count_positions(kind):
-    """For good, since FSDP2 keeps its subclasses. A hook would make the tuning keep the padding."""
-    forward = kind.forward
-
-    @functools.wraps(forward)
-    def counting(self, hidden_states, *arguments, **keywords):
-        is_training = torch.is_grad_enabled() and not private_torch.in_backward()
-        if is_training and hasattr(self, "positions"):
-            self.positions += hidden_states.shape[:-1].numel()
-        return forward(self, hidden_states, *arguments, **keywords)
-
-    kind.forward = counting
-
-
 def train_and_count(made):
     """Returns how many positions the first block computed in forward passes, over all ranks."""
-    block = structure.find_blocks(made.model)[0]
-    block.positions = torch.tensor(0)
-    _count_positions(type(block))
-    made.train()
-    dist.all_reduce(block.positions)
-    return int(block.positions)
+    block, count = structure.find_blocks(made.model)[0], torch.tensor(0)
+    call = torch.nn.Module._call_impl
+
+    def counting(module, *arguments, **keywords):
+        if module is block and torch.is_grad_enabled() and not private_torch.in_backward():
+            count.add_(arguments[0].shape[:-1].numel())
+        return call(module, *arguments, **keywords)
+
+    # For a hook, or a wrapper of the block's own code, the tuning would keep the padding.
+    with mock.patch.object(torch.nn.Module, "_call_impl", counting):
+        made.train()
+    dist.all_reduce(count)
+    return int(count)
 
 
 def _run(models, method, engine, is_ours):
