@@ -125,6 +125,8 @@ def written_to(output):
         ),
         lambda output: output.logits + copy.deepcopy(output.logits.detach()),
         written_to,
+        lambda output: torch.compile(lambda x: x.logsumexp(-1), backend="aot_eager")(output.logits),
+        lambda output: output.logits + torch.nn.Parameter(output.logits.detach()),
     ],
 )
 def test_a_loss_on_the_logits_gets_their_values_and_gradients(read):

@@ -5,11 +5,9 @@ Recurrent layers ignore those, so each gets the records as rows of their own. A 
 whether that is all that this model needs.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.training.contract.stand_ins import StandIns
+from shardbench.training.record_groups import by_length
 from shardbench.training.tuning.compiling import never_compiled
 
 # The first is long enough for layers that pool 128 tokens at a time. The others are short.
@@ -35,30 +34,12 @@ def recurrent_layers(blocks: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 class _Rows:
-    """A micro-batch's records as rows. Those of similar length go together, to limit the padding.
-
-    The tokens that follow a record serve as its padding, since a causal layer never looks ahead.
-    """
+    """A micro-batch's records as rows."""
 
     def __init__(self, position_ids: Tensor) -> None:
-        self.shape, total = position_ids.shape, position_ids.numel()
+        self.shape = position_ids.shape
         starts = (position_ids.flatten() == 0).nonzero().flatten().tolist()
-        by_length: dict[int, list[range]] = defaultdict(list)
-        for start, stop in pairwise([*starts, total]):
-            by_length[(stop - start).bit_length()].append(range(start, stop))
-
-        self.groups: list[Tensor] = []
-        """(record, position): each group's indices into the flattened micro-batch."""
-        back, offset = torch.empty(total, dtype=torch.long), 0
-        for records in by_length.values():
-            width = max(map(len, records))
-            for record in records:
-                back[record.start : record.stop] = torch.arange(offset, offset + len(record))
-                offset += width
-            indices = torch.tensor([own.start for own in records])[:, None] + torch.arange(width)
-            self.groups.append(indices.clamp(max=total - 1).to(position_ids.device))
-        self.back = back.to(position_ids.device)
-        """For each token, its index in the groups' flattened outputs."""
+        self.groups, self.back = by_length([*starts, position_ids.numel()], position_ids.device)
 
     def is_by_token(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.shape[:2] == self.shape

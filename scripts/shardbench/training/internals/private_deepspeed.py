@@ -1,6 +1,6 @@
 """The private names of DeepSpeed's engine that we rely on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -111,3 +111,14 @@ def file_writer_buffer(checkpoint_engine: Any) -> tuple[int, bool]:
 def write_tensor(fast_writer: Any, tensor: Tensor) -> None:
     """Straight into its buffer, from any device. `write` takes bytes, and copies them first."""
     fast_writer._write_from_tensor(tensor.view(torch.uint8))
+
+
+@contextmanager
+def without_gathering(modules: Iterable[Any]) -> Iterator[None]:
+    """During a forward pass, ZeRO-3 gathers any weight that is read, which takes all the ranks."""
+    with ExitStack() as stack:
+        for module in modules:
+            table = vars(module)["_parameters"]
+            if hasattr(table, "_in_forward"):
+                stack.enter_context(replaced(table, "_in_forward", False))
+        yield

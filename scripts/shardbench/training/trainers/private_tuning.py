@@ -4,9 +4,8 @@ It overrides private methods of transformers' Trainer, since no callback sees th
 a step's micro-batches together, or the loop's waits for the device.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from shardbench.system.errors import TuningError
 from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
+from shardbench.training.trainers.cached_walks import CachedWalks
 from shardbench.training.trainers.private_sharding import our_sharding
 from shardbench.training.tuning import causal_loss, fallbacks, merging, patches
 from shardbench.training.tuning.merging import Merger
@@ -110,6 +110,8 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(model, nn.Module) or "all" in fallbacks.attach(self.model).reasons:
             return
         model = self.accelerator.unwrap_model(model)
+        if not set(model.modules()).isdisjoint(self.model.modules()):
+            return  # it is the model itself, or shares its layers
         blocks = structure.find_blocks(model)
         switches = {"compile": self.args.device.type == "cuda"} | self._switches(
             "cuda_graphs", "merge"
@@ -212,10 +214,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             yield
             return
         step, count_flops, filter_off = self.training_step, self.floating_point_ops, ExitStack()
-        count: Callable[..., int] | None = getattr(self.model, "num_parameters", None)
-        counted = count and cache(count)
-
-        train_mode = _TrainMode(self.model_wrapped)
+        walks = CachedWalks(self.model_wrapped, self.model)
 
         def training_step(*arguments: Any, **keywords: Any) -> Tensor:
             wrapped = self.model_wrapped
@@ -225,7 +224,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             )
             with (
                 wrapped.no_sync() if self._merger and is_early else nullcontext(),
-                replaced(wrapped, "train", train_mode),
+                walks.setting_the_mode(),
             ):
                 loss: Tensor = step(*arguments, **keywords)
             if self.args.logging_nan_inf_filter and loss.device == self._tr_loss.device:
@@ -236,7 +235,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
 
         def floating_point_ops(inputs: Any) -> Any:
             filter_off.close()  # this is the loop's next call, so nothing else sees the change
-            with replaced(self.model, "num_parameters", counted) if counted else nullcontext():
+            with walks.counting():
                 return count_flops(inputs)
 
         with (
@@ -245,32 +244,3 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             replaced(self, "floating_point_ops", floating_point_ops),
         ):
             yield
-
-
-class _TrainMode:
-    """Trainer calls `train` for each micro-batch, which takes 8 ms for a model with adapters.
-
-    This skips the call while every module is still in the mode in which the last one left it.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._train = model, model.train
-        self._attributes: list[dict[str, Any]] = []
-        self._modes: list[bool] | None = None
-
-    def __call__(self, mode: bool = True) -> nn.Module:
-        if not mode or [own["training"] for own in self._attributes] != self._modes:
-            self._train(mode)
-            self._attributes = [vars(module) for module in self._model.modules()]
-            methods = {type(module).train.__module__ for module in self._model.modules()}
-            is_plain = all(
-                name.startswith(("torch.", "transformers.", "deepspeed.")) for name in methods
-            )
-            self._modes = (
-                [own["training"] for own in self._attributes] if mode and is_plain else None
-            )
-        return self._model
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets its own method."""
-        return partial, (self._train,)

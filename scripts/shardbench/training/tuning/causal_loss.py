@@ -108,8 +108,11 @@ class _CausalLoss:
 
     def _has_no_other_reader(self) -> bool:
         """A hook, or a loss in the model's own code, may read the logits of padded positions."""
-        modules = filter(None, (self._lm, self._lm.get_output_embeddings()))
-        if not all(map(patches.runs_library_code, modules)):
+        matrix = self._lm.get_output_embeddings()
+        if not hasattr(matrix, "out_features"):  # another head may look across the positions
+            return False
+        called = [own for own in matrix.modules() if type(own).forward is not nn.Module.forward]
+        if not all(map(patches.runs_library_code, [self._lm, *called])):
             return False
         return "loss_function" in inspect.unwrap(type(self._lm).forward).__code__.co_names
 

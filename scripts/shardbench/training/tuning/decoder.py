@@ -159,7 +159,7 @@ class FlatDecoder:
                 raise _KeepPaddingError
         if len(tokens) < 2:
             raise _KeepPaddingError
-        if not self._survey.is_up_to_date():
+        if self._survey.outline.has_changed():
             self._survey, self._verdicts = Survey(decoder, self._patches), {}
         if reason := self._why_not_flat(arguments, tokens):
             raise _KeepPaddingError(*[reason] * gains)

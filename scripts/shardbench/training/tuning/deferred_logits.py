@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardbench.system.errors import TuningError
 from shardbench.training.internals import private_torch
+from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.softmax import Squash
 
 aten = torch.ops.aten
@@ -36,7 +37,8 @@ _METADATA = {
 }
 _MAY_STAY_DEFERRED = {
     *("mul", "__mul__", "__rmul__", "div", "__truediv__", "add", "__add__", "tanh"),
-    *("float", "to", "contiguous", "clone", "detach"),
+    *("float", "to", "contiguous", "clone"),
+    "detach.default",  # ZeRO-3's. A program that detaches them means to keep their values
 }
 # Their hooks on every output only ask when the backward pass begins, as the FLOP counter's do.
 _WATCHERS = ("torch.", "deepspeed.")
@@ -107,6 +109,7 @@ class DeferredLogits(Tensor):
             return self.recipe.compute()
 
     @classmethod
+    @never_compiled  # the compiler would trace past the reading, and lose the gradient
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardbench.training.contract import chain, replay
 from shardbench.training.contract.stand_ins import StandIns, is_quantised
-from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.internals import private_deepspeed, private_torch, private_transformers
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.padding import FlatRow, Tokens
 from shardbench.training.tuning.varlen import Records, UnsupportedError
@@ -54,6 +54,7 @@ def run(
             replay.drawing_from(before),
             _keeping_attributes(decoder),
             private_torch.without_hooks(decoder.modules()),
+            private_deepspeed.without_gathering(decoder.modules()),
             passes.changed(compiles=False),
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),

@@ -1,16 +1,37 @@
 """What a decoder's modules mean for a flat row. A program may change them in mid-run."""
 
 import re
+from collections.abc import Sequence
 from itertools import chain
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.internals import private_fsdp, private_torch, private_transformers
 from shardbench.training.tuning import dropout, patches
 
 _NOISE = re.compile("^p$|drop|jitter")
+
+
+class Outline:
+    """Notices a module or a weight that is added, removed or replaced, and another `forward`."""
+
+    def __init__(self, modules: Sequence[nn.Module], with_weights: bool = False) -> None:
+        self._attributes = [vars(module) for module in modules]
+        self._tables = [private_torch.children_table(module) for module in modules]
+        if with_weights:
+            self._tables += map(private_fsdp.parameter_table, modules)
+        self._first = self._members()
+        # So that no later one gets the same id.
+        self._held = modules, [attributes.get("forward") for attributes in self._attributes]
+
+    def _members(self) -> list[int]:
+        forwards = [attributes.get("forward") for attributes in self._attributes]
+        return [*map(id, chain(forwards, *map(dict.values, self._tables)))]
+
+    def has_changed(self) -> bool:
+        return self._members() != self._first
 
 
 class Survey:
@@ -37,16 +58,7 @@ class Survey:
         kinds = " ".join(str(getattr(module, "rope_type", "")) for module in modules)
         self.rotates_by_length = "dynamic" in kinds or "longrope" in kinds
 
-        self._attributes = [vars(module) for module in modules]
-        self._children = [private_torch.children_table(module) for module in modules]
-        self._surveyed = self._structure()
-
-    def _structure(self) -> list[object]:
-        forwards = [attributes.get("forward") for attributes in self._attributes]
-        return [*forwards, *chain.from_iterable(map(dict.values, self._children))]
-
-    def is_up_to_date(self) -> bool:
-        return self._structure() == self._surveyed
+        self.outline = Outline(modules)
 
     def has_foreign_hooks(self) -> bool:
         return patches.has_foreign_hooks(self._hook_tables)

@@ -73,9 +73,9 @@ def _check(model: nn.Module, optimizer: object) -> torch.device:
         if isinstance(parameter, DTensor) or hasattr(parameter, "ds_id"):
             raise TuningError(f"{name} is sharded. Use tuned.initialize or tuned.fully_shard")
         devices.add(parameter.device)
-    if len(devices) != 1 or torch.device("meta") in devices:
+    if len(devices) != 1 or not all(device.type in ("cpu", "cuda") for device in devices):
         places = " and ".join(sorted(map(str, devices))) or "no device"
-        raise TuningError(f"the weights must be on one device, and are on {places}")
+        raise TuningError(f"the weights must be on one GPU or on the CPU, and are on {places}")
     return devices.pop()
 
 

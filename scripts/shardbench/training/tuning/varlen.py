@@ -5,8 +5,7 @@ transformers calls it through its attention interface. In place of a mask, each 
 """
 
 import inspect
-from functools import partial
-from itertools import pairwise
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from shardbench.training.internals import private_torch
+from shardbench.training.record_groups import RecordGroups, by_length
 from shardbench.training.tuning import passes
 
 NAME = "shardbench_varlen"
@@ -94,34 +94,41 @@ def _attention(
         )
         assert isinstance(output, Tensor)
         return (output[..., :value_width] if value_width < width else output)[None], None
-    attend = _opaque if torch.compiler.is_compiling() else _record_by_record
+    attend = _opaque if torch.compiler.is_compiling() else _by_groups
     return attend(query, key, value, bounds, window, scaling)[None], None
 
 
 def runs_flash(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _record_by_record(
+def _by_groups(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None
 ) -> Tensor:
     """For a CPU, fp32 or an older GPU. All are (token, head, width)."""
-    lengths = [stop - start for start, stop in pairwise(bounds.tolist())]
-    groups = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    groups, back = _groups(tuple(bounds.tolist()), query.device)
+    shared = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
     outputs = []
-    for record in zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True):
-        length, band = len(record[0]), None
-        if 0 < window < length:
-            band = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        q, k, v = (part.transpose(0, 1)[None] for part in record)
+    for indices in groups:
+        width, band = indices.shape[1], None
+        if 0 < window < width:
+            band = query.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
+        q, k, v = (part[indices].transpose(1, 2) for part in (query, key, value))
         output = F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).contiguous()
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[back]
+
+
+@lru_cache(maxsize=1)  # every layer asks
+def _groups(bounds: tuple[int, ...], device: torch.device) -> RecordGroups:
+    with torch.inference_mode(False):  # a pass with gradients may get them too
+        return by_length(bounds, device)
 
 
 # The compiler must not look into the loop, whose lengths change with every batch.
-_opaque = torch.library.custom_op("shardbench::attention", _record_by_record, mutates_args=())
+_opaque = torch.library.custom_op("shardbench::attention", _by_groups, mutates_args=())
 
 
 @_opaque.register_fake
@@ -139,7 +146,7 @@ def _opaque_backward(
     window: int,
     scale: float | None,
 ) -> list[Tensor]:
-    attend = partial(_record_by_record, bounds=bounds, window=window, scale=scale)
+    attend = partial(_by_groups, bounds=bounds, window=window, scale=scale)
     return [
         part.contiguous()
         for part in private_torch.gradients_below_autograd(attend, (query, key, value), gradient)

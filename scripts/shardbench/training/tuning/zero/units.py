@@ -86,7 +86,8 @@ class ZeroUnit(scheduler.GatherUnit):
 class _OwnNode(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, output: Tensor) -> Tensor:
-        return output.detach()
+        detached: Tensor = torch.ops.aten.detach.default(output)  # logits stay deferred
+        return detached
 
     @staticmethod
     def backward(_ctx: Any, *gradients: Tensor) -> Tensor:
