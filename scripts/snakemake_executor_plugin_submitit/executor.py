@@ -20,6 +20,8 @@ from snakemake_executor_plugin_submitit import private_submitit, request, slurm,
 from snakemake_executor_plugin_submitit.submission import Submission, Task
 
 _MOST_TRIES = 4
+# Slurm can give a reason for never starting in passing, as while it reads a new configuration.
+_SECONDS_OF_HOPE = 20
 _JOBS_ON_SUBMITTING_HOST = 2
 _TICK_SECONDS = 0.5  # Snakemake cannot end while its polling thread sleeps
 
@@ -142,7 +144,17 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             if why and why not in self._reasons_shown:
                 self._reasons_shown.add(why)
                 self.logger.warning(f"Slurm job {submitted.name} waits: {why}")
-            return True
+            if not (why and listed and slurm.never_starts(listed.reason)):
+                submitted.hopeless_since = None
+                return True
+            submitted.hopeless_since = submitted.hopeless_since or time.monotonic()
+            if time.monotonic() - submitted.hopeless_since < _SECONDS_OF_HOPE:
+                return True
+            slurm.cancel([submitted.job_id], submitted.cluster)
+            submitted.remove_files()
+            del self._live[submitted.name]
+            self.report_job_error(info, msg=f"Slurm job {submitted.name} was cancelled: {why}. ")
+            return False
         del self._live[submitted.name]
         self._polling.note_change()
         message = f"Slurm job {submitted.name} ended as {ending}. "

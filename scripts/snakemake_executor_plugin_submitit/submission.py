@@ -58,6 +58,8 @@ class Submission:
     cluster: str | None = None
     tries: int = 1
     forgotten_at: float | None = None
+    hopeless_since: float | None = None
+    """Since when Slurm has said that it cannot start."""
 
     @property
     def name(self) -> str:

@@ -6,14 +6,12 @@ import random
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from shardbench.advice import goodput
 from shardbench.analysis import cells, noise, tables
-from shardbench.cli import app
 from shardbench.system.errors import InputError
 from support.experiments import MEASURED, ROOT
-from support.results import made_up
+from support.results import made_up, say
 
 SWEEP = """
     defaults: {model: gpt2, precision: bf16}
@@ -36,12 +34,6 @@ def outcome(run):
         return {"seconds": 0.2 if settings.writer == "direct" else 1}
     seconds = {1: 1, 2: 1.005, 3: 2}[settings.zero_stage] if is_exact(run) else 0.5
     return {"seconds": seconds, "peak_device_bytes": (40 - 10 * settings.zero_stage) << 30}
-
-
-def say(*arguments, expect=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == expect, result.output
-    return result.output
 
 
 @pytest.mark.parametrize(
@@ -132,7 +124,7 @@ def test_recommend_writes_a_config_for_one_workload_and_overwrites_nothing(here)
     [
         ({}, 0),
         ({"seconds": 1.0}, 0),
-        ({"seconds": 2.6}, 1),
+        ({"seconds": 2.6}, 2),
         ({"status": "hang"}, 1),
         ({"peak_device_bytes": 11 << 30}, 1),
     ],
@@ -144,7 +136,7 @@ def test_compare_fails_only_on_what_is_worse_beyond_noise(here, change, regressi
 
     made_up(SWEEP, outcome, "a/results")
     made_up(SWEEP.replace("bf16", "bf16, checkpoint_dir: /b, label: b"), after, "b/results", seed=1)
-    text = say("compare", "a", "b", expect=regressions)
+    text = say("compare", "a", "b", expect=min(1, regressions))
     assert text.count("REGRESSION") == regressions
     assert ("cpu_name: a CPU in A, another in B" in text, "Only in" in text) == (True, False)
     assert ("better" in text) == (change == {"seconds": 1.0})

@@ -4,7 +4,10 @@ import json
 import random
 from pathlib import Path
 
+from typer.testing import CliRunner
+
 from shardbench.analysis import tables
+from shardbench.cli import app
 from shardbench.experiment import plan
 from shardbench.records import parquet, summary
 from shardbench.records.layout import PLAN_FILE, RunFolder
@@ -26,14 +29,18 @@ _PHASES = {"data": 0.0, "forward": 0.3, "backward": 0.6, "optimizer": 0.1}
 
 
 def made_up(text, outcome=lambda run: {}, results="results", noise=0.01, seed=0):
-    """The report's folder. `outcome` gives a run's columns, and the `seconds` of its steps."""
+    """The report's folder. `outcome` gives a run's columns, the `seconds` of its steps, and
+    `edit_step`, which returns changes to a step's row."""
     planned, draw = plan.load(write(text)), random.Random(seed)
     for run_id, run in planned.runs.items():
         folder, own = RunFolder.of(Path(results), run_id), dict(outcome(run))
         folder.write_run(run)
         seconds = own.pop("seconds", 1.0) * draw.gauss(1, noise)
+        edit_step = own.pop("edit_step", None)
         row = summary.base_row(run, "ok", None) | GPU | own
         rows = _TABLES[run.job](run, seconds, lambda: draw.gauss(1, noise))
+        if edit_step:
+            rows["steps"] = [step | edit_step(step) for step in rows["steps"]]
         if row["status"] == "ok" and "steps" in rows:
             row |= summary.speeds(run.settings, rows["steps"], 989)
         for name, found in (rows | {"runs": [row]}).items():
@@ -46,6 +53,13 @@ def made_up(text, outcome=lambda run: {}, results="results", noise=0.01, seed=0)
     )
     tables.collect(report)
     return report
+
+
+def say(*arguments, expect=0):
+    """The output of a command."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result.output
 
 
 def edit(folder, **columns):

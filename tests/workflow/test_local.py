@@ -10,8 +10,10 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
+from shardbench.experiment import plan
 from shardbench.records import attempts, provenance
 from shardbench.records.layout import RunFolder
 from shardbench.system.files import PACKAGE
@@ -106,7 +108,9 @@ def test_a_run_that_cannot_fit_is_skipped_as_predicted_until_that_is_turned_off(
     text = "studies: {huge: {set: {model: gpt3-175b, device: cuda}}}\n"
     text += "predictions: {skip: %s, device_memory: 80GiB}"
     write(text % "yes")
-    assert "predicted, and not run: it needs at least" in call(SHARDBENCH, "run", "experiment.yaml")
+    output = call(SHARDBENCH, "run", "experiment.yaml", expect=1)
+    assert "predicted, and not run: it needs at least" in output
+    assert "Nothing was measured" in output
     assert table("runs")[["status", "predicted"]].values.tolist() == [["out_of_memory", True]]
     assert "1 of 1 run(s) ended\n  1 skipped" in call(SHARDBENCH, "status")
     write(text % "no")
@@ -147,7 +151,7 @@ def test_bad_runs_are_rows_and_only_failures_fail_the_workflow(here):
     Path(hostile).write_text("one-long-word" * 999)
     studies = {"far away": {"set": {"nodes": 2}}}
     write(json.dumps({"name": "my experiment", "studies": studies}))
-    call(SHARDBENCH, "run", "experiment.yaml")
+    assert "Nothing was measured" in call(SHARDBENCH, "run", "experiment.yaml", expect=1)
     assert list(table("runs", "my experiment")["status"]) == ["unsupported"]
 
     write(
@@ -218,3 +222,30 @@ def test_ctrl_c_is_no_failure(here):
         output = run.communicate(timeout=120)[1]
     assert "Interrupted, with 2 of 2 run(s) left" in output
     assert (run.returncode, "failed" in output) == (1, False), output
+
+
+def test_sigterm_ends_the_runs_too_and_a_second_night_leaves_a_running_one_alone(here):
+    path = write("studies: {a: {set: {steps: 1e6, engine: fsdp2}, repeats: 2}}")
+    with subprocess.Popen([SHARDBENCH, "run", path], stderr=subprocess.PIPE, text=True) as run:
+        wait_until(lambda: "data: " in logs(), "the first run to start")
+        refusal = subprocess.run(
+            [SHARDBENCH, "run", path, "--fresh"], capture_output=True, check=False
+        )
+        started = psutil.Process(run.pid).children(recursive=True)
+        run.terminate()
+        output = run.communicate(timeout=120)[1]
+    assert b"another command is working on the runs of experiment" in refusal.stderr
+    assert "Interrupted, with 2 of 2 run(s) left" in output
+    assert (run.returncode, "failed" in output) == (1, False), output
+    assert started
+    assert not any(process.is_running() for process in started)
+
+
+def test_a_deadline_fails_the_sweep_and_fresh_forgets_an_earlier_nights_save(here):
+    path = write("studies: {a: {set: {steps: 1e6, engine: fsdp2}}}")
+    ((run_id, run),) = plan.load(path).runs.items()
+    save = RunFolder.of(Path("results"), run_id).restart_folder(run.settings) / "earlier"
+    save.mkdir(parents=True)
+    output = call(SHARDBENCH, "run", path, "--fresh", "--deadline=4s", expect=1)
+    assert "Stopped at the deadline, with 1 of 1 run(s) left" in output
+    assert (list(table("runs")["status"]), save.exists()) == (["failed"], False)

@@ -167,8 +167,18 @@ def test_a_study_has_its_own_partition_and_a_job_that_cannot_start_says_why(clus
     assert re.search(f"{reason}, so it cannot start", said)
     assert re.search(reason, cluster.run(SHARDBENCH, "status").stdout)
     assert cluster.queue("--format=%P %l %m %k") == ["short", "20:00", "700M", "mine"]
-    cluster.run("scancel", *cluster.queue())
+    driver.terminate()
     driver.communicate(timeout=120)
+    assert (driver.returncode, cluster.queue()) == (1, [])
+
+
+def test_a_job_for_more_nodes_than_there_are_fails_the_sweep(cluster, here):
+    path = write("studies: {a: {set: {nodes: 3}}}")
+    driver = cluster.start(SHARDBENCH, "run", path, "--profile=slurm")
+    output = driver.communicate(timeout=120)[0]
+    assert re.search(r"was cancelled: Partition\w+, so it cannot start", output), output
+    assert (driver.returncode, cluster.queue()) == (1, [])
+    assert list(table("runs")["status"]) == ["failed"]
 
 
 def test_a_large_model_asks_for_what_plan_predicts(cluster, here):

@@ -26,7 +26,7 @@ rule report:
 
 
 rule verdict:
-    """Fails, once the report is built, if any run ended without an answer."""
+    """Fails, once the report is built, if any run ended without an answer or none was measured."""
     input:
         stamp=rules.report.output.stamp,
         # For `snakemake --report`.

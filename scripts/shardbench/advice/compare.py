@@ -1,92 +1,132 @@
-"""`shardbench compare`: two sets of results side by side."""
+"""`shardbench compare`: whether B is as good as A. docs/answers.md has the rules."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
-from shardbench.analysis import noise, samples
-from shardbench.analysis.cells import HARDWARE, Cell, FrozenKey, cells, label_by_run, without
-from shardbench.analysis.labels import number, size
-from shardbench.analysis.samples import Samples
+from shardbench.advice import agreement
+from shardbench.analysis import changes, measures, noise
+from shardbench.analysis.cells import Cell, FrozenKey, cells, label_by_run, without
+from shardbench.analysis.measures import Measure
 from shardbench.analysis.tables import Row, Tables, run_key
-from shardbench.system.errors import InputError
+from shardbench.records import staleness
+from shardbench.system.errors import ANSWERS, InputError
 
-HEADINGS = ("configuration", "measure", "A", "B", "B/A", "interval", "verdict")
-REGRESSION = "REGRESSION"
-# The peak changes only MFU, which is not compared.
-_NEVER_MATCHED = (*HARDWARE, "device_peak_tflops")
+REGRESSION, WRONG, MISSING, STALE, FAILED = "REGRESSION", "WRONG", "MISSING", "STALE", "FAILED"
+NOISE_UNKNOWN, LEFT_OUT = "noise unknown", "left out"
 # What may differ between two clusters that run one experiment.
 _SITE_COLUMNS = ("label", "checkpoint_dir", "nvme_dir", "data", "eval_data", "tokenizer")
-# A difference in one of these may explain a change, so it gets a remark.
-_CONTEXT_COLUMNS = (
-    "device_name cpu_name threads_per_rank filesystem label commit torch_version deepspeed_version "
-    "transformers_version cuda_version nccl_version driver_version data_digest"
-)
 _MAX_UNPAIRED_NAMED = 5
 
 Pair = tuple[Cell, Cell]
 
 
-class Measure(NamedTuple):
-    samples: Samples
-    higher_is_better: bool = False
-    exact: bool = False
-    """Whether a repeat would give the same value."""
+@dataclass(frozen=True)
+class Check:
+    study: str
+    configuration: str
+    measure: str
+    a: float | str | None
+    b: float | str | None
+    verdict: str
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    why: str = ""
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict in (REGRESSION, WRONG, MISSING, STALE, FAILED)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    rows: list[tuple[str, ...]]
-    """Each has the columns of `HEADINGS`."""
+    checks: list[Check]
     remarks: list[str]
 
     @property
-    def regressions(self) -> int:
-        return sum(row[-1] == REGRESSION for row in self.rows)
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.fails]
 
 
-def compare(first: Tables, second: Tables, tolerance: float) -> Comparison:
+@dataclass(frozen=True)
+class Rules:
+    tolerance: float
+    loss_tolerance: float | None = None
+    """None chooses by the precision."""
+    allow_missing: bool = False
+
+
+def compare(first: Tables, second: Tables, rules: Rules, outdated: Mapping[str, str]) -> Comparison:
+    """`outdated` says, by their `run_key`, why runs of B are not the ones to judge."""
     before, after = cells(first.runs), cells(second.runs)
     pairs = _pair_up(before, after)
     if not pairs:
         raise InputError("the two sets have no configuration in common")
-    measures = []  # for each pair, those that both sides have
-    for a, b in pairs:
-        of_a, of_b = _measures(a, first), _measures(b, second)
-        measures.append([(name, of_a[name], of_b[name]) for name in of_a if name in of_b])
+    measured = [(measures.of_cell(a, first), measures.of_cell(b, second)) for a, b in pairs]
 
-    # Bonferroni's correction, so that all intervals hold together with 95% confidence.
-    intervals = sum(not old.exact for _, old, _ in chain.from_iterable(measures))
-    confidence = 1 - 0.05 / max(1, intervals)
+    # Bonferroni's correction, so that the medians' intervals hold together with 95% confidence.
+    shared = [own for old, new in measured for name, own in old.items() if name in new]
+    confidence = 1 - 0.05 / max(1, sum(not (own.exact or own.allowance) for own in shared))
 
-    labels = label_by_run({study: cells(runs) for study, runs in first.studies().items()})
-    rows: list[tuple[str, ...]] = []
-    for (a, b), shared in zip(pairs, measures, strict=True):
-        label = f"{a.example['study']}: {labels[run_key(a.example)]}"
-        if a.faults or b.faults:
-            verdict = ""
-            if change := len(b.ok) / len(b.runs) - len(a.ok) / len(a.runs):  # of the finished share
-                verdict = "better" if change > 0 else REGRESSION
-            rows.append((label, "status", a.faults or "ok", b.faults or "ok", "", "", verdict))
-        for name, old, new in shared:
-            ratio = noise.ratio(new.samples, old.samples, confidence)
-            if ratio is not None:
-                rows.append((label, name, *_judge(old, new, ratio, tolerance)))
-
+    labels = _labels(first)
+    checks: list[Check] = []
     remarks = []
-    for column in _CONTEXT_COLUMNS.split():
-        in_a, in_b = _list_values(first.runs, column), _list_values(second.runs, column)
-        if in_a != in_b:
-            remarks.append(f"{column}: {in_a or 'none'} in A, {in_b or 'none'} in B")
-    for side_name, side in (("A", before), ("B", after)):
-        if alone := [cell.label for cell in _unpaired(side, pairs)]:
-            remarks.append(f"Only in {side_name}: {'; '.join(alone[:_MAX_UNPAIRED_NAMED])}")
-            if len(alone) > _MAX_UNPAIRED_NAMED:
-                remarks[-1] += f" and {len(alone) - _MAX_UNPAIRED_NAMED:,} more"
+    for (a, b), (old, new) in zip(pairs, measured, strict=True):
+        place = a.example["study"], labels[run_key(a.example)]
+        reasons = [outdated[key] for key in map(run_key, b.runs) if key in outdated]
+        if _measurements(a, first) & _measurements(b, second):
+            reasons.append("A and B hold the same measurement. Use `shardbench run --fresh`")
+        if reasons:
+            starts = a.example["started_at"], b.example["started_at"]
+            checks.append(Check(*place, "started", *starts, STALE, why=reasons[0]))
+        if a.faults or b.faults:
+            checks.append(_status(place, a, b))
+        if not (a.ok and b.ok):
+            continue
+        for name, measure in old.items():
+            if name in new:
+                checks.append(_judge(place, name, measure, new[name], rules.tolerance, confidence))
+            elif name in (measures.STEP, measures.EVALUATION):
+                checks.append(_missing(place, name, measure.value, rules))
+        if agreement.should_agree(a, b):
+            checks += _losses(place, (a, b), (first, second), rules)
+        elif a.values("final_loss"):
+            remarks.append("Losses are not compared where the data, model or release differs")
+    for cell in _unpaired(before, pairs):
+        place = cell.example["study"], labels[run_key(cell.example)]
+        checks.append(_missing(place, "status", cell.faults or "ok", rules))
+
+    new_cells, labels = _unpaired(after, pairs), _labels(second)
+    for cell in new_cells:
+        if _is_broken(cell):
+            place = cell.example["study"], labels[run_key(cell.example)]
+            checks.append(Check(*place, "status", None, cell.faults, FAILED))
+    if not any(a.ok and b.ok for a, b in pairs):
+        finished = (f"{sum(len(cell.ok) for cell in side):,} ok" for side in (before, after))
+        why = "no configuration was measured on both sides"
+        checks.append(Check("all", "all", "runs", next(finished), next(finished), MISSING, why=why))
+    remarks += _remarks(first.runs, second.runs, pairs, new_cells)
+    return Comparison(checks, list(dict.fromkeys(remarks)))
+
+
+def _labels(tables: Tables) -> dict[str, str]:
+    return label_by_run({study: cells(runs) for study, runs in tables.studies().items()})
+
+
+def _remarks(a: list[Row], b: list[Row], pairs: list[Pair], new_cells: list[Cell]) -> Iterator[str]:
+    for change in changes.between(a, b):
+        yield f"{change.name}: {change.before} in A, {change.after} in B"
+    if new_cells:
+        named = "; ".join(cell.label for cell in new_cells[:_MAX_UNPAIRED_NAMED])
+        more = len(new_cells) - _MAX_UNPAIRED_NAMED
+        yield f"Only in B: {named}" + (f" and {more:,} more" if more > 0 else "")
+    for line in staleness.remarks({run["run_id"]: run["stale"] for run in b if run["stale"]}, b):
+        yield f"In B, {line}"
     if any(len(cell.ok) == 1 for cell in chain.from_iterable(pairs)):
-        remarks.append("Without repeats, the noise between runs is guessed from that within a run")
-    return Comparison(rows, remarks)
+        yield "Without repeats, the noise between runs is guessed from that within a run"
+    yield "The medians' intervals hold together with 95% confidence"
 
 
 def _pair_up(before: list[Cell], after: list[Cell]) -> list[Pair]:
@@ -99,7 +139,7 @@ def _pair_up(before: list[Cell], after: list[Cell]) -> list[Pair]:
             pairs.append((cell, after_by_run[shared_ids[0]]))
 
     # The stricter match goes first, so that the looser one takes only what is left.
-    for ignored in (_NEVER_MATCHED, _NEVER_MATCHED + _SITE_COLUMNS):
+    for ignored in (measures.CIRCUMSTANCES, measures.CIRCUMSTANCES + _SITE_COLUMNS):
         left = _by_unique_key(_unpaired(before, pairs), ignored)
         right = _by_unique_key(_unpaired(after, pairs), ignored)
         pairs += [(cell, right[key]) for key, cell in left.items() if key in right]
@@ -118,44 +158,82 @@ def _by_unique_key(side: list[Cell], ignored: tuple[str, ...]) -> dict[FrozenKey
     return {key: cell for key, cell in zip(keys, side, strict=True) if counts[key] == 1}
 
 
-def _measures(cell: Cell, tables: Tables) -> dict[str, Measure]:
-    measures = {
-        "step, s": Measure(samples.step_seconds(cell, tables)),
-        "evaluation, tokens/s": Measure(samples.eval_rates(cell, tables), higher_is_better=True),
-        "GPU memory, GiB": Measure(samples.column(cell, "peak_device_bytes", 2**30), exact=True),
-    }
-    for kind in ("stall", "cost", "durable", "load"):
-        measures[f"{kind}, s"] = Measure(samples.saves(cell, tables, f"{kind}_seconds"))
-    for link, by_size in samples.links(cell, tables).items():
-        unit, factor = samples.unit_of(link)
-        largest = max(by_size)
-        rates = samples.scaled(by_size[largest], factor)
-        measures[f"{link} of {size(largest)}, {unit}"] = Measure(rates, higher_is_better=True)
-    return {name: measure for name, measure in measures.items() if any(measure.samples)}
+def _measurements(cell: Cell, tables: Tables) -> set[tuple[object, ...]]:
+    """An id is the same every night. A start and all of a run's times are not."""
+    found = set()
+    for run in cell.ok:
+        times = [row["seconds"] for row in tables.of(run, "steps")]
+        times += [row["durable_seconds"] for row in tables.of(run, "checkpoints")]
+        times += [row["bytes_per_second"] for row in tables.of(run, "probes")]
+        columns = ("run_id", "started_at", "wall_seconds", *staleness.PLATFORM)
+        found.add((*(run[name] for name in columns), *times))
+    return found
 
 
-def _judge(old: Measure, new: Measure, ratio: noise.Ratio, tolerance: float) -> tuple[str, ...]:
-    """The columns from "A" to "verdict"."""
-    interval = ""
+def _is_broken(cell: Cell) -> bool:
+    return any(run["status"] not in ANSWERS for run in cell.runs)
+
+
+def _status(place: tuple[str, str], a: Cell, b: Cell) -> Check:
+    change = len(b.ok) / len(b.runs) - len(a.ok) / len(a.runs)  # of the finished share
+    if change < 0:
+        verdict = REGRESSION
+    elif _is_broken(b):  # or a fault would pass from its second night on
+        verdict = FAILED
+    else:
+        verdict = "better" if change else "as before"
+    why = next((run["reason"] for run in b.runs if run["reason"]), "")
+    return Check(*place, "status", a.faults or "ok", b.faults or "ok", verdict, why=why)
+
+
+def _missing(place: tuple[str, str], name: str, in_a: float | str | None, rules: Rules) -> Check:
+    verdict = LEFT_OUT if rules.allow_missing else MISSING
+    return Check(*place, name, in_a, None, verdict, why="only A has it. See --allow-missing")
+
+
+def _judge(
+    place: tuple[str, str],
+    name: str,
+    old: Measure,
+    new: Measure,
+    tolerance: float,
+    confidence: float,
+) -> Check:
+    value = new.value / old.value
     if old.exact:
-        ratio = noise.Ratio(ratio.value, low=ratio.value, high=ratio.value)
-    elif ratio.known:
-        interval = f"{ratio.low:.3g} to {ratio.high:.3g}"
+        ratio = noise.Ratio(value, value, value)
+    elif old.allowance:
+        # Stalls make B noisy, and must not excuse themselves by that. So only A's noise counts.
+        usual = noise.interval_of_repeating(old.samples, confidence)
+        ratio = noise.Ratio(value, value * usual.low, value * usual.high)
+    else:
+        between = noise.ratio(new.samples, old.samples, confidence)
+        assert between is not None
+        ratio = between
 
-    if ratio.beyond(tolerance):
-        improved = (ratio.value > 1) == old.higher_is_better
-        verdict = "better" if improved else REGRESSION
+    if ratio.beyond(tolerance + old.allowance):
+        verdict = "better" if (value > 1) == old.higher_is_better else REGRESSION
     elif ratio.beyond() or old.exact:
         verdict = "within tolerance"
-    elif ratio.known:
-        verdict = "within noise"
     else:
-        verdict = "noise unknown"
-
-    old_median = number(samples.median(old.samples) or 0)
-    new_median = number(samples.median(new.samples) or 0)
-    return old_median, new_median, f"{ratio.value:.3f}", interval, verdict
+        verdict = "within noise" if ratio.known else NOISE_UNKNOWN
+    interval = (ratio.low, ratio.high) if ratio.known and not old.exact else (None, None)
+    return Check(*place, name, old.value, new.value, verdict, value, *interval)
 
 
-def _list_values(runs: list[Row], column: str) -> str:
-    return ", ".join(sorted({str(run[column]) for run in runs if run[column]}))
+def _losses(
+    place: tuple[str, str], pair: Pair, tables: tuple[Tables, Tables], rules: Rules
+) -> Iterator[Check]:
+    old, new = map(agreement.curves, pair, tables)
+    tolerance = rules.loss_tolerance
+    if tolerance is None:
+        tolerance = agreement.tolerance_of(*pair)
+    is_seeded = pair[0].key["job"] != "script"
+    for name, curves in old.items():
+        gap = agreement.worst_gap(curves, new.get(name, []), tolerance, is_seeded)
+        if gap is None:
+            yield _missing(place, name, None, rules)
+            continue
+        verdict = WRONG if gap.share > gap.allowed else "agrees"
+        why = f"they differ by {gap.share:.2%}, and may by {gap.allowed:.2%}"
+        yield Check(*place, name, gap.a, gap.b, verdict, gap.b / gap.a if gap.a else None, why=why)

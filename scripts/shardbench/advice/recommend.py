@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbench.advice import exported_config, goodput, projection
-from shardbench.analysis import diagnosis, ranking
+from shardbench.analysis import diagnosis, ranking, stalls
 from shardbench.analysis.cells import Cell, cells, hardware, matching
 from shardbench.analysis.labels import number, size
 from shardbench.analysis.ranking import RankedCell
@@ -113,7 +113,7 @@ def _advice(entries: list[RankedCell], tables: Tables, asked: RecommendOptions) 
     cell, run = best.cell, best.cell.example
     step_seconds = run["tokens_per_step"] / best.rate
     speed = f"{number(best.rate)} tokens/s ({number(step_seconds)} s a step)"
-    yield f"  Fastest: {cell.label}, at {speed}"
+    yield f"  Fastest: {cell.label}, at {speed}{stalls.caveat(cell, tables)}"
     if others:
         yield f"  That is {ranking.lead(best, others[0])}"
     if cell.faults:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from shardbench.analysis import health, samples
+from shardbench.analysis import health, samples, stalls
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Row, Tables
@@ -18,6 +18,7 @@ _LEAST_SHARE = 0.2
 _LEAST_THROTTLING = 0.05  # of the step; a clock is read exactly, so less of it counts
 # On a CPU the cores that compute also move the bytes, so even a perfect link shows waiting.
 _LEAST_NETWORK_SHARE_ON_A_CPU = 0.4
+_STALL = 1.5  # times the median step
 _MOST_OUTLIERS = 8
 _LOW_MFU = 0.2
 HINT = "`profile_steps: 2` would show why"
@@ -51,7 +52,7 @@ def of_cell(cell: Cell, tables: Tables) -> list[Bottleneck]:
     runs = [run for run in cell.timed if run["step_seconds"]]
     if not runs or cell.key["job"] != "train":
         return []
-    findings = []
+    findings = list(_stalls(cell, tables))
     for check in _CHECKS:
         losses = []
         for run in runs:
@@ -67,6 +68,39 @@ def of_cell(cell: Cell, tables: Tables) -> list[Bottleneck]:
                 evidence += f", in {len(losses)} of {len(runs)} repeats"
             findings.append(Bottleneck(loss.cause, evidence, loss.remedy, 1 / (1 - share)))
     return sorted(findings, key=lambda finding: finding.gain, reverse=True)
+
+
+def _stalls(cell: Cell, tables: Tables) -> Iterator[Bottleneck]:
+    """Steps far slower than their run's median. They count together, in whichever repeat."""
+    count, total, lost, slow = 0, 0.0, 0.0, []
+    for seconds in samples.step_seconds(cell, tables):
+        if not seconds:
+            continue
+        usual = median(seconds)
+        own = [value for value in seconds if value > _STALL * usual]
+        count += len(seconds)
+        total += sum(seconds)
+        lost += sum(own) - usual * len(own)
+        slow += own
+    if not slow or lost <= _LEAST_SHARE * total:
+        return
+    speeds = stalls.speeds(cell, tables)
+    if speeds and speeds.sustained > (1 - _LEAST_SHARE) * speeds.median:
+        return  # those steps had more tokens
+    evidence = (
+        f"{len(slow) * cell.cycle:,} of {count * cell.cycle:,} steps take {number(median(slow))} s "
+        f"instead of {number(median(cell.values('step_seconds')))} s, which costs "
+        f"{lost / total:.0%} of the time"
+    )
+    if speeds:
+        evidence += (
+            f", so {number(speeds.sustained)} tokens/s are sustained, not {number(speeds.median)}"
+        )
+    remedy = (
+        "looking in steps.parquet for their rank and phase, and on that node for other processes, "
+        "a busy file system or Python's garbage collector"
+    )
+    yield Bottleneck("Stalls", evidence, remedy, total / (total - lost))
 
 
 def wants_a_profile(cell: Cell) -> bool:

@@ -1,6 +1,6 @@
 """A small table of each study's main result. The numbers are those of the figures' bars."""
 
-from shardbench.analysis import samples
+from shardbench.analysis import samples, stalls
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Tables
@@ -22,6 +22,7 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
                 rates, unit = samples.eval_rates(cell, tables), "tokens/s evaluated"
             else:
                 rates, unit = samples.tokens_per_second(cell, tables), "tokens/s"
+                unit += stalls.caveat(cell, tables)
             if value := samples.median(rates):
                 results.append((value, f"{number(value)} {unit}", cell))
         results.sort(key=lambda result: result[0], reverse=True)

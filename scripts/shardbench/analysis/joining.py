@@ -17,7 +17,7 @@ from shardbench.system.files import digest_value
 
 _JOINED_KEY = "shardbench.joined"
 _ORIGINS_KEY = "shardbench.origins"
-_MEASUREMENT = ("run_id", "started_at", "wall_seconds", "step_seconds")
+MEASUREMENT = ("run_id", "started_at", "wall_seconds", "step_seconds")
 
 
 def source_names(reports: Sequence[Path]) -> list[str]:
@@ -51,7 +51,7 @@ def supersedes(draft: Path, target: Path) -> bool:
         studies.append(set().union(*runs["studies"].to_pylist()))
         origins.append(set(json.loads(parquet.metadata(path).get(_ORIGINS_KEY, "[]"))))
         # An id alone is not enough, since it is the same on another cluster or another night.
-        measurements.append({tuple(run.values()) for run in runs.select(_MEASUREMENT).to_pylist()})
+        measurements.append({tuple(run.values()) for run in runs.select(MEASUREMENT).to_pylist()})
     has_same_origins = bool(origins[0]) and origins[0] <= origins[1]
     return studies[0] <= studies[1] and (has_same_origins or measurements[0] <= measurements[1])
 

@@ -49,6 +49,11 @@ def ratio(top: Samples, bottom: Samples, confidence: float = 0.95) -> Ratio | No
     return Ratio(value, value / factor, value * factor)
 
 
+def interval_of_repeating(baseline: Samples, confidence: float = 0.95) -> Ratio:
+    """Where the ratio would lie if the baseline were measured again."""
+    return ratio(baseline, baseline, confidence) or Ratio(1, 0, math.inf)
+
+
 def _uncertainty(runs: Samples) -> tuple[float, int] | None:
     """The variance of the logarithm of the median, and its degrees of freedom.
 

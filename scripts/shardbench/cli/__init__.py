@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from shardbench.cli import answers, init, invocation
+from shardbench.cli import answers, gate, init, invocation
 from shardbench.experiment.plan import load
 from shardbench.runs.catalog import DEFAULTS
 from shardbench.system import text_table
@@ -42,6 +42,13 @@ def run(
             help="Measure runs with these statuses again, such as failed,hang or stale.",
         ),
     ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Measure every run again, from its first step.")
+    ] = False,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Stop and fail after so long, such as 90m or 6h."),
+    ] = None,
     detach: Annotated[
         str | None,
         typer.Option(
@@ -54,7 +61,7 @@ def run(
 
     Without a file it runs the smoke experiment. Results go to ./results.
     """
-    invocation.start(list(context.args), retry, detach)
+    invocation.start(list(context.args), retry, detach, fresh, deadline)
 
 
 @app.command()
@@ -99,7 +106,7 @@ def plan(
     print(*listing.summary(planned, entries, predictor), sep="\n")
 
 
-for command in (answers.report, answers.recommend, answers.compare):
+for command in (answers.report, answers.recommend, gate.compare, gate.history):
     app.command()(command)
 
 

@@ -1,7 +1,6 @@
 """The commands that read only a report's tables."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,38 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from shardbench.cli.options import RESULTS_HELP, find_report, find_reports, number_option
 from shardbench.experiment import document, naming, sections, split_numbers
 from shardbench.experiment.plan import load, load_figures
-from shardbench.records.layout import RESULTS, report_folder
 from shardbench.settings.values import Count, Size, convert
-from shardbench.system import text_table
 from shardbench.system.errors import InputError, in_words, unknown
-
-_RESULTS = "A report's folder, or its experiment's file or name."
-
-
-def _reports(named: Path | None) -> list[Path]:
-    """The report folders that an argument names. Without one, all in the working directory."""
-    if named and named.suffix.lower() in (".yaml", ".yml") and not named.is_dir():
-        named = report_folder(RESULTS, load(named).name)
-    if named and named.suffix == ".parquet":
-        named = named.parent
-    all_reports = RESULTS / "reports"
-    # The argument is a path, or else an experiment's name.
-    places = [named, all_reports / named] if named else [all_reports]
-    for place in places:
-        for below in ("", "*/", "reports/*/", "results/reports/*/"):
-            folders = sorted(path.parent for path in place.glob(f"{below}runs.parquet"))
-            if folders:
-                return folders
-    raise InputError(f"no report with a runs.parquet in {named or all_reports}")
-
-
-def _report(named: Path | None) -> Path:
-    folders = _reports(named)
-    if len(folders) > 1:
-        raise InputError(f"name one of the reports {', '.join(map(str, folders))}")
-    return folders[0]
 
 
 def _parse(option: str, kind: Any, text: str | None) -> Any:
@@ -60,19 +32,10 @@ def _split(option: str, text: str) -> list[str]:
     return [value.strip() for value in text.split(",")]
 
 
-def _number(meaning: str, least: float) -> Any:
-    """An option for a finite number. typer alone would take `nan` and `inf`."""
-
-    def finite(value: float | None) -> float | None:
-        if value is not None and not math.isfinite(value):
-            raise typer.BadParameter("expected a number")
-        return value
-
-    return typer.Option(min=least, callback=finite, help=meaning)
-
-
 def report(
-    results: Annotated[list[Path] | None, typer.Argument(help=f"{_RESULTS} Default: all.")] = None,
+    results: Annotated[
+        list[Path] | None, typer.Argument(help=f"{RESULTS_HELP} Default: all.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Join the reports into this folder.")
     ] = None,
@@ -85,7 +48,7 @@ def report(
     from shardbench.report import build
 
     arguments: Sequence[Path | None] = results or (None,)
-    found = [(folder, named) for named in arguments for folder in _reports(named)]
+    found = [(folder, named) for named in arguments for folder in find_reports(named)]
     folder = output
     try:
         if output:
@@ -115,7 +78,7 @@ def _as_in_files(named: Path | None, figures: Path | None, tables: Any) -> Any:
 
 
 def recommend(
-    results: Annotated[Path | None, typer.Argument(help=_RESULTS)] = None,
+    results: Annotated[Path | None, typer.Argument(help=RESULTS_HELP)] = None,
     study: Annotated[list[str] | None, typer.Option(help="Only this study's runs.")] = None,
     where: Annotated[
         list[str] | None,
@@ -130,16 +93,16 @@ def recommend(
         bool, typer.Option("--inexact", help="Allow engines that change the mathematics.")
     ] = False,
     node_mtbf: Annotated[
-        float | None, _number("Mean hours between one node's failures.", least=0.001)
+        float | None, number_option("Mean hours between one node's failures.", least=0.001)
     ] = None,
     restart: Annotated[
-        float, _number("Seconds from a failure until the load begins.", least=0)
+        float, number_option("Seconds from a failure until the load begins.", least=0)
     ] = 300,
     project: Annotated[
         str | None, typer.Option(metavar="NODES", help="Project to so many nodes, such as 8,64.")
     ] = None,
     network: Annotated[
-        float | None, _number("Bus GB/s between nodes, in place of a probe's.", least=0.001)
+        float | None, number_option("Bus GB/s between nodes, in place of a probe's.", least=0.001)
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the ds_config.json here.")
@@ -149,7 +112,7 @@ def recommend(
     from shardbench.advice import recommend as advice
     from shardbench.analysis import tables
 
-    measured = tables.read(_report(results))
+    measured = tables.read(find_report(results))
     studies = [naming.normalised(name) for name in study or ()]
     for name in studies:
         if name not in measured.studies():
@@ -186,22 +149,3 @@ def _where(conditions: list[str]) -> dict[str, list[Any]]:
         values.setdefault(name.strip(), []).extend(choices)
     mapping = {name: node(choices, name) for name, choices in values.items()}
     return sections.where(node(mapping))
-
-
-def compare(
-    a: Annotated[Path, typer.Argument(help=f"Before. {_RESULTS}")],
-    b: Annotated[Path, typer.Argument(help="After.")],
-    tolerance: Annotated[
-        float, _number("Percent by which B may be worse, beyond noise.", least=0)
-    ] = 2,
-) -> None:
-    """Set two sets of results side by side. Exits with 1 if B is worse beyond noise."""
-    from shardbench.advice import compare as comparison
-    from shardbench.analysis import tables
-
-    before, after = tables.read(_report(a)), tables.read(_report(b))
-    result = comparison.compare(before, after, tolerance / 100)
-    text_table.show([comparison.HEADINGS, *result.rows])
-    print(*result.remarks, "The intervals hold together with 95% confidence", sep="\n")
-    print(f"{result.regressions} regression(s)")
-    raise typer.Exit(1 if result.regressions else 0)

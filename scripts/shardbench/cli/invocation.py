@@ -10,12 +10,16 @@ import shlex
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import get_args
 
+from shardbench.cli.options import seconds_of
 from shardbench.experiment.plan import load
 from shardbench.records.layout import RESULTS, RunFolder, report_folder
-from shardbench.system.errors import InputError, in_words
+from shardbench.system.errors import InputError, Status, in_words
 from shardbench.system.files import PACKAGE, nearest_existing
+from shardbench.system.variables import DEADLINE
 
 
 def workflow_root() -> Path:
@@ -24,10 +28,13 @@ def workflow_root() -> Path:
     return bundled if bundled.is_dir() else PACKAGE.resolve().parent.parent
 
 
-def start(options: list[str], retry: str | None, detach: str | None) -> None:
+def start(
+    options: list[str], retry: str | None, detach: str | None, fresh: bool, deadline: str | None
+) -> None:
     from snakemake.cli import get_argument_parser
     from snakemake.exceptions import print_exception
 
+    end = None if deadline is None else time.time() + seconds_of("--deadline", deadline)
     experiment = _take_experiment(options)
     for index, word in enumerate(options):
         if word.startswith("--profile="):
@@ -50,7 +57,8 @@ def start(options: list[str], retry: str | None, detach: str | None) -> None:
     if parsed.configfile:
         experiment = parsed.configfile[0]
     root = workflow_root()
-    command += _prepare(experiment or root / "workflow/experiments/smoke.yaml", retry, parsed)
+    experiment = experiment or root / "workflow/experiments/smoke.yaml"
+    command += _prepare(experiment, retry, fresh, parsed)
     command += ["--snakefile", str(root / "Snakefile")]
     # If nothing says where to run, run on this machine. SNAKEMAKE_PROFILE counts as --profile.
     placement = (parsed.profile, parsed.executor, parsed.cores, parsed.jobs)
@@ -62,8 +70,12 @@ def start(options: list[str], retry: str | None, detach: str | None) -> None:
         if shutil.which("sbatch") is None:
             raise InputError("--detach needs sbatch on the PATH")
         defaults = ["--job-name=shardbench", "--output=shardbench-%j.log", "--open-mode=append"]
+        if end:  # sbatch may be told to export nothing
+            command = ["env", f"{DEADLINE}={end}", *command]
         wrap = f"--wrap=exec {shlex.join(command)}"
         os.execvp("sbatch", ["sbatch", *defaults, *shlex.split(detach), wrap])
+    if end:
+        os.environ[DEADLINE] = str(end)
     os.execv(sys.executable, command)
 
 
@@ -112,12 +124,16 @@ def profile_path(name: str) -> str:
     return str(shipped) if shipped.is_dir() and get_profile_dir(name) is None else name
 
 
-def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) -> list[str]:
+def _prepare(
+    experiment: Path, retry: str | None, fresh: bool, parsed: argparse.Namespace
+) -> list[str]:
     """Readies the results for Snakemake, and returns further options for it."""
     from shardbench.records import attempts, staleness
     from shardbench.workflow import upkeep
 
     statuses = set() if retry is None else attempts.read_statuses(retry)
+    if fresh:
+        statuses = set(get_args(Status))
     directory = parsed.directory or Path()
     if not directory.is_dir():
         load(experiment)
@@ -145,8 +161,14 @@ def _prepare(experiment: Path, retry: str | None, parsed: argparse.Namespace) ->
                 print(f"note: {warning}", file=sys.stderr)
         if parsed.dryrun:  # which changes nothing, and must show the same jobs
             return ["--forcerun", *(str(folder.record) for folder in matching)] if matching else []
+        upkeep.check_idle(report_folder(RESULTS, planned.name), folders)
         for folder in matching:
             attempts.set_aside(folder)
+        if fresh:  # a run that was cut off would go on from its save, with that night's steps
+            for folder, run in zip(folders, planned.runs.values(), strict=True):
+                shutil.rmtree(folder.restart_folder(run.settings), ignore_errors=True)
+                folder.micro_batch.unlink(missing_ok=True)
+                folder.starts.unlink(missing_ok=True)
         print(f"Measuring {len(matching):,} run(s) again", file=sys.stderr, flush=True)
         return []
 

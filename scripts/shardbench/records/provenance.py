@@ -1,4 +1,4 @@
-"""What software and machine made a run. Only named facts are kept, never the environment."""
+"""What software and machine made a run. Only named facts and variables are kept."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from shardbench import __version__
+from shardbench.records import inherited
 from shardbench.system import fingerprint
 from shardbench.system.files import PACKAGE
 from shardbench.system.host import cpu_info
@@ -35,6 +36,7 @@ def describe() -> dict[str, object]:
         "host_bytes": psutil.virtual_memory().total,
         "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
         "slurm_partition": os.environ.get("SLURM_JOB_PARTITION"),
+        "inherited_env": inherited.describe(os.environ),
     }
 
 

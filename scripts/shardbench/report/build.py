@@ -27,7 +27,7 @@ def from_runs(report: Path) -> None:
     for stamp in report.glob(f"{STAMP_PREFIX}*"):
         stamp.unlink()
     (report / migration.PRIVATE_LOG).unlink(missing_ok=True)
-    with _draft_folder(report) as draft:
+    with draft_folder(report) as draft:
         tables.collect(report, draft)
         _draw(report, tables.read(draft), draft)
         _replace_with_tables(report, draft)
@@ -36,7 +36,7 @@ def from_runs(report: Path) -> None:
 def from_tables(report: Path, change: Change = lambda results: results) -> Path:
     """Writes the figures and the page, and returns the page's path."""
     results = change(tables.read(report))
-    with _draft_folder(report) as draft:
+    with draft_folder(report) as draft:
         _draw(report, results, draft)
         path = own_files.replace(report, draft)
     _move_out_what_is_private(report)
@@ -68,7 +68,7 @@ def from_reports(reports: Mapping[str | None, Path], target: Path, change: Chang
     has_tables = any((target / f"{name}.parquet").exists() for name in SCHEMAS)
     if has_tables and not joining.is_joined(target):
         raise InputError(f"{target} has tables that were not joined there. Name another folder")
-    with _draft_folder(target) as draft:
+    with draft_folder(target) as draft:
         joining.write(reports, draft)
         # Figures without their tables may be any report's.
         is_orphaned = not has_tables and own_files.has_figures(target)
@@ -92,7 +92,7 @@ def _replace_with_tables(report: Path, draft: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _draft_folder(report: Path) -> Iterator[Path]:
+def draft_folder(report: Path) -> Iterator[Path]:
     draft = report / ".shardbench-draft"
     shutil.rmtree(draft, ignore_errors=True)  # a build that was killed leaves one
     (draft / FIGURES).mkdir(parents=True)

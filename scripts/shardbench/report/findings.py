@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 
-from shardbench.analysis import diagnosis, health, ranking, samples
+from shardbench.analysis import diagnosis, health, ranking, samples, stalls
 from shardbench.analysis.cells import Cell, hardware
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Row, Tables, run_key
@@ -116,6 +116,7 @@ def _training(cells: list[Cell], tables: Tables) -> Iterator[str]:
         sentence = f"{best.cell.label} {claim} {number(best.rate)} tokens/s"
         if mfu := samples.median(samples.column(best.cell, "mfu")):
             sentence += f" ({mfu:.1%} MFU)"
+        sentence += stalls.caveat(best.cell, tables)
         if best.cell.faults:
             sentence += f", but {best.cell.faults}"
         if others:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from shardbench.analysis import stalls
 from shardbench.analysis.cells import cells, label_by_run
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Row, Tables, run_key
@@ -16,6 +17,7 @@ from shardbench.report import findings
 _COLUMNS = [  # heading, column, unit
     ("step, s", "step_seconds", 1),
     ("tokens/s", "tokens_per_second", 1),
+    ("sustained tokens/s", "sustained", 1),
     ("samples/s", "samples_per_second", 1),
     ("MFU, %", "mfu", 0.01),
     ("padding, %", "padding_share", 0.01),
@@ -39,7 +41,7 @@ _READING = """
 _PROVENANCE = """
     source device_name cpu_name hosts slurm_partition filesystem data data_digest shardbench_version
     commit code_fingerprint python_version torch_version deepspeed_version transformers_version
-    cuda_version nccl_version nccl_transport driver_version
+    cuda_version nccl_version nccl_transport driver_version inherited_env
 """
 
 
@@ -58,7 +60,9 @@ class Picture(NamedTuple):
 
 def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str]) -> str:
     studies = {study: cells(runs) for study, runs in tables.studies().items()}
-    measured = [own for own in _COLUMNS if any(run[own[1]] is not None for run in tables.runs)]
+    sustained = stalls.by_run(chain.from_iterable(studies.values()), tables)
+    runs = [run | {"sustained": sustained.get(run_key(run))} for run in tables.runs]
+    measured = [own for own in _COLUMNS if any(run[own[1]] is not None for run in runs)]
     if not any(run["padding_share"] for run in tables.runs):
         measured = [own for own in measured if own[1] != "padding_share"]
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -69,7 +73,7 @@ def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str])
         causes=findings.causes(studies, tables),
         findings={study: findings.of_study(own, tables) for study, own in studies.items()},
         pictures=pictures,
-        runs=tables.runs,
+        runs=runs,
         labels=label_by_run(studies),
         columns=measured,
         failures=[run for run in tables.runs if run["status"] != "ok"],

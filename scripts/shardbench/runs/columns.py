@@ -82,7 +82,7 @@ PROVENANCE = parse("""
     text: read_format eval_read_format read_columns eval_read_columns first_sample eval_first_sample
     text: shardbench_version commit code_fingerprint
     text: python_version torch_version deepspeed_version transformers_version
-    text: cuda_version nccl_version driver_version
+    text: cuda_version nccl_version driver_version inherited_env
     text: not_tuned why_no_flops container bound_cores bound_memory_nodes attention_kernel
     text: adapted_layers
     bool: shared_device has_infiniband

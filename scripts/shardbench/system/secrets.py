@@ -17,16 +17,16 @@ _SECRET_WORD = (
     r"secret|passw(?:or)?d|passphrase|credential|cookie|signature|authorization"
     r"|(?:token|key|pass|_pwd|auth|(?<![a-z])sig)(?![a-z])"
 )
-_SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
+SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
 # The variables of communication libraries, threads, allocators, kernels and compilers.
-_TUNING_NAME = re.compile(
+TUNING_NAME = re.compile(
     r"(NCCL|RCCL|GLOO|UCX|UCC|FI|NVSHMEM|OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|CUDA|CUBLAS"
     r"|CUBLASLT|CUDNN|HIP|HSA|NVTE|PYTORCH|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON|ATEN)_"
 )
 _LONGEST_SWITCH = 5  # as in 1, 4096 or false
 _SHORTEST_PART = 6
 _SHORTEST_SECRET = 8
-_RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}")
+RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}")
 
 # Each keeps its first group. None takes a quote or a backslash, so JSON stays valid.
 _VALUE = r"""[^\s"'\\&<,;)]{6,}"""
@@ -44,7 +44,7 @@ _CREDENTIALS = [
 
 def named_as_such(variables: Mapping[str, str]) -> list[str]:
     """The values whose names say that they are secrets. Short ones would match ordinary words."""
-    values = [value for name, value in variables.items() if _SECRET_NAME.search(name)]
+    values = [value for name, value in variables.items() if SECRET_NAME.search(name)]
     return [value for value in values if len(value) >= _SHORTEST_SECRET]
 
 
@@ -60,12 +60,12 @@ def private_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def _is_harmless(name: str, value: str) -> bool:
     if not value or _HIDDEN_VALUE.fullmatch(value):
         return True
-    if _SECRET_NAME.search(name):
+    if SECRET_NAME.search(name):
         return False
     if len(value) <= _LONGEST_SWITCH:
         return True
-    has_credentials = hide(value) != value or _RANDOM_LOOKING.search(value)
-    return bool(_TUNING_NAME.match(name)) and not has_credentials
+    has_credentials = hide(value) != value or RANDOM_LOOKING.search(value)
+    return bool(TUNING_NAME.match(name)) and not has_credentials
 
 
 def hide_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -28,8 +28,9 @@ from shardbench.workflow.sweep import Sweep
 
 # Snakemake's plain messages that are worth a line, by how they begin.
 _NOTHING_TO_DO = "Nothing to be done"
+_HOW_TO_REPEAT = "These results are not new; `shardbench run --fresh` measures again."
 _SHOWN = ("Adopted", "Creating conda environment", "Waiting at most")
-_INTERRUPTED = ("Terminating processes", "Will exit after")
+_INTERRUPTED = "Terminating processes"
 # Its errors that only repeat that a job has failed.
 _REPEATED = (
     "Exiting because a job execution failed",
@@ -96,10 +97,10 @@ class Display(logging.Filter):
         message, is_warning = record.getMessage(), record.levelno >= logging.WARNING
         if message.startswith(_NOTHING_TO_DO):
             verdict = text_or_empty(verdict_log(RESULTS, self._plan.name))
-            self._say(f"{_NOTHING_TO_DO}.\n{verdict}".rstrip())
+            self._say(f"{_NOTHING_TO_DO}. {_HOW_TO_REPEAT}\n{verdict}".rstrip())
         elif message.startswith(_INTERRUPTED):
             self.is_interrupted = True
-            self._say(message)
+            self._say("Ending the jobs, which may take some time")
         elif message.startswith(_SHOWN) or (is_warning and not message.startswith(_REPEATED)):
             self._say(message)
 

@@ -33,6 +33,7 @@ from shardbench.system.files import digest_value, link_package, write_text
 from shardbench.system.variables import APPTAINER, CONDA, remember_thread_counts
 from shardbench.workflow import upkeep
 from shardbench.workflow.display import Display
+from shardbench.workflow.stopping import Stopper
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
 
 _IMPORT_PATH = Path(".snakemake", "shardbench-path")
@@ -52,6 +53,7 @@ class Driver:
         self._lock = upkeep.join_drivers()  # held for as long as Snakemake runs
         self._workflow = workflow
         self._display = Display(workflow, self.plan)
+        self._stopper = Stopper()
         remember_thread_counts()
 
         # The software. A conda environment holds only the dependencies, and imports this copy of
@@ -187,10 +189,12 @@ class Driver:
             command = [sys.executable, "-P", "-m", "shardbench.report.live", str(self._folder)]
             with (self._folder / "live.log").open("w") as log:  # it ends when Snakemake does
                 subprocess.Popen([*command, *self.plan.trackers], stdout=log, stderr=log)
+        self._stopper.arm(has_runs_left=lambda: bool(self.missing(*self.records)))
 
     def report_what_there_is(self) -> None:
         """A job that was cancelled, or whose node died, leaves no record, and Snakemake then skips
         the report. Build it anyway, with a `failed` row for each such run."""
+        self._stopper.note_that_jobs_are_over()
         self._display.close()
         left = len(self.missing(*self.records))
         if not left:
@@ -200,9 +204,10 @@ class Driver:
 
         build.from_runs(self._folder)
         if self._display.is_interrupted:
+            cause = "Stopped at the deadline" if self._stopper.met_deadline else "Interrupted"
             text = (
-                f"Interrupted, with {left:,} of {len(self.plan.runs):,} run(s) left. Repeat the "
-                f"command to go on.\nReport so far: {self._folder / 'index.html'}"
+                f"{cause}, with {left:,} of {len(self.plan.runs):,} run(s) left. To go on, repeat "
+                f"the command, without --fresh.\nReport so far: {self._folder / 'index.html'}"
             )
         else:
             _, text = verdict.summary(self._folder)

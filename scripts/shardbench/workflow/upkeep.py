@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -48,6 +48,19 @@ def join_drivers() -> IO[str] | None:
         fcntl.lockf(lock, fcntl.LOCK_SH)
         return lock
     return None
+
+
+def check_idle(report: Path, folders: Iterable[RunFolder]) -> None:
+    """Snakemake would refuse a second driver too, but only after its runs were set aside."""
+    files = {str(folder.record) for folder in folders}
+    with join_drivers() or nullcontext():  # which removes the locks of dead ones
+        for lock in (_SNAKEMAKE / "locks").glob("*.lock"):
+            names = text_or_empty(lock).splitlines()
+            if any(name in files or Path(name).parent == report for name in names):
+                raise InputError(
+                    f"another command is working on the runs of {report.name}, so none was set "
+                    "aside. If there is no such command, repeat this one with --unlock alone"
+                )
 
 
 def note_origin(name: str, experiment: Path) -> None:

@@ -15,7 +15,8 @@ from shardbench.system.errors import ANSWERS
 
 
 def summary(report: Path) -> tuple[bool, str]:
-    """Whether every run ended in an answer, and a text with the results and the failures."""
+    """Whether something was measured and every run ended in an answer, and a text with the results
+    and the failures."""
     measured = tables.read(report)
     runs, results = measured.runs, report.parent.parent
     studies = {study: cells(own) for study, own in measured.studies().items()}
@@ -31,8 +32,11 @@ def summary(report: Path) -> tuple[bool, str]:
         lines.append(f"{name}: {count:,} row(s) could not be used; see a run's log")
     earlier = attempts.earlier_rows(RunFolder.of(results, run["run_id"]) for run in runs)
     lines += staleness.remarks(staleness.reasons(runs), earlier + runs)
+    has_measured = any(run["status"] != "unsupported" and not run["predicted"] for run in runs)
+    if not has_measured:
+        lines.append("Nothing was measured")
     lines.append(f"Report: {report / 'index.html'}")
-    return all(status in ANSWERS for status in counts), "\n".join(lines)
+    return has_measured and all(status in ANSWERS for status in counts), "\n".join(lines)
 
 
 def _failures(

@@ -1,11 +1,13 @@
 """What a report shows. Each function turns cells into a chart, or None if it does not apply."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from shardbench.analysis import stalls
 from shardbench.analysis.cells import Cell, cells
 from shardbench.analysis.tables import Tables
-from shardbench.report.charts.drawing import Chart
+from shardbench.report.charts.drawing import Chart, join_sentences
 from shardbench.report.figures import (
     breakdown,
     checkpoints,
@@ -42,6 +44,7 @@ FIGURES: list[tuple[str | None, str, MakeChart]] = [
     (None, "predicted_memory", partial(predictions.scatter, column="peak_device_bytes")),
     (None, "predicted_step", partial(predictions.scatter, column="step_seconds")),
 ]
+_WITHOUT_A_SPEED = ("memory", "loss", "traffic", "evaluation")
 
 
 def charts(tables: Tables) -> Iterator[tuple[str | None, str, Chart]]:
@@ -49,7 +52,7 @@ def charts(tables: Tables) -> Iterator[tuple[str | None, str, Chart]]:
     for name, figure in tables.figures.items():
         chart = declared.declared(figure, tables)
         if chart:
-            yield None, name, chart
+            yield None, name, _with_stalls(chart, tables)
     groups = [(study, runs[0]["job"], runs) for study, runs in tables.studies().items()]
     for study, job, runs in [*groups, (None, None, tables.runs)]:
         own_cells = cells(runs)
@@ -59,4 +62,10 @@ def charts(tables: Tables) -> Iterator[tuple[str | None, str, Chart]]:
                 made = {"": made}
             stem = f"{study}-{name}" if study else name
             for suffix, chart in (made or {}).items():
-                yield study, stem + suffix, chart
+                shows_speed = figure_job == "train" and name not in _WITHOUT_A_SPEED
+                yield study, stem + suffix, _with_stalls(chart, tables) if shows_speed else chart
+
+
+def _with_stalls(chart: Chart, tables: Tables) -> Chart:
+    note = join_sentences([stalls.remark(chart.cells, tables), chart.note])
+    return dataclasses.replace(chart, note=note)
