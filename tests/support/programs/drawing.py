@@ -44,6 +44,11 @@ class Program:
     reads_padding: bool = False
     """Whether each of its losses takes in the logits of padded positions."""
 
+    @property
+    def unpad(self):
+        """By default the padding stays once a program has read logits. Half of them mask it."""
+        return "always" if self.batches and self.seed % 2 and not self.reads_padding else True
+
     def has_pass(self, *kinds):
         steps = [operation[1] for operation in self.operations if operation[0] == "step"]
         return any(micro.kind in kinds for passes in steps for micro in passes)
@@ -138,6 +143,8 @@ def _draw_batches(dice, program):
 
 def _pass(dice, program):
     kinds = _PASSES + _READING_LOGITS * 2 if program.batches else _PASSES
+    if program.batches and program.seed % 2:  # see `unpad`
+        kinds = [kind for kind in kinds if not kind.startswith("inner")]
     kind = dice.choice(_UNDER_DDP if program.options.get("ddp") else kinds)
     block = dice.randrange(program.layers)
     if kind.startswith("inner") and program.model in FAMILIES and program.recomputes == "reentrant":

@@ -48,6 +48,7 @@ class Fsdp2Player(Player):
                     dtype=self.dtype,
                     clip=self.program.clip,
                     compile=is_fixed,
+                    unpad=self.program.unpad,
                     **options,
                 )
         else:

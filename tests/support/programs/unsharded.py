@@ -23,7 +23,12 @@ class UnshardedPlayer(Player):
 
     def second_engine(self, _destroys):
         if self.is_tuned:
-            tuned.prepare(self.wrapped, self.optimizer, compile=self.program.as_on_a_gpu)
+            tuned.prepare(
+                self.wrapped,
+                self.optimizer,
+                compile=self.program.as_on_a_gpu,
+                unpad=self.program.unpad,
+            )
 
     def call(self, **inputs):
         with torch.autocast(device().type, self.dtype, enabled=self.autocasts):

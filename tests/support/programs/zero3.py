@@ -48,7 +48,9 @@ class Zero3Player(Player):
             self.call, *_ = deepspeed.initialize(**arguments)
             return
         with with_fixed_addresses() if program.as_on_a_gpu else contextlib.nullcontext():
-            self.call, *_ = tuned.initialize(**arguments, compile=program.as_on_a_gpu)
+            self.call, *_ = tuned.initialize(
+                **arguments, compile=program.as_on_a_gpu, unpad=program.unpad
+            )
 
     def close(self):
         self.call.destroy()
