@@ -1,6 +1,6 @@
 """Models' files and data sets from the Hugging Face hub.
 
-A cached copy wins, so a plan needs the network only once.
+A cached copy wins, so a plan needs the network only once. A model's name may end in `@<revision>`.
 """
 
 import re
@@ -14,6 +14,7 @@ from shardbench.system.errors import InputError, unknown
 from shardbench.system.files import cached_json
 
 _FILE = re.compile(r"hf://datasets/(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})/(?P<name>.+)")
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 Locate = Callable[[str], Path | None]
 """Finds a local file or folder by the name that a user gave."""
@@ -43,14 +44,25 @@ class AbsentError(UnavailableError):
     """The hub has the model, but not this file."""
 
 
-def cached(
-    repository: str, name: str, kind: str = "model", commit: str | None = None
-) -> Path | None:
+def split_revision(source: str) -> tuple[str, str | None]:
+    """The repository, and the commit, tag or branch to which its name pins it."""
+    repository, _, revision = source.partition("@")
+    return repository, revision or None
+
+
+def commit_of(file: Path) -> str | None:
+    """Of a model's file in the client's cache, which has a folder for each commit."""
+    is_cached = file.parent.parent.name == "snapshots" and _COMMIT.fullmatch(file.parent.name)
+    return file.parent.name if is_cached else None
+
+
+def cached(source: str, name: str, kind: str = "model") -> Path | None:
     import huggingface_hub
 
+    repository, revision = split_revision(source)
     try:
         found = huggingface_hub.try_to_load_from_cache(
-            repository, name, repo_type=kind, revision=commit
+            repository, name, repo_type=kind, revision=revision
         )
     except ValueError:  # not a possible name
         return None
@@ -58,15 +70,16 @@ def cached(
     return Path(found) if isinstance(found, str) else None
 
 
-def fetch(
-    repository: str, name: str, kind: str = "model", commit: str | None = None, advice: str = ""
-) -> Path:
+def fetch(source: str, name: str, kind: str = "model", advice: str = "") -> Path:
     """`advice` says what to do if the hub cannot be reached."""
     from huggingface_hub import errors, hf_hub_download
 
+    repository, revision = split_revision(source)
     try:
-        path = cached(repository, name, kind, commit)
-        return path or Path(hf_hub_download(repository, name, repo_type=kind, revision=commit))
+        path = cached(source, name, kind)
+        return path or Path(hf_hub_download(repository, name, repo_type=kind, revision=revision))
+    except errors.RevisionNotFoundError:
+        raise InputError(f"the hub's {repository} has no revision {revision}") from None
     except errors.GatedRepoError:
         page = f"datasets/{repository}" if kind == "dataset" else repository
         raise InputError(
@@ -78,39 +91,44 @@ def fetch(
         response = getattr(error.__cause__, "response", None)
         is_404 = response is not None and response.status_code == 404
         if kind == "model" and (is_404 or isinstance(error, errors.RemoteEntryNotFoundError)):
-            raise AbsentError(f"the hub's {repository} has no {name}") from None
+            raise AbsentError(f"the hub's {source} has no {name}") from None
         raise UnavailableError(
-            f"the hub did not give {name} of {repository} ({type(error).__name__}). {advice}"
+            f"the hub did not give {name} of {source} ({type(error).__name__}). {advice}"
         ) from None
 
 
-def model_file(repository: str, name: str) -> Path:
+def model_file(source: str, name: str) -> Path:
+    repository, revision = split_revision(source)
+    if source.endswith("@"):
+        raise InputError(f"{source!r} lacks a revision after the @: a commit, a tag or a branch")
     if repository.startswith((".", "/", "~")) or repository.count("/") > 1:
         raise InputError(
-            f"{repository!r} is not a folder here, nor a name on the hub, such as Qwen/Qwen3-0.6B"
+            f"{source!r} is not a folder here, nor a name on the hub, such as Qwen/Qwen3-0.6B"
         )
     advice = (
-        f"{repository!r} is not a folder here either. Fetch https://huggingface.co/{repository}/"
-        f"resolve/main/{name} into a folder, and name that as hf:<folder>"
+        f"{source!r} is not a folder here either. Fetch https://huggingface.co/{repository}/"
+        f"resolve/{revision or 'main'}/{name} into a folder, and name that as hf:<folder>"
     )
-    return fetch(repository, name, advice=advice)
+    return fetch(source, name, advice=advice)
 
 
-def optional_model_file(repository: str, name: str) -> Path | None:
+def optional_model_file(source: str, name: str) -> Path | None:
     """A hub that cannot be reached is an error, or a template would be left out in silence."""
     import huggingface_hub
 
     def is_there() -> bool:
         with suppress(AbsentError):
-            return bool(model_file(repository, name))
+            return bool(model_file(source, name))
         return False
 
+    repository, revision = split_revision(source)
     with suppress(ValueError):  # not a possible name
         # The client's cache also remembers that a file is absent, with a marker object.
-        if (known := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
+        known = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+        if known is not None:
             return Path(known) if isinstance(known, str) else None
-    if cached_json("hub-files", [repository, name], is_there):
-        return model_file(repository, name)
+    if cached_json("hub-files", [source, name], is_there):
+        return model_file(source, name)
     return None
 
 
@@ -150,7 +168,7 @@ def split_files(spelling: str, usual_split: str) -> list[Path]:
     advice = "Repeat the command, which keeps what it has fetched"
     for address in addresses:
         ((repository, commit, file),) = _FILE.findall(address)
-        files.append(fetch(unquote(repository), file, "dataset", commit, advice))
+        files.append(fetch(f"{unquote(repository)}@{commit}", file, "dataset", advice))
     return files
 
 

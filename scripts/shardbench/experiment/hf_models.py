@@ -46,7 +46,7 @@ def shape(sources: Sources, source: str, pretrained: bool | None, seq_len: int |
             f"model: there is no {_WEIGHTS[0]} in {place}. Fetch the weights and config.json into "
             "a folder and name that as hf:<folder>, or set `pretrained: false`"
         )
-    return _shape(sizes, config, weights, source=source)
+    return _shape(sizes, config, weights, source=source, is_on_hub=folder is None)
 
 
 @lru_cache
@@ -70,12 +70,23 @@ def _sizes(config: Path, seq_len: int | None) -> dict[str, Any]:
 
 
 def _shape(
-    sizes: dict[str, Any], config: Path, weights: list[Path], source: str, is_preset: bool = False
+    sizes: dict[str, Any],
+    config: Path,
+    weights: list[Path],
+    source: str,
+    is_preset: bool = False,
+    is_on_hub: bool = False,
 ) -> Shape:
     digests = [digest_files([config])]
     digests += [_cached_digest(path) for path in weights]
+    # A branch that moves between two downloads leaves files of two commits, and so no revision.
+    commits = {hub.commit_of(path) for path in (config, *weights)}
+    revision = commits.pop() if is_on_hub and len(commits) == 1 else None
+    if is_on_hub and hub.split_revision(source)[1]:
+        digests.append(revision)  # so a tag and its commit are one run
     model = HfModel(
         source=source,
+        revision=revision,
         is_preset=is_preset,
         config=config,
         weights=weights[0].parent if weights else None,

@@ -24,7 +24,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.system import gpus, host, topology
+from shardbench.system import gpus, host, packages, topology
 from shardbench.system.errors import RunError
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
@@ -201,6 +201,7 @@ def report_hardware(rank: Rank) -> None:
         "torch_version": torch.__version__,
         "deepspeed_version": provenance.version("deepspeed"),
         "transformers_version": provenance.version("transformers"),
+        "packages": " ".join(packages.installed()),
         "peak_tflops": rank.settings.device_peak_tflops,
     }
     if rank.device.type == "cuda":

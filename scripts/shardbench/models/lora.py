@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from shardbench.data.hub import split_revision
 from shardbench.settings.common import Settings
 
 _BASE = ".base_layer."  # where PEFT keeps the layer that it wraps
@@ -41,7 +42,9 @@ def add_adapters(model: nn.Module, blocks: nn.ModuleList, settings: Settings) ->
     )
     if settings.model.hf:
         config.task_type = "CAUSAL_LM"
-        config.base_model_name_or_path = settings.model.hf.source
+        config.base_model_name_or_path = source = settings.model.hf.source
+        if settings.model.hf.revision:
+            config.base_model_name_or_path, config.revision = split_revision(source)
     peft.inject_adapter_in_model(config, model)
 
 

@@ -26,6 +26,7 @@ def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
     row |= {"status": status, "reason": reason} | catalog.as_columns(settings, run.job)
     if run.job in MODEL_JOBS:
         row["model_digest"] = settings.model.hf and settings.model.hf.digest
+        row["model_revision"] = settings.model.hf and settings.model.hf.revision
         row["parameters"] = costs.parameters_of(settings)
         row["trained_parameters"] = costs.trained_parameters(settings)
         row["adapted_layers"] = ",".join(costs.adapted_widths(settings)) or None

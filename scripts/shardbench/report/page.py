@@ -39,9 +39,9 @@ _READING = """
     data read_format read_columns read_rows unusable_rows read_tokens answer_tokens padding_share
 """
 _PROVENANCE = """
-    source device_name cpu_name hosts slurm_partition filesystem data data_digest shardbench_version
-    commit code_fingerprint python_version torch_version deepspeed_version transformers_version
-    cuda_version nccl_version nccl_transport driver_version inherited_env
+    source device_name cpu_name hosts slurm_partition filesystem data data_digest model_revision
+    shardbench_version commit code_fingerprint python_version torch_version deepspeed_version
+    transformers_version cuda_version nccl_version nccl_transport driver_version inherited_env
 """
 
 

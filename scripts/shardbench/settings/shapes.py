@@ -54,6 +54,8 @@ class HfModel(BaseModel, frozen=True):
     family: str
     can_recompute: bool
     function: str | None = None
+    revision: str | None = None
+    """The hub's commit that its files are from."""
     is_preset: bool = False
     block_parameters: int = 0
     """Of the largest block."""

@@ -1,5 +1,7 @@
 """The models' architectures. To add one, write its module here and name it below."""
 
+import re
+
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures.interface import ArchitectureSpec, OwnArchitectureSpec
 from shardbench.specs.registry import Registry
@@ -45,5 +47,6 @@ def mlp_width(shape: Shape) -> int:
 def model_label(shape: Shape) -> str:
     """The preset with this shape, or a short description."""
     if shape.hf:
-        return shape.hf.source if shape.hf.is_preset else f"{shape.arch}:{shape.hf.source}"
+        source = re.sub("(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", shape.hf.source)  # a commit's start
+        return source if shape.hf.is_preset else f"{shape.arch}:{source}"
     return _PRESET_NAMES.get(shape) or f"{shape.arch}-{shape.layers}x{shape.hidden}"
