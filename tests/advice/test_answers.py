@@ -112,7 +112,7 @@ def test_recommend_writes_a_config_for_one_workload_and_overwrites_nothing(here)
         say("recommend", reference, "-o", "ds_config.json")
     text = say("recommend", reference, "--study=shape-b", "-o", "ds_config.json")
     assert "Fastest: mobius" in text
-    assert "config='ds_config.json', compile=True, auto_recompute=False)" in text
+    assert "config=config, compile=True, auto_recompute=False)" in text
     zero = json.loads(Path("ds_config.json").read_text())["zero_optimization"]
     assert (zero["stage"], zero["offload_param"]["device"], "reflow" in zero) == (3, "cpu", True)
     with pytest.raises(InputError, match="exists"):

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from shardbench.advice import exported_config
+from shardbench.analysis import tables
 from shardbench.specs.engines import ENGINES
 from support import data, ranks, recommended
+from support.experiments import MEASURED
 from support.families import FAMILIES
 
 pytestmark = pytest.mark.ranks
@@ -34,3 +36,18 @@ def test_the_lines_give_the_losses_of_the_run(here, settings):
     assert ("tuned." in lines) == settings.get("tuned", True)
     (losses,) = ranks.call(recommended.train, lines, "qwen3", result.folder.read_run())
     assert losses == pytest.approx(result.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("optimizer_class", ["AdamW", "FusedAdam"])
+def test_trainer_takes_the_file_with_its_own_numbers(here, optimizer_class):
+    found = tables.read(MEASURED / "zero3-tuning")
+    run = found.studies()["shape-a"][0]
+    run |= {"precision": "fp32", "micro_batch": 2, "optimizer_class": optimizer_class}
+    run["deepspeed_config"] = run["deepspeed_config"].replace("500000000", "50000")  # the buckets
+    config = exported_config.of(run)
+    assert ("optimizer" in config) == (optimizer_class == "FusedAdam")
+    if "optimizer" in config:
+        config["optimizer"]["params"]["torch_adam"] = True  # which needs no compiler
+    Path("ds.json").write_text(json.dumps(config))
+    line = f"TrainingArguments({exported_config.training_arguments(run, 'ds.json')})"
+    assert ranks.call(recommended.train_under_trainer, line) == [(3e-5, 0.3, 2, 3)]

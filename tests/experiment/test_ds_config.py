@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardbench.advice import exported_config as written
 from shardbench.experiment import deepspeed_keys, ds_config
+from shardbench.specs import snippets
 from shardbench.system.errors import InputError
 from support.experiments import load, write
 from support.ranks import measure
@@ -243,7 +244,8 @@ def test_a_recommended_config_is_deepspeeds_and_gives_the_same_run(here):
     keys = {"zero_optimization.reduce_bucket_size": 10**6}
     first = measure(zero_stage=2, offload_optimizer="cpu", tuned=False, clip=0.5, deepspeed=keys)
     Path("ds.json").write_text(json.dumps(written.of(first.row)))
-    assert DeepSpeedConfig("ds.json").zero_config.offload_optimizer.device == "cpu"
-    second = measure(ds_config="ds.json")
+    filled = written.of(first.row) | snippets.left_to_the_program(first.row)
+    assert DeepSpeedConfig(filled).zero_config.offload_optimizer.device == "cpu"
+    second = measure(ds_config="ds.json", clip=0.5)
     assert second.row["deepspeed_config"] == first.row["deepspeed_config"]
     assert second.losses == first.losses

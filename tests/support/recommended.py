@@ -1,9 +1,12 @@
 """Follows the lines that `recommend` prints, in a loop of one's own."""
 
+from functools import partial
+
 import deepspeed
 import transformers
 
-from support import plain
+from shardbench.trainer import Trainer
+from support import own_trainer, plain
 
 
 def train(lines, folder, run):
@@ -30,3 +33,16 @@ def train(lines, folder, run):
             names["optimizer"].zero_grad()
         losses.append(loss.item())
     return losses
+
+
+def train_under_trainer(line):
+    """What the engine has in force, with the printed arguments and others of the user's own."""
+    own = {"learning_rate": 3e-5, "weight_decay": 0.1, "max_grad_norm": 0.3, "max_steps": 1}
+    own |= own_trainer.on_cpus(with_deepspeed=True) | {"lr_scheduler_type": "constant"}
+    model = own_trainer.model()
+    arguments = eval(line, {"TrainingArguments": partial(transformers.TrainingArguments, **own)})
+    trainer = Trainer(model=model, args=arguments, train_dataset=own_trainer.rows(8))
+    trainer.train()
+    engine = trainer.deepspeed
+    sizes = engine.train_micro_batch_size_per_gpu(), engine.zero_optimization_stage()
+    return engine.get_lr()[0], engine.gradient_clipping(), *sizes

@@ -6,26 +6,22 @@ from typing import Any
 from shardbench.analysis.tables import Row
 from shardbench.experiment.deepspeed_keys import KEYS
 from shardbench.settings.optimizers import OPTIMIZERS
+from shardbench.specs import snippets
 
 
 def of(run: Row) -> dict[str, Any]:
-    """The configuration that was in force, without the sections that the run did not use."""
+    """The configuration that was in force, without the sections that the run did not use.
+
+    The batch, the clipping and the optimizer's numbers are "auto", for a Trainer to fill in.
+    """
     in_force = json.loads(run["deepspeed_config"])
-    optimizer = OPTIMIZERS[run["optimizer"]]
-    config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": run["micro_batch"],
-        "gradient_accumulation_steps": run["accumulation"],
-        "gradient_clipping": run["clip"],
-        "optimizer": {
-            "type": optimizer.class_name,
-            "params": in_force["optimizer"]["params"] | {"lr": run["lr"]},
-        },
-        "zero_optimization": {"stage": run["zero_stage"]},
-    }
-    zero = config["zero_optimization"]
-    if not optimizer.is_adam:  # DeepSpeed then takes the class of that name from torch
-        config["optimizer"]["params"] |= optimizer.options
+    measured = snippets.left_to_the_program(run)
+    config: dict[str, Any] = dict.fromkeys(measured, "auto")
+    if own := measured.get("optimizer"):
+        config["optimizer"] = own | {"params": dict.fromkeys(own["params"], "auto")}
+    else:  # or DeepSpeed would refuse torch's, and Accelerate would replace it
         config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    config["zero_optimization"] = zero = {"stage": run["zero_stage"]}
     if run["precision"] != "fp32":
         config["fp16" if run["precision"] == "fp16" else "bf16"] = {"enabled": True}
     for name in ("offload_param", "offload_optimizer"):
@@ -54,6 +50,22 @@ def of(run: Row) -> dict[str, Any]:
         if not key.startswith(tuple(unused)):
             _copy_key(key, in_force, config)
     return config
+
+
+def training_arguments(run: Row, file: str) -> str:
+    """The arguments of transformers' Trainer that give the run's speed with that file."""
+    arguments = {
+        "deepspeed": file,
+        "per_device_train_batch_size": run["micro_batch"],
+        "gradient_accumulation_steps": run["accumulation"],
+    }
+    if run["precision"] != "fp32":
+        arguments["fp16" if run["precision"] == "fp16" else "bf16"] = True
+    if run["recompute"]:
+        arguments["gradient_checkpointing"] = True
+    if not OPTIMIZERS[run["optimizer"]].is_adam:
+        arguments["optim"] = run["optimizer"]
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
 def _copy_key(dotted_key: str, source: dict[str, Any], target: dict[str, Any]) -> None:

@@ -167,7 +167,10 @@ def _how_to_reproduce(entries: list[RankedCell], output: Path | None) -> Iterato
             output.write_text(text, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write {output}: {error.strerror}") from None
-        yield f"  Wrote {output}"
+        arguments = exported_config.training_arguments(exported.cell.example, str(output))
+        trainer = "shardbench.trainer" if exported.cell.example["tuned"] else "transformers"
+        yield f"  Wrote {output}. For {trainer}.Trainer, with a learning rate of your own:"
+        yield f"    TrainingArguments({arguments})"
     elif exported:
         yield "  --output ds_config.json writes its configuration"
     elif output:

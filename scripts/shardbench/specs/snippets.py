@@ -59,9 +59,35 @@ def switches(row: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
+def left_to_the_program(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's values of the keys that are "auto" in the ds_config.json that `recommend` writes.
+
+    transformers' Trainer refuses a file whose numbers differ from its own arguments.
+    """
+    values: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": row["micro_batch"],
+        "gradient_accumulation_steps": row["accumulation"],
+        "gradient_clipping": row["clip"],
+    }
+    if not has_torchs_optimizer(row):
+        spec, arguments = OPTIMIZERS[row["optimizer"]], _optimizer_arguments(row)
+        params = {name: arguments[name] for name in ("lr", *spec.settings)}
+        values["optimizer"] = {"type": spec.class_name, "params": params}
+    return values
+
+
+def has_torchs_optimizer(row: Mapping[str, Any]) -> bool:
+    """Whether DeepSpeed was handed the optimizer, and did not build one of its own."""
+    return bool(row["optimizer_class"] == OPTIMIZERS[row["optimizer"]].class_name)
+
+
 def optimizer(row: Mapping[str, Any]) -> str:
     spec = OPTIMIZERS[row["optimizer"]]
-    settings = Settings(**{name: row[name] for name in ("optimizer", "lr", *spec.settings)})
-    arguments = [f"{name}={value!r}" for name, value in settings.optimizer_arguments.items()]
+    arguments = [f"{name}={value!r}" for name, value in _optimizer_arguments(row).items()]
     constructor = spec.constructor.replace(":", ".")
     return f"optimizer = {constructor}(model.parameters(), {', '.join(arguments)})"
+
+
+def _optimizer_arguments(row: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("optimizer", "lr", *OPTIMIZERS[row["optimizer"]].settings)
+    return Settings(**{name: row[name] for name in names}).optimizer_arguments

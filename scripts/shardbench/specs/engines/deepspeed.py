@@ -8,7 +8,6 @@ from pydantic import AfterValidator
 
 from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, setting
-from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, layouts, memory, snippets, timing
 from shardbench.specs.engines.interface import EngineSpec, Row
@@ -230,17 +229,19 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return remedies
 
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
-        lines = ["import deepspeed, torch"]
+        lines = ["import json, deepspeed, torch"]
         if row["tuned"]:
-            lines = ["import torch", "from shardbench import tuned"]
+            lines = ["import json, torch", "from shardbench import tuned"]
         lines += snippets.changes_to_the_model(row)
         arguments = ["model=model"]
-        if row["optimizer_class"] == OPTIMIZERS[row["optimizer"]].class_name:  # not DeepSpeed's
+        if snippets.has_torchs_optimizer(row):
             lines.append(snippets.optimizer(row))
             arguments.append("optimizer=optimizer")
         else:
             arguments.append("model_parameters=model.parameters()")
-        arguments.append(f"config={str(ds_config)!r}")
+        lines.append(f"config = json.load(open({str(ds_config)!r}))")
+        lines.append(f'config |= {snippets.left_to_the_program(row)}  # in place of its "auto"')
+        arguments.append("config=config")
         if row["tuned"]:
             arguments += snippets.switches(row)
             return [*lines, f"engine, *_ = tuned.initialize({', '.join(arguments)})"]
