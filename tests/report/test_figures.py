@@ -1,6 +1,8 @@
 """What the figures show, on the reference results and on made-up ones."""
 
 import dataclasses
+import json
+import re
 
 import numpy as np
 import pytest
@@ -9,8 +11,11 @@ from hypothesis import strategies as st
 from matplotlib.colors import to_hex
 
 from shardbench.analysis import cells, samples, tables
-from shardbench.report import figures
+from shardbench.analysis.labels import number
+from shardbench.experiment.appearance import Look
+from shardbench.report import figures, findings, restyling
 from shardbench.report.charts import drawing
+from shardbench.report.charts.lines import Lines
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import InputError
 from support.experiments import MEASURED, ROOT, load
@@ -55,14 +60,50 @@ def test_quartiles_are_numpys(values):
     assert samples.quartiles(values) == pytest.approx(np.percentile(values, [25, 50, 75]))
 
 
-def test_throughput_bars_are_the_tables_numbers_beside_their_ceilings(found):
+def test_throughput_is_drawn_once_beside_its_ceilings(found):
     runs = found.studies()["shape-b"]
-    rate, flops, mfu = panels(found, "shape-b-throughput")
+    (rate,) = panels(found, "shape-b-throughput")
     assert [label.get_text() for label in rate.get_yticklabels()] == ["stock", "tuned"]
     assert bars(rate) == pytest.approx([run["tokens_per_second"] for run in runs], rel=1e-9)
+    for text, run in zip(rate.texts, runs, strict=True):
+        assert text.get_text().endswith(f"({number(100 * run['mfu'])}% MFU)")
+
+    (rate,), run = panels(found, "shape-a-throughput"), found.studies()["shape-a"][0]
+    in_tflops = {name: at * run["flops_per_token"] / 1e12 for name, at in lines(rate).items()}
+    assert in_tflops == pytest.approx({"probed matrix product": 708, "datasheet": 989}, abs=1)
+
+
+def test_the_other_units_are_in_the_data_and_drawn_on_request(found):
+    runs, chart = found.studies()["shape-b"], charts(found)["shape-b-throughput"]
+    assert {"tflops_per_device", "mfu_percent"} <= set(next(chart.data()))
+    asked = restyling.restyled(chart, Look(panels=["tflops_per_device", "mfu_percent"]))
+    flops, mfu = asked.draw(drawing.TWO_COLUMNS).axes
     assert bars(flops) == pytest.approx([run["tflops_per_device"] for run in runs], rel=1e-9)
     assert bars(mfu) == pytest.approx([100 * run["mfu"] for run in runs], rel=1e-9)
     assert lines(flops) == pytest.approx({"probed matrix product": 708, "datasheet": 989}, abs=1)
+
+
+def test_flops_get_a_panel_where_they_say_something_else():
+    found = tables.read(ROOT / "results/reference/hugging-face")
+    _, flops = panels(found, "families-throughput")
+    assert bars(flops) == pytest.approx(
+        [r["tflops_per_device"] for r in found.studies()["families"]]
+    )
+
+
+@pytest.mark.parametrize(("job", "count"), [("train", 12), ("train", 30), ("resume", 30)])
+def test_one_column_fits_a_page_and_says_what_it_leaves_out(here, job, count):
+    grid = {"label": [f"a label that is long enough to wrap, number {n}" for n in range(count)]}
+    text = json.dumps({"studies": {"a": {"job": job, "grid": grid}}})
+    for chart in charts_of(text, lambda _: {"peak_device_bytes": 1, "peak_host_bytes": 1}).values():
+        if isinstance(chart, Lines):
+            continue
+        with chart.style():
+            figure = chart.draw(drawing.ONE_COLUMN)
+        rows = len(figure.axes[0].get_yticklabels())
+        assert figure.get_figheight() <= 6
+        remarks = figure.get_supxlabel().replace("\n", " ")
+        assert rows == count or (count > 12 and re.search(rf"{rows} (\w+ )?of {count}", remarks))
 
 
 def test_phases_add_up_to_the_mean_step_and_kinds_are_the_columns():
@@ -114,7 +155,7 @@ def test_a_probe_that_could_only_write_still_matches(found):
 @pytest.mark.parametrize("change", [{"precision": "fp32"}, {"device_name": "NVIDIA A40"}])
 def test_a_probe_of_something_else_is_no_ceiling(found, change):
     found.studies()["ceilings"][0].update(change)
-    assert list(lines(panels(found, "shape-a-throughput")[1])) == ["datasheet"]
+    assert list(lines(panels(found, "shape-a-throughput")[0])) == ["datasheet"]
     assert "No matching probe" in charts(found)["shape-a-throughput"].remarks()
 
 
@@ -171,7 +212,9 @@ def test_scaling_tells_strong_from_weak_and_placements_apart(here):
     made = charts_of(text, outcome, noise=0)
     assert {name for name in made if "scaling" in name} == {
         "strong-strong-scaling",
+        "strong-strong-scaling-efficiency",
         "weak-weak-scaling",
+        "weak-weak-scaling-efficiency",
     }
     assert curves(made["strong-strong-scaling"]) == {
         "ranks_per_node=1": pytest.approx({1: 2048 / 2, 2: 2048 / 3, 4: 2048 / 5}),
@@ -180,6 +223,48 @@ def test_scaling_tells_strong_from_weak_and_placements_apart(here):
     first = made["weak-weak-scaling"].series[0]
     assert (first.ideal, first.faults) == ({1: 128, 2: 256, 4: 512}, {4: "hang"})
     assert made["weak-weak-scaling"].table()[2] == ["ZeRO-1", "2", "171", "67%"]
+
+
+def said(found, study):
+    return list(findings.of_study(cells.cells(found.studies()[study]), found))
+
+
+def test_hybrid_sharding_scales_by_its_replicas_and_efficiency_is_of_the_fewest_ranks(here):
+    text = """
+        defaults: {engine: fsdp2, ranks_per_node: 2}
+        studies:
+          hybrid:
+            set: {global_batch: 16}
+            include: [{nodes: 1}, {nodes: 2, replicas: 2}]
+          both:
+            include: [{nodes: 1}, {nodes: 2}, {nodes: 4}, {nodes: 2, replicas: 2},
+                      {nodes: 4, replicas: 4}]
+          neither: {include: [{nodes: 1}, {nodes: 2, seq_len: 32}]}
+    """
+
+    def outcome(run):
+        return {"seconds": 1.25 if run.settings.replicas > 1 else run.settings.nodes}
+
+    found = tables.read(made_up(text, outcome, noise=0))
+    made = charts(found)
+    assert curves(made["hybrid-strong-scaling"]) == {"ranks_per_replica=2": {2: 1024, 4: 819.2}}
+    assert curves(made["both-weak-scaling-efficiency"]) == {
+        "ranks_per_replica=all": pytest.approx({2: 100, 4: 50, 8: 25}),
+        "ranks_per_replica=2": pytest.approx({2: 100, 4: 80, 8: 80}),
+    }
+    assert said(found, "hybrid")[-1] == "From 2 to 4 ranks, strong scaling is 40% efficient"
+    assert not [name for name in made if name.startswith("neither") and "scaling" in name]
+    assert said(found, "neither")[-1].endswith("other ranks also differ in seq_len")
+
+
+def test_a_finding_names_each_thing_once():
+    found = tables.read(ROOT / "results/reference/hugging-face")
+    assert said(found, "families")[0] == (
+        "llama3-1b trains at 50,145 tokens/s (39.6% MFU) with deepspeed, ZeRO-3"
+    )
+    assert said(tables.read(ROOT / "results/reference/network"), "training")[0].startswith(
+        "For gpt2-4x256 (200mbit), the fastest is pipeline, at 2,755 tokens/s. That is 2.31 times"
+    )
 
 
 def test_swept_and_declared_figures_average_over_nothing(here):

@@ -100,6 +100,10 @@ def size(count: float) -> str:
     return str(humanfriendly.format_size(round(count), binary=True))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def number(value: float) -> str:
     """Three significant digits, or all digits of a whole or large number."""
     if abs(value) >= 99.95 or float(value).is_integer():  # 99.95 would print as "100."

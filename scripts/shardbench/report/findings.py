@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 
-from shardbench.analysis import diagnosis, health, ranking, samples, stalls
+from humanfriendly.text import concatenate
+
+from shardbench.analysis import diagnosis, health, labels, ranking, samples, scaling, stalls
 from shardbench.analysis.cells import Cell, hardware
-from shardbench.analysis.labels import number
+from shardbench.analysis.labels import counted, number
 from shardbench.analysis.tables import Row, Tables, run_key
 from shardbench.records import staleness
 from shardbench.specs.writers import WRITERS
@@ -25,7 +27,7 @@ _SAVE_TIMES = {
 
 def overall(runs: list[Row]) -> Iterator[str]:
     """How the runs ended, and the caveats that apply to the whole report."""
-    headline = f"{len(runs):,} run(s): {_status_counts(runs)}"
+    headline = f"{counted(len(runs), 'run')}: {_status_counts(runs)}"
     devices = hardware(runs)
     if devices:
         headline += f". Measured on {devices}"
@@ -37,7 +39,7 @@ def overall(runs: list[Row]) -> Iterator[str]:
         yield "Runs whose ranks shared a GPU have no speed"
     not_tuned = Counter(run["not_tuned"] for run in runs if run["not_tuned"])
     for reason, count in not_tuned.items():
-        yield f"Not tuned in {count:,} run(s): {reason}"
+        yield f"Not tuned in {counted(count, 'run')}: {reason}"
     fingerprints = {run["code_fingerprint"] for run in runs} - {None}
     if len(fingerprints) > 1:
         yield "The runs were made by different versions of the measuring code"
@@ -68,9 +70,9 @@ def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
     found.sort(key=itemgetter(0), reverse=True)
     lines = [*diagnosis.of_clusters(tables), *(text for _, text in found[:_MAX_CAUSES])]
     if len(found) > _MAX_CAUSES:
-        lines.append(f"{len(found) - _MAX_CAUSES:,} smaller one(s) are left out")
+        lines.append(f"This leaves out {counted(len(found) - _MAX_CAUSES, 'smaller cause')}")
     if unprofiled:
-        count = f"{len(unprofiled):,} configuration(s) use little of the GPU"
+        count = f"Little of the GPU is used in {counted(len(unprofiled), 'configuration')}"
         lines.append(f"{count}, such as {unprofiled[0]}. {diagnosis.HINT}")
     return lines
 
@@ -84,12 +86,14 @@ def of_study(cells: list[Cell], tables: Tables) -> Iterator[str]:
     job = cells[0].key["job"]
     if job == "resume":
         resumed = sum(not cell.faults for cell in cells)
-        yield f"{resumed:,} of {len(cells):,} configuration(s) resume as if they had not stopped"
+        total = counted(len(cells), "configuration")
+        yield f"Training resumes as if it had not stopped in {resumed:,} of {total}"
     if not any(cell.ok for cell in cells):
         runs = chain.from_iterable(cell.runs for cell in cells)
         yield f"No run has a result: {_status_counts(runs)}"
     elif job == "train":
         yield from _training(cells, tables)
+        yield from _scaling(cells, tables)
     elif job == "probe":
         yield from _links(cells, tables)
     elif job == "storage":
@@ -105,25 +109,60 @@ def _training(cells: list[Cell], tables: Tables) -> Iterator[str]:
     if not workloads:  # no run has a speed, as in a study that only evaluates
         for cell in cells[:_MAX_SENTENCES]:
             if loss := samples.median(samples.column(cell, "eval_loss")):
-                yield f"{cell.label} has an evaluation loss of {loss:.4g}"
+                workload = _workload(cell, cell.label if len(cells) > 1 else "")
+                yield f"{workload} has an evaluation loss of {loss:.4g}"
     for name, (best, *others) in list(workloads.items())[:_MAX_SENTENCES]:
-        if not others:
-            claim = "trains at"
-        elif 0 < len(exact) < len(cells):
-            claim = "is the fastest exact one, at"
-        else:
-            claim = "is the fastest, at"
-        sentence = f"{best.cell.label} {claim} {number(best.rate)} tokens/s"
+        speed = f"{number(best.rate)} tokens/s"
         if mfu := samples.median(samples.column(best.cell, "mfu")):
-            sentence += f" ({mfu:.1%} MFU)"
-        sentence += stalls.caveat(best.cell, tables)
+            speed += f" ({mfu:.1%} MFU)"
+        speed += stalls.caveat(best.cell, tables)
+        workload = _workload(best.cell, name if len(workloads) > 1 else "")
+        if others:
+            kind = "fastest exact configuration" if 0 < len(exact) < len(cells) else "fastest"
+            sentence = f"For {workload}, the {kind} is {best.cell.label}, at {speed}"
+        else:
+            sentence = f"{workload} trains at {speed}"
+            if how := _unsaid(best.cell.label, best.cell.key["model"]):
+                sentence += f" with {how}"
         if best.cell.faults:
             sentence += f", but {best.cell.faults}"
         if others:
-            sentence += f": {ranking.lead(best, others[0])}"
-        yield f"For {name}, {sentence}" if len(workloads) > 1 else sentence
+            sentence += f". That is {ranking.lead(best, others[0])}"
+        yield sentence
     if len(workloads) > _MAX_SENTENCES:
         yield f"shardbench recommend ranks all {len(workloads):,} workloads"
+
+
+def _workload(cell: Cell, label: str) -> str:
+    """The model, and what else of the label sets this work apart from the study's other."""
+    model = cell.key["model"] or "the program"
+    rest = _unsaid(label, model)
+    return f"{model} ({rest})" if rest else model
+
+
+def _unsaid(label: str, said: str | None) -> str:
+    phrases, marks = labels.phrases(label)
+    known = labels.phrases(said or "")[0]
+    return ", ".join(phrase for phrase in phrases if phrase not in known) + marks
+
+
+def _scaling(cells: list[Cell], tables: Tables) -> Iterator[str]:
+    """The efficiency at each curve's end, or else why runs on other ranks make no curve."""
+    curves = {kind: scaling.curves(cells, kind) for kind in scaling.KINDS}
+    if not any(curves.values()) and (names := scaling.obstacles(cells)):
+        differing = concatenate([name for name in names if "." not in name] or ["model"])
+        yield f"There is no scaling figure, since runs on other ranks also differ in {differing}"
+    for kind, own in curves.items():
+        for label, curve in list(own.items())[:_MAX_SENTENCES]:
+            rates = {x: samples.median(samples.tokens_per_second(curve[x], tables)) for x in curve}
+            measured = {ranks: rate for ranks, rate in rates.items() if rate}
+            if len(measured) > 1:
+                fewest, most = min(measured), max(measured)
+                share = measured[most] / scaling.ideal(curve, tables)[most]
+                yield (
+                    f"From {fewest:,} to {most:,} ranks, {kind} scaling is {share:.0%} efficient"
+                    + (f" with {label}" if len(own) > 1 else "")
+                )
 
 
 def _saves(cells: list[Cell], tables: Tables) -> Iterator[str]:

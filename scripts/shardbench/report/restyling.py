@@ -20,10 +20,11 @@ def restyled(chart: Chart, look: Look) -> Chart:
     chart = replace(chart, look=look, title=look.title or chart.title)
     if isinstance(chart, Bars):
         chosen = [panel for name in look.panels for panel in chart.panels if panel.name == name]
+        chosen = [replace(panel, is_drawn=True) for panel in chosen]
         panels = [_scaled(panel, *_in_units(panel.axis, look)) for panel in chosen or chart.panels]
         chart = replace(chart, panels=panels)
         return _relative_bars(chart, look.baseline) if look.baseline else chart
-    if isinstance(chart, Lines) and not chart.slopes:  # a slope ties y to the unit of x
+    if isinstance(chart, Lines) and not (chart.slopes or chart.levels):  # a guide fixes the unit
         y, factor = _in_units(chart.y, look)
         series = [_scaled_curve(one, dict.fromkeys(one.points, factor)) for one in chart.series]
         chart = replace(chart, y=y, series=series)

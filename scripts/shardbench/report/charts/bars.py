@@ -1,11 +1,12 @@
 """Panels with one row for each cell: a median with its spread, or a stack of parts."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import seaborn as sns
 from matplotlib.artist import Artist
@@ -40,6 +41,10 @@ Values = Sequence[float | None]
 _PART_FILLS = ((-0.4, "xxxxx"), (0, ""), (0.2, "/////"), (0.7, ""))
 
 
+def _longest_line(texts: list[str]) -> int:
+    return max(len(line) for text in texts for line in text.split("\n"))
+
+
 def _fill_style(engine: str | None, shade: float, hatch: str) -> dict[str, Any]:
     return {"fc": drawing.colour(engine, shade), "ec": "w", "lw": 0, "hatch": hatch}
 
@@ -59,6 +64,38 @@ class Panel:
     """If given, these are stacked in place of the median's bar."""
     mark: str = ""
     """If given, a stack also shows the median as a mark, with this name in the legend."""
+    beside: Sequence[str] = ()
+    """If given, words that follow each bar's number."""
+    is_drawn: bool = True
+    """If not, its numbers are only in the tables, unless the user's `panels` names it."""
+
+
+class _Arrangement(NamedTuple):
+    columns: int
+    """Of panels."""
+    label_share: float
+    """Of the width."""
+    row_gap: float
+    bar_height: float
+    """Both in inches."""
+
+
+_ACROSS_THE_PAGE = (0.34, 0.08, 0.11)
+# The roomiest first.
+_IN_ONE_COLUMN = (
+    _Arrangement(1, 0.45, 0.08, 0.11),
+    _Arrangement(1, 0.55, 0.02, 0.095),
+    _Arrangement(2, 0.42, 0.02, 0.095),
+)
+
+
+class _Frame(NamedTuple):
+    """An empty figure of the right size, and the texts that were wrapped for it."""
+
+    figure: Figure
+    columns: int
+    labels: list[str]
+    axis_labels: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,16 +103,21 @@ class Bars(drawing.Chart):
     panels: Sequence[Panel]
     lowest_first: bool = False
     """With too many rows, whether to keep the first panel's lowest in place of its highest."""
+    most_rows: int = MAX_ROWS
+
+    @property
+    def drawn(self) -> list[Panel]:
+        return [panel for panel in self.panels if panel.is_drawn]
 
     @cached_property
     def shown(self) -> list[int]:
         """The indices of the cells that get a row, from the top down."""
         indices = list(range(len(self.cells)))
-        if len(indices) > MAX_ROWS:  # the best stay, and those without a value come last
+        if len(indices) > self.most_rows:  # the best stay, and those without a value come last
             medians = [samples.median(own) for own in self.panels[0].samples]
             measured = {index: value for index, value in enumerate(medians) if value is not None}
             best_first = sorted(measured, key=measured.__getitem__, reverse=not self.lowest_first)
-            indices = (best_first + [i for i in indices if i not in measured])[:MAX_ROWS]
+            indices = (best_first + [i for i in indices if i not in measured])[: self.most_rows]
         return sorted(indices, key=lambda i: wording.place(self.cells[i].label, self.look))
 
     @cached_property
@@ -107,9 +149,9 @@ class Bars(drawing.Chart):
 
     def remarks(self) -> list[str]:
         remarks = super().remarks()
-        if len(self.cells) > MAX_ROWS:
+        if len(self.cells) > self.most_rows:
             end = "lowest" if self.lowest_first else "highest"
-            remark = f"The {MAX_ROWS} {end} of {len(self.cells):,}"
+            remark = f"The {self.most_rows} {end} of {len(self.cells):,}"
             faulty = sum(bool(cell.faults) for cell in self.cells)
             if faulty:
                 remark += f", of which {faulty:,} had runs without a result"
@@ -117,30 +159,43 @@ class Bars(drawing.Chart):
         return remarks
 
     def draw(self, width: float) -> Figure:
-        # Panels stand side by side across two columns, and are stacked in one.
-        side_by_side = width > 1.5 * drawing.ONE_COLUMN
-        grid_rows, grid_columns = (1, len(self.panels)) if side_by_side else (len(self.panels), 1)
-        label_length = drawing.letters(width * (0.34 if side_by_side else 0.45))
-        labels = [drawing.wrap(self.named(label), label_length) for label in self._rows.labels]
-        longest = max(len(line) for label in labels for line in label.split("\n"))
-        axis_length = (drawing.letters(0.9 * width) - longest) // grid_columns
-        axis_labels = [drawing.wrap(self.named(panel.axis), axis_length) for panel in self.panels]
+        """Across a page, panels stand side by side. In one column they are stacked, and if that
+        is too tall the rows close up, then the panels pair off, and last the worst rows go."""
+        if width > drawing.NARROW:
+            return self._fill(self._frame(width, _Arrangement(len(self.drawn), *_ACROSS_THE_PAGE)))
+        for arrangement in _IN_ONE_COLUMN:
+            frame = self._frame(width, arrangement)
+            if self.fits(frame.figure) or len(self.shown) == 1:
+                return self._fill(frame)
+        return replace(self, most_rows=len(self.shown) - 1).draw(width)
 
-        label_height = 0.08 + 0.12 * max(map(drawing.count_lines, labels))
-        row_height = max(label_height, 0.11 * self._rows.stride)
+    def _frame(self, width: float, arrangement: _Arrangement) -> _Frame:
+        columns = min(arrangement.columns, len(self.drawn))
+        label_length = drawing.letters(width * arrangement.label_share)
+        labels = [drawing.wrap(self.named(label), label_length) for label in self._rows.labels]
+        axis_length = (drawing.letters(0.9 * width) - _longest_line(labels)) // columns
+        axis_labels = [drawing.wrap(self.named(panel.axis), axis_length) for panel in self.drawn]
+
+        label_height = arrangement.row_gap + 0.12 * max(map(drawing.count_lines, labels))
+        row_height = max(label_height, arrangement.bar_height * self._rows.stride)
         panel_height = 0.43 + 0.12 * max(map(drawing.count_lines, axis_labels))
         panel_height += len(labels) * row_height
-        figure = self.canvas(width, drawing.text_scale() * panel_height * grid_rows, self._legend())
-        grid = figure.subplots(grid_rows, grid_columns, squeeze=False).flat
-        for position, (axes, panel) in enumerate(zip(grid, self.panels, strict=True)):
-            is_first = position == 0
-            self._draw_panel(axes, panel, name_faults=is_first)
-            if is_first or not side_by_side:
-                axes.set_yticks(self._rows.centres, labels)
+        height = drawing.text_scale() * panel_height * math.ceil(len(self.drawn) / columns)
+        return _Frame(self.canvas(width, height, self._legend()), columns, labels, axis_labels)
+
+    def _fill(self, frame: _Frame) -> Figure:
+        figure, columns = frame.figure, frame.columns
+        free = drawing.letters(0.95 * figure.get_figwidth()) - _longest_line(frame.labels)
+        letters = max(8, 0.8 * free / columns / drawing.SMALL)  # digits are wider than letters
+        for position, panel in enumerate(self.drawn):
+            axes = figure.add_subplot(math.ceil(len(self.drawn) / columns), columns, position + 1)
+            self._draw_panel(axes, panel, name_faults=position == 0, letters=letters)
+            if position % columns == 0:
+                axes.set_yticks(self._rows.centres, frame.labels)
             else:
                 axes.set_yticks([])
             axes.tick_params(axis="y", length=0)
-            axes.set(xlabel=axis_labels[position], ylabel="")
+            axes.set(xlabel=frame.axis_labels[position], ylabel="")
             axes.set_ylim(self._rows.slots - 0.4, -0.6)  # inverted, so that the first row is on top
         return figure
 
@@ -150,7 +205,7 @@ class Bars(drawing.Chart):
         legend: dict[str, Artist] = {}
         for name, colour in zip(self._rows.colour_of or [], self._colours, strict=False):
             legend[name] = Patch(color=colour, lw=0)
-        for panel in self.panels:
+        for panel in self.drawn:
             for name, fill in zip(panel.parts, _PART_FILLS, strict=False):
                 legend[name] = Patch(**_fill_style(common_engine, *fill))
             if panel.parts and panel.mark:
@@ -195,9 +250,10 @@ class Bars(drawing.Chart):
     def _bar_height(self) -> float:
         return 0.9 if self._rows.colour_of else 0.62
 
-    def _draw_panel(self, axes: Axes, panel: Panel, name_faults: bool) -> None:
+    def _draw_panel(self, axes: Axes, panel: Panel, name_faults: bool, letters: float) -> None:
+        """So many small `letters` fit across the panel."""
         self._draw_bars(axes, panel)
-        ends = []
+        ends, x_limit = [], 0.0
         for position, index in enumerate(self.shown):
             cell, y, runs = self.cells[index], self._rows.slot(position), panel.samples[index]
             stack_end = 0.0  # seaborn's bars do not stack
@@ -216,12 +272,13 @@ class Bars(drawing.Chart):
 
             # After the bar come its median, and a cross if some runs have no result.
             words = [number(spread.median)] if spread else []
+            if spread and panel.beside and panel.beside[index]:
+                words[0] += f" ({panel.beside[index]})"
             if cell.faults:
                 words.append(f"{drawing.CROSS} {cell.faults if name_faults else ''}")
             text, size = "  ".join(words), drawing.small_size()
             axes.annotate(text, (ends[-1], y), xytext=(3, 0), size=size, **_AFTER_A_BAR)
-        # The numbers after the bars take a larger share of a narrower panel.
-        x_limit = (1.15 + 0.12 * len(self.panels)) * max(ends)
+            x_limit = max(x_limit, ends[-1] / max(0.3, 1 - (len(text) + 2) / letters))
 
         for name, dashes in zip(panel.ceilings, _CEILING_DASHES, strict=False):
             # A line across each row that has a value.
@@ -237,7 +294,7 @@ class Bars(drawing.Chart):
 
         axes.set_xlim(0, x_limit or 1)
         axes.grid(axis="x")
-        axes.locator_params(axis="x", nbins=4)
+        axes.locator_params(axis="x", nbins=4 if letters > 25 else 2)
         if x_limit >= 10_000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if not x_limit:  # no row has a value

@@ -24,6 +24,8 @@ from shardbench.report.charts import fonts, wording
 from shardbench.specs.engines import ENGINES
 
 ONE_COLUMN, TWO_COLUMNS = 3.4, 7.0  # widths in a paper, in inches
+NARROW = 1.5 * ONE_COLUMN  # up to this width, a figure is laid out for one column
+TALLEST = 6.0  # of such a figure, which leaves a third of the column to its caption and the text
 SHADES = (0, 0.45, -0.45, 0.7)  # of an engine's colour, for its entries in a legend
 SMALL = 6 / 7  # the size of numbers and remarks against that of labels
 CROSS = "\N{BALLOT X}"
@@ -91,6 +93,11 @@ class Chart(ABC):
         """What a reader must know beside the picture. Empty remarks are not shown."""
         runs = chain.from_iterable(cell.runs for cell in self.cells)
         return [self.named(shared_workload(self.cells)), hardware(runs), self.note]
+
+    def fits(self, figure: Figure) -> bool:
+        """Whether it is low enough for its width, or has the height that the user asked for."""
+        is_free = self.look.height or figure.get_figwidth() > NARROW
+        return bool(is_free) or figure.get_figheight() <= TALLEST
 
     def canvas(self, width: float, height: float, legend: dict[str, Artist]) -> Figure:
         """An empty figure with the legend above and the remarks below. Sizes are in inches.

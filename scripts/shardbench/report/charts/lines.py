@@ -79,6 +79,8 @@ class Lines(drawing.Chart):
     """The axes with a logarithmic scale: "x", "y" or both."""
     slopes: Mapping[str, float] = field(default_factory=dict)
     """Guides through the origin, by their names in the legend."""
+    levels: Mapping[str, float] = field(default_factory=dict)
+    """Level guides, likewise."""
     x_text: Callable[[float], str] = number
     from_zero: bool = True
     """Whether a linear y axis starts at 0."""
@@ -103,7 +105,7 @@ class Lines(drawing.Chart):
 
     def texts(self) -> list[str]:
         labels = [series.label for series in self.series]
-        return [*labels, *self._legend_names(), self.x, self.y, *self.slopes]
+        return [*labels, *self._legend_names(), self.x, self.y, *self.slopes, *self.levels]
 
     def _bold(self) -> set[int]:
         """The indices of the series to draw in full: among many curves, each name's highest."""
@@ -156,7 +158,7 @@ class Lines(drawing.Chart):
 
     def draw(self, width: float) -> Figure:
         styles = self._styles()
-        guide_dashes = dict(zip(self.slopes, _GUIDE_DASHES, strict=False))
+        guide_dashes = dict(zip([*self.slopes, *self.levels], _GUIDE_DASHES, strict=False))
         if self._has_ideal:
             guide_dashes["ideal"] = ":"
         legend: dict[str, Artist] = {}
@@ -177,6 +179,8 @@ class Lines(drawing.Chart):
                 faint.setdefault(names[index], []).append(series)
         for name, group in faint.items():
             _draw_faintly(axes, group, styles[name])
+        for name, level in self.levels.items():
+            axes.axhline(level, c=_GUIDE_COLOUR, ls=guide_dashes[name], lw=0.8, zorder=1)
         y_label = drawing.wrap(self.named(self.y), drawing.letters(0.9 * height))
         axes.set(
             xlabel=drawing.wrap(self.named(self.x), drawing.letters(0.8 * width)), ylabel=y_label

@@ -1,7 +1,7 @@
 """A grid of verdicts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Matrix(drawing.Chart):
     """The verdicts by row and column. A row may lack some columns."""
     across: str
     """What the columns stand for."""
+    most_rows: int = MAX_ROWS
 
     def _columns(self) -> list[str]:
         return self._ordered(dict.fromkeys(chain.from_iterable(self.rows.values())))
@@ -43,18 +44,18 @@ class Matrix(drawing.Chart):
         return [*self.rows, *self._columns(), self.across, *signs]
 
     def _shown_rows(self) -> list[str]:
-        if len(self.rows) <= MAX_ROWS:
+        if len(self.rows) <= self.most_rows:
             return self._ordered(self.rows)
         failed = [
             name for name, row in self.rows.items() if any(v.good is False for v in row.values())
         ]
         failures_first = list(dict.fromkeys([*failed, *self.rows]))
-        return self._ordered(failures_first[:MAX_ROWS])
+        return self._ordered(failures_first[: self.most_rows])
 
     def remarks(self) -> list[str]:
         remarks = super().remarks()
-        if len(self.rows) > MAX_ROWS:
-            remarks.append(f"{MAX_ROWS} of {len(self.rows):,} rows, failures first")
+        if len(self.rows) > self.most_rows:
+            remarks.append(f"{self.most_rows} of {len(self.rows):,} rows, failures first")
         return remarks
 
     def draw(self, width: float) -> Figure:
@@ -71,6 +72,8 @@ class Matrix(drawing.Chart):
         margin = 0.9 if box_length < 14 else 0.5  # with room for upright column names
         height = drawing.text_scale() * (margin + len(rows) * (0.06 + 0.11 * lines_per_row))
         figure = self.canvas(width, height, legend={})
+        if len(rows) > 1 and not self.fits(figure):
+            return replace(self, most_rows=len(rows) - 1).draw(width)
         axes = figure.subplots()
         fills = np.full((len(rows), len(columns)), np.nan)  # a gap stays blank
         for y, name in enumerate(rows):

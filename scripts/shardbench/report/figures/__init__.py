@@ -24,8 +24,10 @@ MakeChart = Callable[[list[Cell], Tables], Chart | dict[str, Chart] | None]
 FIGURES: list[tuple[str | None, str, MakeChart]] = [
     ("train", "throughput", training.throughput),
     ("train", "throughput", declared.swept),
-    ("train", "strong-scaling", partial(training.scaling, strong=True)),
-    ("train", "weak-scaling", partial(training.scaling, strong=False)),
+    ("train", "strong-scaling", partial(training.speed_by_ranks, kind="strong")),
+    ("train", "strong-scaling-efficiency", partial(training.efficiency_by_ranks, kind="strong")),
+    ("train", "weak-scaling", partial(training.speed_by_ranks, kind="weak")),
+    ("train", "weak-scaling-efficiency", partial(training.efficiency_by_ranks, kind="weak")),
     ("train", "network", training.step_by_bandwidth),
     ("train", "step-time", training.step_time),
     ("train", "phases", breakdown.phases),

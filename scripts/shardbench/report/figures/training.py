@@ -3,14 +3,17 @@
 import dataclasses
 from functools import partial
 
-from shardbench.analysis import ceilings, samples
+from shardbench.analysis import ceilings, samples, scaling
 from shardbench.analysis.cells import Cell, along
+from shardbench.analysis.labels import number
 from shardbench.analysis.samples import Samples
 from shardbench.analysis.tables import Tables
 from shardbench.report.charts.bars import Bars, Panel
 from shardbench.report.charts.lines import Lines, Series
 
-_PLACEMENT = ("threads_per_rank", "nodes", "ranks_per_node")  # on one machine, ranks share cores
+_BATCHES = {"strong": "One global batch", "weak": "One batch for each rank"}
+_FARTHEST_CEILING = 4  # times the longest bar. One beyond that would leave the bars no room
+_SAME_WORK = 1.02
 
 
 def step_time(cells: list[Cell], tables: Tables) -> Bars | None:
@@ -39,53 +42,86 @@ def evaluation(cells: list[Cell], tables: Tables) -> Bars | None:
 def _throughput_bars(
     title: str, cells: list[Cell], tables: Tables, rates: list[Samples], prefix: str
 ) -> Bars:
-    """Tokens/s, TFLOP/s beside the device's ceilings, and MFU. `prefix` is that of the columns."""
-    tflops, mfu, datasheet, probed = [], [], [], []
-    for cell, token_rates in zip(cells, rates, strict=True):
-        # A token's FLOPs follow from a row. Under LoRA, evaluation's are no third of training's.
-        cell_tflops: Samples = []
-        for run in cell.timed:
-            if known := run[f"{prefix}tflops_per_device"]:
-                cell_tflops = samples.scaled(token_rates, known / run[f"{prefix}tokens_per_second"])
-                break
-        tflops.append(cell_tflops)
-        peak = cell.example["peak_tflops"]
-        datasheet.append(peak)
-        mfu.append(samples.scaled(cell_tflops, 100 / peak) if peak else [])
-        matmul = ceilings.matmul(tables, cell.example)
-        probed.append(None if matmul is None else matmul / 1e12)
+    """Tokens/s, TFLOP/s and MFU beside the device's ceilings. `prefix` is that of the columns.
 
-    limits = {"probed matrix product": probed, "datasheet": datasheet}
-    panels = [
-        Panel("tokens_per_second", "tokens/s, all ranks", rates),
-        Panel("tflops_per_device", "model TFLOP/s per device", tflops, ceilings=limits),
-    ]
+    They are one number in three units, unless the cells differ in a token's FLOPs or in their
+    ranks. So TFLOP/s gets a panel only then, and MFU follows the bars' numbers.
+    """
+    tflops, mfu, factors, shares = [], [], [], []
+    limits: dict[str, list[float | None]] = {"probed matrix product": [], "datasheet": []}
+    for cell, token_rates in zip(cells, rates, strict=True):
+        factor, peak = _tflops_of_a_token(cell, prefix), cell.example["peak_tflops"]
+        factors.append(factor)
+        tflops.append(samples.scaled(token_rates, factor) if factor else [])
+        mfu.append(samples.scaled(tflops[-1], 100 / peak) if peak else [])
+        share = samples.median(mfu[-1])
+        shares.append(f"{number(share)}% MFU" if share else "")
+        matmul = ceilings.matmul(tables, cell.example)
+        limits["probed matrix product"].append(matmul and matmul / 1e12)
+        limits["datasheet"].append(peak)
+
+    tokens = Panel("tokens_per_second", "tokens/s, all ranks", rates)
+    flops = Panel("tflops_per_device", "model TFLOP/s per device", tflops, limits, beside=shares)
+    known = [factor for factor in factors if factor]
+    if max(known, default=0) <= _SAME_WORK * min(known, default=0):
+        farthest = _FARTHEST_CEILING * max(samples.median(own) or 0 for own in tflops)
+        in_tokens = {
+            name: [
+                level / factor if level and factor and level <= farthest else None
+                for level, factor in zip(levels, factors, strict=True)
+            ]
+            for name, levels in limits.items()
+        }
+        tokens = dataclasses.replace(tokens, ceilings=in_tokens, beside=shares)
+        flops = dataclasses.replace(flops, is_drawn=False)
+    panels = [tokens, flops]
     if any(mfu):
-        panels.append(Panel("mfu_percent", "MFU, %", mfu))
-    note = "" if any(probed) else "No matching probe"
+        panels.append(Panel("mfu_percent", "MFU, %", mfu, is_drawn=False))
+    note = "" if any(limits["probed matrix product"]) else "No matching probe"
     return Bars(title=title, cells=cells, panels=panels, note=note)
 
 
-def scaling(cells: list[Cell], tables: Tables, strong: bool) -> Lines | None:
+def _tflops_of_a_token(cell: Cell, prefix: str) -> float | None:
+    """For each device. Under LoRA, evaluation's are no third of training's, so a row tells."""
+    for run in cell.timed:
+        if known := run[f"{prefix}tflops_per_device"]:
+            return float(known / run[f"{prefix}tokens_per_second"])
+    return None
+
+
+def speed_by_ranks(cells: list[Cell], tables: Tables, kind: scaling.Kind) -> Lines | None:
     """Throughput against the number of ranks, beside linear scaling from the fewest ranks."""
-    title, note, free = "weak scaling", "One batch for each rank", ["global_batch"]
-    if strong:
-        title, note, free = "strong scaling", "One global batch", ["accumulation", "micro_batch"]
     measure = partial(samples.tokens_per_second, tables=tables)
-    all_series: list[Series] = []
-    shown: list[Cell] = []
-    for label, curve in along(cells, lambda cell: cell.ranks, [*free, *_PLACEMENT]).items():
-        if len(curve) == 1:
-            continue
-        series = Series.of(label, curve, measure)
-        if spreads := series.spreads():
-            fewest = min(spreads)
-            ideal = {ranks: spreads[fewest].median * ranks / fewest for ranks in series.points}
-            series = dataclasses.replace(series, ideal=ideal)
-        all_series.append(series)
-        shown += curve.values()
-    x, y = "ranks", "tokens/s, all ranks"
-    return Lines(title, shown, all_series, x, y, log=("x", "y"), note=note).if_any()
+    all_series = []
+    shown = set()
+    for label, curve in scaling.curves(cells, kind).items():
+        ideal = scaling.ideal(curve, tables)
+        all_series.append(dataclasses.replace(Series.of(label, curve, measure), ideal=ideal))
+        shown |= {cell.label for cell in curve.values()}
+    on_curves = [cell for cell in cells if cell.label in shown]
+    x, y, note = "ranks", "tokens/s, all ranks", _BATCHES[kind]
+    return Lines(f"{kind} scaling", on_curves, all_series, x, y, ("x", "y"), note=note).if_any()
+
+
+def efficiency_by_ranks(cells: list[Cell], tables: Tables, kind: scaling.Kind) -> Lines | None:
+    """The same curves, as shares of their ideal."""
+    speeds = speed_by_ranks(cells, tables, kind)
+    if speeds is None or all(len(series.spreads()) < 2 for series in speeds.series):
+        return None
+    all_series = []
+    for series in speeds.series:
+        shares = {x: samples.scaled(series.points[x], 100 / at) for x, at in series.ideal.items()}
+        points = {x: shares.get(x, []) for x in series.points}
+        all_series.append(dataclasses.replace(series, points=points, ideal={}))
+    return dataclasses.replace(
+        speeds,
+        title=f"{kind} scaling efficiency",
+        series=all_series,
+        y="scaling efficiency, %",
+        log=("x",),
+        levels={"ideal": 100},
+        note=f"{speeds.note}. 100% is linear scaling from a curve's fewest ranks",
+    )
 
 
 def step_by_bandwidth(cells: list[Cell], tables: Tables) -> Lines | None:
