@@ -82,8 +82,6 @@ def _shape(
     # A branch that moves between two downloads leaves files of two commits, and so no revision.
     commits = {hub.commit_of(path) for path in (config, *weights)}
     revision = commits.pop() if is_on_hub and len(commits) == 1 else None
-    if is_on_hub and hub.split_revision(source)[1]:
-        digests.append(revision)  # so a tag and its commit are one run
     model = HfModel(
         source=source,
         revision=revision,

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 
-from humanfriendly.text import concatenate
-
 from shardbench.analysis import diagnosis, health, labels, ranking, samples, scaling, stalls
 from shardbench.analysis.cells import Cell, hardware
 from shardbench.analysis.labels import counted, number
@@ -150,7 +148,7 @@ def _scaling(cells: list[Cell], tables: Tables) -> Iterator[str]:
     """The efficiency at each curve's end, or else why runs on other ranks make no curve."""
     curves = {kind: scaling.curves(cells, kind) for kind in scaling.KINDS}
     if not any(curves.values()) and (names := scaling.obstacles(cells)):
-        differing = concatenate([name for name in names if "." not in name] or ["model"])
+        differing = ", ".join([name for name in names if "." not in name] or ["model"])
         yield f"There is no scaling figure, since runs on other ranks also differ in {differing}"
     for kind, own in curves.items():
         for label, curve in list(own.items())[:_MAX_SENTENCES]:

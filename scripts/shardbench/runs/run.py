@@ -55,6 +55,8 @@ class Run(BaseModel):
         }
         if self.eval_corpus:
             identity["eval_data"] = self.eval_corpus.identity
+        if shape.hf and shape.hf.revision and "@" in shape.hf.source:  # pinned, by any name
+            identity["revision"] = shape.hf.revision
         # A correction gives the runs that it changes new ids, so that no old result is reused.
         if self.settings.has_split_dropout:  # each rank draws its own masks for its heads
             identity["dropout"] = "split"
