@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import json
 import random
 import re
@@ -12,7 +13,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from shardbench.analysis import diagnosis, headlines, nights, tables
+from shardbench.advice import agreement
+from shardbench.analysis import diagnosis, headlines, nights, stalls, tables
 from shardbench.analysis.cells import cells
 from shardbench.records import attempts, inherited
 from shardbench.report import figures, page
@@ -115,6 +117,22 @@ def test_losses_may_differ_by_precision_by_request_and_on_other_data():
     assert failures(night(7, eval_loss=3), night(8, eval_loss=4)) == {("evaluation loss", "WRONG")}
 
 
+def test_an_unseeded_script_may_scatter_and_a_seeded_one_may_not():
+    draw = random.Random(0)
+
+    def curve(level):
+        return {step: level + draw.gauss(0, 0.2) for step in range(1, 21)}
+
+    def agrees(old, new):
+        gap = agreement.worst_gap([old], [new], 0.02, is_seeded=False)
+        return gap.share <= gap.allowed
+
+    assert all(agrees(curve(5.3), curve(5.3)) for _ in range(100))
+    assert not any(agrees(curve(5.3), curve(7.1)) for _ in range(100))
+    seeded = curve(5.3)
+    assert not agrees(seeded, {step: loss + 0.02 * (step - 1) for step, loss in seeded.items()})
+
+
 def test_a_missing_cell_fails_and_a_new_one_only_if_it_is_broken():
     both, one = night(1), night(2, text=NIGHTLY.replace("1, 2", "1"))
     assert failures(both, one) == {("status", "MISSING")}
@@ -201,6 +219,9 @@ def test_a_stall_is_a_finding_and_no_speed_stands_without_the_sustained_one():
     assert float(re.search(r"but (\S+) sustained", second[2])[1]) == pytest.approx(
         sustained, rel=0.01
     )
+    uncounted = [run | {"tokens_per_step": None, "tokens_per_second": None}]
+    caveat = stalls.caveat(dataclasses.replace(stalling, runs=uncounted), results)
+    assert re.fullmatch(r" in the median, but 0\.[56]\d\d s on average", caveat)
     noted = {name for _, name, chart in figures.charts(results) if "33% for ZeRO-2" in chart.note}
     assert {"train-throughput", "train-step-time"} <= noted
     assert "train-loss" not in noted
@@ -245,12 +266,14 @@ def test_a_history_keeps_every_night_once_and_marks_what_changed():
         "torch_version": "2.12.0",
         "code_fingerprint": "aa",
         "inherited_env": "{}",
+        "packages": "numpy==2.0 torch==2.12.0 triton==3.5",
     }
     new_driver = old | {"driver_version": "580.2"}
     last = new_driver | {
         "torch_version": "2.13.0",
         "code_fingerprint": "bb",
         "inherited_env": '{"NCCL_ALGO": "Ring"}',
+        "packages": "numpy==2.0 torch==2.13.0 triton==3.6",
     }
     reports = [
         night(1, **old),
@@ -272,6 +295,7 @@ def test_a_history_keeps_every_night_once_and_marks_what_changed():
         "torch_version",
         "code_fingerprint",
         "NCCL_ALGO",
+        "triton",
     ]
     assert "(1) driver_version 570.1" in Path("history/figures/train-history.svg").read_text()
     assert failures("history/latest", reports[4]) == {("started", "STALE")}

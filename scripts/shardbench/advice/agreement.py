@@ -63,7 +63,9 @@ def worst_gap(
 ) -> Gap | None:
     """That of B's worst run from the nearest of A's. None if they have no step in common."""
     scatter = [gap[0] for pair in combinations(old, 2) if (gap := _gap(*pair))]
-    if not scatter and not is_seeded and len(old[0]) > 1:
+    first = min(old[0])
+    starts_alike = all(math.isclose(own.get(first, math.nan), old[0][first]) for own in new)
+    if not scatter and not (is_seeded or starts_alike) and len(old[0]) > 1:
         # Without repeats, the differences between a run's batches stand in for those between runs.
         jumps = [abs(after - before) for before, after in pairwise(old[0].values())]
         scatter = [median(jumps) / _size(old[0])]

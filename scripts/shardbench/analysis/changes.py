@@ -1,7 +1,7 @@
 """What differs between two sets of runs beside their settings, and so may explain a change."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardbench.analysis.tables import Row
@@ -15,7 +15,7 @@ _COLUMNS = """
 
 class Change(NamedTuple):
     name: str
-    """A column, or an inherited variable."""
+    """A column, an inherited variable or a package."""
     before: str
     after: str
 
@@ -27,16 +27,35 @@ def between(before: Sequence[Row], after: Sequence[Row]) -> list[Change]:
         if old != new:
             changes.append(Change(column, _listed(old) or "none", _listed(new) or "none"))
 
-    old_sets, new_sets = (
-        [json.loads(run["inherited_env"]) for run in side if run["inherited_env"]]
-        for side in (before, after)
-    )
-    if old_sets and new_sets:  # older tables have not recorded them
-        for name in sorted(set().union(*old_sets, *new_sets)):
-            old, new = ({own.get(name, "unset") for own in side} for side in (old_sets, new_sets))
-            if old != new:
-                changes.append(Change(name, _listed(old), _listed(new)))
+    named = {change.name for change in changes}
+    changes += _between_entries(before, after, "inherited_env", json.loads, absent="unset")
+    for change in _between_entries(before, after, "packages", _versions, absent="none"):
+        if f"{change.name}_version" not in named:
+            changes.append(change)
     return changes
+
+
+def _between_entries(
+    before: Sequence[Row],
+    after: Sequence[Row],
+    column: str,
+    parse: Callable[[str], dict[str, str]],
+    absent: str,
+) -> Iterator[Change]:
+    """For a column that holds names with their values."""
+    old_sets, new_sets = (
+        [parse(text) for text in {run[column] for run in side} if text] for side in (before, after)
+    )
+    if not (old_sets and new_sets):  # older tables have not recorded it
+        return
+    for name in sorted(set().union(*old_sets, *new_sets)):
+        old, new = ({own.get(name, absent) for own in side} for side in (old_sets, new_sets))
+        if old != new:
+            yield Change(name, _listed(old), _listed(new))
+
+
+def _versions(packages: str) -> dict[str, str]:
+    return dict(pin.split("==") for pin in packages.split())
 
 
 def _listed(values: set[str]) -> str:

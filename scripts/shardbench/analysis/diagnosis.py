@@ -50,9 +50,11 @@ class _LostTime(NamedTuple):
 def of_cell(cell: Cell, tables: Tables) -> list[Bottleneck]:
     """The largest gain first."""
     runs = [run for run in cell.timed if run["step_seconds"]]
-    if not runs or cell.key["job"] != "train":
+    if not runs or cell.key["job"] not in ("train", "script"):
         return []
     findings = list(_stalls(cell, tables))
+    if cell.key["job"] == "script":  # the other causes' remedies are settings of our engines
+        return findings
     for check in _CHECKS:
         losses = []
         for run in runs:
@@ -92,7 +94,7 @@ def _stalls(cell: Cell, tables: Tables) -> Iterator[Bottleneck]:
         f"instead of {number(median(cell.values('step_seconds')))} s, which costs "
         f"{lost / total:.0%} of the time"
     )
-    if speeds:
+    if speeds and speeds.counts_tokens:
         evidence += (
             f", so {number(speeds.sustained)} tokens/s are sustained, not {number(speeds.median)}"
         )
@@ -107,7 +109,7 @@ def wants_a_profile(cell: Cell) -> bool:
     """Whether it leaves most of a GPU unused, and nothing has measured why."""
     mfu = samples.median(samples.column(cell, "mfu"))
     is_low = cell.key["device"] == "cuda" and mfu is not None and mfu < _LOW_MFU
-    return is_low and not cell.key["profile_steps"]
+    return is_low and cell.key["job"] == "train" and not cell.key["profile_steps"]
 
 
 def _remedy(run: Row, cause: str, usual: str) -> str:

@@ -1,6 +1,7 @@
 """Speeds are medians, which hide slow steps. This finds where the sustained speed is another."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
@@ -16,27 +17,29 @@ _MOST_NAMED = 3
 
 
 class Speeds(NamedTuple):
-    """In tokens/s."""
-
     median: float
     sustained: float
     """All tokens of the timed steps over all their time."""
+    counts_tokens: bool
+    """Or else steps, as where a script's tokens are unknown. Both speeds are per second."""
 
     @property
     def are_far_apart(self) -> bool:
-        return max(self) > (1 + FAR) * min(self)
+        return not 1 / (1 + FAR) <= self.sustained / self.median <= 1 + FAR
 
 
 def speeds(cell: Cell, tables: Tables) -> Speeds | None:
-    if not cell.values("tokens_per_second"):
-        return None
-    rates = samples.tokens_per_second(cell, tables)
-    median = samples.median(rates)
-    if not median:
+    if not cell.values("step_seconds"):
         return None
     seconds = list(chain.from_iterable(samples.step_seconds(cell, tables)))
+    if not seconds:
+        return None
+    rates = samples.tokens_per_second(cell, tables) if cell.values("tokens_per_second") else []
+    median = samples.median(rates)
+    if not median:
+        return Speeds(1 / statistics.median(seconds), len(seconds) / sum(seconds), False)
     tokens = sum(rate * own for rate, own in zip(chain.from_iterable(rates), seconds, strict=True))
-    return Speeds(median, tokens / sum(seconds))
+    return Speeds(median, tokens / sum(seconds), True)
 
 
 def caveat(cell: Cell, tables: Tables) -> str:
@@ -44,6 +47,8 @@ def caveat(cell: Cell, tables: Tables) -> str:
     both = speeds(cell, tables)
     if both is None or not both.are_far_apart:
         return ""
+    if not both.counts_tokens:
+        return f" in the median, but {number(1 / both.sustained)} s on average"
     return f" in the median step, but {number(both.sustained)} sustained"
 
 
@@ -52,7 +57,8 @@ def by_run(cells: Iterable[Cell], tables: Tables) -> dict[str, float]:
     found = {}
     for cell in cells:
         for run in cell.timed:
-            if both := speeds(dataclasses.replace(cell, runs=[run]), tables):
+            both = speeds(dataclasses.replace(cell, runs=[run]), tables)
+            if both and both.counts_tokens:
                 found[run_key(run)] = both
     if not any(both.are_far_apart for both in found.values()):
         return {}

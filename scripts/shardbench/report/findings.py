@@ -58,7 +58,7 @@ def causes(studies: Mapping[str, list[Cell]], tables: Tables) -> list[str]:
     seen = set()  # a run may be in several studies
     for study, cells in studies.items():
         for cell in cells:
-            if cell.key["job"] != "train" or run_key(cell.example) in seen:
+            if run_key(cell.example) in seen:
                 continue
             seen.add(run_key(cell.example))
             findings = diagnosis.of_cell(cell, tables)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import islice
 
 from matplotlib.artist import Artist
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
@@ -36,7 +37,9 @@ class Mark:
         texts = (
             f"{name} {old[:24]} \N{RIGHTWARDS ARROW} {new[:24]}" for name, old, new in self.changes
         )
-        return ", ".join(texts)
+        text = ", ".join(islice(texts, _MOST_CHANGES_NAMED))
+        more = len(self.changes) - _MOST_CHANGES_NAMED
+        return f"{text} and {more:,} more" if more > 0 else text
 
 
 def marks(series: Sequence[Sequence[Point]]) -> list[Mark]:
