@@ -133,6 +133,25 @@ def test_an_unseeded_script_may_scatter_and_a_seeded_one_may_not():
     assert not agrees(seeded, {step: loss + 0.02 * (step - 1) for step, loss in seeded.items()})
 
 
+def test_a_repeat_on_a_node_with_another_driver_is_judged_too():
+    def outcome(run):
+        return {"seconds": 0.4, "driver_version": "new"} if run.repeat == 2 else {"seconds": 0.2}
+
+    text = "studies: {a: {repeats: 3}}"
+    made_up(text, lambda run: {"seconds": 0.2}, "a/results")
+    assert MEDIAN in failures("a", made_up(text, outcome, "b/results", seed=1))
+
+
+def test_a_single_save_fails_only_if_it_is_far_slower():
+    a, b, c = (
+        made_up("studies: {a: {job: storage}}", lambda _, s=seconds: {"seconds": s}, f"{seconds}")
+        for seconds in (1, 1.5, 3)
+    )
+    failures(a, b, expect=0)
+    assert len(ElementTree.parse("out/gate.xml").findall(".//skipped")) == 2
+    assert failures(a, c) == {("durable, s", "REGRESSION"), ("load, s", "REGRESSION")}
+
+
 def test_a_missing_cell_fails_and_a_new_one_only_if_it_is_broken():
     both, one = night(1), night(2, text=NIGHTLY.replace("1, 2", "1"))
     assert failures(both, one) == {("status", "MISSING")}

@@ -134,9 +134,9 @@ def _pair_up(before: list[Cell], after: list[Cell]) -> list[Pair]:
     after_by_run = {run_key(run): cell for cell in after for run in cell.runs}
     pairs = []
     for cell in before:
-        shared_ids = [key for key in map(run_key, cell.runs) if key in after_by_run]
-        if shared_ids:
-            pairs.append((cell, after_by_run[shared_ids[0]]))
+        # B has several cells for it if some repeats met another driver, and each is judged.
+        others = [after_by_run[key] for key in map(run_key, cell.runs) if key in after_by_run]
+        pairs += [(cell, other) for other in {id(other): other for other in others}.values()]
 
     # The stricter match goes first, so that the looser one takes only what is left.
     for ignored in (measures.CIRCUMSTANCES, measures.CIRCUMSTANCES + _SITE_COLUMNS):
@@ -213,6 +213,8 @@ def _judge(
 
     if ratio.beyond(tolerance + old.allowance):
         verdict = "better" if (value > 1) == old.higher_is_better else REGRESSION
+    elif not (ratio.known or old.higher_is_better) and new.value > 2 * old.value + 1:
+        verdict = REGRESSION  # a single time has no interval, but this is no noise
     elif ratio.beyond() or old.exact:
         verdict = "within tolerance"
     else:
