@@ -1,7 +1,8 @@
 """`shardbench compare`: whether B is as good as A. docs/answers.md has the rules."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -10,6 +11,7 @@ from shardbench.analysis import changes, measures, noise
 from shardbench.analysis.cells import Cell, FrozenKey, cells, label_by_run, without
 from shardbench.analysis.measures import Measure
 from shardbench.analysis.tables import Row, Tables, run_key
+from shardbench.data.hub import split_revision
 from shardbench.records import staleness
 from shardbench.system.errors import ANSWERS, InputError
 
@@ -139,9 +141,9 @@ def _pair_up(before: list[Cell], after: list[Cell]) -> list[Pair]:
         pairs += [(cell, other) for other in {id(other): other for other in others}.values()]
 
     # The stricter match goes first, so that the looser one takes only what is left.
-    for ignored in (measures.CIRCUMSTANCES, measures.CIRCUMSTANCES + _SITE_COLUMNS):
-        left = _by_unique_key(_unpaired(before, pairs), ignored)
-        right = _by_unique_key(_unpaired(after, pairs), ignored)
+    for key_of in (_at_one_site, _at_any_site, _as_reproduced):
+        left = _by_unique_key(_unpaired(before, pairs), key_of)
+        right = _by_unique_key(_unpaired(after, pairs), key_of)
         pairs += [(cell, right[key]) for key, cell in left.items() if key in right]
     return pairs
 
@@ -151,9 +153,25 @@ def _unpaired(side: list[Cell], pairs: list[Pair]) -> list[Cell]:
     return [cell for cell in side if id(cell) not in paired]
 
 
-def _by_unique_key(side: list[Cell], ignored: tuple[str, ...]) -> dict[FrozenKey, Cell]:
-    """The cells whose key, without the ignored columns, no other cell has."""
-    keys = [without(cell.key, ignored) for cell in side]
+def _at_one_site(key: Row) -> FrozenKey:
+    return without(key, measures.CIRCUMSTANCES)
+
+
+def _at_any_site(key: Row) -> FrozenKey:
+    return without(key, measures.CIRCUMSTANCES + _SITE_COLUMNS)
+
+
+def _as_reproduced(key: Row) -> FrozenKey:
+    """A reproduction pins the model, and has its user's own secrets."""
+    variables = json.loads(key["env"] or "{}").items()
+    shown = tuple(item for item in variables if not item[1].startswith("<hidden"))
+    model, _ = split_revision(key["model"] or "")
+    return _at_any_site(key | {"model": model, "env": shown})
+
+
+def _by_unique_key(side: list[Cell], key_of: Callable[[Row], FrozenKey]) -> dict[FrozenKey, Cell]:
+    """The cells whose key no other cell has."""
+    keys = [key_of(cell.key) for cell in side]
     counts = Counter(keys)
     return {key: cell for key, cell in zip(keys, side, strict=True) if counts[key] == 1}
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardbench.analysis import privacy, tables
+from shardbench.analysis.recipe import Recipe
 from shardbench.records import parquet
 from shardbench.records.schemas import SCHEMAS
 from shardbench.system import secrets
@@ -99,13 +100,15 @@ def _check(runs: list[tables.Row]) -> None:
 
 
 def _metadata(reports: Mapping[str | None, Path]) -> dict[str, str]:
-    """All reports' figures, and the first appearance that any has."""
+    """All reports' figures and recipes, and the first appearance that any has."""
     figures: dict[str, Any] = {}
+    recipes: dict[str, Recipe] = {}
     stale, appearances = {}, []
     for source, report in reports.items():
         found = tables.read(report)
         figures = {name: own.model_dump() for name, own in found.figures.items()} | figures
         appearances.append(found.appearance.model_dump(exclude_defaults=True))
+        recipes |= {own or source or "": recipe for own, recipe in found.recipes.items()}
         for run in found.runs:
             if run["stale"]:
                 stale[tables.run_key(run | {"source": run["source"] or source})] = run["stale"]
@@ -113,6 +116,7 @@ def _metadata(reports: Mapping[str | None, Path]) -> dict[str, str]:
         tables.FIGURES_KEY: json.dumps(figures),
         tables.APPEARANCE_KEY: json.dumps(next(filter(None, appearances), {})),
         tables.STALE_KEY: json.dumps(stale),
+        tables.RECIPES_KEY: tables.RECIPES.dump_json(recipes).decode(),
         _JOINED_KEY: "true",
         # Digests, since a path names its user.
         _ORIGINS_KEY: json.dumps([digest_value(str(path.resolve())) for path in reports.values()]),

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
+from pydantic import TypeAdapter, ValidationError
 
-from shardbench.analysis import privacy
+from shardbench.analysis import privacy, recipe
 from shardbench.experiment.appearance import Appearance
 from shardbench.experiment.plan import studies_by_run
 from shardbench.experiment.sections import DeclaredFigure
@@ -25,6 +26,8 @@ from shardbench.system.errors import InputError
 FIGURES_KEY = "shardbench.figures"
 APPEARANCE_KEY = "shardbench.appearance"
 STALE_KEY = "shardbench.stale"
+RECIPES_KEY = "shardbench.recipes"
+RECIPES = TypeAdapter(dict[str, recipe.Recipe])
 # Runs are joined in batches, since a table of one row takes far more memory than its share of a
 # joined one.
 _RUNS_PER_BATCH = 100
@@ -57,6 +60,8 @@ class Tables:
     probes: pd.DataFrame
     figures: dict[str, DeclaredFigure] = field(default_factory=dict)
     appearance: Appearance = field(default_factory=Appearance)
+    recipes: dict[str, recipe.Recipe] = field(default_factory=dict)
+    """By source, which is empty in a report that joins no others."""
 
     def studies(self) -> dict[str, list[Row]]:
         """The runs of each study. A run can be in several."""
@@ -96,6 +101,7 @@ class Tables:
 def collect(report: Path, destination: Path | None = None) -> None:
     """Writes the tables for the plan that lies in `report`, by default into the same folder."""
     plan = read_plan(report)
+    plan["recipe"] = recipe.read(report)
     studies = studies_by_run(plan["studies"])
     results = report.parent.parent
     folders = [RunFolder.of(results, run_id) for run_id in studies]
@@ -137,6 +143,8 @@ def _with_plan(runs: pa.Table, studies: list[list[str]], plan: Row) -> pa.Table:
     stale = staleness.reasons(runs.select(staleness.COLUMNS).to_pylist())
     added = {FIGURES_KEY: json.dumps(plan["figures"]), STALE_KEY: json.dumps(stale)}
     added[APPEARANCE_KEY] = json.dumps(plan["appearance"])
+    if plan["recipe"]:
+        added[RECIPES_KEY] = RECIPES.dump_json({"": plan["recipe"]}).decode()
     added = {key: secrets.hide(text) for key, text in added.items()}
     return runs.replace_schema_metadata(runs.schema.metadata | added)
 
@@ -164,6 +172,12 @@ def read(report: Path, job: str | None = None) -> Tables:
         json.loads(secrets.hide(stored.get(key, "{}")))
         for key in (FIGURES_KEY, STALE_KEY, APPEARANCE_KEY)
     )
+    try:
+        recipes = RECIPES.validate_json(secrets.hide(stored.get(RECIPES_KEY, "{}")))
+    except ValidationError:
+        raise InputError(
+            f"the experiment that {report / 'runs.parquet'} holds is damaged"
+        ) from None
     return Tables(
         runs=[migration.row(run) | {"stale": stale.get(run_key(run))} for run in runs.to_pylist()],
         steps=tables["steps"].to_pandas(),
@@ -171,4 +185,5 @@ def read(report: Path, job: str | None = None) -> Tables:
         probes=tables["probes"].to_pandas(),
         figures={name: DeclaredFigure(**fields) for name, fields in declared.items()},
         appearance=Appearance.model_validate(appearance),
+        recipes=recipes,
     )

@@ -13,11 +13,13 @@ from typing import Annotated
 
 import typer
 
-from shardbench.cli import answers, gate, init, invocation
+from shardbench.cli import answers, gate, init, invocation, reproduce
 from shardbench.experiment.plan import load
 from shardbench.runs.catalog import DEFAULTS
 from shardbench.system import text_table
 from shardbench.system.errors import InputError, in_words
+
+_PASSES_OPTIONS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(
     help="Benchmarks of sharded training, offload and checkpoints.",
@@ -32,7 +34,7 @@ app = typer.Typer(
 app.command()(init.init)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings=_PASSES_OPTIONS_ON)
 def run(
     context: typer.Context,
     retry: Annotated[
@@ -108,6 +110,7 @@ def plan(
 
 for command in (answers.report, answers.recommend, gate.compare, gate.history):
     app.command()(command)
+app.command(context_settings=_PASSES_OPTIONS_ON)(reproduce.reproduce)
 
 
 @app.command()

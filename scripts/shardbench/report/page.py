@@ -79,6 +79,8 @@ def render(name: str, tables: Tables, pictures: list[Picture], notes: list[str])
         failures=[run for run in tables.runs if run["status"] != "ok"],
         readings=_readings(tables.runs),
         provenance=_provenance(tables.runs),
+        recipes=tables.recipes,
+        package_lists=Counter(run["packages"] for run in tables.runs if run["packages"]),
         number=number,
         run_key=run_key,
         notes=notes,

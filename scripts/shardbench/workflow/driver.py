@@ -14,6 +14,7 @@ from snakemake.io import ancient
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
+from shardbench.analysis import recipe
 from shardbench.experiment import plan
 from shardbench.launch import allocation, placement
 from shardbench.records.layout import (
@@ -31,7 +32,7 @@ from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_value, link_package, write_text
 from shardbench.system.variables import APPTAINER, CONDA, remember_thread_counts
-from shardbench.workflow import upkeep
+from shardbench.workflow import profile, upkeep
 from shardbench.workflow.display import Display
 from shardbench.workflow.stopping import Stopper
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
@@ -183,6 +184,8 @@ class Driver:
             RunFolder.of(RESULTS, run_id).write_run(run)
         upkeep.note_origin(self.plan.name, self._file)
         write_text(self._folder / PLAN_FILE, self._plan_text)
+        measured_with = profile.in_force(self._workflow) if self.missing(*self.records) else None
+        recipe.note(self._folder, self._file, self.plan, measured_with)
         if self._conda:
             link_package(_IMPORT_PATH)
         if self.plan.trackers:
