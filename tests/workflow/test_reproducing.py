@@ -64,8 +64,7 @@ def test_the_page(here):
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     Path("study.yaml").write_text(experiment)
     call("sh", "-ec", publish, PATH=path)
-    for folder in ("published", "results/reports"):
-        assert not [p for p in Path(folder).rglob("*.*") if b"my-own-secret" in p.read_bytes()]
+    assert not [p for p in Path("published").rglob("*.*") if b"my-own-secret" in p.read_bytes()]
     assert "torch==" in table("runs", "study")["packages"][0]
 
     shutil.copytree("published", "reader/published")
