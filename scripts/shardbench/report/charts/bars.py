@@ -25,6 +25,7 @@ from shardbench.analysis.tables import Row
 from shardbench.report.charts import drawing, rows, wording
 
 MAX_ROWS = 30
+_ROOM_FOR_WORDS = 22  # letters across a panel, below which a bar has only its number
 _CEILING_DASHES: Any = ("--", ":")
 _AFTER_A_BAR: dict[str, Any] = {
     "textcoords": "offset points",
@@ -272,7 +273,7 @@ class Bars(drawing.Chart):
 
             # After the bar come its median, and a cross if some runs have no result.
             words = [number(spread.median)] if spread else []
-            if spread and panel.beside and panel.beside[index]:
+            if spread and panel.beside and panel.beside[index] and letters >= _ROOM_FOR_WORDS:
                 words[0] += f" ({panel.beside[index]})"
             if cell.faults:
                 words.append(f"{drawing.CROSS} {cell.faults if name_faults else ''}")
