@@ -132,6 +132,7 @@ def test_users_text_stays_text(report):
         "failures",
         "data",
         "provenance",
+        "reproduction",
     ]
     assert set(re.findall(r'src="(\w+:)', page)) == {"data:"}
     first, second = csv.DictReader((report / "figures/a b-throughput.csv").read_text().splitlines())

@@ -62,6 +62,7 @@ def test_zero3_trains_across_two_nodes(cluster, here):
     for name in ("training-throughput", "saving-checkpoint-bandwidth"):
         for suffix in ("pdf", "png"):
             assert Path(f"results/reports/two-nodes/figures/{name}.{suffix}").stat().st_size > 5000
+    assert "submitit-cpus-per-task: 4" in Path("results/reports/two-nodes/index.html").read_text()
     assert not list(Path("results/scratch").iterdir())
 
 
