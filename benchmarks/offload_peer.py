@@ -12,10 +12,10 @@ import time
 import torch
 from torch import nn
 
-from shardbench.jobs.memory_meter import host_peak
 from shardbench.mobius import Mobius
 from shardbench.models import attention, factory
 from shardbench.training.optim.clipping import squared_norms
+from shardbench.watch.notes import host_peak
 from support.experiments import one_run
 
 SHAPE = {"layers": 32, "hidden": 2560, "heads": 32, "vocab": 50304, "tied": False}

@@ -29,7 +29,7 @@ _NUMBER_AS_TEXT: Schema = {
         {"type": "string", "pattern": r"^[\d_.]+([eE][+-]?\d+)?$"},
     ]
 }
-_LISTS = (*LISTS_OF_NAMES, "lora_targets", "betas")
+_LISTS = (*LISTS_OF_NAMES, "lora_targets", "betas", "python")
 
 
 def _mapping(properties: Schema) -> Schema:
@@ -85,6 +85,8 @@ def _settings() -> dict[str, Schema]:
             values[name] = _mapping(_deepspeed_keys("")) | {"type": ["object", "string", "null"]}
         elif name == "env":
             values[name] = {"type": ["object", "string", "null"]}
+        elif name == "arguments":
+            values[name] = {"type": ["array", "null"], "items": _SCALAR}
         elif name in _LISTS:
             values[name] = _one_or_several(_SCALAR)
         elif name != "model":
@@ -106,7 +108,7 @@ def _block_of_settings(names: list[str], are_axes: bool) -> Schema:
         if name != "ds_config":
             meaning = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", SETTINGS[name].setting.meaning)  # no links
         properties[name] = value | {"description": meaning}
-    dotted = rf"^env\.|^deepspeed\.({'|'.join(map(re.escape, _deepspeed_keys('')))})$"
+    dotted = rf"^(env|arguments)\.|^deepspeed\.({'|'.join(map(re.escape, _deepspeed_keys('')))})$"
     return _mapping(properties) | {"patternProperties": {dotted: {}}}
 
 

@@ -33,8 +33,8 @@ def _applies_to(entry: SettingEntry) -> str:
     others = [job for job in ALL_JOBS if job not in jobs]
     if not others:
         return "all jobs"
-    if len(others) == 1:
-        return f"all but {others[0]}"
+    if len(others) <= 2:
+        return f"all but {' and '.join(others)}"
     return f"job {', '.join(jobs)}"
 
 

@@ -398,9 +398,9 @@ def break_the_first_ranks_profiler(_phase):
 
 
 def allow_no_trace(_phase):
-    from shardbench.jobs import profiling
+    from shardbench.records import traces
 
-    profiling.MOST_TRACE_BYTES = 100
+    traces.MOST_TRACE_BYTES = 100
 
 
 def put_each_rank_on_a_node(_phase):

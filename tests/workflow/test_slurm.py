@@ -11,7 +11,7 @@ import pytest
 from shardbench.experiment import plan
 from support import plain
 from support.cluster import Cluster, wait_until
-from support.experiments import write
+from support.experiments import ROOT, write
 from support.workflow import SHARDBENCH, SNAKEMAKE, copy_checkout, logs, measured, table
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("slurm")]
@@ -64,6 +64,19 @@ def test_zero3_trains_across_two_nodes(cluster, here):
             assert Path(f"results/reports/two-nodes/figures/{name}.{suffix}").stat().st_size > 5000
     assert "submitit-cpus-per-task: 4" in Path("results/reports/two-nodes/index.html").read_text()
     assert not list(Path("results/scratch").iterdir())
+
+
+def test_a_script_trains_across_two_nodes(cluster, here):
+    copy_checkout(here)
+    script = ROOT / "examples/plain_script.py"
+    write(f"studies: {{mine: {{job: script, set: {{script: {script}, nodes: 2, device: cpu}}}}}}")
+    options = ("--profile", "slurm", "--configfile", "experiment.yaml")
+    done = cluster.run(SNAKEMAKE, *options, check=False)
+    assert done.returncode == 0, done.stderr + logs()
+    (run,) = table("runs").to_dict("records")
+    assert (run["status"], list(run["hosts"])) == ("ok", ["node1", "node2"])
+    assert (run["tokens_per_step"], run["measured_steps"]) == (2 * 4 * 48, 10)
+    assert set(table("steps")["rank"]) == {0, 1}
 
 
 def test_the_time_limit_requeues_a_run_until_it_may_not_restart(cluster, here):

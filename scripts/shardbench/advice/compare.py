@@ -18,7 +18,7 @@ from shardbench.system.errors import ANSWERS, InputError
 REGRESSION, WRONG, MISSING, STALE, FAILED = "REGRESSION", "WRONG", "MISSING", "STALE", "FAILED"
 NOISE_UNKNOWN, LEFT_OUT = "noise unknown", "left out"
 # What may differ between two clusters that run one experiment.
-_SITE_COLUMNS = ("label", "checkpoint_dir", "nvme_dir", "data", "eval_data", "tokenizer")
+_SITE_COLUMNS = ("label", "checkpoint_dir", "nvme_dir", "data", "eval_data", "tokenizer", "python")
 _MAX_UNPAIRED_NAMED = 5
 
 Pair = tuple[Cell, Cell]

@@ -149,7 +149,7 @@ class Forecast:
 
     def cannot_fit(self, run: Run) -> str | None:
         """The reason why the run surely exceeds the memory, even at its smallest micro-batch."""
-        if run.job == "probe" or run.unsupported:
+        if run.job in ("probe", "script") or run.unsupported:
             return None
         machine = self.machine(run.settings)
         if run.job == "storage":
@@ -179,7 +179,7 @@ class Forecast:
         seconds = rates and _run_seconds(run.job, settings, rates, step.seconds)
         predicted["device_hours"] = seconds and seconds * settings.ranks / 3600
         predicted["excess"] = _excess(predicted, settings, machine)
-        if run.unsupported:
+        if run.unsupported or run.job == "script":
             predicted = dict.fromkeys(predicted)
         return {f"predicted_{name}": value for name, value in predicted.items()}
 

@@ -104,15 +104,18 @@ def summary(plan: Plan, by_run: dict[str, PlannedRun], forecast: Forecast) -> It
     yield f"{plan.name}: {len(by_run):,} run(s)"
     yield "Memory is for a rank, and traffic for all ranks in a step. All are predictions."
     runnable = [entry for entry in by_run.values() if not _obstacle(entry)]
+    scripts = sum(entry["job"] == "script" for entry in runnable)
+    if scripts:
+        yield f"{scripts:,} run(s) are scripts, of which nothing is known before they run."
     hours = [e["predicted_device_hours"] for e in runnable if e["predicted_device_hours"]]
     if hours:
         machines = "; ".join(forecast.machine_names)
         yield f"About {number(sum(hours))} device-hours for {len(hours):,} run(s), on {machines}."
     if corrected := sum(bool(entry["predicted_from_runs"]) for entry in runnable):
         yield f"{corrected:,} step time(s) are corrected by similar runs that were measured there."
-    if len(hours) < len(runnable):
+    if unknown := len(runnable) - len(hours) - scripts:
         yield (
-            f"{len(runnable) - len(hours):,} run(s) have no predicted time. It needs a finished "
+            f"{unknown:,} run(s) have no predicted time. It needs a finished "
             "probe job with the run's precision and placement, and `steps` in place of `epochs`."
         )
     too_large = sum(bool(entry["cannot_fit"]) for entry in by_run.values())

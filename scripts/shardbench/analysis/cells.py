@@ -25,6 +25,7 @@ TRAINED = (*MODEL, "lora_rank", "lora_targets")
 _KEY_COLUMNS = ("job", "source", *SETTINGS, *HARDWARE)
 _IN_A_CAPTION = (
     "source",
+    "script",
     "model",
     "lora_rank",
     "precision",
@@ -174,7 +175,9 @@ def names(keys: Sequence[Row]) -> list[str]:
     if not keys:
         return []
     axes = labels.worth_naming(keys)
-    axes.sort(key=lambda axis: axis not in ("source", "model", "engine"))  # these come first
+    axes.sort(
+        key=lambda axis: axis not in ("source", "script", "model", "engine")
+    )  # these come first
     texts = [_name(key, axes) for key in keys]
 
     # Different values can read alike, as sizes do when they are rounded. Those are spelled out.
@@ -195,7 +198,7 @@ def names(keys: Sequence[Row]) -> list[str]:
 def _name(key: Row, axes: Sequence[str]) -> str:
     name = labels.label({axis: key[axis] for axis in axes})
     if not name:  # no setting tells this key from the others
-        main_settings = ("engine", "zero_stage", "writer", "model")
+        main_settings = ("engine", "zero_stage", "writer", "model", "script")
         name = labels.label({axis: key.get(axis) for axis in main_settings}) or str(key["job"])
     if key.get("writer") and not WRITERS[key["writer"]].writes_files:
         name += f" {labels.SERIALISES_ONLY}"

@@ -10,6 +10,7 @@ _COLUMNS = """
     driver_version cuda_version nccl_version torch_version deepspeed_version transformers_version
     python_version shardbench_version commit code_fingerprint model_revision model_digest
     data_digest container device_name cpu_name threads_per_rank filesystem nccl_transport label
+    script_digest
 """
 
 

@@ -4,6 +4,7 @@ from shardbench.analysis import samples, stalls
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Tables
+from shardbench.settings.declaration import SPEED_JOBS
 
 _MOST_ROWS_OF_A_STUDY = 6
 
@@ -16,7 +17,9 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
         for cell in cells:
             if cell.key["job"] in ("checkpoint", "storage"):
                 rates, unit = samples.save_rates(cell, tables, "durable_seconds"), "GB/s saved"
-            elif cell.key["job"] != "train":  # a probe has many results, and a resume job a verdict
+            elif (
+                cell.key["job"] not in SPEED_JOBS
+            ):  # a probe has many results, a resume job a verdict
                 continue
             elif cell.key["steps"] == 0:
                 rates, unit = samples.eval_rates(cell, tables), "tokens/s evaluated"

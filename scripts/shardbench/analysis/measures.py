@@ -42,6 +42,8 @@ def of_cell(cell: Cell, tables: Tables) -> dict[str, Measure]:
         tail = statistics.median(map(_tail, steps))
         measures[MEAN_STEP] = Measure(_centred(steps, statistics.fmean), mean, allowance=stalls.FAR)
         measures[SLOW_STEP] = Measure(_centred(steps, _tail), tail, allowance=_TAIL_ALLOWANCE)
+    if cell.key["job"] == "script":  # an edit can change the work in its steps
+        add_median("tokens/s", samples.tokens_per_second(cell, tables), rate=True)
     add_median(EVALUATION, samples.eval_rates(cell, tables), rate=True)
     add_median("GPU memory, GiB", samples.column(cell, "peak_device_bytes", 2**30), exact=True)
     for kind in ("stall", "cost", "durable", "load"):

@@ -10,12 +10,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardbench.records.summary import NOT_TOKENISED
+from shardbench.records.summary import LAST_LINES, NOT_TOKENISED
 from shardbench.system import secrets
 
 _SAMPLES = ("first_sample", "eval_first_sample")
 # Columns that hold what a user typed, such as a path or a URL.
-_TELL_RUNS_APART = ("label", "checkpoint_dir", "nvme_dir", "container")
+_TELL_RUNS_APART = (
+    "label",
+    "checkpoint_dir",
+    "nvme_dir",
+    "container",
+    "script",
+    "arguments",
+    "python",
+)
 _TYPED = (*_TELL_RUNS_APART, "model", "data", "eval_data", "tokenizer", "deepspeed_config")
 _MESSAGES = ("reason", "not_tuned", "why_no_flops")
 COLUMNS = ("env", *_SAMPLES, *_TYPED, *_MESSAGES)
@@ -47,7 +55,10 @@ def _public_row(row: dict[str, Any], inherited: list[str]) -> dict[str, Any]:
     known = secrets.named_as_such(private) + inherited
     for name in _TYPED:
         if row[name]:
-            shown = secrets.hide(row[name], known)
+            shown = (
+                secrets.hide_options(row[name]) if name in ("arguments", "python") else row[name]
+            )
+            shown = secrets.hide(shown, known)
             if name in _TELL_RUNS_APART:
                 shown = shown.replace(secrets.HIDDEN, secrets.stand_in(row[name]))
             row[name] = shown
@@ -57,6 +68,7 @@ def _public_row(row: dict[str, Any], inherited: list[str]) -> dict[str, Any]:
             continue
         # A person's own code can put anything in its message, and its line may hold a key.
         message = _OWN_ERROR.sub(r"\1: \2", row[name])
+        message = message.partition(LAST_LINES)[0]
         if name == "why_no_flops" and message != row[name]:
             message += ")"  # which closed the message
         if name == "reason" and row["status"] == "failed":

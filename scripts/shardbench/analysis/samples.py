@@ -84,7 +84,7 @@ def tokens_per_second(cell: Cell, tables: Tables) -> Samples:
 def eval_rates(cell: Cell, tables: Tables) -> Samples:
     rates = []
     for run in cell.timed:
-        if steps := tables.of(run, "steps"):  # a probe has none, and no seq_len
+        if run["seq_len"] and (steps := tables.of(run, "steps")):  # a probe or script has none
             rates.append(summary.eval_rates(steps, run["seq_len"], run["eval_padding_share"]))
     return rates
 

@@ -98,6 +98,8 @@ def read_study(name: str, node: Node, defaults: Overlay) -> Study:
     entries = node.mapping(("job", "set", "grid", "exclude", "include", "repeats", "resources"))
     job: Job = typed(Job, entries["job"]) if "job" in entries else "train"
     fixed = read_overlay(entries.get("set"))
+    if fixed.get("script") and job != "script":
+        raise entries["set"].error("`script` needs `job: script` in its study")
     axes = _read_choices(entries.get("grid"))
     for axis, child in optional_mapping(entries.get("grid")).items():
         if axis != "ds_config":  # which stands for several settings

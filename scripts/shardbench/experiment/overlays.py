@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +57,8 @@ def read_setting(name: str, node: Node) -> Overlay:
     if head == "env":
         variables = {} if str(node.value).lower() == "none" else node.mapping()
         return {f"env.{key}": _read_variable(key, child) for key, child in variables.items()}
+    if head == "arguments" or (name == "python" and node.value is not None):
+        return {name: _read_words(name, node)}
     if name == "model":
         return {name: _read_model(node)}
     if head == "model":
@@ -159,6 +162,26 @@ def _read_deepspeed(key: str, node: Node) -> Iterator[tuple[str, Any]]:
     elif str(node.value).lower() != "none":  # `deepspeed: none` sets no key
         for name, child in node.mapping().items():
             yield from _read_deepspeed(f"{key}.{name}" if key else name, child)
+
+
+def _read_words(name: str, node: Node) -> str:
+    """Words of a command, quoted. `arguments.--lr: 3` stands for the two words `--lr 3`."""
+    option = name.partition(".")[2]
+    if name == "arguments" and isinstance(node.value, str):
+        raise node.error(
+            "expected a list, as in [--lr, 3e-4]. Under `grid`, give a list of such lists"
+        )
+    if node.value is None:  # no words, not even the option
+        return ""
+    words = [option] if option else []
+    for item in node.items():
+        if not isinstance(item.value, str) or "\0" in item.value:
+            raise item.error(
+                "expected a word. Quote it if it is null or has a colon or brackets. Lists of "
+                "lists go under `grid`"
+            )
+        words.append(item.value)
+    return shlex.join(words)
 
 
 def _read_variable(name: str, node: Node) -> str | None:

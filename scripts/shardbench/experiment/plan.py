@@ -17,6 +17,7 @@ from shardbench.experiment.resolve import completed, resolve
 from shardbench.experiment.sections import DeclaredFigure, Predictions
 from shardbench.runs import tuned_passes
 from shardbench.runs.catalog import SETTINGS
+from shardbench.runs.program import Program
 from shardbench.runs.run import Run
 from shardbench.runs.variants import collator
 from shardbench.settings.common import Settings
@@ -184,9 +185,11 @@ def _study_runs(study: Study, sources: Sources) -> list[Run]:
 
 def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
     """One run for each repeat."""
-    corpus = eval_corpus = None
+    corpus = eval_corpus = program = None
     try:
         settings = resolve(merge(study.base, cell), study.job, sources)
+        if settings.script:
+            program = _program(settings.script, settings.arguments, sources)
         if study.job in TRAINING_JOBS:
             corpus = _corpus(settings.data, settings, sources)
             if settings.eval_data:
@@ -202,10 +205,22 @@ def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
         raise study.node.error(message) from None
     return [
         Run.model_construct(
-            job=study.job, repeat=repeat, settings=settings, corpus=corpus, eval_corpus=eval_corpus
+            job=study.job,
+            repeat=repeat,
+            settings=settings,
+            corpus=corpus,
+            eval_corpus=eval_corpus,
+            program=program,
         )
         for repeat in range(study.repeats)
     ]
+
+
+def _program(name: str, arguments: str, sources: Sources) -> Program:
+    path = sources.locate(name)
+    if path is None or not path.is_file():
+        raise InputError(f"script: there is no file {name}, here or beside the experiment")
+    return Program.read(path, arguments)
 
 
 def _with_lengths(settings: Settings, corpus: Corpus, sources: Sources) -> Settings:

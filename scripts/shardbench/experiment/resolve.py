@@ -27,6 +27,8 @@ def resolve(cell: Overlay, job: Job, sources: Sources) -> Settings:
     values["env"] = within("env", given)
     if job == "probe":
         return AllSettings.model_construct(**values)
+    if job == "script":
+        return _script(values, given)
 
     values["deepspeed"] = within("deepspeed", given)
     values |= workload(given, sources)
@@ -43,6 +45,22 @@ def resolve(cell: Overlay, job: Job, sources: Sources) -> Settings:
     settings = settings.model_copy(update=changes)
     _check(settings, job)
     return settings
+
+
+def _script(values: Overlay, given: Overlay) -> Settings:
+    if not values["script"]:
+        raise InputError("a script job needs `script`, the path of a Python file")
+    words = [values["arguments"], *within("arguments", given).values()]
+    values["arguments"] = " ".join(filter(None, words))
+    values["python"] = values["python"] or None
+    if "warmup_steps" not in given:
+        values["warmup_steps"] = min(values["warmup_steps"], values["steps"] - 1)
+    if not 0 < values["warmup_steps"] < values["steps"]:
+        raise InputError(
+            "a script's first step has no beginning to time it from, so it needs warmup_steps of 1 "
+            "or more, and more steps than that"
+        )
+    return AllSettings.model_construct(**values)
 
 
 def _storage(cell: Overlay, sources: Sources) -> Settings:

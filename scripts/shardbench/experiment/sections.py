@@ -11,7 +11,7 @@ from shardbench.runs import columns
 from shardbench.settings.values import Size, Switch, Text, spelled
 from shardbench.system.errors import unknown
 
-WHOLE_EXPERIMENT = ("traffic", "predicted_memory", "predicted_step")
+WHOLE_EXPERIMENT = ("traffic", "scripts", "predicted_memory", "predicted_step")
 """The names of the figures that belong to no study."""
 FIGURE_KEYS = ("y", "x", "study", "where", "log", "title")
 _Axis = Annotated[Literal["x", "y"], spelled()]

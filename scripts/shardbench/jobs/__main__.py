@@ -1,7 +1,6 @@
 """A rank's process: python -m shardbench.jobs <settings.json> <phase>."""
 
 import os
-import re
 import sys
 import traceback
 import warnings
@@ -21,6 +20,7 @@ from shardbench.system.errors import (
     RunError,
     Status,
 )
+from shardbench.watch.notes import OUT_OF_MEMORY
 
 PHASES = {
     "train": train.main,
@@ -32,7 +32,6 @@ PHASES = {
     "write": storage.write,
     "read": storage.read,
 }
-_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|alloc_failed", re.IGNORECASE)
 
 
 def classify(error: BaseException) -> tuple[Status, str]:
@@ -51,7 +50,7 @@ def classify(error: BaseException) -> tuple[Status, str]:
     reason = " ".join(text.split())[:400]
     if place := from_file.their_line(error):
         reason = f"{place}: {reason}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or OUT_OF_MEMORY.search(text):
         return "out_of_memory", reason
     if any(phrase in text.lower() for phrase in attention.REFUSALS):
         return "unsupported", "this `attention` kernel does not run on this device and model"

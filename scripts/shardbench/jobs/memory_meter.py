@@ -1,6 +1,5 @@
 """Measures how much memory a rank uses: its peaks, and its tensors by kind."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,20 +14,13 @@ from shardbench.specs.writers import WRITERS
 from shardbench.training import saved_activations
 from shardbench.training.optim.master import local
 from shardbench.training.step import Mark, Phase
+from shardbench.watch.notes import host_peak
 
 
 def _report_highest(rank: Rank, name: str, sizes: Mapping[str, int]) -> None:
     """Reports each size as its maximum over ranks."""
     all_ranks = rank.gather(sizes)
     rank.report(name, {column: max(own.get(column, 0) for own in all_ranks) for column in sizes})
-
-
-def host_peak() -> int | None:
-    """The most resident memory since the process began, or since `reset_peaks`."""
-    # psutil has no peak of resident memory on Linux, and getrusage would include the peak of the
-    # process that started this one.
-    resident = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(resident[1]) * 1024 if resident else None
 
 
 def _held_by_cuda_graphs() -> int:

@@ -4,8 +4,6 @@ Whatever goes wrong with the profiler costs its columns, and never the run.
 """
 
 import contextlib
-import gzip
-import json
 import math
 import os
 import statistics
@@ -18,12 +16,9 @@ from torch.profiler import profile, record_function
 
 from shardbench.jobs.rank import Rank
 from shardbench.records import traces
-from shardbench.system.files import atomic
 from shardbench.training.internals.private_torch import profiler_is_running
 from shardbench.training.step import Mark, Phase
 
-MOST_TRACE_BYTES = 256 << 20
-"""Before compression. Reading a trace takes several times its size in memory."""
 # Without `profile_steps`, ranks take so many steps to find a straggler, or so many seconds' worth.
 _STEPS_FOR_WAITING = 3
 _SECONDS_FOR_WAITING = 10
@@ -106,16 +101,8 @@ def _read(rank: Rank, profiler: profile) -> list[Parts]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "trace.json"
         profiler.export_chrome_trace(str(path))
-        size = path.stat().st_size
-        if size > MOST_TRACE_BYTES:
-            limit = f"{MOST_TRACE_BYTES >> 20} MiB"
-            raise ValueError(f"the trace has {size >> 20} MiB, and the limit is {limit}")
-        content = path.read_bytes()
-    if rank.settings.profile_steps:
-        with atomic(rank.folder.trace(rank.index)) as temporary:
-            temporary.write_bytes(gzip.compress(content, compresslevel=3))
-    # The names of operators are written as they are, with any line breaks in them.
-    events = json.loads(content.decode(errors="replace"), strict=False)["traceEvents"]
+        keep_as = rank.folder.trace(rank.index) if rank.settings.profile_steps else None
+        events = traces.read(path, keep_as)
     on_gpu = rank.device.type == "cuda"
     steps = traces.parts_of_steps(events, on_gpu, rank.settings.offload_optimizer != "none")
     if not steps:

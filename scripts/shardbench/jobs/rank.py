@@ -11,7 +11,6 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
-import pynvml
 import torch
 import torch.distributed as dist
 
@@ -24,7 +23,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.system import gpus, host, packages, topology
+from shardbench.system import energy_meter, gpus, host, packages, topology
 from shardbench.system.errors import RunError
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
@@ -219,10 +218,8 @@ def report_hardware(rank: Rank) -> None:
             or gpus.peak_tflops(name, rank.settings.precision),
             "cuda_version": torch.version.cuda,
             "nccl_version": ".".join(map(str, torch.cuda.nccl.version())),
+            "driver_version": energy_meter.driver_version(),
         }
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            columns["driver_version"] = str(pynvml.nvmlSystemGetDriverVersion())
     rank.report("hardware", columns)
     report_binding(rank)
 

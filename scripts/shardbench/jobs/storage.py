@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardbench.jobs import checkpoint, memory_meter
+from shardbench.jobs import checkpoint
 from shardbench.jobs.rank import Rank
 from shardbench.models import factory
 from shardbench.specs import storage
@@ -14,6 +14,7 @@ from shardbench.specs.writers import WRITERS
 from shardbench.system import disk, host
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.state import WEIGHT
+from shardbench.watch.notes import host_peak
 from shardbench.writers.synthetic import SyntheticSource, own_spans
 from shardbench.writers.writer import Writer
 
@@ -39,7 +40,7 @@ def write(rank: Rank) -> None:
 
     rank.report("writer", writer.in_force())
     writer.close()
-    note = {"rows": rows, "peak_host_bytes": memory_meter.host_peak()}
+    note = {"rows": rows, "peak_host_bytes": host_peak()}
     rank.folder.write_note(f"saves{rank.index}", "all", note)
 
 
@@ -64,7 +65,7 @@ def read(rank: Rank) -> None:
     writer.close()
 
     rank.write_table("checkpoints", rows)
-    peaks = rank.gather(max(note["peak_host_bytes"] or 0, memory_meter.host_peak() or 0))
+    peaks = rank.gather(max(note["peak_host_bytes"] or 0, host_peak() or 0))
     rank.report("peaks", {"peak_host_bytes": max(peaks) or None})
     rank.barrier()
     if faults:

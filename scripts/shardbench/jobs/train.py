@@ -6,7 +6,7 @@ import torch
 
 from shardbench.engines.construction import create_engine
 from shardbench.engines.protocol import Engine, Setup
-from shardbench.jobs import attention, energy_meter, memory_meter
+from shardbench.jobs import attention, memory_meter
 from shardbench.jobs.evaluate import evaluate
 from shardbench.jobs.feed import Feed
 from shardbench.jobs.lr_schedules import learning_rate
@@ -20,7 +20,7 @@ from shardbench.jobs.steplog import StepLog, report_overhead
 from shardbench.models import fp8
 from shardbench.models.factory import compiles
 from shardbench.records.provenance import filesystem
-from shardbench.system import disk
+from shardbench.system import disk, energy_meter
 from shardbench.training.internals import private_compiler
 from shardbench.training.step import Mark, Update
 
@@ -67,7 +67,9 @@ class TrainingLoop:
         self.log = StepLog(rank)
         self._network_meter = NetworkMeter(rank)
         # In the other jobs, the power would include their saves.
-        gpu = energy_meter.handle_of(rank.device) if rank.run.job == "train" else None
+        gpu = None
+        if rank.run.job == "train" and rank.device.type == "cuda":
+            gpu = energy_meter.handle_of(torch.cuda.get_device_properties(rank.device).uuid)
         self._energy_meter = energy_meter.EnergyMeter(gpu)
         self._compiled_in_first_step: int | None = None
         self._peaks_in_warmup: dict[str, int] | None = None
@@ -136,7 +138,9 @@ class TrainingLoop:
     def finish(self) -> None:
         """Writes the table of steps, and reports what was measured over all of training."""
         self.log.pause()  # waits for the last step
-        energy_meter.report(self.rank, self._energy_meter)
+        self.rank.report(
+            "energy", energy_meter.columns(self.rank.gather(self._energy_meter.stop()))
+        )
         self._network_meter.report(self.done)
         self.log.write()
         memory_meter.report_peaks(self.rank, in_warmup=self._peaks_in_warmup)

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel
 
-from shardbench.launch import allocation, interruptions, processes
+from shardbench.launch import allocation, interruptions, processes, script
 from shardbench.launch.watchdog import Watchdog
 from shardbench.records.layout import RunFolder
 from shardbench.runs.run import Run
@@ -23,7 +23,7 @@ from shardbench.runs.variants import resumed
 from shardbench.settings.common import Settings
 from shardbench.specs.writers import WRITERS
 from shardbench.system.errors import Status
-from shardbench.system.files import text_or_empty
+from shardbench.system.files import size_or_none, text_or_empty
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
 _PHASES = {
@@ -32,6 +32,7 @@ _PHASES = {
     "resume": ["first", "second"],
     "probe": ["probe"],
     "storage": ["write", "read"],
+    "script": ["script"],
 }
 _SECONDS_FOR_OTHER_NODES = 4
 
@@ -77,7 +78,14 @@ def main(folder: RunFolder, meeting: Rendezvous) -> int:
         for phase, port in zip(phases(run), meeting.ports, strict=True):
             settings = resumed(run.settings) if phase == "second" else run.settings
             environment = rank_environment(settings, node, meeting, port)
-            if not _run_phase(folder, settings, phase, node, environment):
+            if run.program:
+                if node == 0:
+                    script.note_packages(folder, run)
+                environment = script.environment(run, node, environment)
+                if reason := script.why_it_cannot_start(run, environment):
+                    folder.write_fault(node * settings.ranks_per_node, "failed", reason)
+                    return 1
+            if not _run_phase(folder, run, settings, phase, node, environment):
                 return 1
             # The next phase must not find this one's state in the swap files.
             shutil.rmtree(folder.scratch(run.settings.nvme_dir, "swap"), ignore_errors=True)
@@ -150,17 +158,27 @@ def _gloo_interface(hosts: Sequence[str]) -> str | None:
 
 
 def _run_phase(
-    folder: RunFolder, settings: Settings, phase: str, node: int, environment: dict[str, str]
+    folder: RunFolder,
+    run: Run,
+    settings: Settings,
+    phase: str,
+    node: int,
+    environment: dict[str, str],
 ) -> bool:
     """Starts this node's ranks and waits for them. Returns whether all succeeded."""
     command = [sys.executable, "-P", "-m", "shardbench.jobs", str(folder.settings), phase]
-    kills_before = _out_of_memory_kills()
+    if run.program:
+        command = script.command(folder, run)
+    ranks = range(node * settings.ranks_per_node, (node + 1) * settings.ranks_per_node)
+    kills_before, log_start = _out_of_memory_kills(), size_or_none(folder.log) or 0
     with contextlib.ExitStack() as stack:
         children = {}
-        for local_rank in range(settings.ranks_per_node):
-            rank = node * settings.ranks_per_node + local_rank
-            own_environment = environment | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+        for local_rank, rank in enumerate(ranks):
+            own_environment = environment | dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
+            own_environment["LOCAL_RANK"] = str(local_rank)
             children[rank] = stack.enter_context(processes.child(command, own_environment))
+        if run.program:
+            stack.enter_context(script.metering(folder, ranks))
 
         watchdog = Watchdog(folder, children, settings.hang_seconds)
         codes = watchdog.wait()
@@ -171,6 +189,10 @@ def _run_phase(
         # threads can still abort it while Python shuts down, which must not cost the run.
         if folder.read_notes(f"finished_{phase}"):
             return True
+        if run.program:
+            if script.is_finished(folder, run):
+                return True
+            script.explain(folder, dict(zip(ranks, codes, strict=True)), log_start)
 
         # A rank that raised an error has written its own fault. One that was killed could not.
         explained = {fault["rank"] for fault in folder.read_notes("fault")}

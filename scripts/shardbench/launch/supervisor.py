@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shardbench.launch import allocation, containers, interruptions, node, processes, tokens
+from shardbench.launch import allocation, containers, interruptions, node, processes, script, tokens
 from shardbench.records import attempts, parquet, provenance, summary
 from shardbench.records.layout import RunFolder
 from shardbench.records.schemas import SCHEMAS
@@ -20,7 +20,7 @@ from shardbench.runs.columns import SPEEDS
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import FOUND_BY_A_RUN
-from shardbench.settings.declaration import TRAINING_JOBS
+from shardbench.settings.declaration import STEPPING_JOBS, TRAINING_JOBS
 from shardbench.specs.memory import Machine
 from shardbench.system import host
 from shardbench.system.errors import RunError
@@ -48,8 +48,12 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
         if allocation.restarts() > (most := run.settings.max_restarts):
             raise RunError("failed", f"Slurm restarted the job more than {most} times")
         data_columns = tokens.prepare(folder, run)
+        if run.program:
+            script.prepare(folder, run)
         cores = allocation.cores_per_node(run.settings.most_ranks_per_node) or cores
         _run_what_fits(folder, run, cores)
+        if run.program:
+            script.collect(folder, run)
         row = summary.base_row(run, "ok", None)
     except RunError as error:
         interruptions.leave_if_interrupted(folder, run, error)
@@ -66,6 +70,8 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     row |= _reported_columns(folder)
     if row["status"] == "ok" and run.job in TRAINING_JOBS:
         _add_speeds(row, folder, run)
+    if row.get("shared_device") and run.job in STEPPING_JOBS:
+        row |= dict.fromkeys(SPEEDS)  # ranks that share a GPU do not show the speed of several
 
     _remove_leftovers(folder)
     parquet.write(folder.record, parquet.from_rows("runs", [row]))
@@ -105,8 +111,6 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
                     remedy += ", or lower deepspeed.fp16.initial_scale_power"
             reason = "the gradients overflowed in every step after warm-up, so no update was timed"
             row |= {"status": "diverged", "reason": f"{reason}. {remedy}"}
-    if row.get("shared_device"):  # ranks that share a GPU do not show the speed of several
-        row |= dict.fromkeys(SPEEDS)
 
 
 def _clear(folder: RunFolder, run: Run) -> None:
@@ -190,6 +194,8 @@ def _folders_in_use(folder: RunFolder, run: Run) -> list[Path]:
     folders = [folder.results]
     for setting in (settings.checkpoint_dir, settings.nvme_dir):
         folders.append(nearest_existing(folder.scratch(setting, "disk").parent))
+    if run.program:
+        folders.append(run.program.path.parent)
     if model := settings.model.hf:
         files = [model.config, *(model.weights.iterdir() if model.weights else ())]
         for file in files:  # the hub's cache keeps them as links into another folder

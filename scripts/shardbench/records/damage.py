@@ -13,6 +13,7 @@ from shardbench.system.errors import InputError
 
 TABLES_OF_JOB = {
     "train": ("steps",),
+    "script": ("steps",),
     "checkpoint": ("steps", "checkpoints"),
     "resume": ("steps", "checkpoints"),
     "probe": ("probes",),

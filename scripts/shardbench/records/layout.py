@@ -219,9 +219,16 @@ class RunFolder:
                     return True
         return False
 
-    def write_fault(self, rank: int, status: Status, reason: str, sudden: bool = False) -> None:
+    def write_fault(
+        self,
+        rank: int,
+        status: Status,
+        reason: str,
+        sudden: bool = False,
+        when: float | None = None,
+    ) -> None:
         """Notes why a rank ended. `sudden` means that it had no chance to say so itself."""
-        fault = {"status": status, "reason": reason, "sudden": sudden, "time": time.time()}
+        fault = {"status": status, "reason": reason, "sudden": sudden, "time": when or time.time()}
         self.write_note("fault", str(rank), fault | {"rank": rank})
 
     def scratch(self, setting: str, purpose: str) -> Path:

@@ -26,8 +26,16 @@ _PACKAGES = {
 LIBRARIES = (*_PACKAGES, "cuda_version", "nccl_version")
 PLATFORM = (*HARDWARE, *LIBRARIES)
 """Runs that differ in one of these columns are never pooled."""
-_WHERE = ("slurm_job_id", "slurm_partition", "label", "container", "backend")
-COLUMNS = ("run_id", "started_at", "code_fingerprint", "model_digest", *_WHERE, *PLATFORM)
+_WHERE = ("slurm_job_id", "slurm_partition", "label", "container", "python", "backend")
+COLUMNS = (
+    "run_id",
+    "started_at",
+    "code_fingerprint",
+    "model_digest",
+    "script_digest",
+    *_WHERE,
+    *PLATFORM,
+)
 """All that this module reads of a row."""
 _installed = cache(provenance.version)
 
@@ -35,7 +43,8 @@ _installed = cache(provenance.version)
 def platform_of(row: Row) -> dict[str, str | None]:
     """The columns of `PLATFORM`, with null for those that do not bear on the run."""
     platform = {name: row[name] for name in PLATFORM}
-    if not row.get("model_digest"):  # only an `hf:` model runs transformers' code
+    # Only an `hf:` model or a script runs transformers' code.
+    if not row.get("model_digest") and not row.get("script_digest"):
         platform["transformers_version"] = None
     return platform
 
@@ -56,7 +65,9 @@ def reasons(rows: Iterable[Row]) -> dict[str, str]:
     compared: list[tuple[Row, Sequence[str], str]] = [
         (row, HARDWARE, _nodes_of(row)) for row in on_slurm
     ]
-    compared += [(row, LIBRARIES, row["container"] or "this environment") for row in current]
+    compared += [
+        (row, LIBRARIES, row["python"] or row["container"] or "this environment") for row in current
+    ]
     newest: dict[tuple[str, str], str] = {}
     for row, columns, place in compared:
         platform = platform_of(row)
@@ -101,7 +112,7 @@ def _nodes_of(row: Row) -> str:
 
 def _differences_from_this_host(row: Row) -> Iterator[str]:
     platform = platform_of(row)
-    if not row["container"]:
+    if not row["container"] and not row["python"]:
         for name, package in _PACKAGES.items():
             recorded, installed = platform[name], _installed(package)
             if recorded and installed and not _is_same_version(recorded, installed):

@@ -17,6 +17,8 @@ from shardbench.system.errors import Status
 
 Step = Mapping[str, Any]
 NOT_TOKENISED = "its data could not be tokenised"
+LAST_LINES = ". Its last lines: "
+"""In a reason, what a script itself has said follows."""
 
 
 def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
@@ -30,6 +32,8 @@ def base_row(run: Run, status: Status, reason: str | None) -> dict[str, Any]:
         row["parameters"] = costs.parameters_of(settings)
         row["trained_parameters"] = costs.trained_parameters(settings)
         row["adapted_layers"] = ",".join(costs.adapted_widths(settings)) or None
+    if run.program:
+        row["script_digest"] = run.program.digest
     if run.corpus:
         row["exact"] = ENGINES[settings.engine].is_exact(settings)
         row["data_digest"] = run.corpus.digest
@@ -87,12 +91,14 @@ def _means(values: list[float], cycle: int) -> list[float]:
     return [sum(values[start : start + cycle]) / cycle for start in starts]
 
 
-def step_rates(steps: Sequence[Step], cycle: int, tokens_per_step: int) -> list[float]:
+def step_rates(steps: Sequence[Step], cycle: int, tokens_per_step: int | None) -> list[float]:
     """The tokens/s of those samples.
 
     A step of one shape takes as long whatever its padding, so it has no `tokens` and counts for the
     average. That gives the speed of an epoch, whichever samples the timed steps happened to draw.
     """
+    if not tokens_per_step:  # a script's may be unknown
+        return []
     tokens = [row.get("tokens") or tokens_per_step for row in timed_rows(steps)]
     pairs = zip(_means(tokens, cycle), step_samples(steps, cycle), strict=True)
     return [count / seconds for count, seconds in pairs]
@@ -136,8 +142,34 @@ def shares_of_the_step(row: Mapping[str, Any]) -> dict[str, Any]:
         # The power is a mean over time, so it goes with the mean step.
         joules = watts * row["step_seconds_mean"]
         tokens = row["tokens_per_step"]
-        columns |= {"gpu_joules_per_step": joules, "tokens_per_joule": tokens / joules}
+        columns |= {"gpu_joules_per_step": joules, "tokens_per_joule": tokens and tokens / joules}
     return columns
+
+
+def timing(
+    steps: Sequence[Step], cycle: int, tokens_per_step: int | None, last_step: int
+) -> dict[str, Any]:
+    """The columns that need nothing but the steps of training."""
+    seconds = step_samples(steps, cycle)
+    summary: dict[str, Any] = {
+        "measured_steps": len(seconds) * cycle,
+        "skipped_steps": len({row["step"] for row in steps if row["skipped"]}),
+        "final_loss": next((row["loss"] for row in steps if row["step"] == last_step), None),
+    }
+    if saving := timed_rows(steps, saving=True):
+        summary["saving_step_seconds"] = float(np.mean([row["seconds"] for row in saving]))
+    if not seconds:
+        return summary
+    low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))
+    summary |= {
+        "step_seconds": median,
+        "step_seconds_p25": low,
+        "step_seconds_p75": high,
+        "step_seconds_mean": float(np.mean(seconds)),
+    }
+    if rates := step_rates(steps, cycle, tokens_per_step):
+        summary["tokens_per_second"] = 1 / float(np.median(np.reciprocal(rates)))
+    return summary
 
 
 def speeds(
@@ -152,26 +184,11 @@ def speeds(
     """
     steps = [row for row in steps if row["phase"] == "train"]
     cycle = ENGINES[settings.engine].cycle(settings)
-    seconds = step_samples(steps, cycle)
-    summary = {
-        "measured_steps": len(seconds) * cycle,
-        "skipped_steps": len({row["step"] for row in steps if row["skipped"]}),
-        "final_loss": next((row["loss"] for row in steps if row["step"] == settings.steps), None),
-    }
-    if saving := timed_rows(steps, saving=True):
-        summary["saving_step_seconds"] = float(np.mean([row["seconds"] for row in saving]))
-    if not seconds:
+    summary = timing(steps, cycle, settings.tokens_per_step, settings.steps)
+    if not summary["measured_steps"]:
         return summary
-    low, median, high = map(float, np.percentile(seconds, [25, 50, 75]))
-    rate = 1 / float(np.median(np.reciprocal(step_rates(steps, cycle, settings.tokens_per_step))))
-    summary |= {
-        "step_seconds": median,
-        "step_seconds_p25": low,
-        "step_seconds_p75": high,
-        "step_seconds_mean": float(np.mean(seconds)),
-        "tokens_per_second": rate,
-        "samples_per_second": settings.global_batch / median,
-    }
+    rate = summary["tokens_per_second"]
+    summary["samples_per_second"] = settings.global_batch / summary["step_seconds"]
     flops = costs.flops_of(settings)
     if recomputed_share is None:
         recomputed_share = costs.recomputed_share(settings)

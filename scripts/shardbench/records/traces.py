@@ -4,14 +4,22 @@ Each moment of a step goes to exactly one part: the first in `_PRECEDENCE` that 
 copy or a collective counts only where no computation hides it, and the parts add up to the step.
 """
 
+import gzip
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardbench.system.files import atomic
 from shardbench.training.mobius.budget import WAIT_FOR_HOST_UPDATE
+from shardbench.watch.notes import BOUNDARY
+
+MOST_TRACE_BYTES = 256 << 20
+"""Before compression. Reading a trace takes several times its size in memory."""
 
 # The names of our own annotations.
 STEP = "shardbench: step"
@@ -63,6 +71,33 @@ class _Span(NamedTuple):
     start: float
     end: float
     activity: str
+
+
+def read(path: Path, keep_as: Path | None) -> list[Event]:
+    """The events in the profiler's file, of which a compressed copy may be kept."""
+    size = path.stat().st_size
+    if size > MOST_TRACE_BYTES:
+        limit = f"{MOST_TRACE_BYTES >> 20} MiB"
+        raise ValueError(f"the trace has {size >> 20} MiB, and the limit is {limit}")
+    content = path.read_bytes()
+    if keep_as:
+        with atomic(keep_as) as temporary:
+            temporary.write_bytes(gzip.compress(content, compresslevel=3))
+    # The names of operators are written as they are, with any line breaks in them.
+    return list(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
+
+
+def with_steps_marked(events: Sequence[Event]) -> list[Event]:
+    """A script's trace with the annotations of our own loop. It has only a mark between two steps,
+    and the annotations of torch's DataLoader."""
+    annotations = [event for event in events if event.get("cat") == "user_annotation"]
+    marks = sorted((e for e in annotations if e["name"] == BOUNDARY), key=itemgetter("ts"))
+    added = [{**a, "name": STEP, "dur": b["ts"] - a["ts"]} for a, b in pairwise(marks)]
+    for event in annotations:
+        if marks and event["tid"] == marks[0]["tid"] and "(DataLoader)" in event["name"]:
+            added.append({**event, "name": END_OF + "the rest"})
+            added.append({**event, "name": END_OF + "data", "ts": event["ts"] + event["dur"]})
+    return [*events, *added]
 
 
 def parts_of_steps(

@@ -92,6 +92,8 @@ def of_study(cells: list[Cell], tables: Tables) -> Iterator[str]:
     elif job == "train":
         yield from _training(cells, tables)
         yield from _scaling(cells, tables)
+    elif job == "script":
+        yield from _scripts(cells, tables)
     elif job == "probe":
         yield from _links(cells, tables)
     elif job == "storage":
@@ -129,6 +131,18 @@ def _training(cells: list[Cell], tables: Tables) -> Iterator[str]:
         yield sentence
     if len(workloads) > _MAX_SENTENCES:
         yield f"shardbench recommend ranks all {len(workloads):,} workloads"
+
+
+def _scripts(cells: list[Cell], tables: Tables) -> Iterator[str]:
+    """None is called the fastest, since nothing says that two of them do the same work."""
+    for cell in [cell for cell in cells if cell.timed][:_MAX_SENTENCES]:
+        seconds = samples.median(samples.step_seconds(cell, tables))
+        assert seconds is not None
+        sentence = f"{cell.label} takes {number(seconds)} s a step"
+        if rate := samples.median(samples.tokens_per_second(cell, tables)):
+            yield f"{sentence}, at {number(rate)} tokens/s{stalls.caveat(cell, tables)}"
+        else:
+            yield f"{sentence}. Its tokens are unknown, since {cell.example['why_no_tokens']}"
 
 
 def _workload(cell: Cell, label: str) -> str:

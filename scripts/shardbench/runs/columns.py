@@ -78,13 +78,13 @@ PROVENANCE = parse("""
     text: cpu_name
     int: threads_per_rank host_bytes
     text: filesystem writer_io backend optimizer_class deepspeed_config mobius_plan
-    text: data_digest eval_data_digest model_digest model_revision
+    text: data_digest eval_data_digest model_digest model_revision script_digest
     text: read_format eval_read_format read_columns eval_read_columns first_sample eval_first_sample
     text: shardbench_version commit code_fingerprint
     text: python_version torch_version deepspeed_version transformers_version
     text: cuda_version nccl_version driver_version inherited_env packages
     text: not_tuned why_no_flops container bound_cores bound_memory_nodes attention_kernel
-    text: adapted_layers
+    text: adapted_layers why_no_tokens
     bool: shared_device has_infiniband
     texts: rank_places
     text: nccl_transport

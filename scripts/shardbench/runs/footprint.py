@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import SAVING_JOBS, Job
+from shardbench.settings.declaration import SAVING_JOBS, SPEED_JOBS, Job
 from shardbench.specs import memory, storage
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
@@ -61,7 +61,7 @@ def checkpoint_bytes(settings: Settings) -> int:
 
 def disk_bytes(job: Job, settings: Settings) -> int:
     """All ranks' saves and swap files."""
-    if job == "train":  # the previous save stays until the next one is complete
+    if job in SPEED_JOBS:  # the previous save stays until the next one is complete
         saves = 2 if settings.checkpoint_every else 0
     elif job == "storage":
         saves = settings.saves

@@ -6,9 +6,10 @@ from pydantic import BaseModel, ConfigDict
 
 from shardbench.data.corpus import Corpus
 from shardbench.runs.catalog import DEFAULTS, SETTINGS, AllSettings
+from shardbench.runs.program import Program
 from shardbench.runs.support import why_unsupported
 from shardbench.settings.common import DERIVED
-from shardbench.settings.declaration import Job
+from shardbench.settings.declaration import SPEED_JOBS, Job
 from shardbench.specs.engines import ENGINES
 from shardbench.system.files import digest_value
 
@@ -22,6 +23,7 @@ class Run(BaseModel):
     corpus: Corpus | None
     """None for a job that reads no data."""
     eval_corpus: Corpus | None = None
+    program: Program | None = None
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -53,6 +55,8 @@ class Run(BaseModel):
             "model": shape.hf.digest if shape.hf else _changed(shape, DEFAULTS.model),
             "data": self.corpus and self.corpus.identity,
         }
+        if self.program:
+            identity["script"] = self.program.digest
         if self.eval_corpus:
             identity["eval_data"] = self.eval_corpus.identity
         if shape.hf and shape.hf.revision and "@" in shape.hf.source:  # pinned, by any name
@@ -75,7 +79,7 @@ class Run(BaseModel):
     def times_storage(self) -> bool:
         """Whether it times a disk, or makes periodic saves that would disturb a run that does."""
         settings = self.settings
-        return self.job != "train" or settings.uses_nvme or bool(settings.checkpoint_every)
+        return self.job not in SPEED_JOBS or settings.uses_nvme or bool(settings.checkpoint_every)
 
     @property
     def can_restart(self) -> bool:

@@ -14,6 +14,8 @@ _MUST_BE_OFFERED = [name for name, entry in SETTINGS.items() if entry.setting.en
 
 
 def why_unsupported(job: Job, settings: Settings) -> str | None:
+    if job == "script":
+        return None
     if job == "storage":
         able = [name for name, spec in WRITERS.items() if isinstance(spec, SourceWriterSpec)]
         if settings.writer in able:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
@@ -13,6 +14,9 @@ from shardbench.data.sampling import Task
 from shardbench.settings.declaration import (
     ALL_JOBS,
     MODEL_JOBS,
+    OWN_JOBS,
+    SPEED_JOBS,
+    STEPPING_JOBS,
     TRAINING_JOBS,
     WRITER_JOBS,
     setting,
@@ -261,7 +265,9 @@ class Settings(BaseModel):
         in_id=False,
         follows_others=True,
     )
-    steps: Natural = setting(12, "optimizer updates, warm-up included; 0 only evaluates")
+    steps: Natural = setting(
+        12, "optimizer updates, warm-up included; 0 only evaluates", jobs=STEPPING_JOBS
+    )
     epochs: Annotated[Annotated[Real, Field(gt=0)] | None, unset()] = setting(
         None,
         "passes over the data, rounded up to whole steps; the later of `steps` and `epochs` "
@@ -271,6 +277,7 @@ class Settings(BaseModel):
     warmup_steps: Natural = setting(
         2,
         "first steps, left out of the speeds; fewer if `steps` is below 3, and 4 for zenflow",
+        jobs=STEPPING_JOBS,
         follows_others=True,
     )
     overhead_steps: Natural = setting(
@@ -283,7 +290,7 @@ class Settings(BaseModel):
         0,
         "further, untimed steps that show [where a step goes](diagnosis.md#where-a-step-goes); "
         "at most 20",
-        jobs=("train",),
+        jobs=SPEED_JOBS,
         follows_others=True,
     )
     optimizer: Annotated[OptimizerName, spelled()] = setting(
@@ -390,7 +397,7 @@ class Settings(BaseModel):
     checkpoint_dir: Folder = setting(
         "results/scratch",
         "where checkpoints and the disk probe go; all nodes must see it",
-        jobs=ALL_JOBS,
+        jobs=OWN_JOBS,
         unmeasured_in=("train",),
     )
     nvme_dir: Folder = setting(
@@ -416,6 +423,29 @@ class Settings(BaseModel):
         False, "also save the weights in 16 bits, beside their fp32 masters", jobs=("storage",)
     )
 
+    # A person's own program. A list of words is held as a shell would quote it.
+    script: Annotated[Text | None, unset()] = setting(
+        None,
+        "[your own training program](scripts.md), a Python file",
+        jobs=("script",),
+        in_id=False,
+        label=os.path.basename,
+        always_labelled=True,
+    )
+    arguments: str = setting(
+        "",
+        "[the script's arguments](scripts.md#arguments), as a list",
+        default_text="none",
+        jobs=("script",),
+        label=str,
+    )
+    python: Annotated[Text | None, unset()] = setting(
+        None,
+        "[the script's interpreter](scripts.md#another-environment): a path, or a list of words",
+        default_text="shardbench's",
+        jobs=("script",),
+    )
+
     # Where it runs.
     nodes: Count = setting(
         1, "the number of nodes; more than one needs Slurm", jobs=ALL_JOBS, always_labelled=True
@@ -432,12 +462,13 @@ class Settings(BaseModel):
     bind_cores: Switch = setting(
         True,
         "each rank keeps to [the cores next to its GPU](cluster.md#gpus-and-cores)",
-        jobs=ALL_JOBS,
+        jobs=OWN_JOBS,
     )
     device_peak_tflops: Annotated[Annotated[Real, Field(gt=0)] | None, unset("auto")] = setting(
         None,
         "a device's dense peak at this `precision`, for MFU",
         default_text="[the datasheet's](method.md#flops-and-bytes)",
+        jobs=STEPPING_JOBS,
         follows_others=True,
     )
     env: dict[str, str] = setting(

@@ -93,6 +93,12 @@ def hide(text: str, values: Iterable[str] = ()) -> str:
     return text
 
 
+def hide_options(words: str) -> str:
+    """A quoted command without the values of options such as `--api-key`."""
+    option = rf"(?<!\S)(--?[\w.-]*?(?:{_SECRET_WORD})(?:[_-]id)? )"
+    return re.sub(rf"""{option}(?![-<])(?:'[^']*'|"'"|\S)+""", rf"\1{HIDDEN}", words, flags=re.I)
+
+
 def hide_in_message(text: str, values: Iterable[str]) -> str:
     """The same for an error's message, which may escape a value, name a part of it, or cut it."""
     forms = set()

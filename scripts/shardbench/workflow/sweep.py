@@ -11,6 +11,7 @@ from shardbench.experiment.plan import Plan, studies_by_run
 from shardbench.records import attempts, progress
 from shardbench.records.layout import RESULTS, RunFolder
 from shardbench.runs import catalog
+from shardbench.settings.declaration import SPEED_JOBS
 from shardbench.system.files import size_or_none
 from shardbench.workflow import status
 
@@ -83,7 +84,7 @@ class Sweep:
         else:
             if row["wall_seconds"]:
                 outcome += f" after {status.duration(row['wall_seconds'])}"
-            if row.get("job") == "train" and row["tokens_per_second"]:
+            if row.get("job") in SPEED_JOBS and row["tokens_per_second"]:
                 outcome += f", {labels.number(row['tokens_per_second'])} tokens/s"
         count = f"[{len(self._statuses):,}/{len(self._to_measure):,}]"
         return f"{count} {self._title(run_id)}: {outcome}"

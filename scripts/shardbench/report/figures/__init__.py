@@ -16,6 +16,7 @@ from shardbench.report.figures import (
     probes,
     training,
 )
+from shardbench.settings.declaration import SPEED_JOBS
 
 MakeChart = Callable[[list[Cell], Tables], Chart | dict[str, Chart] | None]
 """A function that makes several charts returns them by the suffixes of their names."""
@@ -36,12 +37,18 @@ FIGURES: list[tuple[str | None, str, MakeChart]] = [
     ("train", "loss", training.losses),
     ("train", "traffic", breakdown.traffic),
     ("train", "evaluation", training.evaluation),
+    ("script", "throughput", training.throughput),
+    ("script", "step-time", training.step_time),
+    ("script", "ceiling-to-speed", breakdown.waterfalls),
+    ("script", "memory", breakdown.memory),
+    ("script", "loss", training.losses),
     ("checkpoint", "checkpoint-bandwidth", checkpoints.bandwidth),
     ("resume", "resume-matrix", checkpoints.resumes),
     ("resume", "checkpoint-bandwidth", checkpoints.bandwidth),
     ("storage", "checkpoint-bandwidth", checkpoints.bandwidth),
     ("probe", "link-bandwidth", probes.links),
     ("probe", "node-pairs", probes.node_pairs),
+    (None, "scripts", training.scripts_beside_engines),
     (None, "traffic", breakdown.traffic),
     (None, "predicted_memory", partial(predictions.scatter, column="peak_device_bytes")),
     (None, "predicted_step", partial(predictions.scatter, column="step_seconds")),
@@ -64,7 +71,9 @@ def charts(tables: Tables) -> Iterator[tuple[str | None, str, Chart]]:
                 made = {"": made}
             stem = f"{study}-{name}" if study else name
             for suffix, chart in (made or {}).items():
-                shows_speed = figure_job == "train" and name not in _WITHOUT_A_SPEED
+                shows_speed = name == "scripts" or (
+                    figure_job in SPEED_JOBS and name not in _WITHOUT_A_SPEED
+                )
                 yield study, stem + suffix, _with_stalls(chart, tables) if shows_speed else chart
 
 

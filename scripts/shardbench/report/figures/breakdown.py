@@ -48,7 +48,8 @@ def waterfalls(cells: list[Cell], tables: Tables) -> dict[str, Chart]:
     """From the ceiling down to the measured speed, for each cell with `profile_steps`."""
     charts: dict[str, Chart] = {}
     for number, cell in enumerate(cells, 1):
-        if cell.values("python_seconds") and len(charts) < _MOST_WATERFALLS:
+        is_profiled = cell.values("python_seconds") and cell.values("tokens_per_second")
+        if is_profiled and len(charts) < _MOST_WATERFALLS:
             charts[f"-{number}"] = Waterfall(
                 title=f"from the ceiling to the speed of {cell.label}",
                 cells=[cell],

@@ -5,11 +5,13 @@ from functools import partial
 
 from shardbench.analysis import ceilings, samples, scaling
 from shardbench.analysis.cells import Cell, along
+from shardbench.analysis.cells import cells as cells_of
 from shardbench.analysis.labels import number
 from shardbench.analysis.samples import Samples
 from shardbench.analysis.tables import Tables
 from shardbench.report.charts.bars import Bars, Panel
 from shardbench.report.charts.lines import Lines, Series
+from shardbench.settings.declaration import SPEED_JOBS
 
 _BATCHES = {"strong": "One global batch", "weak": "One batch for each rank"}
 _FARTHEST_CEILING = 4  # times the longest bar. One beyond that would leave the bars no room
@@ -27,8 +29,19 @@ def step_time(cells: list[Cell], tables: Tables) -> Bars | None:
 def throughput(cells: list[Cell], tables: Tables) -> Bars | None:
     if all(cell.key["steps"] == 0 for cell in cells):
         return None
+    if all(cell.example["why_no_tokens"] for cell in cells):
+        return None
     rates = [samples.tokens_per_second(cell, tables) for cell in cells]
     return _throughput_bars("training throughput", cells, tables, rates, prefix="")
+
+
+def scripts_beside_engines(cells: list[Cell], tables: Tables) -> Bars | None:
+    """A study has one job, so only a figure of the whole experiment can hold both."""
+    runs = [run for cell in cells for run in cell.runs if run["job"] in SPEED_JOBS]
+    runs = [run for run in runs if run["steps"] != 0]
+    if len({run["job"] for run in runs}) < len(SPEED_JOBS):
+        return None
+    return throughput(cells_of(runs), tables)
 
 
 def evaluation(cells: list[Cell], tables: Tables) -> Bars | None:
@@ -84,8 +97,9 @@ def _throughput_bars(
 def _tflops_of_a_token(cell: Cell, prefix: str) -> float | None:
     """For each device. Under LoRA, evaluation's are no third of training's, so a row tells."""
     for run in cell.timed:
-        if known := run[f"{prefix}tflops_per_device"]:
-            return float(known / run[f"{prefix}tokens_per_second"])
+        known, rate = run[f"{prefix}tflops_per_device"], run[f"{prefix}tokens_per_second"]
+        if known and rate:
+            return float(known / rate)
     return None
 
 

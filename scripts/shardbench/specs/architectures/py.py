@@ -27,8 +27,8 @@ def _imported_files(file: Path, folder: Path) -> list[Path]:
         tree = ast.parse(file.read_bytes(), file)
     except SyntaxError as error:
         if error.lineno is None:  # as for UTF-16
-            raise InputError(f"model: Python cannot read {file}. Save it as UTF-8") from None
-        raise InputError(f"model: {file}, line {error.lineno}: {error.msg}") from None
+            raise InputError(f"Python cannot read {file}. Save it as UTF-8") from None
+        raise InputError(f"{file}, line {error.lineno}: {error.msg}") from None
     names: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from shardbench.jobs import energy_meter
-from shardbench.jobs.energy_meter import EnergyMeter, GpuState
 from shardbench.records import summary
+from shardbench.system import energy_meter
+from shardbench.system.energy_meter import EnergyMeter, GpuState
 
 HOT = pynvml.nvmlClocksEventReasonSwThermalSlowdown
 CAPPED = pynvml.nvmlClocksEventReasonSwPowerCap

@@ -10,9 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pynvml
-import torch
-
-from shardbench.jobs.rank import Rank
 
 _INTERVAL = 0.25
 _SHORTEST_SECONDS = 1.0  # the driver updates its count of energy only about ten times a second
@@ -43,13 +40,16 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def handle_of(device: torch.device) -> Any:
+def handle_of(uuid: object) -> Any:
     """By UUID, since NVML numbers all of a node's GPUs, and torch only the job's."""
-    if device.type != "cuda":
-        return None
     _ask(pynvml.nvmlInit)
-    uuid = torch.cuda.get_device_properties(device).uuid
     return _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+
+
+def driver_version() -> str | None:
+    _ask(pynvml.nvmlInit)
+    version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+    return version
 
 
 class EnergyMeter:
@@ -112,7 +112,3 @@ def columns(states: Sequence[GpuState]) -> dict[str, object]:
     found["throttle_reasons"] = ", ".join(worst.reasons) or None
     found["throttled_rank"] = index if worst.throttled_share else None
     return found
-
-
-def report(rank: Rank, meter: EnergyMeter) -> None:
-    rank.report("energy", columns(rank.gather(meter.stop())))
