@@ -142,6 +142,14 @@ def test_a_failures_cause_keeps_only_what_is_not_private(monkeypatch, reason, sh
     assert privacy.public(once).equals(once)
 
 
+def test_variables_in_a_scripts_interpreter_follow_the_rule_of_env():
+    row = {"python": "env OMP_PLACES=threads MINE=CANARY 'TWO=a CANARY' python"}
+    once = privacy.public(parquet.from_rows("runs", [row]))
+    (shown,) = once["python"].to_pylist()
+    assert ("CANARY" in shown, "OMP_PLACES=threads" in shown) == (False, True)
+    assert privacy.public(once).equals(once)
+
+
 def test_a_variable_is_shown_only_if_it_is_known_to_be_harmless():
     harmless = {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "MY_KERNEL": "fast"}
     harmless |= {"TOKENIZERS_PARALLELISM": "false", "NCCL_SOCKET_IFNAME": "^docker0,lo"}

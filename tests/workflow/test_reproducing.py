@@ -22,7 +22,7 @@ from shardbench.system.errors import InputError
 from shardbench.workflow import profile
 from snakemake_executor_plugin_submitit import ExecutorSettings
 from support import data
-from support.experiments import ROOT, load, one_run
+from support.experiments import ROOT, load, one_run, write
 from support.families import FAMILIES
 from support.results import made_up
 from support.workflow import BIN, call, table
@@ -123,6 +123,30 @@ def test_nothing_private_is_in_the_recipe(monkeypatch):
     names = {re.match(r"line \d+, ([\w.]+):", need)[1] for need in needs}
     slurms = {f"resources.{key}" for key in slurm}
     assert names == {"env.A", "env.B", "data", "label", "container", *slurms}
+
+
+def test_a_script_needs_its_files_and_its_secrets():
+    for name in ("train.py", "model.toml", "metrics.json"):
+        data.save(name, "# CANARY")
+    text = """
+        studies:
+          a:
+            job: script
+            set:
+              script: train.py
+              arguments: [--api-key, CANARY, --config=model.toml, --out, metrics.json, --lr, 3e-4]
+              arguments.--token: CANARY
+              python: [env, MINE=CANARY, python3]
+    """
+    recipe.note(Path(), write(text), load(text), None)
+    found = recipe.read(Path())
+    assert "CANARY" not in found.model_dump_json()
+    assert found.own_files == ["train.py", "model.toml"]
+    data.save(f"again/{reproduction.EXPERIMENT}", found.experiment)
+    again = reproduction.Reproduction(Path("again"), found)
+    assert len(list(again.needs())) == 5
+    data.save("again/model.toml", "hook = 'mine'")
+    assert "  | hook = 'mine'" in again.risks(uses_its_profile=False)
 
 
 def test_the_profile_in_force_is_one_that_snakemake_reads():

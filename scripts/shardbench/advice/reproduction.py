@@ -17,6 +17,7 @@ from shardbench.analysis.recipe import Recipe, Value
 from shardbench.analysis.tables import Row, Tables
 from shardbench.experiment import document, plan
 from shardbench.records.layout import RESULTS, report_folder
+from shardbench.runs import program
 from shardbench.runs.catalog import SETTINGS
 from shardbench.system import packages, secrets
 from shardbench.system.errors import InputError
@@ -61,7 +62,7 @@ class Reproduction:
             if secrets.HIDDEN in value.text:
                 yield f"{_quoted(value)}: write your own in place of {secrets.HIDDEN}, or delete it"
             elif name and name in self.recipe.own_files and not recipe.is_there(name, self.folder):
-                more = ", with what it imports" if self._code_of(value) else ""
+                more = ", with what it imports" if name.endswith(".py") else ""
                 place = self.folder / expanded(name)
                 yield f"{_quoted(value)}: supply {place}{more}, or name where you have it"
 
@@ -78,9 +79,11 @@ class Reproduction:
                 yield from (f"  | {line}" for line in text_or_empty(file).splitlines())
 
     def _code_of(self, value: Value) -> Path | None:
-        if value.name in ("script", "ds_config") or value.text.lower().startswith("py:"):
-            return self.folder / expanded(recipe.file_of(value) or value.text)
-        return None
+        name = recipe.file_of(value) or value.text
+        is_shown = value.name in ("script", "ds_config")
+        if value.name.partition(".")[0] in ("model", "arguments", "python"):
+            is_shown = name.endswith(program.CONFIGURATIONS)
+        return self.folder / expanded(name) if is_shown else None
 
 
 def unpack(report: Path, tables: Tables, folder: Path) -> Reproduction:

@@ -31,6 +31,7 @@ COLUMNS = ("env", *_SAMPLES, *_TYPED, *_MESSAGES)
 # The place in a person's own model, that line of code, the error's class, and its message.
 _OWN_ERROR = re.compile(r"(, line \d+) \(`.*?`\): (\w+).*", re.DOTALL)
 _QUOTED = re.compile(r"""(?<!\w)b?('(?:[^'\\]|\\.)*(?:'|$)|"(?:[^"\\]|\\.)*(?:"|$))""")
+_ASSIGNMENT = re.compile(r"(?<=')\w+=(?!<hidden)[^']*|(?<!\S)\w+=(?!<hidden)\S*")  # quoted or not
 _TENSOR = re.compile(r"\b(tensor|array)\(\[[^)]*\)?")
 
 
@@ -58,6 +59,8 @@ def _public_row(row: dict[str, Any], inherited: list[str]) -> dict[str, Any]:
             shown = (
                 secrets.hide_options(row[name]) if name in ("arguments", "python") else row[name]
             )
+            if name == "python":  # as in `env NAME=value python`
+                shown = without_variables(shown)
             shown = secrets.hide(shown, known)
             if name in _TELL_RUNS_APART:
                 shown = shown.replace(secrets.HIDDEN, secrets.stand_in(row[name]))
@@ -75,6 +78,16 @@ def _public_row(row: dict[str, Any], inherited: list[str]) -> dict[str, Any]:
             message = _without_data(message, has_read_data=bool(row["read_format"]))
         row[name] = secrets.hide_in_message(message, [*private.values(), *known])
     return row
+
+
+def without_variables(command: str) -> str:
+    """With each `NAME=value` treated as a variable of `env` is."""
+
+    def public_form(found: re.Match[str]) -> str:
+        name, value = found[0].split("=", 1)
+        return f"{name}={secrets.HIDDEN}" if secrets.private_variables({name: value}) else found[0]
+
+    return _ASSIGNMENT.sub(public_form, command)
 
 
 def _without_data(reason: str, has_read_data: bool) -> str:

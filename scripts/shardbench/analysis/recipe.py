@@ -7,6 +7,7 @@ import glob
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,11 +18,13 @@ import hjson
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from shardbench.analysis import privacy
 from shardbench.data import hub
 from shardbench.data.sources import Sources
 from shardbench.experiment import document, ds_config
 from shardbench.experiment.document import Node
 from shardbench.experiment.plan import Plan
+from shardbench.runs import program
 from shardbench.system import secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import expanded, text_or_empty, write_text
@@ -30,7 +33,7 @@ FILE = "recipe.json"
 _BLOCKS_OF_SETTINGS = ("set", "grid", "include", "exclude")
 # They change no run. The tables have the appearance, and a tracker is its user's own.
 _LEFT_OUT = ("appearance", "trackers")
-_EXPORT = re.compile(r"export (\w+)=(\S*)")
+_EXPORT = re.compile(r"export \w+=\S*")
 _HARMLESS_LINE = re.compile(
     r"(module|ml|ulimit|unset|(conda|mamba|micromamba) activate|spack load)( [\w./+@-]+)*"
     r"|(source|\.) [\w./+$~{}-]+"
@@ -101,6 +104,10 @@ def values(root: Node) -> list[Value]:
 def file_of(value: Value) -> str | None:
     """The name by which the value would look for a file or a folder."""
     prefix, rest = value.text[:3].lower(), value.text[3:].strip()
+    if value.name.startswith("arguments"):
+        option, _, word = value.text.rpartition("=")
+        option = option or value.after or value.name.partition(".")[2]
+        return None if program.is_output(option) else word
     if value.name == "model":
         return {"hf:": rest, "py:": rest.rpartition(":")[0]}.get(prefix)
     if value.name == "tokenizer" and prefix == "hf:":
@@ -166,6 +173,8 @@ class _Publisher:
             takes_a_secret = "=" not in option and secrets.SECRET_NAME.search(option)
             if option.startswith("-") and takes_a_secret and not text.startswith("--"):
                 return secrets.HIDDEN
+        if head == "python" and "=" in text:
+            return shlex.split(privacy.without_variables(shlex.quote(text)))[0]
         if head == "ds_config":
             return self._ds_config(value.text) or text
         name = file_of(value)
@@ -229,10 +238,7 @@ def _for_slurm(key: str, text: str) -> str:
         return (option[0] if option else "") + secrets.HIDDEN
     if key != "setup" or _HARMLESS_LINE.fullmatch(text):
         return text
-    if export := _EXPORT.fullmatch(text):
-        is_private = secrets.private_variables({export[1]: export[2]})
-        return f"export {export[1]}={secrets.HIDDEN}" if is_private else text
-    return secrets.HIDDEN
+    return privacy.without_variables(text) if _EXPORT.fullmatch(text) else secrets.HIDDEN
 
 
 class _Dumper(yaml.SafeDumper):

@@ -10,9 +10,13 @@ from pydantic import BaseModel, ConfigDict
 from shardbench.specs.architectures import py
 from shardbench.system.files import digest_files, digest_value
 
-_CONFIGURATIONS = (".gin", ".json", ".py", ".toml", ".yaml", ".yml")
+CONFIGURATIONS = (".gin", ".json", ".py", ".toml", ".yaml", ".yml")
 # A file that the program writes would give it a new id after every run.
 _NAMES_AN_OUTPUT = re.compile(r"^-o$|(?<![a-z])(out|output|log|save|results?|report|metrics)\b")
+
+
+def is_output(option: str) -> bool:
+    return option.startswith("-") and bool(_NAMES_AN_OUTPUT.search(option.replace("_", "-")))
 
 
 class Program(BaseModel):
@@ -27,7 +31,6 @@ class Program(BaseModel):
         words = [part for word in shlex.split(arguments) for part in word.split("=", 1)]
         configurations = []
         for option, name in pairwise(["", *words]):
-            is_output = option.startswith("-") and _NAMES_AN_OUTPUT.search(option.replace("_", "-"))
-            if name.endswith(_CONFIGURATIONS) and not is_output and Path(name).is_file():
+            if name.endswith(CONFIGURATIONS) and not is_output(option) and Path(name).is_file():
                 configurations.append(digest_files([Path(name)]))
         return cls(path=path, digest=digest_value([py.digest(path, "__main__"), configurations]))
