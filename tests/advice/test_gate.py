@@ -114,6 +114,8 @@ def test_losses_may_differ_by_precision_by_request_and_on_other_data():
     assert failures("1", night(5, rounded, text=elsewhere)) == {("loss", "WRONG")}
     other_data = night(6, times("loss", 2), text=elsewhere, data_digest="other")
     assert "Losses are not compared" in say("compare", "1", other_data)
+    unknown = night(9, lambda row: {"loss": None})
+    assert "ZeRO-2 has no loss in A" in say("compare", unknown, "1")
     assert failures(night(7, eval_loss=3), night(8, eval_loss=4)) == {("evaluation loss", "WRONG")}
 
 

@@ -92,7 +92,9 @@ def compare(first: Tables, second: Tables, rules: Rules, outdated: Mapping[str, 
                 checks.append(_judge(place, name, measure, new[name], rules.tolerance, confidence))
             elif name in (measures.STEP, measures.EVALUATION):
                 checks.append(_missing(place, name, measure.value, rules))
-        if agreement.should_agree(a, b):
+        if measures.STEP in old and not agreement.curves(a, first):
+            remarks.append(f"{': '.join(place)} has no loss in A, so a wrong one would pass")
+        elif agreement.should_agree(a, b):
             checks += _losses(place, (a, b), (first, second), rules)
         elif a.values("final_loss"):
             remarks.append("Losses are not compared where the data, model or release differs")

@@ -142,6 +142,7 @@ def _scripts(cells: list[Cell], tables: Tables) -> Iterator[str]:
         if rate := samples.median(samples.tokens_per_second(cell, tables)):
             yield f"{sentence}, at {number(rate)} tokens/s{stalls.caveat(cell, tables)}"
         else:
+            sentence += stalls.caveat(cell, tables)
             yield f"{sentence}. Its tokens are unknown, since {cell.example['why_no_tokens']}"
 
 
