@@ -52,7 +52,9 @@ def test_each_habit_of_a_plain_loop_is_one_step_with_the_tokens_that_it_trained_
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", ["trainer", "trl_with_our_trainer", "lightning"])
+@pytest.mark.parametrize(
+    "name", ["trainer", "trl_with_our_trainer", "tuned_on_an_untested_version", "lightning"]
+)
 def test_a_frameworks_steps_have_its_tokens_without_padding(name):
     settings = {"arguments": [name], "env": {"TORCH_COMPILE_DISABLE": "1"}, "steps": 5}
     row, steps = measure(SCRIPTS / "frameworks.py", **settings)

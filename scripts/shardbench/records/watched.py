@@ -47,8 +47,8 @@ def _why_too_few(ranks: Sequence[Seen], count: int, warmup_steps: int) -> str:
     idle = [seen["rank"] for seen in ranks if not seen["steps"]]
     where = f" on rank {idle[0]}" if len(idle) < len(ranks) else ""
     return (
-        f"the script ended without a step{where}: no optimizer of torch or DeepSpeed updated, and "
-        "it stated none (docs/scripts.md)"
+        f"the script ended without a step{where}: no optimizer of torch or DeepSpeed updated after "
+        "a backward pass, and it stated none (docs/scripts.md)"
     )
 
 

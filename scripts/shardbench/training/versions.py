@@ -30,6 +30,11 @@ _checks: list[str | None] = []
 """While a check runs, this has the answer for the library that it calls."""
 
 
+def is_checking() -> bool:
+    """A script job asks, so that it does not take a check's training for the script's."""
+    return bool(_checks)
+
+
 def why_fall_back(
     packages: Sequence[str],
     check: Callable[..., None],

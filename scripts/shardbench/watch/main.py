@@ -77,7 +77,7 @@ class Watcher:
         orders = self._orders
         if os.getpid() != self._pid:  # a process that the program has forked
             return
-        if self._passes and (STEPS.has_ever_worked or number > 1):
+        if self._passes:
             self._passes.search(False)
         if orders.rank == 0 and number <= orders.steps:
             # For records/progress.py, and as a sign of life. The program may redirect `print`.

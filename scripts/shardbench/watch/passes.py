@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from . import inputs
-from .steps import Batch, Steps
+from .steps import Batch, Steps, is_self_check
 
 _STOCK_CALL = nn.Module.__call__
 # Each replaces `Module.__call__` twice. Python stops caching a class that has changed 1,000 times.
@@ -46,7 +46,7 @@ class Passes:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._is_inside:
                 return stock(module, *args, **kwargs)
-            if threading.current_thread() is not threading.main_thread():
+            if threading.current_thread() is not threading.main_thread() or is_self_check():
                 return stock(module, *args, **kwargs)
             self._is_inside = True
             self._calls += 1

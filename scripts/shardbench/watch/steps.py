@@ -6,6 +6,7 @@ whatever else the program does. Its numbers are read once the device has long pa
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,6 +54,12 @@ class _Step:
         return {**row, "tokens": tokens, "checksum": checksum, "stated": stated}
 
 
+def is_self_check() -> bool:
+    """On versions that they have not been tested with, our libraries first train a toy."""
+    versions = sys.modules.get("shardbench.training.versions")
+    return bool(getattr(versions, "is_checking", bool)())
+
+
 class Steps:
     def __init__(self) -> None:
         self.device = Device()
@@ -60,7 +67,6 @@ class Steps:
         self.updates = 0
         """By any optimizer, whether or not they ended a step."""
         self.on_step: Callable[[int], None] = lambda _: None
-        self.has_ever_worked = False
         self._has_worked = False
         """Whether a pass has begun since the last step ended."""
         self._work = 0
@@ -75,10 +81,11 @@ class Steps:
 
     def work(self) -> None:
         """A forward pass with gradients, or a backward pass, begins."""
-        if not self.has_ever_worked and not self._is_stated:
-            self._start_again()  # some libraries update once, to create the optimizer's state
+        if is_self_check():
+            return
+        if not self._work and not self.count:
             self._open.start = self.device.now()
-        self._has_worked = self.has_ever_worked = True
+        self._has_worked = True
         self._work += 1
 
     def trained_on(self, batch: Batch) -> None:
@@ -87,6 +94,8 @@ class Steps:
     def updated(self, optimizer: object, skipped: Any = False) -> None:
         """Only one optimizer's updates end steps: the first, unless another updates more often."""
         self.updates += 1
+        if not self._work or is_self_check():  # libraries update to try an optimizer out
+            return
         key = id(optimizer)
         if self._leader not in (None, key):
             count, work = self._followers.get(key, (-1, 0))
@@ -100,7 +109,7 @@ class Steps:
     def passed_over(self, optimizer: object, skipped: Any) -> None:
         """The time for an update has come and gone, whether or not `optimizer.step` was called."""
         # With no pass in between, as for each of ZeRO-3's sub-groups, it is still the same update.
-        is_new = self._has_worked or not self.has_ever_worked
+        is_new = self._has_worked and not is_self_check()
         if is_new and not self._is_stated and id(optimizer) not in self._followers:
             self._open.skipped = skipped
             self._end_step()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,16 +14,22 @@ from .steps import Steps
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a function by the decorated one, which gets the stock one as its first argument."""
+    """Replaces a function by the decorated generator, which yields where that is to run.
 
-    def replace(ours: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
+    Within a compiled step, torch.compile must leave our code alone, and still see the stock one's.
+    """
 
-        @functools.wraps(stock)
+    def replace(ours: Callable[..., Iterator[None]]) -> None:
+        stock, advance = getattr(owner, name), torch.compiler.disable(lambda own: next(own, None))
+
         def call(*args: Any, **kwargs: Any) -> Any:
-            return ours(stock, *args, **kwargs)
+            watching = ours(*args, **kwargs)
+            advance(watching)
+            result = stock(*args, **kwargs)
+            advance(watching)
+            return result
 
-        setattr(owner, name, call)
+        setattr(owner, name, functools.wraps(stock)(torch.compiler.disable(call, recursive=False)))
 
     return replace
 
@@ -31,13 +37,16 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 def on_first_optimizer(begin: Callable[[], None]) -> None:
     """By then the program has set up torch as it likes, and torch has imported its compiler, which
     remembers the `Module.__call__` that it finds."""
-    pending = [begin]
+    optimizer: Any = torch.optim.Optimizer
+    stock, pending = optimizer.__init__, [begin]
 
-    @_around(torch.optim.Optimizer, "__init__")
-    def _(stock: Any, /, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(stock)
+    def initialize(*args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         if pending:
             pending.pop()()
+
+    optimizer.__init__ = initialize
 
 
 def watch_torch(steps: Steps) -> None:
@@ -53,24 +62,24 @@ def watch_torch(steps: Steps) -> None:
 
     register_optimizer_step_post_hook(after_update)
 
-    @_around(torch.autograd, "backward")
-    def _(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for loss in args[:1]:
-            steps.device.notice(loss)
+    def differentiating(loss: Any = None, *_: object, **__: object) -> Iterator[None]:
+        steps.device.notice(loss)
         steps.work()
-        return stock(*args, **kwargs)
+        yield
+
+    for name in ("backward", "grad"):
+        _around(torch.autograd, name)(differentiating)
 
     @_around(torch.amp.GradScaler, "step")
-    def _(stock: Any, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(scaler: Any, optimizer: Any, *_: object, **__: object) -> Iterator[None]:
         before = steps.updates
-        result = stock(scaler, optimizer, *args, **kwargs)
+        yield
         if steps.updates == before:
             steps.passed_over(optimizer, skipped=scaler.is_enabled())
-        return result
 
-    def keeping_peaks(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def keeping_peaks(*_: object, **__: object) -> Iterator[None]:
         steps.device.keep_peaks()
-        return stock(*args, **kwargs)
+        yield
 
     for module in (torch.cuda, torch.cuda.memory, getattr(torch, "accelerator", None)):
         if hasattr(module, "reset_peak_memory_stats"):
@@ -81,9 +90,8 @@ def watch_deepspeed(steps: Steps, module: Any) -> None:
     """Its engine calls no optimizer after an overflow, nor where a kernel does the update."""
 
     @_around(module.DeepSpeedEngine, "step")
-    def _(stock: Any, /, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(engine: Any, *_: object, **__: object) -> Iterator[None]:
         updates, done, skipped = steps.updates, engine.global_steps, engine.skipped_steps
-        result = stock(engine, *args, **kwargs)
+        yield
         if engine.global_steps > done and steps.updates == updates:
             steps.passed_over(engine, skipped=engine.skipped_steps > skipped)
-        return result

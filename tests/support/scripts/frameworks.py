@@ -112,6 +112,25 @@ def deepspeed():
         Path("skipped.txt").write_text(str(engine.skipped_steps))
 
 
+def tuned_on_an_untested_version():
+    """Its self-check trains a toy first, and it tries the optimizer out."""
+    import deepspeed
+
+    from shardbench import tuned
+    from shardbench.training import versions
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    versions.TESTED["torch"] = ()
+    model = llama()
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
+    config["zero_optimization"] = {"stage": 3}
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine, *_ = tuned.initialize(model=model, optimizer=optimizer, config=config)
+    for batch in LOADER:
+        engine.backward(engine(**batch).loss)
+        engine.step()
+
+
 def lightning():
     import lightning
 
