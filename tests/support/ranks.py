@@ -69,7 +69,7 @@ def measure(job="train", *, before=None, **settings):
 def measure_run(run, before=None):
     context, folder = _context(run.settings.device), run_folder(run)
 
-    def run_phase(folder, settings, phase, _node, shared):
+    def run_phase(folder, _run, settings, phase, _node, shared):
         ranks = [
             context.Process(target=_rank, args=(folder, phase, shared, index, os.getcwd(), before))
             for index in range(settings.ranks)
