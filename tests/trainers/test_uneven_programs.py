@@ -15,6 +15,12 @@ def test_a_program_sees_no_difference(engine, count):
     assert set(outcomes.values()) == {comparing.SAME}
 
 
+@pytest.mark.ranks
+def test_a_flat_rank_and_a_padded_one_gather_alike_under_deepspeeds_own_hooks():
+    outcomes = ranks.call(comparing.play_seeds, "zero3", [101], True, ranks=2)[0]
+    assert set(outcomes.values()) == {comparing.SAME}
+
+
 def test_those_programs_have_every_bad_input():
     programs = [drawing.draw(engine, seed, True) for engine in SEEDS for seed in SEEDS[engine]]
     kinds = {kind for program in programs for kind in program.batches}

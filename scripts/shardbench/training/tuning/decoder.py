@@ -59,7 +59,8 @@ class FlatDecoder:
         varlen.register()
         self._decoder, self._fallbacks = decoder, fallbacks
         self._names = list(inspect.signature(decoder.forward).parameters)
-        self._first_parameters = list(blocks[0].parameters())
+        # Under ZeRO-3 an input's gradient can add a gather, which a padded rank would not make.
+        self._first_parameters = [p for p in blocks[0].parameters() if not hasattr(p, "ds_id")]
         self._patches = model_patches = patches.of(model)
         self._trusts_the_program = trusts_the_program
         self._survey = Survey(decoder, model_patches)
