@@ -7,6 +7,8 @@ import json
 from functools import cache
 from statistics import median
 
+import pandas as pd
+
 from shardbench.analysis import ceilings as limits
 from shardbench.analysis import diagnosis, rows, tables
 from shardbench.analysis.cells import cells
@@ -43,6 +45,28 @@ def speed_up(slow, fast):
 def speeds(run):
     texts = (STEP, "{tokens_per_second:,.0f}", "{mfu:.1%}")
     return [*(text.format(**run) for text in texts), gib(run["peak_device_bytes"])]
+
+
+@cache
+def arms():
+    """The runs of benchmarks/fine_tuning.py that ended, in the cases where ours did."""
+    runs = pd.read_parquet(ROOT / "benchmarks/fine_tuning_results/runs.parquet")
+    runs = runs[runs["error"].isna()].set_index(["case", "arm"])
+    return runs.loc[[case for case, arm in runs.index if arm == "ours"]]
+
+
+def over_the_best_rival(case, arm="ours"):
+    runs = arms().loc[case]
+    best = runs.loc[runs["library"] != "ours", "median_rate"].max()
+    return f"{runs['median_rate'][arm] / best:.2f}{TIMES}"
+
+
+def beside_rivals():
+    for (case, arm), run in arms().iterrows():
+        ratio = over_the_best_rival(case, arm) if arm in ("ours", "ours-held") else ""
+        rates = (f"{run[name]:,.0f}" for name in ("median_rate", "overall_rate"))
+        others = (f"{run[name]:.1f}" for name in ("first_step_s", "reserved_gib"))
+        yield row(case, f"`{arm}`", *rates, *others, f"{run['losses'][-1]:.3f}", ratio)
 
 
 def shape_q():
@@ -228,14 +252,13 @@ def median_and_worst(errors):
 
 
 def lines():
-    parts = (shape_a, ceilings, shape_b, writers, storage_share, workloads, network)
+    parts = (beside_rivals, shape_a, ceilings, shape_b, writers, storage_share, workloads, network)
     parts += (hugging_face, lora_and_fp8, fine_tuning, gpu_causes, blind)
     return [line for part in parts for line in part()]
 
 
 def headlines():
-    ratios = [speed_up(*pair) for pair in shape_q()]
-    ratios.append(speed_up(*study("zero3-tuning", "shape-a")))
+    ratios = [over_the_best_rival(case) for case in ("sft", "lora", "dpo")]
     exact, _, offloaded, _ = study("shape-b", "shape-b")
     ratios += [speed_up(offloaded, exact), f"{study('fine-tuning', 'large')[0]['mfu']:.0%} MFU"]
     for part, writer in (
