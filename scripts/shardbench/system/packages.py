@@ -15,6 +15,8 @@ def installed() -> list[str]:
     """
     versions: dict[str, str] = {}
     for place in sys.path:
+        if Path(place).name == "_vendor":  # setuptools adds its own copies once it is imported
+            continue
         for folder in sorted(Path(place).glob("*-info")):
             if found := _FOLDER.fullmatch(folder.name):
                 name = re.sub(r"[_.]+", "-", found["name"].lower())
