@@ -16,7 +16,7 @@ import pytest
 from shardbench.advice import agreement
 from shardbench.analysis import diagnosis, headlines, nights, stalls, tables
 from shardbench.analysis.cells import cells
-from shardbench.records import attempts, inherited
+from shardbench.records import attempts, inherited, parquet
 from shardbench.report import figures, page
 from shardbench.system.errors import InputError
 from shardbench.workflow import upkeep, verdict
@@ -62,6 +62,25 @@ def failures(a, b, *options, expect=1):
 def baseline(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("baseline")):
         return night(1).absolute()
+
+
+def test_a_script_pairs_across_secrets_and_folders_and_fails_if_it_ends_early():
+    Path("train.py").touch()
+    text = "studies: {a: {job: script, set: {script: train.py, arguments: [--key, %s, %s/a.txt]}}}"
+    first, second = (
+        made_up(text % (key, key), results=f"{key}/results", noise=0.001, seed=seed)
+        for seed, key in enumerate(("mine", "yours"))
+    )
+    assert not failures(first, second, expect=0)
+    steps = parquet.read(second / "steps.parquet", "steps")
+    parquet.write(second / "steps.parquet", steps.slice(0, len(steps) - 2))
+    assert ("steps", "MISSING") in failures(first, second)
+
+
+def test_a_night_of_overflows_fails(baseline):
+    skipping = night(2, lambda row: {"skipped": row["step"] % 4 > 0})
+    assert ("skipped steps", "WRONG") in failures(baseline, skipping)
+    assert not failures(baseline, night(3, lambda row: {"skipped": row["step"] == 1}), expect=0)
 
 
 MEDIAN, MEAN, TAIL = (

@@ -43,8 +43,9 @@ DEFINED_IN = {
     "training/internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),
     "watch/private_torch.py": (
         "torch",
-        ["nn/modules/module.py", "_dynamo/eval_frame.py", "distributed/fsdp/*.py"],
+        ["nn/modules/module.py", "_dynamo/eval_frame.py", "distributed/fsdp/*.py", "_C/*.pyi"],
     ),
+    "watch/private_python.py": ("threading", ["threading.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
 NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile"}

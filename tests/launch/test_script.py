@@ -157,8 +157,45 @@ def test_a_script_that_goes_wrong_says_how(text, status, words):
     assert "my data" not in str(privacy.public(parquet.from_rows("runs", [row])).to_pylist())
 
 
+@pytest.mark.ranks
+def test_what_a_script_writes_is_whole_and_its_tokens_survive_writes_and_a_new_optimizer():
+    script = program("""
+        import concurrent.futures, time, torch
+        from pathlib import Path
+        net = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+        log, pool = open("log.txt", "w"), concurrent.futures.ThreadPoolExecutor()
+        for step in range(1, 99):
+            optimizer = optimizer if step not in (1, 4) else torch.optim.SGD(net.parameters())
+            logits = net(torch.ones(2, 5, dtype=torch.long))
+            logits /= 2
+            logits.sum().backward()
+            optimizer.step()
+            print(step, file=log)
+            if step == 5:
+                pool.submit(lambda: time.sleep(0.5) or Path("saved").touch())
+    """)
+    row, steps = measure(script, steps=5)
+    assert (row["status"], [step["tokens"] for step in steps]) == ("ok", [10] * 5)
+    assert Path("log.txt").read_text().split() == list("12345")
+    assert Path("saved").exists()
+
+
+def test_a_script_stays_the_main_module_after_its_last_line():
+    script = program("""
+        import atexit, pickle
+        from shardbench_watch import state
+        class Model: ...
+        atexit.register(lambda: open("model", "wb", 0).write(pickle.dumps(Model())))
+        for _ in range(5):
+            state(step=True)
+    """)
+    assert measure(script, steps=5)[0]["status"] == "ok"
+    assert b"Model" in Path("model").read_bytes()
+
+
 def test_a_missing_interpreter_and_a_secret_argument():
     arguments = ["--api-key", "open sesame", "--max-tokens", "4096", "--hub_token=abcdefgh"]
+    arguments += ["--opts", '{"api_key": "sesame"}', "{'token': 'sesame'}", "WANDB.KEY", "sesame"]
     row, _ = measure(program(""), python="nowhere/python", arguments=arguments)
     assert "nowhere/python is no program" in row["reason"]
     shown = privacy.public(parquet.from_rows("runs", [row]))

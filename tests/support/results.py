@@ -111,6 +111,7 @@ def _storage(run, seconds, luck):
 _TABLES = {
     "storage": _storage,
     "train": _train,
+    "script": _train,
     "checkpoint": _save,
     "resume": _save,
     "probe": _probe,

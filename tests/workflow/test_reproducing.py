@@ -134,8 +134,10 @@ def test_a_script_needs_its_files_and_its_secrets():
             job: script
             set:
               script: train.py
-              arguments: [--api-key, CANARY, --config=model.toml, --out, metrics.json, --lr, 3e-4]
+              arguments:
+                [--api-key, CANARY, --config=model.toml, --out, metrics.json, A.KEY, CANARY]
               arguments.--token: CANARY
+              arguments.--opts: '{"api_key": "CANARY"}'
               python: [env, MINE=CANARY, python3]
     """
     recipe.note(Path(), write(text), load(text), None)
@@ -144,7 +146,7 @@ def test_a_script_needs_its_files_and_its_secrets():
     assert found.own_files == ["train.py", "model.toml"]
     data.save(f"again/{reproduction.EXPERIMENT}", found.experiment)
     again = reproduction.Reproduction(Path("again"), found)
-    assert len(list(again.needs())) == 5
+    assert len(list(again.needs())) == 7
     data.save("again/model.toml", "hook = 'mine'")
     assert "  | hook = 'mine'" in again.risks(uses_its_profile=False)
 

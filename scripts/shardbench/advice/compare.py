@@ -1,6 +1,7 @@
 """`shardbench compare`: whether B is as good as A. docs/answers.md has the rules."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ REGRESSION, WRONG, MISSING, STALE, FAILED = "REGRESSION", "WRONG", "MISSING", "S
 NOISE_UNKNOWN, LEFT_OUT = "noise unknown", "left out"
 # What may differ between two clusters that run one experiment.
 _SITE_COLUMNS = ("label", "checkpoint_dir", "nvme_dir", "data", "eval_data", "tokenizer", "python")
+_SECRET_OR_FOLDER = re.compile(r"<hidden \w+>|[^\s=']*[A-Za-z][^\s=']*/")  # in a script's arguments
 _MAX_UNPAIRED_NAMED = 5
+_MORE_SKIPPED_STEPS = 2  # a loss scale finds its level a step or two sooner or later
 
 Pair = tuple[Cell, Cell]
 
@@ -87,6 +90,7 @@ def compare(first: Tables, second: Tables, rules: Rules, outdated: Mapping[str, 
             checks.append(_status(place, a, b))
         if not (a.ok and b.ok):
             continue
+        checks += _updates(place, (a, b), (first, second), rules)
         for name, measure in old.items():
             if name in new:
                 checks.append(_judge(place, name, measure, new[name], rules.tolerance, confidence))
@@ -164,11 +168,12 @@ def _at_any_site(key: Row) -> FrozenKey:
 
 
 def _as_reproduced(key: Row) -> FrozenKey:
-    """A reproduction pins the model, and has its user's own secrets."""
+    """A reproduction pins the model, and has its user's own secrets and folders."""
     variables = json.loads(key["env"] or "{}").items()
     shown = tuple(item for item in variables if not item[1].startswith("<hidden"))
     model, _ = split_revision(key["model"] or "")
-    return _at_any_site(key | {"model": model, "env": shown})
+    arguments = _SECRET_OR_FOLDER.sub("", key["arguments"] or "")
+    return _at_any_site(key | {"model": model, "env": shown, "arguments": arguments})
 
 
 def _by_unique_key(side: list[Cell], key_of: Callable[[Row], FrozenKey]) -> dict[FrozenKey, Cell]:
@@ -209,6 +214,21 @@ def _status(place: tuple[str, str], a: Cell, b: Cell) -> Check:
 def _missing(place: tuple[str, str], name: str, in_a: float | str | None, rules: Rules) -> Check:
     verdict = LEFT_OUT if rules.allow_missing else MISSING
     return Check(*place, name, in_a, None, verdict, why="only A has it. See --allow-missing")
+
+
+def _updates(
+    place: tuple[str, str], pair: Pair, tables: tuple[Tables, Tables], rules: Rules
+) -> Iterator[Check]:
+    """A script may end early, and a loss scale may skip updates. The other steps look healthy."""
+    taken = []
+    for cell, own in zip(pair, tables, strict=True):
+        taken.append(min(len({row["step"] for row in own.of(run, "steps")}) for run in cell.ok))
+    if pair[0].key["job"] == "script" and taken[1] < taken[0]:
+        verdict = LEFT_OUT if rules.allow_missing else MISSING
+        yield Check(*place, "steps", taken[0], taken[1], verdict, why="the script ended earlier")
+    old, new = (max(run["skipped_steps"] or 0 for run in cell.ok) for cell in pair)
+    if new > old + max(_MORE_SKIPPED_STEPS, taken[0] / 10):
+        yield Check(*place, "skipped steps", old, new, WRONG, why="its gradients overflow")
 
 
 def _judge(

@@ -171,8 +171,10 @@ class _Publisher:
         if head in ("arguments", "python"):
             option = value.after or key
             takes_a_secret = "=" not in option and secrets.SECRET_NAME.search(option)
-            if option.startswith("-") and takes_a_secret and not text.startswith("--"):
+            is_an_option = option.startswith("-") or "." in option
+            if is_an_option and takes_a_secret and not text.startswith("--"):
                 return secrets.HIDDEN
+            text = secrets.hide_members(text)
         if head == "python" and "=" in text:
             return shlex.split(privacy.without_variables(shlex.quote(text)))[0]
         if head == "ds_config":

@@ -95,8 +95,17 @@ def hide(text: str, values: Iterable[str] = ()) -> str:
 
 def hide_options(words: str) -> str:
     """A quoted command without the values of options such as `--api-key`."""
-    option = rf"(?<!\S)(--?[\w.-]*?(?:{_SECRET_WORD})(?:[_-]id)? )"
-    return re.sub(rf"""{option}(?![-<])(?:'[^']*'|"'"|\S)+""", rf"\1{HIDDEN}", words, flags=re.I)
+    name = rf"(?:{_SECRET_WORD})(?:[_-]id)?"
+    # `WANDB.KEY value` is how yacs overrides a configuration.
+    option = rf"(?<!\S)((?:--?|[\w-]+\.)[\w.-]*?{name} )"
+    words = re.sub(rf"""{option}(?![-<])(?:'[^']*'|"'"|\S)+""", rf"\1{HIDDEN}", words, flags=re.I)
+    return hide_members(words)
+
+
+def hide_members(text: str) -> str:
+    """The same for an argument that is JSON or a Python dictionary, which may be quoted again."""
+    member = rf"""((?:{_SECRET_WORD})(?:[_-]id)?["']*\s*:\s*["']+)(?!<hidden)[^"']+"""
+    return re.sub(member, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
 
 
 def hide_in_message(text: str, values: Iterable[str]) -> str:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
+import io
 import json
 import os
-import runpy
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from . import notes
+from . import notes, private_python
 from .notes import Orders
 from .steps import STEPS
+
+_THREADS_SECONDS = 60
 
 
 class _AfterImport:
@@ -96,6 +101,7 @@ class Watcher:
             self.finish()
             while not orders.all_have_written(notes.RESULT):  # its end would break their links
                 time.sleep(0.05)
+            _finish_writing()
             _exit(0)
 
     def _profile(self, done: int) -> None:
@@ -135,6 +141,25 @@ class Watcher:
         self._orders.write(notes.RESULT, result)
 
 
+def _finish_writing() -> None:
+    """The program may have a save under way in a thread, and lines in the buffers of its files."""
+
+    def flush() -> None:
+        for candidate in gc.get_objects():
+            if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with suppress(OSError, ValueError):  # it is closed, or its reader has gone
+                    candidate.flush()
+
+    # A thread that feeds the loop would wait for ever.
+    limit = threading.Timer(_THREADS_SECONDS, _exit, [0])
+    limit.daemon = True
+    limit.start()
+    flush()
+    if threading.current_thread() is threading.main_thread():
+        private_python.join_threads()
+        flush()
+
+
 def _exit(code: int) -> None:
     """An orderly exit would wait for ranks that wait for this one."""
     for stream in (sys.stdout, sys.stderr):
@@ -163,8 +188,11 @@ def main() -> None:
     del sys.path[: 2 if sys.path[1] == "" else 1]
     sys.path.insert(0, str(Path(program).resolve().parent))
     watcher = Watcher(orders)
+    # It stays `__main__` after its last line, so that a thread or `atexit` can pickle its classes.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = program
     try:
-        runpy.run_path(program, run_name="__main__")
+        exec(compile(Path(program).read_bytes(), program, "exec", dont_inherit=True), vars(module))
     except SystemExit as request:
         if request.code not in (None, 0):
             raise

@@ -11,12 +11,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import inputs
+from . import inputs, private_torch
 from .steps import Batch, Steps, is_self_check
 
 _STOCK_CALL = nn.Module.__call__
@@ -100,7 +101,8 @@ class Passes:
                 self._steps.trained_on(uncounted.pop())
                 self.sharing = model.sharing
 
-        ends = [tensor for tensor in _plain_tensors(output) if tensor.grad_fn is not None]
+        outputs = chain.from_iterable(map(private_torch.with_its_base, _plain_tensors(output)))
+        ends = [tensor for tensor in outputs if tensor.grad_fn is not None]
         for tensor in ends:
             tensor.register_hook(count)
         if not ends and model.is_trainable and module.training:  # its output is opaque to us

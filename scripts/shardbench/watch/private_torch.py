@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 # A profiler that ends inside another ends both, and the outer one cannot tell.
 profiler_is_running = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
 # Where torch.compile, FSDP and then DDP and DeepSpeed keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "module")
+
+
+def with_its_base(tensor: Tensor) -> list[Tensor]:
+    """A write to a view takes the view's own node out of the graph, and leaves its base's."""
+    return [tensor] if tensor._base is None else [tensor, tensor._base]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -7,6 +7,7 @@ whatever else the program does. Its numbers are read once the device has long pa
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,6 +75,7 @@ class Steps:
         self._unread: deque[_Step] = deque()
         self._rows: list[dict[str, Any]] = []
         self._leader: int | None = None
+        self._leading: Callable[[], object] = lambda: None
         self._followers: dict[int, tuple[int, int]] = {}
         """Every other optimizer, with the counts of steps and of work at its last update."""
         self._is_stated = False
@@ -97,13 +99,14 @@ class Steps:
         if not self._work or is_self_check():  # libraries update to try an optimizer out
             return
         key = id(optimizer)
-        if self._leader not in (None, key):
+        # A program that unfreezes layers makes a new optimizer, and drops the old one.
+        if self._leader not in (None, key) and self._leading() is not None:
             count, work = self._followers.get(key, (-1, 0))
             self._followers[key] = self.count, self._work
             if count != self.count or work == self._work:
                 return
-            del self._followers[key]
-        self._leader = key
+        self._followers.pop(key, None)
+        self._leader, self._leading = key, weakref.ref(optimizer)
         self.passed_over(optimizer, skipped)
 
     def passed_over(self, optimizer: object, skipped: Any) -> None:
