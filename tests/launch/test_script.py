@@ -180,6 +180,36 @@ def test_what_a_script_writes_is_whole_and_its_tokens_survive_writes_and_a_new_o
     assert Path("saved").exists()
 
 
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("output", "tokens"),
+    [
+        ("net.forward(ids, attention_mask=mask)", None),
+        ("teacher(ids) + net(ids, attention_mask=mask)", 3),
+        ("net(ids.T, [1, 2])", None),
+    ],
+)
+def test_tokens_are_null_where_padding_is_hidden_and_a_teacher_has_none(output, tokens):
+    script = program(f"""
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table = torch.nn.Embedding(9, 4)
+            def forward(self, ids, lengths=None, attention_mask=None):
+                return self.table(ids)
+        class Teacher(Net):
+            forward = torch.no_grad()(Net.forward)
+        net, teacher, ids = Net(), Teacher(), torch.ones(2, 5, dtype=torch.long)
+        optimizer, mask = torch.optim.SGD(net.parameters()), ids.tril()
+        for _ in range(5):
+            ({output}).sum().backward()
+            optimizer.step()
+    """)
+    row, _ = measure(script, steps=5)
+    assert (row["status"], row["tokens_per_step"]) == ("ok", tokens)
+
+
 def test_a_script_stays_the_main_module_after_its_last_line():
     script = program("""
         import atexit, pickle

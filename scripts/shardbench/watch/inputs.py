@@ -16,6 +16,7 @@ from .steps import Batch
 
 _IDS = ("input_ids", "tokens", "input_tokens", "token_ids")
 _TRUE_AT_PADDING = ("src_key_padding_mask", "key_padding_mask")
+_LENGTHS = ("lengths", "lens", "length", "_len")
 _TENSOR_AXES = ("tp", "tensor", "tensor_parallel")
 
 
@@ -33,6 +34,8 @@ def tensors_by_name(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> d
     def opened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
             yield from value.items()
+        elif isinstance(value, (list, tuple)) and name.endswith(_LENGTHS):
+            yield name, torch.empty(len(value), device="meta")  # only that they are given matters
         elif isinstance(value, (list, tuple)):
             fields = getattr(value, "_fields", None)
             yield from ((fields[i] if fields else f"{i}", item) for i, item in enumerate(value))
@@ -68,6 +71,8 @@ class Model:
         ends = getattr(config, "eos_token_id", None)
         if self._padding_id in (ends if isinstance(ends, list) else [ends]):
             self._padding_id = None  # it also stands between packed texts
+        self._is_a_table = isinstance(module, nn.Embedding)
+        """The program calls its model's `forward` directly, so we never see the mask."""
         self.is_trainable = any(weight.requires_grad for weight in module.parameters())
         self.sharing = _sharing(module)
 
@@ -92,11 +97,15 @@ class Model:
         for name, other in tensors.items():
             is_mask = "mask" in name or other.dtype == torch.bool
             is_per_sample = other.shape[:1] == ids.shape[:1] and other is not ids
-            if is_per_sample and (is_mask or name.endswith(("lengths", "lens"))):
+            # Recurrent layers take their ids as (position, sample).
+            are_lengths = name.endswith(_LENGTHS) and other.ndim == 1 and len(other) in ids.shape
+            if (is_per_sample and is_mask) or are_lengths:
                 return None  # it may mark padding, by a convention that we do not know
 
         if self._padding_id is not None and not ids.is_floating_point():
             return torch.sum(ids != self._padding_id)
+        if self._is_a_table:
+            return None
         labels = tensors.get("labels", tensors.get("targets"))
         if labels is None or labels is ids or labels.shape != ids.shape:
             return ids.numel()

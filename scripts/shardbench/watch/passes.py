@@ -101,11 +101,11 @@ class Passes:
                 self._steps.trained_on(uncounted.pop())
                 self.sharing = model.sharing
 
-        outputs = chain.from_iterable(map(private_torch.with_its_base, _plain_tensors(output)))
+        outputs = [*chain.from_iterable(map(private_torch.with_its_base, _plain_tensors(output)))]
         ends = [tensor for tensor in outputs if tensor.grad_fn is not None]
         for tensor in ends:
             tensor.register_hook(count)
-        if not ends and model.is_trainable and module.training:  # its output is opaque to us
+        if not outputs and model.is_trainable and module.training:  # its output is opaque to us
             count()
 
 
