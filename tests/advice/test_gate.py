@@ -138,20 +138,21 @@ def test_losses_may_differ_by_precision_by_request_and_on_other_data():
     assert failures(night(7, eval_loss=3), night(8, eval_loss=4)) == {("evaluation loss", "WRONG")}
 
 
-def test_an_unseeded_script_may_scatter_and_a_seeded_one_may_not():
+def test_only_repeats_show_that_a_script_may_scatter():
     draw = random.Random(0)
 
     def curve(level):
         return {step: level + draw.gauss(0, 0.2) for step in range(1, 21)}
 
     def agrees(old, new):
-        gap = agreement.worst_gap([old], [new], 0.02, is_seeded=False)
+        gap = agreement.worst_gap(old, [new], 0.02)
         return gap.share <= gap.allowed
 
-    assert all(agrees(curve(5.3), curve(5.3)) for _ in range(100))
-    assert not any(agrees(curve(5.3), curve(7.1)) for _ in range(100))
+    assert all(agrees([curve(5.3), curve(5.3)], curve(5.3)) for _ in range(100))
+    assert not any(agrees([curve(5.3), curve(5.3)], curve(7.1)) for _ in range(100))
     seeded = curve(5.3)
-    assert not agrees(seeded, {step: loss + 0.02 * (step - 1) for step, loss in seeded.items()})
+    assert not agrees([seeded], {step: loss + 0.02 * (step - 1) for step, loss in seeded.items()})
+    assert not agrees([seeded], {step: 1.08 * loss for step, loss in seeded.items()})
 
 
 def test_a_repeat_on_a_node_with_another_driver_is_judged_too():

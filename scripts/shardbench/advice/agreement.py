@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import combinations, pairwise
-from statistics import fmean, median
+from itertools import combinations
+from statistics import fmean
 from typing import NamedTuple
 
 from shardbench.analysis import measures
@@ -58,17 +58,9 @@ def tolerance_of(a: Cell, b: Cell) -> float:
     return _FP32_TOLERANCE if is_exact and is_short and same_device else _TOLERANCE
 
 
-def worst_gap(
-    old: Sequence[Curve], new: Sequence[Curve], tolerance: float, is_seeded: bool
-) -> Gap | None:
+def worst_gap(old: Sequence[Curve], new: Sequence[Curve], tolerance: float) -> Gap | None:
     """That of B's worst run from the nearest of A's. None if they have no step in common."""
     scatter = [gap[0] for pair in combinations(old, 2) if (gap := _gap(*pair))]
-    first = min(old[0])
-    starts_alike = all(math.isclose(own.get(first, math.nan), old[0][first]) for own in new)
-    if not scatter and not (is_seeded or starts_alike) and len(old[0]) > 1:
-        # Without repeats, the differences between a run's batches stand in for those between runs.
-        jumps = [abs(after - before) for before, after in pairwise(old[0].values())]
-        scatter = [median(jumps) / _size(old[0])]
     nearest = []
     for curve in new:
         if gaps := [gap for other in old if (gap := _gap(other, curve))]:

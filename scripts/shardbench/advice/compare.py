@@ -94,7 +94,7 @@ def compare(first: Tables, second: Tables, rules: Rules, outdated: Mapping[str, 
         for name, measure in old.items():
             if name in new:
                 checks.append(_judge(place, name, measure, new[name], rules.tolerance, confidence))
-            elif name in (measures.STEP, measures.EVALUATION):
+            elif name in (measures.STEP, measures.EVALUATION, "tokens/s"):
                 checks.append(_missing(place, name, measure.value, rules))
         if measures.STEP in old and not agreement.curves(a, first):
             remarks.append(f"{': '.join(place)} has no loss in A, so a wrong one would pass")
@@ -270,12 +270,13 @@ def _losses(
     tolerance = rules.loss_tolerance
     if tolerance is None:
         tolerance = agreement.tolerance_of(*pair)
-    is_seeded = pair[0].key["job"] != "script"
     for name, curves in old.items():
-        gap = agreement.worst_gap(curves, new.get(name, []), tolerance, is_seeded)
+        gap = agreement.worst_gap(curves, new.get(name, []), tolerance)
         if gap is None:
             yield _missing(place, name, None, rules)
             continue
         verdict = WRONG if gap.share > gap.allowed else "agrees"
         why = f"they differ by {gap.share:.2%}, and may by {gap.allowed:.2%}"
+        if verdict == WRONG and pair[0].key["job"] == "script":
+            why += ". A script that sets no seed needs repeats, or --loss-tolerance"
         yield Check(*place, name, gap.a, gap.b, verdict, gap.b / gap.a if gap.a else None, why=why)

@@ -120,6 +120,8 @@ def environment(run: Run, node: int, shared: Mapping[str, str]) -> dict[str, str
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
+    if (handling := "TORCH_NCCL_ASYNC_ERROR_HANDLING") not in os.environ:
+        variables.setdefault(handling, "1")
     if settings.python:  # its environment's programs, in place of ours
         beside = os.path.dirname(_interpreter(settings)[0])
         variables["PATH"] = os.pathsep.join(filter(None, [beside, *os.get_exec_path()]))
