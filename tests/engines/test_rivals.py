@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.engines.mesh.pipeline import stage_blocks
 from shardbench.runs.catalog import AllSettings
 from shardbench.settings.shapes import Shape
+from shardbench.specs.stages import stage_blocks
 from support import plain
 from support.experiments import load
 from support.ranks import measure

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from shardbench.engines.mesh.part import Part
-from shardbench.engines.mesh.pipeline import Pipeline, stage_blocks
+from shardbench.engines.mesh.pipeline import Pipeline
 from shardbench.engines.mesh.source import MeshSource
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import Updater
@@ -21,6 +21,7 @@ from shardbench.settings.layout import AXES
 from shardbench.specs import layouts
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
+from shardbench.specs.stages import stage_blocks
 from shardbench.training.checkpointing.state import Source, reshard
 from shardbench.training.internals import private_fsdp
 from shardbench.training.optim.master import local
