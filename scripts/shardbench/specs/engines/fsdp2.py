@@ -7,15 +7,14 @@ from pathlib import Path
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
-from shardbench.specs import costs, layouts, memory, snippets, timing
+from shardbench.specs import costs, layouts, memory, timing
+from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training import unit_sizes
 
-_DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
-_DTYPES["fp8"] = _DTYPES["bf16"]
 _FUSED_UPDATE_RATE, _UNFUSED_UPDATE_RATE = 2.2e8, 1.2e8  # on the host
 _COMPILED_BLOCK_SECONDS = 2.8e-3
 _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is being reduced
@@ -96,9 +95,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return {}
 
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
-        if row["tensor_parallel"] not in (None, 1) or row["pipeline_parallel"] not in (None, 1):
-            return []  # the library does not split a model
-        return _tuned_lines(row) if row["tuned"] else _stock_lines(row)
+        return mesh_lines.of(row)
 
 
 def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
@@ -134,68 +131,6 @@ def _gathered_bytes(settings: Settings, machine: Machine) -> float:
         units = max(units, 1)
     held += units * _unit_blocks(settings) * costs.block_parameters(shape)
     return held * size / layout.tensor
-
-
-def _join_lines(row: Row) -> list[str]:
-    lines = ["if not torch.distributed.is_initialized():"]
-    if row["device"] != "cuda":
-        return [*lines, '    torch.distributed.init_process_group("gloo")']
-    return [
-        "import os",
-        *lines,
-        '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-        '    torch.distributed.init_process_group("nccl")',
-    ]
-
-
-def _mesh_lines(row: Row) -> list[str]:
-    if row["replicas"] in (None, 1):
-        return []
-    sizes = (row["replicas"], row["nodes"] * row["ranks_per_node"] // row["replicas"])
-    return [
-        "from torch.distributed.device_mesh import init_device_mesh",
-        f'mesh = init_device_mesh({row["device"]!r}, {sizes}, mesh_dim_names=("replica", "shard"))',
-    ]
-
-
-def _tuned_lines(row: Row) -> list[str]:
-    arguments = [f"dtype={_DTYPES[row['precision']]}", f"clip={row['clip']!r}"]
-    if row["offload_param"] == "cpu":
-        arguments.append("offload=True")
-    if _mesh_lines(row):
-        arguments.append("mesh=mesh")
-    arguments += snippets.switches(row)
-    return [
-        "import torch",
-        "from shardbench import tuned",
-        *_join_lines(row),
-        *_mesh_lines(row),
-        *snippets.changes_to_the_model(row),
-        snippets.optimizer(row),
-        f"model, optimizer = tuned.fully_shard(model, optimizer, {', '.join(arguments)})",
-    ]
-
-
-def _stock_lines(row: Row) -> list[str]:
-    policies = f"mp_policy=fsdp.MixedPrecisionPolicy({_DTYPES[row['precision']]})"
-    if row["offload_param"] == "cpu":
-        policies += ", offload_policy=fsdp.CPUOffloadPolicy()"
-    if _mesh_lines(row):
-        policies += ", mesh=mesh"
-    lines = ["import torch", "from torch.distributed import fsdp"]
-    lines += [*_join_lines(row), *_mesh_lines(row)]
-    lines += snippets.changes_to_the_model(row)
-    if row["compile"]:
-        lines += snippets.COMPILE_BLOCKS
-    lines += [
-        "for part in (*blocks, model.float()):  # each repeated layer, and then the rest",
-        f"    fsdp.fully_shard(part, {policies})",
-        snippets.optimizer(row),
-    ]
-    if row["clip"]:
-        clipping = f"torch.nn.utils.clip_grad_norm_(model.parameters(), {row['clip']!r})"
-        lines.append(f"# before each optimizer.step(): {clipping}")
-    return lines
 
 
 SPEC = Fsdp2()
