@@ -21,7 +21,7 @@ from shardbench.runs.program import Program
 from shardbench.runs.run import Run
 from shardbench.runs.variants import collator
 from shardbench.settings.common import Settings
-from shardbench.settings.declaration import TRAINING_JOBS
+from shardbench.settings.declaration import TRAINING_JOBS, Job
 from shardbench.settings.values import Text, spelled
 from shardbench.specs.architectures import model_label
 from shardbench.specs.layouts import why_layout_is_impossible
@@ -185,35 +185,38 @@ def _study_runs(study: Study, sources: Sources) -> list[Run]:
 
 def _cell_runs(study: Study, cell: Overlay, sources: Sources) -> list[Run]:
     """One run for each repeat."""
-    corpus = eval_corpus = program = None
     try:
-        settings = resolve(merge(study.base, cell), study.job, sources)
-        if settings.script:
-            program = _program(settings.script, settings.arguments, sources)
-        if study.job in TRAINING_JOBS:
-            corpus = _corpus(settings.data, settings, sources)
-            if settings.eval_data:
-                eval_corpus = _corpus(settings.eval_data, settings, sources, trained_on=corpus)
-            settings = _with_lengths(settings, corpus, sources)
-            has_records = corpus.has_records or settings.batching == "padded"
-            settings = tuned_passes.as_expected(settings, has_records)
+        run = run_of(merge(study.base, cell), study.job, sources)
     except InputError as error:
         message = str(error)
         if cell:
             values = ", ".join(f"{key}: {value}" for key, value in cell.items())
             message += f"\n  in the cell {{{values}}}; change it or list it under `exclude`"
         raise study.node.error(message) from None
-    return [
-        Run.model_construct(
-            job=study.job,
-            repeat=repeat,
-            settings=settings,
-            corpus=corpus,
-            eval_corpus=eval_corpus,
-            program=program,
-        )
-        for repeat in range(study.repeats)
-    ]
+    return [run, *(run.model_copy(update={"repeat": n}) for n in range(1, study.repeats))]
+
+
+def run_of(cell: Overlay, job: Job, sources: Sources) -> Run:
+    """The first repeat of a cell that has all its settings."""
+    corpus = eval_corpus = program = None
+    settings = resolve(cell, job, sources)
+    if settings.script:
+        program = _program(settings.script, settings.arguments, sources)
+    if job in TRAINING_JOBS:
+        corpus = _corpus(settings.data, settings, sources)
+        if settings.eval_data:
+            eval_corpus = _corpus(settings.eval_data, settings, sources, trained_on=corpus)
+        settings = _with_lengths(settings, corpus, sources)
+        has_records = corpus.has_records or settings.batching == "padded"
+        settings = tuned_passes.as_expected(settings, has_records)
+    return Run.model_construct(
+        job=job,
+        repeat=0,
+        settings=settings,
+        corpus=corpus,
+        eval_corpus=eval_corpus,
+        program=program,
+    )
 
 
 def _program(name: str, arguments: str, sources: Sources) -> Program:

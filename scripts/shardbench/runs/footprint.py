@@ -21,6 +21,13 @@ def device_bytes(settings: Settings, machine: Machine) -> int:
     return int(_as_recomputed(formula, settings, machine))
 
 
+def leanest_device_bytes(settings: Settings, machine: Machine) -> int:
+    """The same if the run, where it adapts to the memory, saves all that it can."""
+    if settings.recompute == "auto":
+        settings = settings.model_copy(update={"recompute": True})
+    return ENGINES[settings.engine].leanest_device_bytes(settings, machine)
+
+
 def step_seconds(settings: Settings, rates: Rates) -> float | None:
     """None if a rate that the engine needs is unknown."""
     formula = partial(ENGINES[settings.engine].step_seconds, rates=rates)

@@ -147,6 +147,7 @@ class Settings(BaseModel):
         False,
         "[gradient checkpointing](workloads.md#recomputation): false, true, selective (keeps what "
         "is dear to compute) or auto (the least that fits)",
+        searched=(False, True, *get_args(RecomputePolicy)),
         label=_RECOMPUTE_LABELS.__getitem__,
     )
     compile: Annotated[Switch | None, unset("auto")] = setting(
@@ -355,12 +356,14 @@ class Settings(BaseModel):
     offload_param: Place = setting(
         "none",
         "none, cpu or nvme; needs stage 3",
+        searched_to_offload=("cpu",),
         label=_labelled("weights on {}", unless="none"),
         always_labelled=True,
     )
     offload_optimizer: Place = setting(
         "none",
         "none, cpu (stage 1 or more) or nvme (stage 3)",
+        searched_to_offload=("cpu",),
         label=_labelled("optimizer on {}", unless="none"),
         always_labelled=True,
     )

@@ -47,6 +47,10 @@ class Setting:
     """Of a run's settings by name. Where it is false, the setting is ignored and null."""
     engine_must_offer: bool = False
     """Whether any value but the default is unsupported, unless the engine's spec `offers` it."""
+    searched: tuple[Any, ...] = ()
+    """The values that `shardbench search` tries. Among equally good ones it prefers the first."""
+    searched_to_offload: tuple[Any, ...] = ()
+    """Further ones, which move state to the host. It tries them where devices' memory is short."""
 
     label: Callable[[Any], str] | None = None
     """A value's words in a figure, if not `name=value`. Empty for a value that needs none."""

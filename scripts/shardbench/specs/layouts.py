@@ -21,6 +21,7 @@ class PipelineSettings(Settings):
     ] = setting(
         "1f1b",
         "1f1b, gpipe, or interleaved: 1F1B with two stages on each rank",
+        searched=("1f1b", "interleaved"),  # GPipe has the bubble of 1F1B, in more memory
         label={"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "interleaved 1F1B"}.__getitem__,
         used_if=lambda values: (
             values["engine"] == "pipeline" or values["pipeline_parallel"] not in (None, 1)

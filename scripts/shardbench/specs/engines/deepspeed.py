@@ -50,7 +50,11 @@ def _check_stage(value: int) -> int:
 
 class DeepSpeedSettings(Settings):
     zero_stage: Annotated[Natural, AfterValidator(_check_stage)] = setting(
-        3, "the ZeRO stage, 0 to 3", label="ZeRO-{}".format, always_labelled=True
+        3,
+        "the ZeRO stage, 0 to 3",
+        searched=(0, 1, 2, 3),
+        label="ZeRO-{}".format,
+        always_labelled=True,
     )
     offload_method: Annotated[
         Literal["plain", "reflow", "superoffload", "zenflow"],
@@ -59,6 +63,7 @@ class DeepSpeedSettings(Settings):
         "plain",
         "plain, or [reflow, superoffload or zenflow](#engines), which turn "
         "`offload_optimizer: cpu` on",
+        searched_to_offload=("reflow", "superoffload", "zenflow"),
         label=lambda method: "" if method == "plain" else method,
         always_labelled=True,
         column_before="device_memory_limit",

@@ -87,6 +87,10 @@ class EngineSpec(Spec, Generic[Own]):
             return settings.layout
         return Layout(settings.ranks, {"stage": settings.ranks})
 
+    def leanest_device_bytes(self, settings: Own, machine: Machine) -> int:
+        """The predicted peak of the leanest plan, for an engine that `fits_itself`."""
+        return self.device_bytes(settings, machine)
+
     def cycle(self, settings: Own) -> int:
         """After how many steps its work repeats."""
         return 1

@@ -32,6 +32,7 @@ class MobiusSettings(Settings):
     optimizer_state: Annotated[Literal["full", "compact"], spelled()] = setting(
         "full",
         "full, or [compact](mobius.md#compact-state): less memory, and not exact",
+        searched=("full", "compact"),
         label=lambda value: "compact state" if value == "compact" else "",
         always_labelled=True,
     )
@@ -115,6 +116,9 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
         wanted = _resident_bytes(settings) + _saved_bytes(settings, machine) + head
         available = _available_bytes(settings, machine)
         return int(wanted if available is None else min(wanted, available))
+
+    def leanest_device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
+        return int(_working_bytes(settings, machine) + WORKSPACE_BYTES + MOST_STAGING_BYTES)
 
     def host_bytes(self, settings: MobiusSettings, machine: Machine) -> float:
         """At most: its profile may show that activations are the better use of the device."""
