@@ -18,6 +18,7 @@ from shardbench.experiment.sections import FIGURE_KEYS, Predictions
 from shardbench.runs.catalog import SETTINGS, SettingEntry
 from shardbench.settings.declaration import ALL_JOBS
 from shardbench.specs.architectures import PRESETS
+from shardbench.specs.cluster import Cluster
 
 PATH = Path(__file__).parent.parent / "workflow/schemas/experiment.schema.json"
 Schema = dict[str, Any]
@@ -132,6 +133,7 @@ def text() -> str:
         "figures": _named(_mapping({name: {} for name in FIGURE_KEYS})),
         "appearance": _mapping(look | {"figures": _named(_mapping(look))}),
         "predictions": _mapping(dict.fromkeys(Predictions.model_fields, _SCALAR)),
+        "cluster": _mapping(dict.fromkeys(Cluster.model_fields, _SCALAR)),
         "container": {"type": "string", "description": "the image for --sdm apptainer"},
     }
     blocks = {

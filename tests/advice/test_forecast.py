@@ -11,6 +11,7 @@ from shardbench.experiment.sections import Predictions
 from shardbench.records import parquet
 from shardbench.runs import footprint
 from shardbench.specs import costs, memory
+from shardbench.specs.communication import sent_bytes
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from shardbench.system.errors import InputError
@@ -55,11 +56,11 @@ def test_activations_are_those_that_autograd_keeps(here, settings):
     assert predicted == pytest.approx(row["activation_bytes"], rel=0.15)
 
 
-def test_traffic_is_that_of_the_zero_paper(here):
+def test_traffic_is_the_zero_papers_but_that_deepspeed_all_reduces_below_stage_3(here):
     machine = Machine("cuda", None, None)
-    for stage, models in ((0, 2), (1, 2), (2, 2), (3, 3)):
+    for stage, models in ((0, 2), (1, 3), (2, 3), (3, 3)):
         settings = one_run(model="gpt2", precision="bf16", nodes=64, zero_stage=stage).settings
-        moved = sum(ENGINES["deepspeed"].traffic(settings, machine)[:4])
+        moved = sent_bytes(ENGINES["deepspeed"].traffic(settings, machine).collectives)
         assert moved == pytest.approx(models * 2 * 124_439_808 * 63 / 64)
 
 
@@ -165,7 +166,7 @@ def test_measured_runs_correct_those_of_their_kind_and_give_an_interval(here, de
     assert low < estimate(plain, micro_batch=4)[1] < 2.9 < seconds < high
     assert runs == 2
     low, seconds, high, runs = estimate(corrected, engine="fsdp2")
-    assert [None, seconds, None, runs] == estimate(plain, engine="fsdp2")
+    assert [low, seconds, pytest.approx(1.3 * seconds), runs] == estimate(plain, engine="fsdp2")
     assert low < seconds < 2.9 < high
 
 
@@ -187,7 +188,10 @@ def test_runs_on_other_hardware_correct_nothing(here):
     text = "defaults: {device: cuda}\nstudies: {p: {job: probe}, s: {}}"
     made_up(text, lambda run: other if run.job == "train" else {})
     found = forecast.from_reports(Predictions()).of(one_run(device="cuda"))
-    assert (found["predicted_from_runs"], found["predicted_step_seconds_low"]) == (0, None)
+    assert found == forecast.Forecast(Predictions(), forecast.probes_in()).of(
+        one_run(device="cuda")
+    )
+    assert found["predicted_from_runs"] == 0
 
 
 def step_seconds_with(probed, run):

@@ -17,7 +17,7 @@ from shardbench.runs import catalog
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.system import gpus, variables
+from shardbench.system import datasheets, variables
 from shardbench.system.errors import InputError
 from shardbench.training.checkpointing.state import Cut
 from support import data, published
@@ -191,7 +191,7 @@ def test_loras_flops_are_those_that_torch_counts(family):
 
 def test_fp8s_peak_is_stated_only_for_gpus_that_have_it():
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA L40S", "NVIDIA A100-SXM4-80GB", "Tesla T4")
-    assert [gpus.peak_tflops(name, "fp8") for name in names] == [1978, 724, None, None]
+    assert [datasheets.peak_tflops(name, "fp8") for name in names] == [1978, 724, None, None]
 
 
 def test_their_file_and_its_neighbours_decide_the_id_and_the_driver_never_imports_it():

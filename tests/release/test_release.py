@@ -46,7 +46,11 @@ ESTIMATES = {
     "predicted_device_bytes",
     "predicted_host_bytes",
     "predicted_link_bytes_per_step",
+    "predicted_network_bytes_per_step",
+    "predicted_internode_bytes_per_step",
     "predicted_step_seconds",
+    "predicted_step_seconds_low",
+    "predicted_step_seconds_high",
     "predicted_device_hours",
 }
 

@@ -7,7 +7,7 @@ from shardbench.settings.shapes import Shape
 from shardbench.specs import costs
 from shardbench.specs.architectures import PRESETS
 from shardbench.specs.engines import ENGINES
-from shardbench.system.gpus import peak_tflops
+from shardbench.system.datasheets import peak_tflops
 
 
 def test_gpt2_small_as_llm_c_counts_it():

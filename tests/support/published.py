@@ -12,7 +12,7 @@ import pandas as pd
 from shardbench.analysis import ceilings as limits
 from shardbench.analysis import diagnosis, rows, tables
 from shardbench.analysis.cells import cells
-from shardbench.specs import timing
+from shardbench.specs import communication
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from support.experiments import ROOT
@@ -207,7 +207,8 @@ def network():
 
 def between_nodes(settings):
     traffic = ENGINES[settings.engine].traffic(settings, Machine("cpu", None, None))
-    return timing.bytes_between_nodes(settings, traffic)
+    leaving = communication.bytes_between_nodes(traffic.collectives, settings.ranks_per_node)
+    return leaving * settings.ranks
 
 
 def gpu_causes():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench.system import gpus, host, topology
+from shardbench.system import datasheets, gpus, host, topology
 
 SOCKETS = [{0, 1, 2, 3, 8, 9, 10, 11}, {4, 5, 6, 7, 12, 13, 14, 15}]
 
@@ -97,7 +97,7 @@ def test_the_memory_is_the_jobs(tmp_path, monkeypatch, variables, groups, files,
     ],
 )
 def test_peaks(name, peak):
-    assert gpus.peak_tflops(name, "bf16") == peak
+    assert datasheets.peak_tflops(name, "bf16") == peak
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,8 @@ def test_whether_a_process_was_given_the_nodes_gpu(here, monkeypatch, variables,
         ("NVIDIA B200", 8),
         ("NVIDIA GB200", 8),
         ("AMD Instinct MI300X", 5.3),
-        ("NVIDIA GH200 480GB", 4.8),
+        ("NVIDIA GH200 480GB", 4),
+        ("NVIDIA GH200 144G HBM3e", 4.9),
         ("NVIDIA H100 NVL", 3.9),
         ("NVIDIA H100 80GB HBM3", 3.35),
         ("NVIDIA H800", 3.35),
@@ -132,4 +133,4 @@ def test_whether_a_process_was_given_the_nodes_gpu(here, monkeypatch, variables,
     ],
 )
 def test_a_gpus_memory_bandwidth_is_its_datasheets(name, terabytes):
-    assert gpus.memory_bandwidth(name) == pytest.approx(terabytes * 1e12)
+    assert datasheets.find(name).memory_bandwidth == pytest.approx(terabytes * 1e12)

@@ -1,5 +1,6 @@
 """Corrects predicted step times by how far off they were for runs that have been measured."""
 
+import dataclasses
 import math
 import sys
 from collections import Counter, defaultdict
@@ -37,6 +38,10 @@ _MOST_RUNS = 300  # the latest
 _NEAREST = 3
 _SAME_SIZE = 0.01
 _NOISE = 1.05  # between repeats of one run
+# Without measured runs. On one GPU the formulas' errors on held-out shapes stay within these.
+_FASTER, _SLOWER = 1.15, 1.3
+_UNPROBED = 1.1  # a datasheet does not tell what this very machine sustains
+_SLOW_LINKS = 2  # congestion, and collectives that overlap less than they could
 
 Size = tuple[float, ...]
 
@@ -112,11 +117,13 @@ class Calibration:
 
     def estimate(self, settings: Settings, rates: Rates | None) -> Estimate:
         seconds = formula_seconds(settings, rates)
-        if not seconds or not rates or rates.name not in self._by_hardware:
+        if not seconds or not rates:
             return Estimate(seconds)
+        doubted = _doubted_ratios(settings, rates, seconds)
         similar = self._by_kind.get(_kind(settings, rates))
         if not similar:  # nothing to correct by, but other kinds show how wrong the formulas get
-            return Estimate(seconds, *_interval(seconds, [1, *self._by_hardware[rates.name]]))
+            others = self._by_hardware.get(rates.name, [])
+            return Estimate(seconds, *_interval(seconds, [*doubted, *others]))
 
         size = _size(settings)
         by_distance = sorted((math.dist(size, other), ratio) for other, ratio in similar)
@@ -127,8 +134,19 @@ class Calibration:
         nearest = by_distance[:_NEAREST]
         # The weights keep distant runs from outvoting one that is almost the same.
         factor = fmean([ratio for _, ratio in nearest], [distance**-2 for distance, _ in nearest])
-        possible = [1, *(ratio for _, ratio in similar)]  # here the formula may be right
+        possible = [*doubted, *(ratio for _, ratio in similar)]  # here the formula may be right
         return Estimate(seconds * factor, *_interval(seconds, possible), len(nearest))
+
+
+def _doubted_ratios(settings: Settings, rates: Rates, seconds: float) -> list[float]:
+    """The least and the most to expect of the true time over the formula's.
+
+    A layout that leans on its links is less certain than one that hides its traffic.
+    """
+    congested = dataclasses.replace(rates, interconnect=rates.interconnect.slowed(_SLOW_LINKS))
+    doubt = 1 if rates.is_probed else _UNPROBED
+    slowest = footprint.step_seconds(settings, congested) or seconds
+    return [_NOISE / _FASTER / doubt, _SLOWER / _NOISE * doubt * slowest / seconds]
 
 
 def _interval(seconds: float, ratios: Sequence[float]) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Predicts planned runs from the probes that exist, and measured ones for comparison."""
+"""Predicts planned runs from probes or a described cluster, corrected by measured runs."""
 
 import dataclasses
 import math
@@ -21,7 +21,8 @@ from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job
-from shardbench.specs import storage, timing
+from shardbench.specs import communication, storage, timing
+from shardbench.specs.cluster import Cluster
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
 from shardbench.specs.work import Rates
@@ -43,11 +44,13 @@ _MEMORY_GRAIN = 2 * 2**30
 _MINUTES_GRAIN = 10
 
 
-def from_reports(options: Predictions, reports: Sequence[Path] | None = None) -> "Forecast":
+def from_reports(
+    options: Predictions, reports: Sequence[Path] | None = None, cluster: Cluster | None = None
+) -> "Forecast":
     """With the probes and the measured runs of these reports, or of all under ./results."""
     probes = probes_in(reports)
     measured = calibration.measured_in(reports or _all_reports()) if probes else []
-    return Forecast(options, probes, measured)
+    return Forecast(options, probes, measured, cluster)
 
 
 def _all_reports() -> list[Path]:
@@ -94,16 +97,20 @@ def _also_serves(probe: Row) -> str | None:
 
 
 class Forecast:
-    """Predicts a run's memory, traffic and time on the hardware that the probes describe."""
+    """Predicts a run's memory, traffic and time, on the probed hardware or on a described one."""
 
     def __init__(
-        self, options: Predictions, probes: Tables | None, measured: Sequence[Measured] = ()
+        self,
+        options: Predictions,
+        probes: Tables | None,
+        measured: Sequence[Measured] = (),
+        cluster: Cluster | None = None,
     ) -> None:
-        self._options = options
-        self._probes = probes
+        self._options, self._probes, self._cluster = options, probes, cluster or Cluster()
         self._cached_rates: dict[tuple[object, ...], Rates | None] = {}
-        self._calibration = Calibration(measured, self.rates)
-        self._cached_rates.clear()  # `machine_names` is about the planned runs
+        # What has been measured did not run on the described cluster.
+        at_hand = Forecast(options, probes).rates if measured else self.rates
+        self._calibration = Calibration(measured, at_hand)
 
     def _best_probe(self, settings: Settings) -> Row | None:
         """Of the probes on the run's kind of device, the latest with the closest placement."""
@@ -115,21 +122,27 @@ class Forecast:
             return probe["device"] == "cuda", same_placement, probe["started_at"]
 
         usable = [p for p in self._probes.runs if settings.device in (p["device"], p["serves"])]
+        if settings.device != "cpu":
+            usable = [probe for probe in usable if self._cluster.has_gpu(probe["device_name"])]
         return max(usable, key=preference, default=None)
 
     def machine(self, settings: Settings) -> Machine:
-        """The probed machine, with the experiment's own memory sizes in place of the probe's.
+        """The probed or described machine. Memory sizes that the experiment gives come first.
 
         `device: auto` is taken for a GPU unless a probe looked for one and found none.
         """
-        probe = self._best_probe(settings)
-        unprobed = Machine("cpu" if settings.device == "cpu" else "cuda", None, None)
-        probed = machine_of(probe) if probe else unprobed
-        gpu_is_given = self._options.device_memory and settings.device != "cpu"
+        probe, on_cpu = self._best_probe(settings), settings.device == "cpu"
+        sheet = None if on_cpu else self._cluster.datasheet()
+        known = Machine("cpu" if on_cpu else "cuda", sheet.device_bytes if sheet else None, None)
+        if probe:
+            known = machine_of(probe)
+            if sheet and probe["ranks_per_node"] != settings.ranks_per_node:
+                known = known._replace(host_bytes=None)  # the same GPU, in another kind of node
+        device_bytes = self._options.device_memory or self._cluster.device_memory
         return Machine(
-            "cuda" if gpu_is_given else probed.device,
-            self._options.device_memory or probed.device_bytes,
-            self._options.host_memory or probed.host_bytes,
+            "cuda" if device_bytes and not on_cpu else known.device,
+            device_bytes or known.device_bytes,
+            self._options.host_memory or self._cluster.host_memory or known.host_bytes,
         )
 
     def rates(self, settings: Settings) -> Rates | None:
@@ -138,7 +151,9 @@ class Forecast:
         if key not in self._cached_rates:
             probe, machine, rates = self._best_probe(settings), self.machine(settings), None
             if self._probes and probe and probe["device"] == machine.device:
-                rates = rates_of(self._probes, probe | placement)
+                rates = rates_of(self._probes, probe | placement, self._cluster)
+            if not rates and machine.device == "cuda":
+                rates = self._cluster.rates(settings, machine)
             self._cached_rates[key] = rates and dataclasses.replace(rates, machine=machine)
         return self._cached_rates[key]
 
@@ -218,13 +233,15 @@ def _training_costs(
     job: Job, settings: Settings, machine: Machine, step: Estimate
 ) -> dict[str, Any]:
     traffic = ENGINES[settings.engine].traffic(settings, machine)
+    sent = communication.sent_bytes(traffic.collectives)
+    leaving = communication.bytes_between_nodes(traffic.collectives, settings.ranks_per_node)
     on_gpu = machine.device == "cuda"
     return {
         "micro_batch": settings.micro_batch,
         "device_bytes": footprint.device_bytes(settings, machine) if on_gpu else None,
         "host_bytes": footprint.host_bytes(job, settings, machine),
-        "network_bytes_per_step": int((traffic.gathered + traffic.reduced) * settings.ranks),
-        "internode_bytes_per_step": int(timing.bytes_between_nodes(settings, traffic)),
+        "network_bytes_per_step": round(sent * settings.ranks),
+        "internode_bytes_per_step": round(leaving * settings.ranks),
         "link_bytes_per_step": int((traffic.to_device + traffic.to_host) * settings.ranks),
         "step_seconds": step.seconds,
         "step_seconds_low": step.low,

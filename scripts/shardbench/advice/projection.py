@@ -1,66 +1,46 @@
-"""A measured configuration on more nodes, with the same batch for each rank."""
+"""A measured configuration on more GPUs, with the same batch for each rank."""
 
-from typing import NamedTuple
-
-from shardbench.analysis import ceilings
-from shardbench.analysis.rows import machine_of
+from shardbench.analysis.rows import interconnect_of, machine_of
 from shardbench.analysis.tables import Row, Tables
 from shardbench.runs import catalog
-from shardbench.specs import costs
+from shardbench.specs import costs, timing
+from shardbench.specs.cluster import NETWORK_LATENCY, Cluster
+from shardbench.specs.communication import Interconnect, Link
 from shardbench.specs.engines import ENGINES
 
-
-class BusBandwidth(NamedTuple):
-    """The bus bandwidths of all-gather and reduce-scatter in bytes/s, and their source."""
-
-    gather: float
-    reduce: float
-    source: str
+_REFINEMENTS = 20
 
 
-def network_of(tables: Tables, run: Row, given: float | None) -> BusBandwidth | None:
-    """Bus bandwidth between nodes: as given in GB/s, or from the probe on the most nodes."""
-    if given:
-        return BusBandwidth(given * 1e9, given * 1e9, "as given")
-    most_nodes = max((probe["nodes"] for probe in tables.probe_runs), default=1)
-    for nodes in range(most_nodes, 1, -1):
-        gather, reduce = _probed_rates(tables, run | {"nodes": nodes})
-        if gather and reduce:
-            return BusBandwidth(gather, reduce, f"as probed on {nodes} nodes")
-    return None
-
-
-def _probed_rates(tables: Tables, run: Row) -> tuple[float | None, float | None]:
-    gather = ceilings.collective(tables, run, "all_gather")
-    reduce = ceilings.collective(tables, run, "reduce_scatter")
-    return gather, reduce
+def interconnect(tables: Tables, placed: Row, network: float | None) -> Interconnect:
+    """`network` is the bus bandwidth between nodes in GB/s, in place of a probe's."""
+    found = interconnect_of(tables, placed, Cluster())
+    if not network:
+        return found
+    latency = found.between.latency if found.between else NETWORK_LATENCY
+    return found._replace(between=Link({"all_gather": network * 1e9}, latency))
 
 
 def step_seconds(
-    tables: Tables, run: Row, measured: float, nodes: int, network: BusBandwidth
-) -> float:
-    """The measured step, plus the time by which its collectives grow.
+    tables: Tables, run: Row, measured: float, placed: Row, network: float | None
+) -> float | None:
+    """The step of the `placed` row, by `plan`'s model of communication. None if a link is unknown.
 
-    None of the added time is assumed to overlap with computation.
+    The computation is what that model leaves of the measured step.
     """
-    gather, reduce = _probed_rates(tables, run)
-    if run["nodes"] > 1:  # the measured step already crossed the network
-        gather = gather or network.gather
-        reduce = reduce or network.reduce
-    before = _collective_seconds(run, run["nodes"], gather, reduce)
-    after = _collective_seconds(run, nodes, network.gather, network.reduce)
-    return measured + max(0, after - before)
+    own = interconnect_of(tables, run, Cluster())
+    if not own.between:  # the measured step may have crossed the network already
+        own = interconnect(tables, run, network)
+    computing = measured
+    for _ in range(_REFINEMENTS):
+        computing *= measured / (_with_collectives(computing, run, own) or measured)
+    return _with_collectives(computing, placed, interconnect(tables, placed, network))
 
 
-def _collective_seconds(run: Row, nodes: int, gather: float | None, reduce: float | None) -> float:
-    """The time of a step's collectives on so many nodes, or 0 if a rate is unknown."""
-    if not gather or not reduce:
-        return 0
+def _with_collectives(computing: float, run: Row, links: Interconnect) -> float | None:
     # A row does not hold an `hf:` model's counts, so one of ours stands in, scaled to its size.
-    settings = catalog.from_columns(
-        run | {"model.arch": catalog.DEFAULTS.model.arch, "lora_targets": None}
-    )
-    scale: float = run["parameters"] / costs.parameters_of(settings)
-    placed = settings.model_copy(update={"nodes": nodes})
-    traffic = ENGINES[settings.engine].traffic(placed, machine_of(run))
-    return scale * (traffic.gathered / gather + traffic.reduced / reduce)
+    stand_in = {"model.arch": catalog.DEFAULTS.model.arch, "lora_targets": None}
+    settings = catalog.from_columns(run | stand_in)
+    scale = run["parameters"] / costs.parameters_of(settings)
+    traffic = ENGINES[settings.engine].traffic(settings, machine_of(run))
+    scaled = [own._replace(size=own.size * scale) for own in traffic.beside]
+    return timing.with_collectives(computing, traffic._replace(beside=scaled), links)

@@ -42,8 +42,8 @@ class RecommendOptions:
     """In hours."""
     restart: float = 300
     """In seconds."""
-    project: Sequence[int] = ()
-    """Node counts."""
+    project: Sequence[tuple[int, int | None]] = ()
+    """Nodes, each with its ranks unless it has as many as the measured ones."""
     network: float | None = None
     """In GB/s."""
     output: Path | None = None
@@ -227,24 +227,35 @@ def _projections(
         yield f"  No projection: {run['engine']} does not split the batch between ranks"
         return
     if _splits_the_model(run):
-        yield "  No projection: it knows only layouts in which all ranks split the batch"
+        yield "  No projection: `shardbench search` predicts layouts that split the model"
         return
-    network = projection.network_of(tables, run, asked.network)
-    if network is None:
-        yield "  No projection: it needs a probe on several such nodes, or --network"
-        return
-    yield (
-        "  PROJECTION, not measured. Each rank keeps its batch, a save keeps its cost, and the "
-        f"network gives {number(network.gather / 1e9)} GB/s, {network.source}:"
-    )
-    for nodes in asked.project:
-        if nodes <= run["nodes"]:
-            yield f"    {nodes} node(s): no more than the {run['nodes']} measured"
+    yield "  PROJECTION, not measured. Each rank keeps its batch, and a save keeps its cost:"
+    for nodes, given in asked.project:
+        ranks_per_node = given or run["ranks_per_node"]
+        ranks, unit = nodes * ranks_per_node, "GPU" if run["device"] == "cuda" else "rank"
+        name = f"    {ranks:,} {unit}(s), as {nodes:,} node(s) of {ranks_per_node}"
+        if ranks <= cell.ranks:
+            yield f"{name}: no more than the {cell.ranks} measured"
             continue
-        projected_step = projection.step_seconds(tables, run, measured_step, nodes, network)
-        rate = run["tokens_per_step"] * nodes / run["nodes"] / projected_step
+        placed = run | {"nodes": nodes, "ranks_per_node": ranks_per_node}
+        placed["global_batch"] = run["global_batch"] // cell.ranks * ranks
+        if (run["replicas"] or 1) > 1:  # which keep their size
+            placed["replicas"] = run["replicas"] * ranks // cell.ranks
+            if run["replicas"] * ranks % cell.ranks:
+                yield f"{name}: that is no whole number of its replicas"
+                continue
+        projected_step = projection.step_seconds(tables, run, measured_step, placed, asked.network)
+        links = projection.interconnect(tables, placed, asked.network)
+        if projected_step is None:
+            lacks_network = nodes > 1 and not links.between
+            needed = "on several such nodes, or --network" if lacks_network else "of one such node"
+            yield f"{name}: no projection. It needs a probe {needed}"
+            continue
+        if nodes > 1 and links.between:
+            name += f" at {number(links.between.bandwidth('all_gather') / 1e9)} GB/s"
         share = measured_step / projected_step
-        line = f"    {nodes:,} nodes, projected: {number(rate)} tokens/s, {share:.0%} of the ideal"
+        rate = run["tokens_per_step"] * ranks / cell.ranks / projected_step
+        line = f"{name}, projected: {number(rate)} tokens/s, {share:.0%} of the ideal"
         if saves and asked.node_mtbf:
             line += f"; {_checkpoint_advice(cell, saves, projected_step, nodes, asked)}"
         yield line

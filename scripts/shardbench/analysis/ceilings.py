@@ -9,6 +9,7 @@ from shardbench.analysis.tables import Row, Tables
 from shardbench.records.staleness import PLATFORM
 from shardbench.specs.timing import HOST_STATE_BYTES, HOST_UPDATE_BYTES
 
+_SMALL_MESSAGE = 4096
 # No probe uses transformers.
 _platform = itemgetter(*(name for name in PLATFORM if name != "transformers_version"))
 
@@ -30,9 +31,20 @@ def copy(tables: Tables, run: Row, link: str) -> float | None:
 
 def collective(tables: Tables, run: Row, link: str = "all_gather") -> float | None:
     """Bytes/s of the largest message, from probes with the same ranks, label and `env`."""
+    return _rate_at_largest_size(tables, _placed_probes(tables, run), link)
+
+
+def hop(tables: Tables, run: Row) -> float | None:
+    """Seconds for one hop of a ring, from those probes' gathers that are too small for bandwidth
+    to matter."""
+    rows = _rows(tables, _placed_probes(tables, run), "all_gather")
+    seconds = [row["seconds"] for row in rows if row["size_bytes"] <= _SMALL_MESSAGE]
+    return median(seconds) / (run["nodes"] * run["ranks_per_node"] - 1) if seconds else None
+
+
+def _placed_probes(tables: Tables, run: Row) -> list[Row]:
     same = ["label", "nodes", "ranks_per_node", "device", "device_name"]
-    probes = [probe for probe in _matching_probes(tables, run, same) if probe["env"] == run["env"]]
-    return _rate_at_largest_size(tables, probes, link)
+    return [probe for probe in _matching_probes(tables, run, same) if probe["env"] == run["env"]]
 
 
 def disk(tables: Tables, run: Row, link: str) -> float | None:

@@ -97,7 +97,7 @@ def plan(
     planned = load(experiment)
     for note in planned.notes:
         print(f"note: {note}", file=sys.stderr)
-    predictor = forecast.from_reports(planned.predictions, probes)
+    predictor = forecast.from_reports(planned.predictions, probes, planned.cluster)
     entries = listing.entries(planned, predictor)
     if as_json:
         print(json.dumps(list(entries.values()), indent=2))

@@ -99,7 +99,8 @@ def recommend(
         float, number_option("Seconds from a failure until the load begins.", least=0)
     ] = 300,
     project: Annotated[
-        str | None, typer.Option(metavar="NODES", help="Project to so many nodes, such as 8,64.")
+        str | None,
+        typer.Option(metavar="NODES", help="Project to 8,64 such nodes, or to 16x8: 16 of 8 GPUs."),
     ] = None,
     network: Annotated[
         float | None, number_option("Bus GB/s between nodes, in place of a probe's.", least=0.001)
@@ -127,11 +128,16 @@ def recommend(
         inexact=inexact,
         node_mtbf=node_mtbf,
         restart=restart,
-        project=[_parse("--project", Count, count) for count in node_counts],
+        project=list(map(_placement, node_counts)),
         network=network,
         output=output,
     )
     print(advice.answer(measured, question))
+
+
+def _placement(text: str) -> tuple[int, int | None]:
+    nodes, times, ranks = text.lower().partition("x")
+    return _parse("--project", Count, nodes), _parse("--project", Count, ranks if times else None)
 
 
 def _where(conditions: list[str]) -> dict[str, list[Any]]:

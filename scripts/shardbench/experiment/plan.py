@@ -24,6 +24,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job
 from shardbench.settings.values import Text, spelled
 from shardbench.specs.architectures import model_label
+from shardbench.specs.cluster import Cluster
 from shardbench.specs.layouts import why_layout_is_impossible
 from shardbench.system.errors import InputError, why_not_installed
 
@@ -35,6 +36,7 @@ SECTIONS = (
     "figures",
     "appearance",
     "predictions",
+    "cluster",
     "container",
 )
 MAX_RUNS = 100_000
@@ -55,6 +57,7 @@ class Plan(BaseModel):
     figures: dict[str, DeclaredFigure]
     appearance: Appearance
     predictions: Predictions
+    cluster: Cluster
     notes: list[str]
     """Warnings for the user."""
 
@@ -118,6 +121,7 @@ def load(path: Path) -> Plan:
         figures=sections.figures(entries.get("figures"), list(ids_by_study)),
         appearance=appearance.read(entries.get("appearance"), sources),
         predictions=sections.predictions(entries.get("predictions")),
+        cluster=sections.cluster(entries.get("cluster")),
         notes=list(dict.fromkeys(root.notes + model_notes)),
     )
 

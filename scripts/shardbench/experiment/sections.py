@@ -1,6 +1,6 @@
-"""An experiment's optional sections: `figures` and `predictions`."""
+"""An experiment's optional sections: `figures`, `predictions` and `cluster`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -9,11 +9,14 @@ from shardbench.experiment.document import Node, optional_mapping
 from shardbench.experiment.overlays import read_setting, typed
 from shardbench.runs import columns
 from shardbench.settings.values import Size, Switch, Text, spelled
+from shardbench.specs.cluster import Cluster
+from shardbench.system import datasheets
 from shardbench.system.errors import unknown
 
 WHOLE_EXPERIMENT = ("traffic", "scripts", "predicted_memory", "predicted_step")
 """The names of the figures that belong to no study."""
 FIGURE_KEYS = ("y", "x", "study", "where", "log", "title")
+_Section = TypeVar("_Section", bound=BaseModel)
 _Axis = Annotated[Literal["x", "y"], spelled()]
 
 
@@ -33,12 +36,30 @@ class Predictions(BaseModel):
     host_memory: Size | None = None
 
 
-def predictions(node: Node | None) -> Predictions:
-    fields = Predictions.model_fields
+def _section(kind: type[_Section], node: Node | None) -> _Section:
     values = {}
-    for name, child in optional_mapping(node, fields).items():
-        values[name] = typed(fields[name].rebuild_annotation(), child)
-    return Predictions(**values)
+    for name, child in optional_mapping(node, kind.model_fields).items():
+        values[name] = typed(kind.model_fields[name].rebuild_annotation(), child)
+    return kind(**values)
+
+
+def predictions(node: Node | None) -> Predictions:
+    return _section(Predictions, node)
+
+
+def cluster(node: Node | None) -> Cluster:
+    """Without the section it is empty, and describes nothing."""
+    for name in ("nodes", "ranks_per_node"):
+        if given := optional_mapping(node).get(name):
+            raise given.error(f"`{name}` is a setting of the runs. Put it under `defaults`")
+    described = _section(Cluster, node)
+    has_own_gpu = described.gpu or described.peak_tflops or described.memory_gb_per_second
+    if node and has_own_gpu and (missing := described.missing_numbers):
+        problem = "name a `gpu`"
+        if described.gpu:
+            problem = unknown("GPU", described.gpu, datasheets.names())
+        raise node.error(f"{problem}. Or describe it by its numbers: add {', '.join(missing)}")
+    return described
 
 
 def figures(node: Node | None, studies: list[str]) -> dict[str, DeclaredFigure]:

@@ -23,7 +23,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
-from shardbench.system import energy_meter, gpus, host, packages, topology
+from shardbench.system import datasheets, energy_meter, gpus, host, packages, topology
 from shardbench.system.errors import RunError
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
 
@@ -215,7 +215,7 @@ def report_hardware(rank: Rank) -> None:
             "device_bytes": properties.total_memory,
             "device_memory_limit": limit,
             "peak_tflops": columns["peak_tflops"]
-            or gpus.peak_tflops(name, rank.settings.precision),
+            or datasheets.peak_tflops(name, rank.settings.precision),
             "cuda_version": torch.version.cuda,
             "nccl_version": ".".join(map(str, torch.cuda.nccl.version())),
             "driver_version": energy_meter.driver_version(),

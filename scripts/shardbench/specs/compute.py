@@ -28,6 +28,7 @@ _BLOCK_GAP_SECONDS = 2e-4  # a GPU is partly idle as each of a block's kernels s
 # Python's time for one block and micro-batch, from a model too small to compute anything.
 _OWN_BLOCK_SECONDS = 1.6e-3
 _OPERATOR_SECONDS = 2.4e-5  # for each further operator and its backward pass
+_COLLECTIVE_OPERATORS = 3  # a step of autograd, a copy, and the call itself
 _ADAPTER_OPERATORS = 6
 _ADAPTER_MODULES = 0.4  # three more, but the frozen layer beside them has no gradient to hook
 _LAUNCHING = 2.05  # times that, with a GPU's kernels to launch
@@ -37,17 +38,19 @@ _P_NORM = 8
 slower one. So their times are joined by this norm, which is 9% above their maximum at most."""
 
 
-def seconds(settings: Settings, rates: Rates, work: Work) -> float:
-    """For a model whose FLOPs are known."""
+def seconds(settings: Settings, rates: Rates, work: Work, blocked: float) -> float:
+    """For a model whose FLOPs are known, on a device that is `blocked` for so many seconds."""
     recomputed = max(bool(settings.recompute), work.recomputed_share)
     blocks = work.passes * settings.model.layers * work.block_share
     in_matmuls = max(costs.recomputed_share(settings), work.recomputed_share)
-    busy = _matmul_seconds(settings, rates, in_matmuls)
+    busy = blocked + _matmul_seconds(settings, rates, in_matmuls)
     busy += _memory_traffic(settings, rates, work, recomputed) / rates.memory
     on_gpu = rates.machine.device == "cuda"
     # A forward pass is about a third of both.
     in_python = blocks * (1 + recomputed / 3) * _python_seconds(settings, on_gpu, work)
     if on_gpu:
+        calls = sum(own.calls for own in work.traffic.within if own.sent)
+        in_python += calls * _COLLECTIVE_OPERATORS * _OPERATOR_SECONDS * _LAUNCHING
         busy += blocks * _BLOCK_GAP_SECONDS
         in_python *= (rates.launch or _USUAL_LAUNCH_SECONDS) / _USUAL_LAUNCH_SECONDS
         both: float = (busy**_P_NORM + in_python**_P_NORM) ** (1 / _P_NORM)

@@ -1,4 +1,4 @@
-"""Which layouts a model allows, and what a rank sends under one."""
+"""Which layouts a model allows, and how one spreads the work."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
-from shardbench.specs import costs, memory
+from shardbench.specs import memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
-from shardbench.specs.work import Traffic
 
 _SUGGESTIONS = 3
 
@@ -102,7 +101,10 @@ def passes(settings: Settings, layout: Layout) -> int:
     return settings.micro_batches // layout.data
 
 
-def bubble(settings: PipelineSettings, layout: Layout) -> float:
+def bubble(settings: Settings, layout: Layout) -> float:
+    if layout.pipeline == 1:
+        return 0
+    assert isinstance(settings, PipelineSettings)
     return (layout.pipeline - 1) / (settings.stages_per_rank * passes(settings, layout))
 
 
@@ -114,113 +116,3 @@ def split(settings: Settings, layout: Layout) -> memory.Split:
         most = {"1f1b": layout.pipeline, "interleaved": layout.pipeline + (layout.pipeline - 1) / 2}
         in_flight = min(passes(settings, layout), most.get(settings.pipeline_schedule, math.inf))
     return memory.Split(tensor=layout.tensor, stages=layout.pipeline, in_flight=in_flight)
-
-
-def traffic(settings: PipelineSettings, layout: Layout, all_reduces: bool = False) -> Traffic:
-    """The mean over ranks. An all-reduce counts as a reduce-scatter and a gather.
-
-    `all_reduces` is as for `timing.in_one_ring`.
-    """
-    by_dimension = {
-        "tensor": _tensor_bytes(settings, layout),
-        "shard": _shard_bytes(settings, layout),
-        "replica": _replica_bytes(settings, layout),
-        "stage": _pipeline_bytes(settings, layout),
-    }
-    gathered = reduced = between_nodes = 0.0
-    for dimension, (own_gathered, own_reduced) in by_dimension.items():
-        gathered += own_gathered
-        reduced += own_reduced
-        share = _share_between_nodes(settings, layout, dimension)
-        is_doubled = all_reduces and dimension == "shard"
-        between_nodes += share * (own_gathered + own_reduced * (2 if is_doubled else 1))
-    if layout.pipeline > 1 and settings.model.tied and not settings.lora_rank:
-        # Both ends hold the token table, and add up its gradient. Each sends half, twice.
-        table = settings.model.vocab * settings.model.hidden * costs.weight_bytes(settings)
-        each_way = table * layout.replicas / layout.ranks
-        gathered += each_way
-        reduced += each_way
-        between_nodes += 2 * each_way * (settings.nodes > 1)
-    return Traffic(gathered, reduced, between_nodes=between_nodes)
-
-
-def with_tensor_traffic(zero: Traffic, settings: Settings, all_reduces: bool) -> Traffic:
-    """From ZeRO's traffic over all ranks, that of ZeRO under tensor parallelism."""
-    layout = settings.layout
-    share = _others_share(layout.data) / _others_share(layout.ranks) / layout.tensor
-    in_blocks, _ = _tensor_bytes(settings, layout)
-    gathered, reduced = zero.gathered * share, zero.reduced * share
-    sent = gathered + reduced * (2 if all_reduces else 1)
-    between_nodes = sent * _ring_share(settings, layout.data, layout.tensor)
-    between_nodes += 2 * in_blocks * _ring_share(settings, layout.tensor, 1)
-    return Traffic(gathered + in_blocks, reduced + in_blocks, between_nodes=between_nodes)
-
-
-def _others_share(ranks: int) -> float:
-    return (ranks - 1) / ranks
-
-
-def all_reduces_in_blocks(settings: Settings) -> float:
-    """Of a micro-batch's hidden states. A block has two in each pass."""
-    shape, runs = settings.model, 3 if settings.recompute else 2
-    if shape.hf and shape.hf.gathered_width:
-        # Each layer gathers its outputs, which is half an all-reduce, and all-reduces its inputs'
-        # gradient. The two widths are taken to be equal.
-        return shape.hf.gathered_width / shape.hidden * (runs + 1) / 4
-    return 2 * runs * shape.layers
-
-
-def _tensor_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
-    """The embedding and the head all-reduce once each."""
-    all_reduces = (all_reduces_in_blocks(settings) + 2) / layout.pipeline
-    hidden = passes(settings, layout) * memory.usual_hidden_bytes(settings)
-    moved = all_reduces * hidden * _others_share(layout.tensor)
-    return moved, moved
-
-
-def _own_bytes(parameters: int, settings: Settings, layout: Layout) -> float:
-    """Of these parameters, those of one stage and one share of the matrices."""
-    return parameters * costs.weight_bytes(settings) / (layout.tensor * layout.pipeline)
-
-
-def _shard_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
-    """A pipeline's stage is gathered and reduced once in a step, not for each micro-batch."""
-    gathers = reductions = 1
-    if layout.pipeline == 1:
-        gathers, reductions = 2 * settings.accumulation, settings.accumulation
-    weights = _own_bytes(costs.parameters_of(settings), settings, layout)
-    gradients = _own_bytes(costs.trained_parameters(settings), settings, layout)
-    share = _others_share(layout.shards)
-    return gathers * weights * share, reductions * gradients * share
-
-
-def _replica_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
-    """Replicas add up their shards' gradients once in a step."""
-    shard = _own_bytes(costs.trained_parameters(settings), settings, layout) / layout.shards
-    moved = shard * _others_share(layout.replicas)
-    return moved, moved
-
-
-def _pipeline_bytes(settings: PipelineSettings, layout: Layout) -> tuple[float, float]:
-    """Activations go forward over each cut, and their gradients come back."""
-    if layout.pipeline == 1:
-        return 0, 0
-    cuts = layout.pipeline * settings.stages_per_rank - 1
-    hidden = passes(settings, layout) * memory.usual_hidden_bytes(settings)
-    return 2 * hidden * cuts / layout.pipeline, 0
-
-
-def _share_between_nodes(settings: PipelineSettings, layout: Layout, dimension: str) -> float:
-    sizes, position = list(layout.sizes.values()), list(layout.sizes).index(dimension)
-    size, stride = sizes[position], math.prod(sizes[position + 1 :])
-    if dimension == "stage":  # a chain, which an interleaved schedule runs along twice
-        return _ring_share(settings, size, stride, links=size * settings.stages_per_rank - 1)
-    return _ring_share(settings, size, stride)
-
-
-def _ring_share(settings: Settings, size: int, stride: int, links: int | None = None) -> float:
-    """Of the links in a ring of `size` ranks that are `stride` apart, those that leave a node."""
-    links = links or size
-    nodes = [index * stride // settings.ranks_per_node for index in range(size)]
-    leaving = sum(nodes[link % size] != nodes[(link + 1) % size] for link in range(links))
-    return leaving / links

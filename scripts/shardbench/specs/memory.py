@@ -193,6 +193,13 @@ def replays_blocks(settings: Settings, machine: Machine) -> bool:
     return is_tuned and is_small and is_regular and settings.offload_param == "none"
 
 
+def tensor_share(settings: Settings, tensor: int) -> float:
+    """Of the parameters, those that one of so many ranks holds. Stacked experts are not split."""
+    model = settings.model.hf
+    whole = model.unsplit_parameters / model.parameters if model else 0
+    return whole + (1 - whole) / tensor
+
+
 def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
     """The weights, gradients and optimizer state on one device, at this ZeRO stage."""
     trained = costs.adapter_parameters(settings) or parameters

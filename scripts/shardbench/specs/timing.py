@@ -1,13 +1,11 @@
-"""Traffic and times at probed rates, from which each engine's spec adds up its step.
+"""Times at the hardware's rates, from which each engine's spec adds up its step.
 
 docs/answers.md has the method. The constants are from the stored GPU runs.
 """
 
-from typing import NamedTuple
-
 from shardbench.settings.common import Settings
-from shardbench.specs import compute, costs, memory
-from shardbench.specs.memory import Machine
+from shardbench.specs import communication, compute, costs, memory
+from shardbench.specs.communication import Interconnect
 from shardbench.specs.work import Rates, Traffic, Work
 
 FUSED_ADAM_RATE = 2.8e8
@@ -22,49 +20,6 @@ _FUSED_UPDATE_BYTES, _TUNED_UPDATE_BYTES, _STOCK_UPDATE_BYTES = 38, 73, 137
 _NOT_HIDDEN = 1 / 3  # of the copies between host and device
 
 
-class TransferSeconds(NamedTuple):
-    network: float
-    link: float
-    disk: float
-
-
-def in_one_ring(traffic: Traffic, settings: Settings, all_reduces: bool = False) -> Traffic:
-    """With the part that leaves a node, where one rank of each has its neighbour on the next.
-
-    With `all_reduces`, each reduce-scatter is done as an all-reduce, which sends twice as much.
-    """
-    sent = traffic.gathered + traffic.reduced * (2 if all_reduces else 1)
-    return traffic._replace(between_nodes=sent / settings.ranks_per_node)
-
-
-def bytes_between_nodes(settings: Settings, traffic: Traffic) -> float:
-    """What all nodes together send to other nodes in a step."""
-    if settings.nodes == 1:
-        return 0
-    if traffic.between_nodes is None:
-        traffic = in_one_ring(traffic, settings)
-    assert traffic.between_nodes is not None
-    return traffic.between_nodes * settings.ranks
-
-
-def zero_traffic(settings: Settings, machine: Machine, stage: int) -> Traffic:
-    """As the ZeRO paper counts, with each micro-batch gathered and reduced by itself."""
-    ranks, passes = settings.ranks, settings.accumulation
-    trained = costs.trained_parameters(settings)
-    model = costs.parameters_of(settings) * costs.weight_bytes(settings)
-    gradients = trained * costs.weight_bytes(settings)
-    # Below stage 3 only what was updated is gathered.
-    gathered = 2 * passes * model if stage == 3 else gradients
-    reduced = passes * gradients if stage >= 2 else gradients
-    to_device = to_host = 0.0
-    if machine.device != "cpu" and settings.offload_optimizer != "none":
-        to_device, to_host = gradients / ranks, 4 * trained / ranks
-    if machine.device != "cpu" and settings.offload_param != "none":
-        to_device = 2 * passes * model / ranks
-    of_the_others = (ranks - 1) / ranks
-    return Traffic(gathered * of_the_others, reduced * of_the_others, to_device, to_host)
-
-
 def seconds_for(*transfers: tuple[float, float | None]) -> float | None:
     """The time for these (amount, rate) pairs. None if a rate that is needed is unknown."""
     total = 0.0
@@ -76,15 +31,28 @@ def seconds_for(*transfers: tuple[float, float | None]) -> float | None:
     return total
 
 
-def transfer_seconds(settings: Settings, rates: Rates, traffic: Traffic) -> TransferSeconds | None:
-    swapped = memory.swap_bytes(settings)
-    network = seconds_for((traffic.gathered, rates.gather), (traffic.reduced, rates.reduce))
+def link_seconds(rates: Rates, traffic: Traffic) -> float | None:
+    """For the copies between host and device. The link carries both directions at once."""
     up = seconds_for((traffic.to_device, rates.to_device))
     down = seconds_for((traffic.to_host, rates.to_host))
-    disk = seconds_for((swapped, rates.disk_write), (swapped, rates.disk_read))
-    if network is None or up is None or down is None or disk is None:
+    return None if up is None or down is None else max(up, down)
+
+
+def with_collectives(passes: float, traffic: Traffic, interconnect: Interconnect) -> float | None:
+    """Passes of so many seconds on the slowest rank, with the collectives that run beside them."""
+    timeline = []
+    for own in traffic.beside:
+        timeline.append(own._replace(issued=own.issued * passes, needed=own.needed * passes))
+    return communication.step_seconds(passes, timeline, interconnect)
+
+
+def pass_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
+    """A step's forward and backward passes, with all waiting for other ranks."""
+    blocked = communication.waiting_seconds(work.traffic.within, rates.interconnect)
+    if blocked is None:
         return None
-    return TransferSeconds(network, max(up, down), disk)  # the link carries both at once
+    passes = compute.seconds(settings, rates, work, blocked)
+    return with_collectives(passes, work.traffic, rates.interconnect)
 
 
 def host_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:
@@ -102,16 +70,15 @@ def device_update_seconds(settings: Settings, rates: Rates, work: Work) -> float
 
 def step_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
     """The time of a step, for an engine that runs all its passes and then updates."""
-    transfers = transfer_seconds(settings, rates, work.traffic)
-    if transfers is None:
+    passes, link = pass_seconds(settings, rates, work), link_seconds(rates, work.traffic)
+    swapped = memory.swap_bytes(settings)
+    disk = seconds_for((swapped, rates.disk_write), (swapped, rates.disk_read))
+    if passes is None or link is None or disk is None:
         return None
-    network, link, disk = transfers
-    in_passes = compute.seconds(settings, rates, work)
     on_host = host_update_seconds(settings, rates, work)
     if rates.machine.device == "cpu":
-        return in_passes + network + on_host + disk
+        return passes + on_host + disk
 
-    passes = max(in_passes, network) if work.hides_network else in_passes + network
     passes = max(passes, link) + _NOT_HIDDEN * min(passes, link)
     if settings.offload_optimizer == "none":
         return passes + device_update_seconds(settings, rates, work)

@@ -1,14 +1,16 @@
 """What a time is predicted from: a rank's work in a step, and the rates of its hardware."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardbench.specs.communication import Collective, Interconnect
 from shardbench.specs.memory import Machine
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """One rank's FLOP/s and bytes/s. A rate is None if no probe has measured it."""
+    """One rank's FLOP/s and bytes/s. A rate is None if it is unknown."""
 
     name: str
     machine: Machine
@@ -17,25 +19,30 @@ class Rates:
     memory: float
     to_device: float | None
     to_host: float | None
-    gather: float | None
-    reduce: float | None
-    disk_write: float | None
-    disk_read: float | None
-    host_update: float | None
+    interconnect: Interconnect
+    disk_write: float | None = None
+    disk_read: float | None = None
+    host_update: float | None = None
     """Parameters a second, with torch's fused AdamW on all of the rank's cores."""
-    launch: float | None
+    launch: float | None = None
     """The seconds in which Python launches one kernel."""
+    is_probed: bool = True
+    """False if even the matmuls' rate is from a datasheet."""
 
 
 class Traffic(NamedTuple):
-    """A rank's bytes in a step. Between ranks they are counted as for bus bandwidth."""
+    """What a rank sends in a step, and the bytes that it copies to and from its host."""
 
-    gathered: float
-    reduced: float
+    beside: Sequence[Collective] = ()
+    """Those of weights and gradients. Their moments are shares of the time that the passes take."""
+    within: Sequence[Collective] = ()
+    """Those of activations. The device waits for each, while Python may run ahead."""
     to_device: float = 0
     to_host: float = 0
-    between_nodes: float | None = None
-    """The part of the first two that leaves the node. None if all ranks form one ring."""
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [*self.beside, *self.within]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +68,5 @@ class Work:
     """Python's time for a block that is one graph, with the engine's, for each micro-batch."""
     bubble: float = 0
     """The time in which a pipeline's rank idles, as a share of that in which it computes."""
-    hides_network: bool = False
-    """Whether the collectives run beside the computation."""
     hides_host_update: bool = False
     """Whether the host updates beside the backward pass."""

@@ -9,7 +9,8 @@ from pydantic import AfterValidator
 from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, setting
 from shardbench.settings.values import Natural, spelled
-from shardbench.specs import costs, layouts, memory, snippets, timing
+from shardbench.specs import costs, memory, snippets, timing, traffic
+from shardbench.specs.communication import Collective
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
@@ -192,20 +193,19 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return memory.least_bytes(settings, machine, stage, split, on_host=not partly)
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
-        traffic = timing.zero_traffic(settings, machine, settings.zero_stage)
-        if settings.zero_stage == 3 and traffic.to_host:
+        copies = traffic.offloaded(settings, machine)
+        within = traffic.in_blocks(settings, settings.layout, splits_vocabulary=False)
+        if settings.zero_stage < 3:
+            return copies._replace(
+                beside=traffic.zero(settings, settings.zero_stage), within=within
+            )
+        if copies.to_host:
             # The gradients' sum stays on the host: each micro-batch's go down, and it comes back.
             size = costs.trained_parameters(settings) * costs.weight_bytes(settings)
             each_way = settings.accumulation * size / settings.ranks
-            up, down = traffic.to_device + each_way, traffic.to_host + each_way
-            traffic = traffic._replace(to_device=up, to_host=down)
-        # Unlike the paper, DeepSpeed all-reduces whole buckets at stages 1 and 2.
-        all_reduces = settings.zero_stage in (1, 2)
-        if settings.tensor_parallel > 1:
-            return layouts.with_tensor_traffic(traffic, settings, all_reduces)
-        if settings.zero_stage == 3:
-            return _under_zero_plus_plus(traffic, settings)
-        return timing.in_one_ring(traffic, settings, all_reduces)
+            up, down = copies.to_device + each_way, copies.to_host + each_way
+            copies = copies._replace(to_device=up, to_host=down)
+        return copies._replace(beside=_zero3_collectives(settings), within=within)
 
     def step_seconds(self, settings: DeepSpeedSettings, rates: Rates) -> float | None:
         is_stock_zero3 = settings.zero_stage == 3 and not settings.tuned
@@ -217,7 +217,6 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             host_update_rate=_UNDONE_UPDATE_RATE if undoes_updates else _CPU_ADAM_RATE,
             module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
-            hides_network=settings.zero_stage == 3,
             hides_host_update=settings.offload_method != "plain" and not undoes_updates,
         )
         return timing.step_seconds(settings, rates, work)
@@ -272,18 +271,17 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     return None
 
 
-def _under_zero_plus_plus(traffic: Traffic, settings: DeepSpeedSettings) -> Traffic:
-    """Weights are gathered in 8 bits and gradients reduced in 4. With a secondary partition, the
-    backward pass gathers among that many neighbouring ranks."""
+def _zero3_collectives(settings: DeepSpeedSettings) -> list[Collective]:
+    """ZeRO++ gathers weights in 8 bits, and reduces gradients in 4."""
     secondary = settings.zero_key("zero_hpz_partition_size")
-    if not settings.quantises and secondary <= 1:
-        return traffic
-    gathered = traffic.gathered / (2 if settings.zero_key("zero_quantized_weights") else 1)
-    reduced = traffic.reduced / (4 if settings.zero_key("zero_quantized_gradients") else 1)
-    stays_in_node = 1 < secondary <= settings.ranks_per_node
-    leaving = (gathered / 2 if stays_in_node else gathered) + reduced
-    between_nodes = leaving / settings.ranks_per_node
-    return traffic._replace(gathered=gathered, reduced=reduced, between_nodes=between_nodes)
+    plain = traffic.fully_sharded(
+        settings, settings.layout, _unit_blocks(settings), secondary=secondary
+    )
+    shrunk = {
+        "all_gather": 2 if settings.zero_key("zero_quantized_weights") else 1,
+        "reduce_scatter": 4 if settings.zero_key("zero_quantized_gradients") else 1,
+    }
+    return [own._replace(size=own.size / shrunk[own.kind]) for own in plain]
 
 
 def _unit_parameters(settings: DeepSpeedSettings) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
-from shardbench.specs import costs, layouts, memory, timing
+from shardbench.specs import costs, layouts, memory, timing, traffic
 from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
@@ -63,13 +63,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return memory.least_bytes(settings, machine, stage=3, split=split)
 
     def traffic(self, settings: PipelineSettings, machine: Machine) -> Traffic:
-        plain = timing.zero_traffic(settings, machine, stage=3)
-        all_reduces = machine.device == "cpu"  # gloo has no reduce-scatter of its own
-        if not settings.layout.is_composed:
-            return timing.in_one_ring(plain, settings, all_reduces)
-        return layouts.traffic(settings, settings.layout, all_reduces)._replace(
-            to_device=plain.to_device * settings.replicas, to_host=plain.to_host * settings.replicas
-        )
+        return traffic.of_the_mesh(settings, settings.layout, machine, _unit_blocks(settings))
 
     def step_seconds(self, settings: PipelineSettings, rates: Rates) -> float | None:
         layout = settings.layout
@@ -83,7 +77,6 @@ class Fsdp2(EngineSpec[PipelineSettings]):
             block_share=1 / layout.pipeline,
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             bubble=layouts.bubble(settings, layout),
-            hides_network=layout.tensor == 1,  # a block waits for each of its all-reduces
         )
         return timing.step_seconds(settings, rates, work)
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job, setting
 from shardbench.settings.values import spelled
-from shardbench.specs import compute, costs, memory, timing
+from shardbench.specs import costs, memory, timing
+from shardbench.specs.communication import Collective
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
@@ -164,15 +165,14 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
 
 
 def _traffic(settings: MobiusSettings, streamed_share: float) -> Traffic:
-    between_ranks = 0.0
-    if settings.ranks > 1:  # at most, with a stage for each layer
-        hidden = settings.micro_batches * memory.usual_hidden_bytes(settings)
-        between_ranks = 2 * hidden * settings.model.layers / settings.ranks
+    # At most, with a stage for each layer.
+    sends = 2 * settings.micro_batches * settings.model.layers / settings.ranks
+    hidden = Collective("send", memory.usual_hidden_bytes(settings), settings.ranks, 1, sends)
     weights = costs.parameters_of(settings) * costs.weight_bytes(settings) / settings.ranks
     streamed = weights * streamed_share
     # The weights come for each of the two passes, and their gradients leave once.
     gradients = streamed * (costs.trained_parameters(settings) / costs.parameters_of(settings))
-    return Traffic(between_ranks, 0, to_device=2 * streamed, to_host=gradients)
+    return Traffic(within=[hidden], to_device=2 * streamed, to_host=gradients)
 
 
 def _uses_of_spare_memory(settings: MobiusSettings, machine: Machine) -> list[_Shares]:
@@ -208,10 +208,10 @@ def _step_seconds(
     )
     if rates.machine.device == "cpu":
         return timing.step_seconds(settings, rates, work)
-    transfers = timing.transfer_seconds(settings, rates, work.traffic)
-    if transfers is None:
+    on_device = timing.pass_seconds(settings, rates, work)
+    link = timing.link_seconds(rates, work.traffic)
+    if on_device is None or link is None:
         return None
-    on_device = compute.seconds(settings, rates, work) + transfers.network
     on_device += timing.device_update_seconds(settings, rates, work) * (1 - streamed)
     on_host = timing.host_update_seconds(settings, rates, work) * streamed
     if settings.clip:
@@ -221,7 +221,7 @@ def _step_seconds(
             with_late_moments = min(on_host, backward / HALF_UPDATE)
             on_host -= (1 - HALF_UPDATE) * with_late_moments
         on_host += backward
-    return max(on_device, transfers.link, on_host)  # all three work at once
+    return max(on_device, link, on_host)  # all three work at once
 
 
 def _available_bytes(settings: MobiusSettings, machine: Machine) -> float | None:

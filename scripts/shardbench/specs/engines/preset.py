@@ -4,9 +4,10 @@ from typing import TypeVar
 
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
-from shardbench.specs import costs, layouts, memory
+from shardbench.specs import costs, layouts, memory, timing, traffic
 from shardbench.specs.engines.interface import EngineSpec
 from shardbench.specs.memory import LeastBytes, Machine
+from shardbench.specs.work import Rates, Traffic, Work
 
 Own = TypeVar("Own", bound=Settings)
 
@@ -34,6 +35,22 @@ class MeshPreset(EngineSpec[Own]):
 
     def host_bytes(self, settings: Own, machine: Machine) -> float:
         return memory.process_bytes(machine, self.device_bytes(settings, machine))
+
+    def traffic(self, settings: Own, machine: Machine) -> Traffic:
+        return traffic.of_the_mesh(settings, self.layout(settings), machine, unit_blocks=1)
+
+    def step_seconds(self, settings: Own, rates: Rates) -> float | None:
+        layout = self.layout(settings)
+        work = Work(
+            traffic=self.traffic(settings, rates.machine),
+            passes=settings.micro_batches,
+            updated_share=1 / settings.ranks,
+            host_update_rate=timing.FUSED_ADAM_RATE,
+            weight_share=1 / settings.ranks,
+            block_share=1 / layout.pipeline,
+            bubble=layouts.bubble(settings, layout),
+        )
+        return timing.step_seconds(settings, rates, work)
 
     def least_bytes(self, settings: Own, machine: Machine) -> LeastBytes:
         split = layouts.split(settings, self.layout(settings))

@@ -5,9 +5,9 @@ from typing import Literal
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout
-from shardbench.specs import costs, memory, timing
+from shardbench.specs import costs, memory, timing, traffic
 from shardbench.specs.engines.interface import EngineSpec
-from shardbench.specs.work import Work
+from shardbench.specs.work import Traffic, Work
 
 
 class ReplicaSettings(Settings):
@@ -46,7 +46,7 @@ class Replicas(EngineSpec[ReplicaSettings]):
         return memory.least_bytes(settings, machine, stage=0)
 
     def traffic(self, settings, machine):
-        return timing.zero_traffic(settings, machine, stage=0)
+        return Traffic(beside=traffic.zero(settings, stage=0))
 
     def step_seconds(self, settings, rates):
         work = Work(

@@ -1,0 +1,161 @@
+"""The collectives of a rank's step under ZeRO and the mesh's layouts, and when it needs them.
+
+Sizes are means over a pipeline's stages. Moments are shares of the time that the passes take.
+"""
+
+from typing import NamedTuple
+
+from shardbench.settings.common import Settings
+from shardbench.settings.layout import Layout
+from shardbench.specs import costs, layouts, memory
+from shardbench.specs.communication import Collective, Kind
+from shardbench.specs.layouts import PipelineSettings
+from shardbench.specs.memory import Machine
+from shardbench.specs.work import Traffic
+
+_BUCKET = 5 * 10**8  # the parameters that DeepSpeed reduces or gathers at once below stage 3
+
+
+class Group(NamedTuple):
+    ranks: int
+    stride: int
+
+
+def group(layout: Layout, *axes: str) -> Group:
+    """The ranks that differ only in these neighbouring axes."""
+    ranks = stride = 1
+    is_inside = True
+    for axis, size in reversed(layout.sizes.items()):
+        if axis in axes:
+            ranks, is_inside = ranks * size, False
+        elif is_inside:
+            stride *= size
+    return Group(ranks, stride)
+
+
+def _own_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
+    """The weights and the gradients of one stage and one share of the matrices."""
+    each = costs.weight_bytes(settings) * memory.tensor_share(settings, layout.tensor)
+    each /= layout.pipeline
+    return costs.parameters_of(settings) * each, costs.trained_parameters(settings) * each
+
+
+def _forward_share(settings: Settings) -> float:
+    return 1 / (3 + costs.recomputed_share(settings))
+
+
+def _edge_share(settings: Settings, units: float) -> float:
+    """Of the weights, those that are gathered before a pass can begin and reduced after its end:
+    the first unit of blocks and the token table."""
+    shape, total = settings.model, costs.parameters(settings.model, settings.task)
+    in_blocks = min(total, shape.layers * costs.block_parameters(shape))
+    return min(total, in_blocks / units + shape.vocab * shape.hidden) / total
+
+
+def fully_sharded(
+    settings: Settings,
+    layout: Layout,
+    unit_blocks: int,
+    reduction: Kind = "reduce_scatter",
+    secondary: int = 1,
+) -> list[Collective]:
+    """Each micro-batch gathers the weights for both passes, a unit ahead, and reduces behind.
+
+    With ZeRO++'s `secondary` partition, the backward pass gathers among so many neighbours.
+    """
+    weights, gradients = _own_bytes(settings, layout)
+    shards, passes = group(layout, "shard"), layouts.passes(settings, layout)
+    units = settings.model.layers / unit_blocks
+    edge, forward = _edge_share(settings, units), _forward_share(settings)
+    in_backward = Group(secondary, 1) if secondary > 1 else shards
+    # The micro-batches are alike, so their forward passes are laid end to end, and then the others.
+    return [
+        Collective("all_gather", edge * weights, *shards, passes),
+        Collective("all_gather", (1 - edge) * weights / units, *shards, passes * units, 0, forward),
+        Collective("all_gather", weights / units, *in_backward, passes * units, forward, 1),
+        Collective(reduction, (1 - edge) * gradients / units, *shards, passes * units, forward, 1),
+        Collective(reduction, edge * gradients, *shards, passes, 1, 1),
+    ]
+
+
+def zero(settings: Settings, stage: int) -> list[Collective]:
+    """Below stage 3. Unlike the ZeRO paper, DeepSpeed all-reduces whole buckets at every stage."""
+    layout = settings.layout
+    _, gradients = _own_bytes(settings, layout)
+    data = group(layout, "replica", "shard")
+    buckets = max(1, gradients / costs.weight_bytes(settings) / _BUCKET)
+    passes = settings.accumulation if stage == 2 else 1
+    collectives = [Collective("all_reduce", gradients / buckets, *data, passes * buckets, 1, 1)]
+    if stage:  # only what was updated is gathered
+        collectives.append(Collective("all_gather", gradients / buckets, *data, buckets, 1, 1))
+    return collectives
+
+
+def offloaded(settings: Settings, machine: Machine) -> Traffic:
+    """The copies between a rank's device and its host."""
+    share = settings.replicas / settings.ranks
+    trained, size = costs.trained_parameters(settings), costs.weight_bytes(settings)
+    to_device = to_host = 0.0
+    if machine.device != "cpu" and settings.offload_optimizer != "none":
+        to_device, to_host = trained * size * share, 4 * trained * share
+    if machine.device != "cpu" and settings.offload_param != "none":
+        to_device = 2 * settings.accumulation * costs.parameters_of(settings) * size * share
+    return Traffic(to_device=to_device, to_host=to_host)
+
+
+def in_blocks(settings: Settings, layout: Layout, splits_vocabulary: bool) -> list[Collective]:
+    """Tensor parallelism all-reduces the hidden states twice in each of a block's passes."""
+    shape, runs = settings.model, 3 if settings.recompute else 2
+    all_reduces: float = 2 * runs * shape.layers
+    if shape.hf and shape.hf.gathered_width:
+        # Each layer gathers its outputs, which is half an all-reduce, and all-reduces its inputs'
+        # gradient. The two widths are taken to be equal.
+        all_reduces = shape.hf.gathered_width / shape.hidden * (runs + 1) / 4
+    all_reduces += 2 * splits_vocabulary  # once for the embedding, and once for the head
+    count = layouts.passes(settings, layout) * all_reduces / layout.pipeline
+    hidden = memory.usual_hidden_bytes(settings)
+    return [Collective("all_reduce", hidden, *group(layout, "tensor"), count)]
+
+
+def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_blocks: int) -> Traffic:
+    # gloo has no reduce-scatter of its own.
+    reduction: Kind = "all_reduce" if machine.device == "cpu" else "reduce_scatter"
+    weights, gradients = _own_bytes(settings, layout)
+    passes, forward = layouts.passes(settings, layout), _forward_share(settings)
+    units = settings.model.layers / unit_blocks / layout.pipeline
+    within = in_blocks(settings, layout, splits_vocabulary=True)
+    if layout.pipeline == 1:
+        beside = fully_sharded(settings, layout, unit_blocks, reduction)
+        last_backward = 1 - (1 - forward) / passes
+    else:
+        # A stage is gathered in its first pass, and reduced after its last.
+        assert isinstance(settings, PipelineSettings)
+        shards, last_backward = group(layout, "shard"), 1
+        beside = [
+            Collective("all_gather", weights / units, *shards, units, 0, forward / passes),
+            Collective(reduction, gradients / units, *shards, units, 1, 1),
+            *_tied_table(settings, layout),
+        ]
+        # Activations go forward over each cut, and their gradients come back.
+        cuts = layout.pipeline * settings.stages_per_rank - 1
+        hidden, sends = memory.usual_hidden_bytes(settings), 2 * passes * cuts / layout.pipeline
+        within.append(Collective("send", hidden, *group(layout, "stage"), sends))
+
+    # Replicas add up their shards' gradients once in a step, behind the last reductions.
+    shard, replicas = gradients / layout.shards, group(layout, "replica")
+    edge = _edge_share(settings, units * layout.pipeline)
+    beside += [
+        Collective("all_reduce", (1 - edge) * shard / units, *replicas, units, last_backward, 1),
+        Collective("all_reduce", edge * shard, *replicas, 1, 1, 1),
+    ]
+    return offloaded(settings, machine)._replace(beside=beside, within=within)
+
+
+def _tied_table(settings: Settings, layout: Layout) -> list[Collective]:
+    """Both ends of a pipeline hold the token table, and add up its gradient."""
+    if not settings.model.tied or settings.lora_rank:
+        return []
+    table = settings.model.vocab * settings.model.hidden * costs.weight_bytes(settings)
+    ends = Group(2, group(layout, "stage").stride * (layout.pipeline - 1))
+    own = table / (layout.tensor * layout.shards)
+    return [Collective("all_reduce", own, *ends, 2 / layout.pipeline, 1, 1)]
