@@ -33,6 +33,7 @@ NEW_IDS = {
     "balanced-experts",
 }
 CHATS = {"chats", "tool-calls-and-weights"}
+WITH_EXPERTS = {"hf:experts", "hf:balanced", "qwen3-30b-a3b"}
 CORRECTED_SETTINGS = {"optimizer-of-a-ds-config": {"weight_decay": 0.1, "betas": "[0.9, 0.95]"}}
 # The releases could split only some of the models that are not built in.
 NO_LONGER_A_REASON = re.compile(
@@ -74,6 +75,11 @@ def test_plan_gives_the_same_ids_settings_counts_and_reasons(release, described)
         compared = old.keys() - ESTIMATES - {"run_id"}
         if old["study"] in CHATS:  # attention within records, and the head for answers alone
             compared -= {"flops_per_token"}
+        # The fullest rank's state is no longer taken for the average one's.
+        has_stages = old["engine"] == "pipeline" or (old.get("pipeline_parallel") or 1) > 1
+        has_tensor = old["engine"] == "tensor" or (old.get("tensor_parallel") or 1) > 1
+        if has_stages or (has_tensor and old["model"] in WITH_EXPERTS):
+            compared -= {"state_bytes_per_device"}
         if NO_LONGER_A_REASON.match(old["unsupported"] or ""):  # and it had no predictions
             compared = {key for key in compared if not key.startswith(("predicted_", "unsupp"))}
         assert {key: new[key] for key in compared} == {key: expected[key] for key in compared}, old

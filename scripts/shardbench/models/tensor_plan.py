@@ -101,21 +101,25 @@ def describe(model: Any, hidden: int, heads: list[int]) -> dict[str, Any]:
     except NoPlanError as error:
         width = sum(sum(features(layer)) for layer in gathered(model))
         found = {"why_no_tensor_plan": str(error), "gathered_width": width}
-        return found | _unsplit(model, gathered(model))
+        return found | _counts(model, gathered(model))
     counts = list(heads)
     for module, style in plan.items():
         if isinstance(module, nn.Linear):
             by_columns = style.name in (COLUMNS, COLUMNS_GATHERED)
             counts += style.widths or [module.out_features if by_columns else module.in_features]
     styles = sorted({style.name for style in plan.values()})
-    return {"tensor_parts": math.gcd(*counts), "tensor_styles": styles} | _unsplit(model, plan)
+    return {"tensor_parts": math.gcd(*counts), "tensor_styles": styles} | _counts(model, plan)
 
 
-def _unsplit(model: nn.Module, plan: TensorPlan) -> dict[str, int]:
+def _counts(model: nn.Module, plan: TensorPlan) -> dict[str, int]:
     layers = [module for module, style in plan.items() if style.name != ON_OWN_HEADS]
-    in_blocks = set(nn.ModuleList(structure.find_blocks(model)).parameters())
-    whole = in_blocks - set(nn.ModuleList(layers).parameters())
-    return {"unsplit_parameters": sum(own.numel() for own in whole if own.dim() > 1)}
+    split = set(nn.ModuleList(layers).parameters())
+    in_blocks = nn.ModuleList(structure.find_blocks(model)).parameters()
+    matrices = [own for own in in_blocks if own.dim() > 1]
+    return {
+        "split_parameters": sum(own.numel() for own in matrices if own in split),
+        "unsplit_parameters": sum(own.numel() for own in matrices if own not in split),
+    }
 
 
 def _pattern(path: str) -> str:

@@ -79,8 +79,10 @@ class HfModel(BaseModel, frozen=True):
     tensor_styles: tuple[str, ...] = ()
     """Those in its plan."""
     why_no_tensor_plan: str | None = None
+    split_parameters: int = 0
+    """Of the blocks' matrices, those that tensor parallelism splits."""
     unsplit_parameters: int = 0
-    """Of the blocks' matrices, those that tensor parallelism leaves whole on every rank."""
+    """The others, such as stacked experts."""
     gathered_width: int = 0
     """Without a plan: the inputs and outputs of all the layers that are split nonetheless."""
     is_balanced: bool = False

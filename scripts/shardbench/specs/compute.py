@@ -8,11 +8,12 @@ from shardbench.settings.common import Settings
 from shardbench.specs import costs, memory, passes
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
+from shardbench.specs.memory import Split
 from shardbench.specs.work import Rates, Work
 
 # Shares of the probed matmul's rate.
-_MATMULS = 1.0
 _ATTENTION = 0.5
+_FLASH_ATTENTION = 0.4
 _FP8_MATMULS = 1.6
 
 # Memory traffic outside the matmuls, in bytes for each byte of a block's saved activations.
@@ -40,11 +41,21 @@ slower one. So their times are joined by this norm, which is 9% above their maxi
 
 def seconds(settings: Settings, rates: Rates, work: Work, blocked: float) -> float:
     """For a model whose FLOPs are known, on a device that is `blocked` for so many seconds."""
+    # Ranks in the middle of a pipeline differ only in what they hold.
+    kinds = {split._replace(in_flight=1) for split in work.splits}
+    slowest = max(_seconds_of(split, settings, rates, work, blocked) for split in kinds)
+    return slowest * (1 + work.bubble)
+
+
+def _seconds_of(
+    split: Split, settings: Settings, rates: Rates, work: Work, blocked: float
+) -> float:
     recomputed = max(bool(settings.recompute), work.recomputed_share)
-    blocks = work.passes * settings.model.layers * work.block_share
+    blocks = work.passes * settings.model.layers * split.blocks
     in_matmuls = max(costs.recomputed_share(settings), work.recomputed_share)
-    busy = blocked + _matmul_seconds(settings, rates, in_matmuls)
-    busy += _memory_traffic(settings, rates, work, recomputed) / rates.memory
+    in_a_pass = _matmul_flops(settings, split, in_matmuls) / rates.matmul
+    in_a_pass += _memory_traffic(settings, rates, split, recomputed) / rates.memory
+    busy = blocked + work.passes * in_a_pass
     on_gpu = rates.machine.device == "cuda"
     # A forward pass is about a third of both.
     in_python = blocks * (1 + recomputed / 3) * _python_seconds(settings, on_gpu, work)
@@ -56,10 +67,11 @@ def seconds(settings: Settings, rates: Rates, work: Work, blocked: float) -> flo
         both: float = (busy**_P_NORM + in_python**_P_NORM) ** (1 / _P_NORM)
     else:
         both = busy + in_python
-    return both * (1 + work.bubble)
+    return both
 
 
-def _matmul_seconds(settings: Settings, rates: Rates, recomputed: float) -> float:
+def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
+    """Those that a large matmul would run in the time of a micro-batch's matmuls and attention."""
     flops = costs.hardware_flops(settings, recomputed)
     block_flops = costs.block_flops(settings.model, settings.seq_len)
     assert flops is not None
@@ -67,12 +79,23 @@ def _matmul_seconds(settings: Settings, rates: Rates, recomputed: float) -> floa
     context = passes.computed(settings).context
     matmuls = flops - (3 + recomputed) * costs.attention_flops(settings, context)
     if settings.precision == "fp8":  # which only the blocks use
-        in_blocks = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
-        matmuls -= in_blocks * (1 - 1 / _FP8_MATMULS)
+        in_fp8 = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
+        matmuls -= in_fp8 * (1 - 1 / _FP8_MATMULS)
+    in_head = min(matmuls, costs.head_flops(settings))
+    # A flat row always gets the flash kernel, which is slower than cuDNN's.
+    is_flash = settings.unpadded or settings.attention in ("flash", "efficient")
     attention = (3 + recomputed) * _executed_attention(settings)
-    for_a_token = (matmuls / _MATMULS + attention / _ATTENTION) / rates.matmul
-    positions = settings.global_batch * settings.seq_len * passes.computed(settings).positions
-    return for_a_token * positions / settings.ranks
+    attention /= _FLASH_ATTENTION if is_flash else _ATTENTION
+    in_blocks = (matmuls - in_head) * memory.matmul_share(settings, split)
+    in_blocks += attention * _attention_share(settings, split)
+    for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor
+    positions = settings.micro_batch * settings.seq_len * passes.computed(settings).positions
+    return for_a_token * positions
+
+
+def _attention_share(settings: Settings, split: Split) -> float:
+    """Without a plan the ranks gather each layer's outputs, and all compute every head."""
+    return 1 if settings.model.hf and settings.model.hf.gathered_width else 1 / split.tensor
 
 
 def _executed_attention(settings: Settings) -> float:
@@ -92,22 +115,22 @@ def _executed_attention(settings: Settings) -> float:
     return (unmasked + masked) * computed.context
 
 
-def _memory_traffic(settings: Settings, rates: Rates, work: Work, recomputed: float) -> float:
-    """The bytes that all kernels but the matmuls read and write."""
+def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: float) -> float:
+    """The bytes that all kernels but the matmuls read and write for a micro-batch."""
     compiled = settings.compiles(rates.machine.device == "cuda")
-    scores = memory.score_bytes(settings)
-    others = memory.block_bytes(settings, rates.machine) - scores
+    scores = memory.score_bytes(settings) * _attention_share(settings, split)
+    others = memory.block_bytes(settings, rates.machine, split) - scores
     traffic = _COMPILED_TRAFFIC if compiled else _EAGER_TRAFFIC
     usual = memory.usual_share(settings)  # scores grow with its square
     in_block = (1 + recomputed / 3) * (traffic * others + _SCORE_TRAFFIC * scores * usual)
     for_a_logit = _FUSED_LOSS_BYTES if settings.tuned and compiled else _PLAIN_LOSS_BYTES
-    in_micro_batch = settings.model.layers * in_block + for_a_logit * memory.logits(settings)
-    micro_batches = settings.global_batch / settings.micro_batch / settings.ranks
+    in_blocks = settings.model.layers * split.blocks * in_block
+    in_activations = usual * (in_blocks + for_a_logit * memory.logits(settings, split))
 
     trained = costs.trained_parameters(settings)
     frozen = costs.parameters_of(settings) - trained
     in_weights = trained * _TRAINED_WEIGHT_BYTES + frozen * _FROZEN_WEIGHT_BYTES
-    return micro_batches * usual * in_micro_batch + work.passes * work.weight_share * in_weights
+    return in_activations + memory.parameter_share(settings, split) * in_weights
 
 
 def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:

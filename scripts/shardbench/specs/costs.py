@@ -134,6 +134,14 @@ def hardware_flops(settings: Settings, recomputed: float) -> float | None:
     return once + recomputed * again + _spared_head(settings, 1 - made_again)
 
 
+def head_flops(settings: Settings) -> float:
+    """Of a position's passes through the head."""
+    weights = ARCHITECTURES[settings.model.arch].head_weights(settings.model, settings.task)
+    targets = predictions_per_sample(settings.task, settings.seq_len) / settings.seq_len
+    matmuls = 2 if settings.lora_rank else 3
+    return 2 * matmuls * weights * targets * passes.computed(settings).with_logits
+
+
 def utilisation(flops: float, tokens_per_second: float, devices: int, peak: float) -> float:
     """The share of the devices' peak FLOP/s that `flops` per token amounts to."""
     return flops * tokens_per_second / (devices * peak)

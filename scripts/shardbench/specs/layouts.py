@@ -10,6 +10,7 @@ from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
 from shardbench.specs import memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
+from shardbench.specs.stages import stage_blocks
 
 _SUGGESTIONS = 3
 
@@ -108,11 +109,30 @@ def bubble(settings: Settings, layout: Layout) -> float:
     return (layout.pipeline - 1) / (settings.stages_per_rank * passes(settings, layout))
 
 
-def split(settings: Settings, layout: Layout) -> memory.Split:
-    in_flight: float = 1
-    if layout.pipeline > 1:
-        assert isinstance(settings, PipelineSettings)
-        # Those of the first rank, as Narayanan et al. count.
-        most = {"1f1b": layout.pipeline, "interleaved": layout.pipeline + (layout.pipeline - 1) / 2}
-        in_flight = min(passes(settings, layout), most.get(settings.pipeline_schedule, math.inf))
-    return memory.Split(tensor=layout.tensor, stages=layout.pipeline, in_flight=in_flight)
+def splits(settings: Settings, layout: Layout) -> list[memory.Split]:
+    """The part of each rank along the pipeline."""
+    ranks = layout.pipeline
+    is_runnable = isinstance(settings, PipelineSettings) and not why_model_is_not_split(
+        settings, layout
+    )
+    if ranks == 1 or not is_runnable:  # then the parts are taken to be equal
+        share = 1 / ranks
+        return [memory.Split(layout.tensor, ranks, share, share, share)]
+    assert isinstance(settings, PipelineSettings)
+    blocks = stage_blocks(settings, ranks * settings.stages_per_rank)
+    micro_batches, parts = passes(settings, layout), []
+    for rank in range(ranks):
+        # As Narayanan et al. count. An interleaved stage has half of the rank's blocks.
+        most = {"1f1b": ranks - rank, "interleaved": ranks - rank + (ranks - 1) / 2}
+        in_flight = min(micro_batches, most.get(settings.pipeline_schedule, math.inf))
+        part = memory.Split(
+            tensor=layout.tensor,
+            stages=ranks,
+            blocks=sum(map(len, blocks[rank::ranks])) / settings.model.layers,
+            table=rank == 0,
+            head=rank == ranks - 1,
+            in_flight=in_flight,
+            in_head=in_flight if settings.pipeline_schedule == "gpipe" else 1,
+        )
+        parts.append(part)
+    return parts

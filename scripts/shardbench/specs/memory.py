@@ -40,14 +40,22 @@ class LeastBytes(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How the activations of a pass are spread over the ranks."""
+    """The part of the model that one rank computes."""
 
     tensor: int = 1
     """Ranks that share each block's matrices."""
     stages: int = 1
     """Ranks that share the blocks."""
+    blocks: float = 1
+    """Its share of them."""
+    table: float = 1
+    """Its share of the token table, before `tensor` cuts that."""
+    head: float = 1
     in_flight: float = 1
-    """Micro-batches whose activations a rank holds at once."""
+    """Micro-batches whose activations its blocks hold at once."""
+    in_head: float = 1
+    """The same for its head."""
+    gathers_logits: bool = False
 
 
 UNSPLIT = Split()
@@ -74,6 +82,41 @@ def usual_hidden_bytes(settings: Settings) -> float:
     return hidden_bytes(settings) * usual_share(settings)
 
 
+def matmul_share(settings: Settings, split: Split) -> float:
+    """Of the FLOPs of a block's matmuls, those that the rank computes. Its inner activations are
+    taken to have that share too. Under tensor parallelism every rank runs all stacked experts."""
+    model = settings.model.hf
+    if split.tensor == 1 or not model or not model.unsplit_parameters or not model.block_flops:
+        return 1 / split.tensor
+    divided = min(1, 2 * model.split_parameters / (model.block_flops - model.attention_flops))
+    return 1 - divided + divided / split.tensor
+
+
+def block_parameters(settings: Settings, split: Split) -> float:
+    """Those that the rank holds of its largest block, when it is gathered."""
+    model, size = settings.model.hf, costs.block_parameters(settings.model)
+    whole = 0.0
+    if model and model.unsplit_parameters:
+        whole = model.unsplit_parameters / (model.unsplit_parameters + model.split_parameters)
+    return size * (whole + (1 - whole) / split.tensor)
+
+
+def parameter_share(settings: Settings, split: Split) -> float:
+    """Of the model's parameters, those of the rank's part, before they are sharded."""
+    if split.tensor * split.stages == 1:
+        return 1
+    shape, total = settings.model, costs.parameters(settings.model, settings.task)
+    table = min(total, shape.vocab * shape.hidden)
+    head = ARCHITECTURES[shape.arch].head_weights(shape, settings.task)
+    is_tied = shape.tied and settings.task != "qqp"
+    in_blocks = max(0, total - table - head * (not is_tied))
+    outside = split.table * table + split.head * head
+    if is_tied:  # each end of a pipeline has a copy
+        outside = table * max(split.table, split.head)
+    of_a_block = block_parameters(settings, split) / max(1, costs.block_parameters(shape))
+    return (split.blocks * in_blocks * of_a_block + outside / split.tensor) / total
+
+
 def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """One block's saved activations for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
@@ -81,7 +124,8 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     if shape.hf and shape.hf.gathered_width:  # then every rank has all activations
         split = split._replace(tensor=1)
     # The norms' inputs and outputs are unsharded on every rank.
-    values = 4 * shape.hidden + architecture.inner_activations(shape, compiled) / split.tensor
+    inner = architecture.inner_activations(shape, compiled) * matmul_share(settings, split)
+    values = 4 * shape.hidden + inner
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
@@ -112,7 +156,8 @@ def logits(settings: Settings, split: Split = UNSPLIT) -> int:
     """Their number in a micro-batch: (micro_batch, targets, vocab)."""
     targets = settings.micro_batch * predictions_per_sample(settings.task, _width(settings))
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
-    return round(targets * passes.computed(settings).with_logits) * width // split.tensor
+    own = width // (1 if split.gathers_logits else split.tensor)
+    return round(targets * passes.computed(settings).with_logits * split.head) * own
 
 
 def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
@@ -122,20 +167,20 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
         shape = settings.model
         # A block's input, and what its attention and its MLP add to that, are unsharded.
         inner = ARCHITECTURES[shape.arch].dear_activations(shape) / shape.hidden - 3
-        each *= 3 + inner / split.tensor
+        each *= 3 + inner * matmul_share(settings, split)
     elif not settings.recompute:
         each = block_bytes(settings, machine, split)
-    return each * settings.model.layers / split.stages
+    return each * settings.model.layers * split.blocks
 
 
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
     """What autograd saves for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
     held = passes.logits_held(settings, logits(settings, split))
-    head = 2 * hidden_bytes(settings) + logit_bytes * held
+    norm = 2 * hidden_bytes(settings)
     if ARCHITECTURES[settings.model.arch].wide_activations(settings.model):
-        # The last norm's, in fp32.
-        head += 4 * hidden_bytes(settings) // costs.weight_bytes(settings)
+        norm += 4 * hidden_bytes(settings) // costs.weight_bytes(settings)  # a copy in fp32
+    head = split.in_head * (split.head * norm + logit_bytes * held)
     return int(split.in_flight * saved_by_blocks(settings, machine, split) + head)
 
 
@@ -173,9 +218,10 @@ def reducing_bytes(
     if settings.lora_rank:
         return 0
     shape, saved = settings.model, split.in_flight * saved_by_blocks(settings, machine, split)
-    head = costs.largest_parameter(shape) / split.tensor
-    unit = unit_blocks * costs.block_parameters(shape) / split.tensor
-    after_unit = saved * (1 - unit_blocks * split.stages / shape.layers) + for_a_weight * unit
+    head = costs.largest_parameter(shape) / split.tensor * max(split.table, split.head)
+    unit = unit_blocks * block_parameters(settings, split)
+    after_unit = saved * max(0, 1 - unit_blocks / (shape.layers * split.blocks))
+    after_unit += for_a_weight * unit
     if not shape.tied:
         return max(saved + for_a_weight * head, after_unit)
     # A tied head's gradient waits for the embedding's, and the two are added at the very end.
@@ -193,14 +239,7 @@ def replays_blocks(settings: Settings, machine: Machine) -> bool:
     return is_tuned and is_small and is_regular and settings.offload_param == "none"
 
 
-def tensor_share(settings: Settings, tensor: int) -> float:
-    """Of the parameters, those that one of so many ranks holds. Stacked experts are not split."""
-    model = settings.model.hf
-    whole = model.unsplit_parameters / model.parameters if model else 0
-    return whole + (1 - whole) / tensor
-
-
-def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
+def state_bytes(parameters: int, settings: Settings, stage: int, split: Split = UNSPLIT) -> int:
     """The weights, gradients and optimizer state on one device, at this ZeRO stage."""
     trained = costs.adapter_parameters(settings) or parameters
     total = gradient_bytes(trained, settings, stage)
@@ -210,7 +249,8 @@ def state_bytes(parameters: int, settings: Settings, stage: int) -> int:
     if settings.offload_optimizer == "none":
         optimizer = trained * costs.optimizer_bytes(settings)
         total += _on_a_rank(optimizer, settings, is_sharded=stage >= 1)
-    return total
+    # So far all parts were taken to be equal.
+    return round(total * parameter_share(settings, split) * split.tensor * split.stages)
 
 
 def _on_a_rank(size: int, settings: Settings, is_sharded: bool) -> int:

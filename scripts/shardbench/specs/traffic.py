@@ -3,6 +3,7 @@
 Sizes are means over a pipeline's stages. Moments are shares of the time that the passes take.
 """
 
+from statistics import fmean
 from typing import NamedTuple
 
 from shardbench.settings.common import Settings
@@ -35,8 +36,8 @@ def group(layout: Layout, *axes: str) -> Group:
 
 def _own_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
     """The weights and the gradients of one stage and one share of the matrices."""
-    each = costs.weight_bytes(settings) * memory.tensor_share(settings, layout.tensor)
-    each /= layout.pipeline
+    shares = [memory.parameter_share(settings, own) for own in layouts.splits(settings, layout)]
+    each = costs.weight_bytes(settings) * fmean(shares)
     return costs.parameters_of(settings) * each, costs.trained_parameters(settings) * each
 
 

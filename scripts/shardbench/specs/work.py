@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbench.specs.communication import Collective, Interconnect
-from shardbench.specs.memory import Machine
+from shardbench.specs.memory import UNSPLIT, Machine, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,10 +56,8 @@ class Work:
     """Of the parameters."""
     host_update_rate: float
     """Its own optimizer's counterpart of `timing.FUSED_ADAM_RATE`."""
-    weight_share: float = 1
-    """Of the weights, those that it touches in a pass."""
-    block_share: float = 1
-    """Of the blocks, those that it runs."""
+    splits: Sequence[Split] = (UNSPLIT,)
+    """The parts of the model that ranks have. The slowest sets the pace."""
     recomputed_share: float = 0
     """Of the blocks, those that the engine recomputes without being asked."""
     module_seconds: float = 0

@@ -169,7 +169,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return settings.offload_method == "superoffload"
 
     def state_bytes(self, parameters: int, settings: DeepSpeedSettings) -> int:
-        return memory.state_bytes(parameters, settings, settings.zero_stage)
+        return memory.state_bytes(parameters, settings, settings.zero_stage, _split(settings))
 
     def device_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> int:
         state = self.state_bytes(costs.parameters_of(settings), settings)
@@ -215,6 +215,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             passes=settings.accumulation,
             updated_share=1 / settings.ranks if settings.zero_stage else 1,
             host_update_rate=_UNDONE_UPDATE_RATE if undoes_updates else _CPU_ADAM_RATE,
+            splits=[_split(settings)],
             module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             hides_host_update=settings.offload_method != "plain" and not undoes_updates,
@@ -284,6 +285,10 @@ def _zero3_collectives(settings: DeepSpeedSettings) -> list[Collective]:
     return [own._replace(size=own.size / shrunk[own.kind]) for own in plain]
 
 
+def _split(settings: DeepSpeedSettings) -> memory.Split:
+    return memory.Split(tensor=settings.tensor_parallel, gathers_logits=True)
+
+
 def _unit_parameters(settings: DeepSpeedSettings) -> int:
     return _unit_blocks(settings) * costs.block_parameters(settings.model)
 
@@ -293,7 +298,7 @@ def _unit_blocks(settings: DeepSpeedSettings) -> int:
 
 
 def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
-    split = memory.Split(tensor=settings.tensor_parallel)
+    split = _split(settings)
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
     for_a_weight = costs.weight_bytes(settings)
     if settings.offload_optimizer != "none" and machine.device == "cuda":

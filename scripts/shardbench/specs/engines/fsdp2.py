@@ -11,7 +11,7 @@ from shardbench.specs import costs, layouts, memory, timing, traffic
 from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.specs.memory import LeastBytes, Machine
+from shardbench.specs.memory import LeastBytes, Machine, Split
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training import unit_sizes
 
@@ -48,18 +48,19 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return ("unpad", "fuse_head") if settings.tuned and is_whole else ()
 
     def state_bytes(self, parameters: int, settings: PipelineSettings) -> int:
-        return memory.state_bytes(parameters, settings, stage=3)
+        splits = layouts.splits(settings, settings.layout)
+        return max(memory.state_bytes(parameters, settings, 3, split) for split in splits)
 
     def device_bytes(self, settings: PipelineSettings, machine: Machine) -> int:
-        state = self.state_bytes(costs.parameters_of(settings), settings)
-        return int(state + _gathered_bytes(settings, machine) + _pass_bytes(settings, machine))
+        splits = layouts.splits(settings, settings.layout)
+        return int(max(_device_bytes(settings, machine, split) for split in splits))
 
     def host_bytes(self, settings: PipelineSettings, machine: Machine) -> float:
         process = memory.process_bytes(machine, self.device_bytes(settings, machine))
         return process + memory.pinned_bytes(settings, costs.weight_bytes(settings))
 
     def least_bytes(self, settings: PipelineSettings, machine: Machine) -> LeastBytes:
-        split = layouts.split(settings, settings.layout)
+        split = layouts.splits(settings, settings.layout)[0]
         return memory.least_bytes(settings, machine, stage=3, split=split)
 
     def traffic(self, settings: PipelineSettings, machine: Machine) -> Traffic:
@@ -73,8 +74,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
             passes=settings.accumulation,
             updated_share=layout.replicas / layout.ranks,
             host_update_rate=_FUSED_UPDATE_RATE if is_fused else _UNFUSED_UPDATE_RATE,
-            weight_share=1 / (layout.tensor * layout.pipeline),
-            block_share=1 / layout.pipeline,
+            splits=layouts.splits(settings, layout),
             compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
             bubble=layouts.bubble(settings, layout),
         )
@@ -91,8 +91,12 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return mesh_lines.of(row)
 
 
-def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
-    split = layouts.split(settings, settings.layout)
+def _device_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> float:
+    state = memory.state_bytes(costs.parameters_of(settings), settings, 3, split)
+    return state + _gathered_bytes(settings, machine, split) + _pass_bytes(settings, machine, split)
+
+
+def _pass_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> float:
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
     copies = 2 * costs.weight_bytes(settings)  # a gradient is copied to be reduced
     reducing = memory.reducing_bytes(settings, machine, split, _unit_blocks(settings), copies)
@@ -107,23 +111,23 @@ def _pass_bytes(settings: PipelineSettings, machine: Machine) -> float:
 def _unit_blocks(settings: Settings) -> int:
     if not settings.tuned:
         return 1
-    size = costs.block_parameters(settings.model) // settings.tensor_parallel
+    size = int(memory.block_parameters(settings, Split(settings.tensor_parallel)))
     return unit_sizes.blocks_per_unit(settings.model.layers, size, unit_sizes.MOST_PARAMETERS)
 
 
-def _gathered_bytes(settings: Settings, machine: Machine) -> float:
+def _gathered_bytes(settings: Settings, machine: Machine, split: Split) -> float:
     layout, shape, size = settings.layout, settings.model, costs.weight_bytes(settings)
     if layout.pipeline > 1:  # the stage and its gradients stay gathered for the whole step
         held = costs.parameters_of(settings) + costs.trained_parameters(settings)
-        return held * size / (layout.tensor * layout.pipeline)
+        return held * size * memory.parameter_share(settings, split)
     in_blocks = shape.layers * costs.block_parameters(shape)
     # What is outside the blocks stays gathered from the forward pass to the backward pass.
-    held = max(0, costs.parameters(shape, settings.task) - in_blocks)
+    outside = max(0, costs.parameters(shape, settings.task) - in_blocks) / layout.tensor
     units = _UNITS_IN_MEMORY if layout.shards > 1 or settings.offload_param != "none" else 0
     if memory.replays_blocks(settings, machine):  # the units' place is then never freed
         units = max(units, 1)
-    held += units * _unit_blocks(settings) * costs.block_parameters(shape)
-    return held * size / layout.tensor
+    in_units = units * _unit_blocks(settings) * memory.block_parameters(settings, split)
+    return (outside + in_units) * size
 
 
 SPEC = Fsdp2()

@@ -201,8 +201,7 @@ def _step_seconds(
         passes=settings.micro_batches,
         updated_share=share,
         host_update_rate=timing.FUSED_ADAM_RATE * _HOST_SPEED[settings.optimizer_state],
-        weight_share=share,
-        block_share=share,
+        splits=[memory.Split(stages=settings.ranks, blocks=share, table=share, head=share)],
         recomputed_share=recomputed,
         bubble=(settings.ranks - 1) / settings.micro_batches,
     )

@@ -26,12 +26,15 @@ class MeshPreset(EngineSpec[Own]):
         return True
 
     def state_bytes(self, parameters: int, settings: Own) -> int:
-        return memory.state_bytes(parameters, settings, stage=3)  # taking the shares to be equal
+        splits = layouts.splits(settings, self.layout(settings))
+        return max(memory.state_bytes(parameters, settings, 3, split) for split in splits)
 
     def device_bytes(self, settings: Own, machine: Machine) -> int:
-        state = self.state_bytes(costs.parameters_of(settings), settings)
-        split = layouts.split(settings, self.layout(settings))
-        return int(state + memory.pass_bytes(settings, machine, split))
+        peaks = []
+        for split in layouts.splits(settings, self.layout(settings)):
+            state = memory.state_bytes(costs.parameters_of(settings), settings, 3, split)
+            peaks.append(state + memory.pass_bytes(settings, machine, split))
+        return int(max(peaks))
 
     def host_bytes(self, settings: Own, machine: Machine) -> float:
         return memory.process_bytes(machine, self.device_bytes(settings, machine))
@@ -46,12 +49,11 @@ class MeshPreset(EngineSpec[Own]):
             passes=settings.micro_batches,
             updated_share=1 / settings.ranks,
             host_update_rate=timing.FUSED_ADAM_RATE,
-            weight_share=1 / settings.ranks,
-            block_share=1 / layout.pipeline,
+            splits=layouts.splits(settings, layout),
             bubble=layouts.bubble(settings, layout),
         )
         return timing.step_seconds(settings, rates, work)
 
     def least_bytes(self, settings: Own, machine: Machine) -> LeastBytes:
-        split = layouts.split(settings, self.layout(settings))
+        split = layouts.splits(settings, self.layout(settings))[0]
         return memory.least_bytes(settings, machine, stage=3, split=split)
