@@ -1,28 +1,24 @@
-"""What fine_tuning.py trains: the cases, their arms, their samples and their models.
+"""Writes the models and the samples of workflow/experiments/rivals.yaml to data/rivals/.
 
-As a program, it builds models with random weights.
+    python benchmarks/fine_tuning_cases.py data/wikitext-2/valid.txt
+
+The models have random weights, and take 8 GB. One that is there is kept.
 """
 
+import argparse
 import json
+import os
 import random
-import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = ("trl", "liger", "unsloth", "ours")
-FLAGS = {
-    "keep": "no gradient checkpointing",
-    "flat": "padding_free=True, which Unsloth chooses by itself",
-    "padded": "padding_free=False",
-    "rounded": "pad_to_multiple_of=128, so that there are fewer shapes",
-    "nocudnn": "attention without cuDNN, which builds a plan for each new shape",
-    "fp32": "fp32 weights under bf16 autocast, which is the precision of zero3 and fsdp2",
-    "zero3": "DeepSpeed's ZeRO-3 on one rank",
-    "fsdp2": "Trainer's FSDP2 on one rank",
-    "cold": "empties the compiler's cache, and leaves it warm for the arm without this flag",
-    "held": "may reserve only as much memory as the case's fastest Liger arm did",
-}
+import huggingface_hub
+import torch
+import transformers
+
+FOLDER = Path("data/rivals")
+# For each file, the number of samples and the most tokens in one. Each lasts for 32 steps.
+SAMPLES = {"sft": (512, 1536), "dpo": (256, 1536), "llama": (128, 4096), "gemma": (1024, 768)}
 
 # fmt: off
 SHAPES: dict[str, dict[str, Any]] = {
@@ -42,66 +38,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 256, "vocab_size": 262144, "max_position_embeddings": 32768,
         "sliding_window": 512,
     },
-    "tiny": {
-        "model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 32,
-        "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1,
-        "head_dim": 16, "vocab_size": 50304,
-    },
 }
 # fmt: on
 
 
-@dataclass(frozen=True)
-class Case:
-    model: str
-    """The name of a shape, or a folder."""
-    arms: str
-    """Each is a library with its flags. An arm comes after those whose results it needs."""
-    target: float
-    """For our rate over the best rival's."""
-    method: str = "sft"
-    batch: int = 8
-    accumulation: int = 2
-    longest: int = 1536
-
-
-_FLAT_RIVALS = "trl liger-keep-flat liger-keep-flat-nocudnn unsloth-keep"
-CASES = {
-    "sft": Case(
-        "qwen3-1.7b",
-        f"{_FLAT_RIVALS} ours-cold ours ours-held ours-fp32 ours-zero3 ours-fsdp2",
-        target=2,
-    ),
-    "lora": Case("qwen3-1.7b", f"{_FLAT_RIVALS} ours", target=2, method="lora"),
-    "dpo": Case(
-        "qwen3-1.7b",
-        "trl liger-keep liger-keep-nocudnn unsloth-keep ours",
-        target=1.8,
-        method="dpo",
-        batch=4,
-    ),
-    "llama": Case(
-        "llama3.2-1b",
-        "trl liger-keep-nocudnn unsloth-keep ours",
-        target=1.5,
-        batch=1,
-        accumulation=4,
-        longest=4096,
-    ),
-    "gemma": Case(
-        "gemma3-1b", f"{_FLAT_RIVALS} liger-keep-nocudnn ours", target=1.5, batch=16, longest=768
-    ),
-}
-
-
-def library_and_flags(arm: str) -> tuple[str, set[str]]:
-    library, *flags = arm.split("-")
-    if library not in LIBRARIES or not set(flags) <= FLAGS.keys():
-        raise ValueError(f"{arm} is not one of {LIBRARIES} with flags from {tuple(FLAGS)}")
-    return library, set(flags)
-
-
-def samples(case: Case, text: list[int], steps: int) -> list[dict[str, list[int]]]:
+def samples(
+    text: list[int], tokenizer: Any, count: int, longest: int, as_pairs: bool
+) -> list[dict[str, Any]]:
     """Pieces of the text with log-normal lengths. The prompt is 10-60% of each, without labels."""
     draw = random.Random(0)
 
@@ -110,54 +53,53 @@ def samples(case: Case, text: list[int], steps: int) -> list[dict[str, list[int]
         return text[start : start + length]
 
     rows = []
-    for _ in range(steps * case.accumulation * case.batch):
-        median = case.longest / 3.84  # one sample in 22 is cut to the longest length
-        tokens = piece(min(max(int(median * draw.lognormvariate(0, 0.8)), 16), case.longest))
+    for _ in range(count):
+        median = longest / 3.84  # one sample in 22 is cut to the longest length
+        tokens = piece(min(max(int(median * draw.lognormvariate(0, 0.8)), 16), longest))
         cut = int(len(tokens) * draw.uniform(0.1, 0.6))
         prompt, answer = tokens[:cut], tokens[cut:]
-        if case.method == "dpo":
+        if as_pairs:  # TRL's DPO takes only text
             length = max(int(len(answer) * draw.lognormvariate(0, 0.4)), 4)
-            rejected = piece(min(length, case.longest - cut))
-            rows.append({"prompt_ids": prompt, "chosen_ids": answer, "rejected_ids": rejected})
+            rejected = piece(min(length, longest - cut))
+            parts = {"prompt": prompt, "chosen": answer, "rejected": rejected}
+            rows.append({name: tokenizer.decode(ids) for name, ids in parts.items()})
         else:
             rows.append({"input_ids": tokens, "labels": [-100] * cut + answer})
     return rows
 
 
-def real_tokens(row: dict[str, list[int]]) -> int:
-    """A pair counts its prompt twice, as TRL does. The reference model's pass adds nothing."""
-    if "input_ids" in row:
-        return len(row["input_ids"])
-    return 2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"])
+def write(text: str, tokenizer_file: str) -> None:
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=tokenizer_file)
+    # GPT-2's end of text is its last token. Unsloth wants another one for padding.
+    last_two = [len(tokenizer) - 2, len(tokenizer) - 1]
+    tokens = tokenizer(text)["input_ids"]
+    tokenizer.pad_token, tokenizer.eos_token = tokenizer.convert_ids_to_tokens(last_two)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name, (count, longest) in SAMPLES.items():
+        rows = samples(tokens, tokenizer, count, longest, as_pairs=name == "dpo")
+        (FOLDER / f"{name}.json").write_text(json.dumps(rows))
 
-
-def build(model: str, layers: int | None, tokenizer_file: str, folder: str) -> None:
-    """Saves random weights. With fewer `layers`, the last of them keep each kind of layer."""
-    import torch
-    import transformers
-
-    if model in SHAPES:
-        config = transformers.AutoConfig.for_model(**SHAPES[model], tie_word_embeddings=True)
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=tokenizer_file)
-        # GPT-2's end of text is its last token. Unsloth wants another one for padding.
-        last_two = [len(tokenizer) - 2, len(tokenizer) - 1]
-        tokenizer.pad_token, tokenizer.eos_token = tokenizer.convert_ids_to_tokens(last_two)
-    else:
-        config = transformers.AutoConfig.from_pretrained(model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    if layers:
-        if kinds := getattr(config, "layer_types", None):
-            lost = sorted(set(kinds) - set(kinds[:layers]))
-            config.layer_types = kinds[: layers - len(lost)] + lost
-        config.num_hidden_layers = layers
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        weights = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    partial = Path(f"{folder}.partial")
-    weights.save_pretrained(partial)
-    tokenizer.save_pretrained(partial)
-    partial.rename(folder)
+    for name, shape in SHAPES.items():
+        if (FOLDER / name).exists():
+            continue
+        config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=True)
+        torch.manual_seed(0)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        partial = FOLDER / f"{name}.partial"
+        model.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        partial.rename(FOLDER / name)
 
 
 if __name__ == "__main__":
-    build(*json.loads(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--tokenizer", help="a tokenizer.json; by default GPT-2's, from the hub")
+    args = parser.parse_args()
+    write(
+        args.text.read_text(encoding="utf-8"),
+        args.tokenizer
+        or huggingface_hub.hf_hub_download("openai-community/gpt2", "tokenizer.json"),
+    )
+    os.sync()  # or the models would be written back during the timed steps

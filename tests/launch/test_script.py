@@ -1,6 +1,7 @@
 """A person's own program as a run, through the real launcher."""
 
 import json
+import os
 import shutil
 import sys
 import textwrap
@@ -39,24 +40,33 @@ def program(text):
 
 @pytest.mark.ranks
 def test_each_habit_of_a_plain_loop_is_one_step_with_the_tokens_that_it_trained_on():
-    row, steps = measure(SCRIPTS / "habits.py", steps=11)
+    row, steps = measure(SCRIPTS / "habits.py", steps=13)
     trained = json.loads(Path("trained.json").read_text())
     assert row["status"] == "ok"
-    assert len(trained) == 11  # it was stopped, after all that follows its last step
+    assert len(trained) == 13  # it was stopped, after all that follows its last step
     assert [step["tokens"] for step in steps] == [tokens for _, tokens in trained]
     assert [step["skipped"] for step in steps] == [name == "overflowing" for name, _ in trained]
     assert 0.3 < steps[-1]["seconds"] < 1
-    assert (row["measured_steps"], row["skipped_steps"]) == (8, 1)
+    assert (row["measured_steps"], row["skipped_steps"]) == (10, 1)
     assert row["peak_host_bytes"] > 1e8
     assert [row[name] for name in ("final_loss", "mfu", "flops_per_token", "engine")] == [None] * 4
 
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    "name", ["trainer", "trl_with_our_trainer", "tuned_on_an_untested_version", "lightning"]
+    "name",
+    [
+        "trainer",
+        "our_trainer_under_fsdp2",
+        "trl_with_our_trainer",
+        "tuned_on_an_untested_version",
+        "lightning",
+    ],
 )
 def test_a_frameworks_steps_have_its_tokens_without_padding(name):
-    settings = {"arguments": [name], "env": {"TORCH_COMPILE_DISABLE": "1"}, "steps": 5}
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]).rstrip(":")
+    variables = {"TORCH_COMPILE_DISABLE": "1", "PYTHONPATH": paths}
+    settings = {"arguments": [name], "env": variables, "steps": 5}
     row, steps = measure(SCRIPTS / "frameworks.py", **settings)
     assert (row["status"], row["tokens_per_step"]) == ("ok", 28)
     assert [step["tokens"] for step in steps] == [28] * 5
@@ -101,9 +111,11 @@ def test_the_tokens_of_several_ranks(ranks, tokens):
     seen = []
     for count, checksum, sharing in ranks:
         step = {"tokens": count, "checksum": checksum, "seconds": 2, "skipped": False, "stated": {}}
-        seen.append({"steps": [step] * 3, "sharing": sharing})
+        seen.append({"steps": [step] * 3, "sharing": sharing, "setup_seconds": 1})
     columns = watched.speeds(seen, watched.steps_of(seen, settings), settings)
     assert columns.get("tokens_per_second") == (tokens and tokens / 2)
+    assert columns.get("sustained_tokens_per_second") == (tokens and tokens / 2)
+    assert columns["startup_seconds"] == 3
     assert bool(columns["why_no_tokens"]) == (tokens is None)
 
 

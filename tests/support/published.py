@@ -49,7 +49,7 @@ def speeds(run):
 
 @cache
 def arms():
-    """The runs of benchmarks/fine_tuning.py that ended, in the cases where ours did."""
+    """The stored runs beside the rivals that ended, in the cases where ours did."""
     runs = pd.read_parquet(ROOT / "benchmarks/fine_tuning_results/runs.parquet")
     runs = runs[runs["error"].isna()].set_index(["case", "arm"])
     return runs.loc[[case for case, arm in runs.index if arm == "ours"]]

@@ -35,7 +35,9 @@ def distinguishing(rows: Sequence[Mapping[str, object]]) -> list[str]:
     # Derived columns are tried first, and among equals the later ones.
     derived = [name for name in reversed(kept) if name in _DERIVED]
     primary = [name for name in reversed(kept) if name not in _DERIVED]
-    for name in derived + primary:
+    # A script's row goes by the label that its user gave it, where that says as much.
+    labelled = ["arguments"] if {"arguments", "label"} <= set(kept) else []
+    for name in labelled + derived + primary:
         # A default needs no words if the other rows, such as another engine's, have no value.
         usual = (None, SETTINGS[name].default) if name in SETTINGS else (None,)
         if name in _ALWAYS_NAMED and any(row[name] not in usual for row in rows):

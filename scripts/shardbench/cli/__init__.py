@@ -47,6 +47,10 @@ def run(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Measure every run again, from its first step.")
     ] = False,
+    study: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run and report only this study. Repeat it for several."),
+    ] = None,
     deadline: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Stop and fail after so long, such as 90m or 6h."),
@@ -63,7 +67,7 @@ def run(
 
     Without a file it runs the smoke experiment. Results go to ./results.
     """
-    invocation.start(list(context.args), retry, detach, fresh, deadline)
+    invocation.start(list(context.args), retry, detach, fresh, deadline, study or [])
 
 
 @app.command()

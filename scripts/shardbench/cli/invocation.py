@@ -5,6 +5,7 @@ Snakemake takes a second to import, so only the functions that need it do so.
 
 import argparse
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -19,7 +20,7 @@ from shardbench.experiment.plan import load
 from shardbench.records.layout import RESULTS, RunFolder, report_folder
 from shardbench.system.errors import InputError, Status, in_words
 from shardbench.system.files import PACKAGE, nearest_existing
-from shardbench.system.variables import DEADLINE
+from shardbench.system.variables import DEADLINE, STUDIES
 
 
 def workflow_root() -> Path:
@@ -29,7 +30,12 @@ def workflow_root() -> Path:
 
 
 def start(
-    options: list[str], retry: str | None, detach: str | None, fresh: bool, deadline: str | None
+    options: list[str],
+    retry: str | None,
+    detach: str | None,
+    fresh: bool,
+    deadline: str | None,
+    studies: list[str],
 ) -> None:
     from snakemake.cli import get_argument_parser
     from snakemake.exceptions import print_exception
@@ -58,24 +64,26 @@ def start(
         experiment = parsed.configfile[0]
     root = workflow_root()
     experiment = experiment or root / "workflow/experiments/smoke.yaml"
-    command += _prepare(experiment, retry, fresh, parsed)
+    command += _prepare(experiment, studies, retry, fresh, parsed)
     command += ["--snakefile", str(root / "Snakefile")]
     # If nothing says where to run, run on this machine. SNAKEMAKE_PROFILE counts as --profile.
     placement = (parsed.profile, parsed.executor, parsed.cores, parsed.jobs)
     if all(value is None for value in placement):
         command += ["--cores", "all"]
     command += options
+    variables = {DEADLINE: str(end)} if end else {}
+    if studies:
+        variables[STUDIES] = json.dumps(studies)
 
     if detach is not None:  # as a batch job
         if shutil.which("sbatch") is None:
             raise InputError("--detach needs sbatch on the PATH")
         defaults = ["--job-name=shardbench", "--output=shardbench-%j.log", "--open-mode=append"]
-        if end:  # sbatch may be told to export nothing
-            command = ["env", f"{DEADLINE}={end}", *command]
+        if variables:  # sbatch may be told to export nothing
+            command = ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
         wrap = f"--wrap=exec {shlex.join(command)}"
         os.execvp("sbatch", ["sbatch", *defaults, *shlex.split(detach), wrap])
-    if end:
-        os.environ[DEADLINE] = str(end)
+    os.environ.update(variables)
     os.execv(sys.executable, command)
 
 
@@ -125,7 +133,7 @@ def profile_path(name: str) -> str:
 
 
 def _prepare(
-    experiment: Path, retry: str | None, fresh: bool, parsed: argparse.Namespace
+    experiment: Path, studies: list[str], retry: str | None, fresh: bool, parsed: argparse.Namespace
 ) -> list[str]:
     """Readies the results for Snakemake, and returns further options for it."""
     from shardbench.records import attempts, staleness
@@ -136,13 +144,14 @@ def _prepare(
         statuses = set(get_args(Status))
     directory = parsed.directory or Path()
     if not directory.is_dir():
-        load(experiment)
+        load(experiment).with_only(studies)
         _check_writable(directory)
         return []
     if parsed.directory:
         experiment = experiment.absolute()
     with contextlib.chdir(directory):
-        planned = load(experiment)  # Snakemake would answer a syntax error without its line
+        # Snakemake would answer a syntax error without its line.
+        planned = load(experiment).with_only(studies)
         upkeep.check_origin(planned, experiment)
         _check_writable(Path(".snakemake"))
         if not parsed.dryrun:

@@ -1,5 +1,6 @@
 """Reads an experiment file into its runs."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -26,7 +27,7 @@ from shardbench.settings.values import Text, spelled
 from shardbench.specs.architectures import model_label
 from shardbench.specs.cluster import Cluster
 from shardbench.specs.layouts import why_layout_is_impossible
-from shardbench.system.errors import InputError, why_not_installed
+from shardbench.system.errors import InputError, unknown, why_not_installed
 
 SECTIONS = (
     "name",
@@ -60,6 +61,17 @@ class Plan(BaseModel):
     cluster: Cluster
     notes: list[str]
     """Warnings for the user."""
+
+    def with_only(self, names: Sequence[str]) -> "Plan":
+        """The plan of these studies, or of all if none is named."""
+        for name in names:
+            if name not in self.studies:
+                raise InputError(f"--study: {unknown('study', name, self.studies)}")
+        if not names:
+            return self
+        studies = {name: self.studies[name] for name in names}
+        runs = {run_id: self.runs[run_id] for run_id in studies_by_run(studies)}
+        return self.model_copy(update={"studies": studies, "runs": runs})
 
 
 def studies_by_run(studies: dict[str, list[str]]) -> dict[str, list[str]]:

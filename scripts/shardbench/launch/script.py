@@ -188,7 +188,9 @@ def explain(folder: RunFolder, codes: Mapping[int, int | None], log_start: int) 
         status: Status = "failed"
         if error := errors.get(rank):
             cause, text = f"{error['place']}: {error['kind']} on rank {rank}", error["text"]
-            if error["kind"] == "MemoryError" or notes.OUT_OF_MEMORY.search(text):
+            if module := error.get("module"):
+                cause += f": {module} is not installed"
+            elif error["kind"] == "MemoryError" or notes.OUT_OF_MEMORY.search(text):
                 status = "out_of_memory"
         elif code and code > 0:
             cause, text = f"the script exited with code {code}", _log_since(folder, log_start)

@@ -116,6 +116,12 @@ def speeds(
     per_step = round(fmean(row["tokens"] for row in timed)) if tokens else None
     columns = summary.timing(steps, 1, per_step, count)
     columns |= {"tokens_per_step": per_step, "why_no_tokens": why_no_tokens}
+    if tokens:
+        seconds = sum(row["seconds"] for row in timed)
+        columns["sustained_tokens_per_second"] = sum(row["tokens"] for row in timed) / seconds
+    columns["startup_seconds"] = max(
+        seen["setup_seconds"] + seen["steps"][0]["seconds"] for seen in ranks
+    )
 
     stated = _stated(ranks, "flops", count)
     flops = [stated[row["step"] - 1] for row in timed]

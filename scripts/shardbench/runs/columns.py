@@ -45,6 +45,7 @@ MEASURED = parse("""
     real: step_seconds step_seconds_p25 step_seconds_p75 step_seconds_mean
     real: tokens_per_second tflops_per_device mfu hfu peak_tflops
     int: peak_device_bytes peak_device_reserved_bytes peak_host_bytes nvme_bytes
+    real: sustained_tokens_per_second startup_seconds
     real: final_loss bare_step_seconds measuring_overhead wall_seconds
     int: model_bytes gradient_bytes optimizer_bytes activation_bytes
     int: host_model_bytes host_gradient_bytes host_optimizer_bytes
@@ -97,7 +98,7 @@ SPEEDS = """
     samples_per_second matmul_seconds attention_seconds other_kernel_seconds
     exposed_communication_seconds exposed_copy_seconds host_optimizer_seconds data_wait_seconds
     python_seconds profiled_step_seconds rank_waiting_seconds straggler_rank straggler_seconds
-    gpu_watts gpu_joules_per_step tokens_per_joule
+    gpu_watts gpu_joules_per_step tokens_per_joule sustained_tokens_per_second startup_seconds
 """.split()  # noqa: SIM905
 """The columns that are null where ranks share a GPU."""
 

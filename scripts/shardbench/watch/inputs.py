@@ -17,6 +17,7 @@ from .steps import Batch
 _IDS = ("input_ids", "tokens", "input_tokens", "token_ids")
 _TRUE_AT_PADDING = ("src_key_padding_mask", "key_padding_mask")
 _LENGTHS = ("lengths", "lens", "length", "_len")
+_PACKED_LENGTHS = "packed_seq_lengths"  # Unsloth's, of the samples in a padding-free row
 _TENSOR_AXES = ("tp", "tensor", "tensor_parallel")
 
 
@@ -91,6 +92,8 @@ class Model:
         mask = tensors.get("attention_mask")
         if mask is not None and mask.shape == ids.shape:
             return (mask != 0).sum()
+        if _PACKED_LENGTHS in tensors:
+            return tensors[_PACKED_LENGTHS].sum()
         for name in _TRUE_AT_PADDING:
             if name in tensors and tensors[name].numel() == ids.numel():
                 return (tensors[name] == 0).sum()
@@ -102,18 +105,29 @@ class Model:
             if (is_per_sample and is_mask) or are_lengths:
                 return None  # it may mark padding, by a convention that we do not know
 
-        if self._padding_id is not None and not ids.is_floating_point():
-            return torch.sum(ids != self._padding_id)
-        if self._is_a_table:
-            return None
         labels = tensors.get("labels", tensors.get("targets"))
-        if labels is None or labels is ids or labels.shape != ids.shape:
+        if self._padding_id is not None and not ids.is_floating_point():
+            is_padding = ids == self._padding_id
+        elif self._is_a_table:
+            return None
+        elif labels is not None and labels is not ids and labels.shape == ids.shape:
+            # Without a mask, padding is a row's end that repeats one id and has no labels. A single
+            # such position is what shifting the labels leaves.
+            is_filler = (labels.to(ids.device) < 0) & (ids == ids[..., -1:])
+            is_padding = is_filler.flip(-1).cumprod(-1).flip(-1).bool()
+            is_padding &= is_padding.sum(-1, keepdim=True) > 1
+        else:
             return ids.numel()
-        # Without a mask, padding is a row's end that repeats one id and has no labels. A single
-        # such position is what shifting the labels leaves.
-        is_filler = (labels.to(ids.device) < 0) & (ids == ids[..., -1:])
-        lengths = is_filler.flip(-1).cumprod(-1).sum(-1)
-        return torch.sum(ids.shape[-1] - lengths * (lengths > 1))
+
+        positions = tensors.get("position_ids")
+        if positions is not None and positions.shape == ids.shape == (1, ids.numel()):
+            # Within a sample of a padding-free row, a lone id of the padding is a token. TRL rounds
+            # such a row up with samples of one position.
+            is_first = positions.to(ids.device) == 0
+            is_last = nn.functional.pad(is_first[:, 1:], (0, 1), value=True)
+            is_padding &= is_last | is_padding.roll(-1) | is_padding.roll(1)
+            is_padding |= is_first & is_last & (ids == ids[:, -1:])
+        return torch.sum(~is_padding)
 
 
 def _sharing(module: nn.Module) -> int | None:

@@ -60,6 +60,7 @@ class Watcher:
         STEPS.on_step = self._on_step
         _AfterImport("torch", self._on_torch)
         _AfterImport("deepspeed.runtime.engine", self._on_deepspeed)
+        _AfterImport("accelerate.optimizer", self._on_accelerate)
 
     def _on_torch(self, _torch: Any) -> None:
         from . import updates
@@ -67,6 +68,7 @@ class Watcher:
         def begin() -> None:
             from .passes import Passes
 
+            STEPS.set_up()
             updates.watch_torch(STEPS)
             self._passes = Passes(STEPS, self._orders.ranks)
             self._passes.search(True)
@@ -77,6 +79,11 @@ class Watcher:
         from . import updates
 
         updates.watch_deepspeed(STEPS, module)
+
+    def _on_accelerate(self, module: Any) -> None:
+        from . import updates
+
+        updates.watch_accelerate(STEPS, module)
 
     def _on_step(self, number: int) -> None:
         orders = self._orders
@@ -134,6 +141,7 @@ class Watcher:
             return
         result = {
             "steps": STEPS.rows()[: self._orders.steps],
+            "setup_seconds": STEPS.setup_seconds,
             "sharing": self._passes and self._passes.sharing,
             "peaks": self._peaks or STEPS.device.peaks(),
             "platform": STEPS.device.describe(),
@@ -176,6 +184,8 @@ def _note_error(orders: Orders, error: Exception, program: str) -> None:
         [*traceback.format_list(frames[-1:]), *traceback.format_exception_only(type(error), error)]
     )
     note = {"place": place, "kind": type(error).__name__, "text": text, "time": time.time()}
+    if isinstance(error, ModuleNotFoundError):
+        note["module"] = error.name
     orders.write(notes.ERROR, dict(note))
 
 

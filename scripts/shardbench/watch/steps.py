@@ -7,6 +7,7 @@ whatever else the program does. Its numbers are read once the device has long pa
 from __future__ import annotations
 
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -68,6 +69,9 @@ class Steps:
         self.updates = 0
         """By any optimizer, whether or not they ended a step."""
         self.on_step: Callable[[int], None] = lambda _: None
+        self.setup_seconds = 0.0
+        """From `set_up` to the first pass. Engines shard, try the model out and compile there."""
+        self._set_up_at: float | None = None
         self._has_worked = False
         """Whether a pass has begun since the last step ended."""
         self._work = 0
@@ -81,12 +85,17 @@ class Steps:
         self._is_stated = False
         self._comes_first: dict[str, bool] = {}
 
+    def set_up(self) -> None:
+        """The program has made its first optimizer."""
+        self._set_up_at = time.perf_counter()
+
     def work(self) -> None:
         """A forward pass with gradients, or a backward pass, begins."""
         if is_self_check():
             return
         if not self._work and not self.count:
-            self._open.start = self.device.now()
+            self._open.start = now = self.device.now()
+            self.setup_seconds = now.host - (self._set_up_at or now.host)
         self._has_worked = True
         self._work += 1
 

@@ -95,3 +95,15 @@ def watch_deepspeed(steps: Steps, module: Any) -> None:
         yield
         if engine.global_steps > done and steps.updates == updates:
             steps.passed_over(engine, skipped=engine.skipped_steps > skipped)
+
+
+def watch_accelerate(steps: Steps, module: Any) -> None:
+    """An optimizer whose `step` has been replaced, as by our Trainer under FSDP2, runs no hook."""
+
+    @_around(module.AcceleratedOptimizer, "step")
+    def _(wrapper: Any, *_: object, **__: object) -> Iterator[None]:
+        before = steps.updates
+        yield
+        is_due = wrapper.gradient_state.sync_gradients and not wrapper.step_was_skipped
+        if is_due and steps.updates == before:
+            steps.updated(wrapper.optimizer)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -31,7 +32,7 @@ from shardbench.runs.run import Run
 from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_value, link_package, write_text
-from shardbench.system.variables import APPTAINER, CONDA, remember_thread_counts
+from shardbench.system.variables import APPTAINER, CONDA, STUDIES, remember_thread_counts
 from shardbench.workflow import profile, upkeep
 from shardbench.workflow.display import Display
 from shardbench.workflow.stopping import Stopper
@@ -47,7 +48,7 @@ class Driver:
     def __init__(self, workflow: Any, config: Mapping[str, object]) -> None:
         try:
             self._file = _experiment(workflow, config)
-            self.plan = plan.load(self._file)
+            self.plan = plan.load(self._file).with_only(json.loads(os.environ.get(STUDIES, "[]")))
             upkeep.check_origin(self.plan, self._file)
         except InputError as error:
             raise WorkflowError(str(error)) from None
@@ -172,11 +173,18 @@ class Driver:
         return _per_run(amount)
 
     @property
-    def priority(self) -> int | Callable[[Any], int]:
+    def priority(self) -> Callable[[Any], int]:
         """Jobs that a killed driver left go first. Until they are adopted they count against no
-        limit, and new ones could share their disk."""
+        limit, and new ones could share their disk. Runs that take turns go in the file's order."""
         live = slurm.names_that_may_live()
-        return _by_run({run_id: int(f"measure-{run_id}" in live) for run_id in self.plan.runs})
+        to_follow = {run_id: count for count, run_id in enumerate(reversed(self.plan.runs))}
+
+        def of_run(run_id: str) -> int:
+            if self._site or placement.is_needed():
+                return int(f"measure-{run_id}" in live)
+            return to_follow[run_id]
+
+        return _per_run(of_run)
 
     def start(self) -> None:
         """Writes each run's settings: all that its job will know. A dry run does not get here."""

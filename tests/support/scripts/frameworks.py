@@ -59,6 +59,15 @@ def trainer():
     transformers.Trainer(llama(), arguments, **data).train()
 
 
+def our_trainer_under_fsdp2():
+    import transformers
+
+    from support import sharded_trainer
+
+    arguments = transformers.TrainingArguments(**TRAINING | sharded_trainer.on_cpus({"version": 2}))
+    sharded_trainer.OURS(llama(), arguments, train_dataset=RECORDS, data_collator=collated).train()
+
+
 def trl_with_our_trainer():
     import datasets
     import tokenizers

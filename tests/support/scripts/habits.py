@@ -15,7 +15,7 @@ class Model(nn.Module):
         super().__init__()
         self.table, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
 
-    def forward(self, ids, attention_mask=None, labels=None, src_key_padding_mask=None):
+    def forward(self, ids, attention_mask=None, labels=None, src_key_padding_mask=None, **others):
         return self.head(checkpoint(self.table, ids, use_reentrant=False))
 
 
@@ -71,6 +71,16 @@ def padded_as_torch_has_it():
     return model(ids, src_key_padding_mask=mask == 0), 9
 
 
+def padding_free_and_rounded_up():
+    row = torch.tensor([[5, 6, 7, 8, 9, 0]])
+    labels, positions = row.masked_fill(row == 0, -100), torch.tensor([[0, 1, 2, 0, 1, 0]])
+    return model(row, labels=labels, position_ids=positions), 5
+
+
+def padding_free_as_unsloth_has_it():
+    return model(ids[:1], packed_seq_lengths=torch.tensor([6])), 6
+
+
 def overflowing():
     return model(ids) * float("inf"), 12
 
@@ -82,7 +92,7 @@ def slow():
 
 HABITS = [plain, accumulated, taught, after_a_careless_evaluation, recomputed]
 HABITS += [recomputed_by_reentering, with_a_critic, padded_by_labels, padded_as_torch_has_it]
-HABITS += [overflowing, slow]
+HABITS += [padding_free_and_rounded_up, padding_free_as_unsloth_has_it, overflowing, slow]
 trained = []
 for habit in HABITS * 10:
     output, tokens = habit()

@@ -135,10 +135,14 @@ class Bars(drawing.Chart):
         if not self._rows.colour_of:
             return [drawing.colour(engine) for engine in engines]
         by_name, used = {}, Counter[str]()
+        # Scripts have no engine's colour to shade, and greys are hard to tell apart.
+        are_scripts = all(cell.key["job"] == "script" for cell in self.cells)
         # In the experiment's order, so that a shade means the same in figures with another order.
         for _, name, engine in sorted(zip(self.shown, self._rows.colour_of, engines, strict=True)):
             if name not in by_name:
                 by_name[name] = drawing.colour(engine, drawing.SHADES[used[engine]])
+                if are_scripts:
+                    by_name[name] = sns.color_palette("colorblind")[used[engine]]
                 used[engine] += 1
         return [by_name[name] for name in self._rows.colour_of]
 

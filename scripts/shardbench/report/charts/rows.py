@@ -45,15 +45,22 @@ def one_for_each(cells: Sequence[Cell]) -> Rows:
 
 
 def arranged(cells: Sequence[Cell]) -> Rows:
-    """With colours if the cells fill most of a grid, of one setting against all the others."""
+    """With colours if the cells fill most of a grid, of one setting against all the others.
+
+    A `label` such as "LoRA, Liger" is a row and a colour by itself.
+    """
     for axis in labels.worth_naming([cell.key for cell in cells]):
+        is_typed = axis == "label" and all(cell.label == cell.key[axis] for cell in cells)
         parts = [_split(cell, axis) for cell in cells]
+        if is_typed:
+            parts = [cell.label.partition(", ")[::2] for cell in cells]
         if not all(own and rest for own, rest in parts) or len(set(parts)) < len(cells):
             continue
         own, rest = ([part[side] for part in parts] for side in (0, 1))
         if len(cells) < _LEAST_FILLED * len(set(own)) * len(set(rest)):
             continue
-        for colours, rows in sorted([(own, rest), (rest, own)], key=lambda pair: len(set(pair[0]))):
+        ways = sorted([(own, rest), (rest, own)], key=lambda pair: len(set(pair[0])))
+        for colours, rows in [(rest, own)] if is_typed else ways:
             names = list(dict.fromkeys(rows))
             # An engine has one colour everywhere, so no entry of the legend may stand for two.
             engines = {
