@@ -5,7 +5,7 @@ NEWEST ?= .venv-newest
 LIBRARY_TESTS ?= tests/internals tests/tuning tests/trainers tests/checkpointing \
 	$(wildcard tests/engines/test_mobius*.py) tests/engines/test_workarounds.py tests/jobs/test_checkpoint.py
 
-.PHONY: setup run figures docs quick test test-newest lint
+.PHONY: setup run figures docs refit quick test test-newest lint
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,10 @@ figures: setup
 docs: setup
 	$(BIN)/python scripts/settings_reference.py
 	$(BIN)/python scripts/experiment_schema.py
+
+refit: setup
+	$(BIN)/python scripts/refit.py
+	PYTHONPATH=tests $(BIN)/python tests/advice/test_pinned_predictions.py
 
 quick: setup
 	$(BIN)/python -m pytest --numprocesses 2 -m 'not ranks'

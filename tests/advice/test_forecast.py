@@ -12,6 +12,7 @@ from shardbench.records import parquet
 from shardbench.runs import footprint
 from shardbench.specs import costs, memory
 from shardbench.specs.communication import sent_bytes
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import Machine
 from shardbench.system.errors import InputError
@@ -76,7 +77,7 @@ def test_requests_and_the_likely_micro_batch_follow_from_the_predictions(here):
     run = one_run(**SHAPE_A, micro_batch="max", global_batch=96, steps=1000)
     assert on_an_h100().of(run)["predicted_micro_batch"] == 12
     assert on_an_h100(device_memory=40 << 30).of(run)["predicted_micro_batch"] == 4
-    assert on_an_h100().request(run) == {"sized_mem_mb": 10240, "sized_runtime": 130}
+    assert on_an_h100().request(run) == {"sized_mem_mb": 10240, "sized_runtime": 120}
     assert on_an_h100().cannot_fit(run) is None
     assert forecast.Forecast(Predictions(), None).request(run)["sized_runtime"] == 0
 
@@ -205,7 +206,7 @@ def step_seconds_with(probed, run):
     return forecast.Forecast(Predictions(), forecast.probes_in()).of(run)["predicted_step_seconds"]
 
 
-@pytest.mark.parametrize(("seq_len", "slower"), [(16, 2), (8192, 1)])
+@pytest.mark.parametrize(("seq_len", "slower"), [(16, 2**FITTED.launch_power), (8192, 1)])
 def test_a_slower_launch_slows_only_a_run_that_python_bounds(here, seq_len, slower):
     run = one_run(**SHAPE_A | {"seq_len": seq_len, "micro_batch": 8}, tuned=False)
     fast, slow = (

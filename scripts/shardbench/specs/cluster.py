@@ -7,20 +7,13 @@ from pydantic import BaseModel, Field
 from shardbench.settings.common import Settings
 from shardbench.settings.values import Size, Text
 from shardbench.specs.communication import Interconnect, Link
+from shardbench.specs.constants import FITTED
 from shardbench.specs.memory import Machine
 from shardbench.specs.work import Rates
 from shardbench.system import datasheets
 from shardbench.system.datasheets import Datasheet
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-# From the stored probes of H100s and H200s. scripts/refit.py prints these three.
-SUSTAINED = 0.87
-"""The share of the best matmul's rate that a GPU keeps up under its power limit."""
-HOST_COPIES = 0.86
-"""The share of PCIe's rate that pinned copies reach."""
-SPREAD = 0.02
-"""Between GPUs of one kind: the standard deviation of their matmuls' speed."""
 
 # Not measured here. Shares of the line rate, as nccl-tests commonly shows them for large messages.
 _LINK_SHARE, _NETWORK_SHARE = 0.8, 0.9
@@ -92,7 +85,7 @@ class Cluster(BaseModel, frozen=True):
             if sheet and sheet.host_bandwidth:  # each GPU reaches the network cards through PCIe
                 bandwidth = min(bandwidth, ranks_per_node * sheet.host_bandwidth)
             between = Link({"all_gather": _NETWORK_SHARE * bandwidth}, NETWORK_LATENCY)
-        return Interconnect(ranks, ranks_per_node, inside, between, _CONTENTION, SPREAD)
+        return Interconnect(ranks, ranks_per_node, inside, between, _CONTENTION, FITTED.spread)
 
     def rates(self, settings: Settings, machine: Machine) -> Rates | None:
         """Without any probe. None if it names no GPU, or one that lacks the run's precision."""
@@ -101,12 +94,12 @@ class Cluster(BaseModel, frozen=True):
             return None
         # The formulas scale the rate of bf16 for fp8.
         peak = sheet.peak_tflops["bf16" if settings.precision == "fp8" else settings.precision]
-        copies = HOST_COPIES * (sheet.host_bandwidth or _USUAL_HOST_BANDWIDTH)
+        copies = FITTED.host_copies * (sheet.host_bandwidth or _USUAL_HOST_BANDWIDTH)
         return Rates(
             name=f"{sheet.name}, as described",
             machine=machine,
             cores=_USUAL_CORES,
-            matmul=SUSTAINED * (sheet.achieved or _USUAL_ACHIEVED) * peak * 1e12,
+            matmul=FITTED.sustained * (sheet.achieved or _USUAL_ACHIEVED) * peak * 1e12,
             memory=sheet.memory_bandwidth,
             to_device=copies,
             to_host=copies,

@@ -1,42 +1,20 @@
 """The time of a rank's forward and backward passes: the device's work, and Python's.
 
-docs/answers.md has the method. The constants were fitted to the stored GPU runs,
-starting from counts of what the kernels read and write.
+docs/answers.md has the method.
 """
 
 from shardbench.settings.common import Settings
 from shardbench.specs import costs, memory, passes
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
+from shardbench.specs.constants import FITTED
 from shardbench.specs.memory import Split
 from shardbench.specs.work import Rates, Work
 
-# Shares of the probed matmul's rate.
-_ATTENTION = 0.5
-_FLASH_ATTENTION = 0.4
-_FP8_MATMULS = 1.6
-
-# Memory traffic outside the matmuls, in bytes for each byte of a block's saved activations.
-_COMPILED_TRAFFIC = 5.0
-_EAGER_TRAFFIC = 7.0
-_SCORE_TRAFFIC = 6  # unfused scores, their softmax and its gradient are written and read
-# The same for one logit, and for one weight in one pass.
-_FUSED_LOSS_BYTES, _PLAIN_LOSS_BYTES = 8, 44
-_TRAINED_WEIGHT_BYTES = 16.0  # to gather it, and to add up its gradient
-_FROZEN_WEIGHT_BYTES = 6.0
-_BLOCK_GAP_SECONDS = 2e-4  # a GPU is partly idle as each of a block's kernels starts and ends
-
-# Python's time for one block and micro-batch, from a model too small to compute anything.
-_OWN_BLOCK_SECONDS = 1.6e-3
-_OPERATOR_SECONDS = 2.4e-5  # for each further operator and its backward pass
 _COLLECTIVE_OPERATORS = 3  # a step of autograd, a copy, and the call itself
 _ADAPTER_OPERATORS = 6
 _ADAPTER_MODULES = 0.4  # three more, but the frozen layer beside them has no gradient to hook
-_LAUNCHING = 2.05  # times that, with a GPU's kernels to launch
-_USUAL_LAUNCH_SECONDS = 1e-5  # as probed on an H200's host, in results/reference/writers
-_P_NORM = 8
-"""A GPU computes while Python launches the next kernels, but each has stretches in which it is the
-slower one. So their times are joined by this norm, which is 9% above their maximum at most."""
+_REFERENCE_LAUNCH_SECONDS = 1e-5  # Python's times on a GPU are for a host that probes at this
 
 
 def seconds(settings: Settings, rates: Rates, work: Work, blocked: float) -> float:
@@ -61,10 +39,12 @@ def _seconds_of(
     in_python = blocks * (1 + recomputed / 3) * _python_seconds(settings, on_gpu, work)
     if on_gpu:
         calls = sum(own.calls for own in work.traffic.within if own.sent)
-        in_python += calls * _COLLECTIVE_OPERATORS * _OPERATOR_SECONDS * _LAUNCHING
-        busy += blocks * _BLOCK_GAP_SECONDS
-        in_python *= (rates.launch or _USUAL_LAUNCH_SECONDS) / _USUAL_LAUNCH_SECONDS
-        both: float = (busy**_P_NORM + in_python**_P_NORM) ** (1 / _P_NORM)
+        in_python += calls * _COLLECTIVE_OPERATORS * FITTED.operator_seconds * FITTED.launching
+        busy += blocks * FITTED.block_gap_seconds
+        slower_host = (rates.launch or FITTED.launch_seconds) / _REFERENCE_LAUNCH_SECONDS
+        in_python *= slower_host**FITTED.launch_power
+        norm = FITTED.p_norm
+        both: float = (busy**norm + in_python**norm) ** (1 / norm)
     else:
         both = busy + in_python
     return both
@@ -80,12 +60,12 @@ def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
     matmuls = flops - (3 + recomputed) * costs.attention_flops(settings, context)
     if settings.precision == "fp8":  # which only the blocks use
         in_fp8 = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
-        matmuls -= in_fp8 * (1 - 1 / _FP8_MATMULS)
+        matmuls -= in_fp8 * (1 - 1 / FITTED.fp8_matmuls)
     in_head = min(matmuls, costs.head_flops(settings))
     # A flat row always gets the flash kernel, which is slower than cuDNN's.
     is_flash = settings.unpadded or settings.attention in ("flash", "efficient")
     attention = (3 + recomputed) * _executed_attention(settings)
-    attention /= _FLASH_ATTENTION if is_flash else _ATTENTION
+    attention /= FITTED.flash_attention if is_flash else FITTED.attention
     in_blocks = (matmuls - in_head) * memory.matmul_share(settings, split)
     in_blocks += attention * _attention_share(settings, split)
     for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor
@@ -120,16 +100,17 @@ def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: 
     compiled = settings.compiles(rates.machine.device == "cuda")
     scores = memory.score_bytes(settings) * _attention_share(settings, split)
     others = memory.block_bytes(settings, rates.machine, split) - scores
-    traffic = _COMPILED_TRAFFIC if compiled else _EAGER_TRAFFIC
+    traffic = FITTED.compiled_traffic if compiled else FITTED.eager_traffic
     usual = memory.usual_share(settings)  # scores grow with its square
-    in_block = (1 + recomputed / 3) * (traffic * others + _SCORE_TRAFFIC * scores * usual)
-    for_a_logit = _FUSED_LOSS_BYTES if settings.tuned and compiled else _PLAIN_LOSS_BYTES
+    in_block = (1 + recomputed / 3) * (traffic * others + FITTED.score_traffic * scores * usual)
+    is_fused = settings.tuned and compiled
+    for_a_logit = FITTED.fused_loss_bytes if is_fused else FITTED.plain_loss_bytes
     in_blocks = settings.model.layers * split.blocks * in_block
     in_activations = usual * (in_blocks + for_a_logit * memory.logits(settings, split))
 
     trained = costs.trained_parameters(settings)
     frozen = costs.parameters_of(settings) - trained
-    in_weights = trained * _TRAINED_WEIGHT_BYTES + frozen * _FROZEN_WEIGHT_BYTES
+    in_weights = trained * FITTED.trained_weight_bytes + frozen * FITTED.frozen_weight_bytes
     return in_activations + memory.parameter_share(settings, split) * in_weights
 
 
@@ -141,5 +122,6 @@ def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:
     adapters = len(costs.adapted_widths(settings))
     operators = max(0, calls.operators - OWN_BLOCK_CALLS.operators) + adapters * _ADAPTER_OPERATORS
     in_hooks = (calls.modules + adapters * _ADAPTER_MODULES) * work.module_seconds
-    alone = _OWN_BLOCK_SECONDS + operators * _OPERATOR_SECONDS + in_hooks
-    return _LAUNCHING * alone if on_gpu else alone
+    in_hooks += work.hook_seconds
+    alone = FITTED.eager_block_seconds + operators * FITTED.operator_seconds + in_hooks
+    return FITTED.launching * alone if on_gpu else alone

@@ -10,14 +10,13 @@ from shardbench.settings.common import Settings
 from shardbench.specs import costs, passes
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
+from shardbench.specs.constants import FITTED
 from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 
 GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries
 _GPU_PROCESS_BYTES = 2 * GIB
-_PINNING = 1.2  # pinned buffers are rounded up
 _ALWAYS_SAVED_SHARE = 0.6  # of the blocks' activations, even by a compiler
-_FP8_SHARE = 0.68  # of them, since the matmuls save their inputs in 8 bits
 
 
 class Machine(NamedTuple):
@@ -131,7 +130,7 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
     if settings.precision == "fp8":
-        values *= _FP8_SHARE
+        values *= FITTED.fp8_activations
     return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) / split.tensor
 
 
@@ -209,7 +208,7 @@ def _fused_head_bytes(settings: Settings) -> int:
 
 
 def reducing_bytes(
-    settings: Settings, machine: Machine, split: Split, unit_blocks: int, for_a_weight: int
+    settings: Settings, machine: Machine, split: Split, unit_blocks: int, for_a_weight: float
 ) -> float:
     """The peak while the first gradients are reduced, with that many bytes for each weight.
 
@@ -293,7 +292,7 @@ def pinned_bytes(settings: Settings, for_a_gradient: int) -> float:
     total = offloaded_bytes(settings, "cpu")
     if settings.offload_optimizer == "cpu":
         total += for_a_gradient * costs.trained_parameters(settings) * settings.replicas
-    return _PINNING * total / settings.ranks
+    return FITTED.pinning * total / settings.ranks
 
 
 def least_bytes(

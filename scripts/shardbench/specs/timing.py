@@ -1,23 +1,19 @@
 """Times at the hardware's rates, from which each engine's spec adds up its step.
 
-docs/answers.md has the method. The constants are from the stored GPU runs.
+docs/answers.md has the method.
 """
 
 from shardbench.settings.common import Settings
 from shardbench.specs import communication, compute, costs, memory
 from shardbench.specs.communication import Interconnect
+from shardbench.specs.constants import FITTED
 from shardbench.specs.work import Rates, Traffic, Work
 
-FUSED_ADAM_RATE = 2.8e8
-"""Parameters that one core updates in a second with torch's fused AdamW, if no probe tells."""
 HOST_STATE_BYTES = 1 << 30
 """The most state that a probe updates. Much of less fits a server's cache, and runs too fast."""
 HOST_UPDATE_BYTES = 28
 """For each parameter, four values of fp32 are read and three are written."""
 _MOST_CORES = 16  # beyond these, the host's memory sets the pace
-# A GPU's memory traffic for one parameter.
-_FUSED_UPDATE_BYTES, _TUNED_UPDATE_BYTES, _STOCK_UPDATE_BYTES = 38, 73, 137
-_NOT_HIDDEN = 1 / 3  # of the copies between host and device
 
 
 def seconds_for(*transfers: tuple[float, float | None]) -> float | None:
@@ -57,14 +53,16 @@ def pass_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
 
 def host_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:
     updated = work.updated_share * costs.trained_parameters(settings)
-    fused_rate = rates.host_update or FUSED_ADAM_RATE * min(rates.cores, _MOST_CORES)
-    return updated / (fused_rate * work.host_update_rate / FUSED_ADAM_RATE)
+    cores: float = min(rates.cores, _MOST_CORES)
+    if rates.host_update:  # as many usual cores as the probe's rate amounts to
+        cores = rates.host_update / FITTED.fused_adam_rate
+    return updated / (cores * work.host_update_rate)
 
 
 def device_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:
-    moved = _STOCK_UPDATE_BYTES
+    moved = FITTED.stock_update_bytes
     if settings.tuned:
-        moved = _FUSED_UPDATE_BYTES if settings.compiles(True) else _TUNED_UPDATE_BYTES
+        moved = FITTED.fused_update_bytes if settings.compiles(True) else FITTED.tuned_update_bytes
     return work.updated_share * costs.trained_parameters(settings) * moved / rates.memory
 
 
@@ -79,7 +77,7 @@ def step_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
     if rates.machine.device == "cpu":
         return passes + on_host + disk
 
-    passes = max(passes, link) + _NOT_HIDDEN * min(passes, link)
+    passes = max(passes, link) + FITTED.copies_not_hidden * min(passes, link)
     if settings.offload_optimizer == "none":
         return passes + device_update_seconds(settings, rates, work)
     if work.hides_host_update:

@@ -55,13 +55,15 @@ class Work:
     updated_share: float
     """Of the parameters."""
     host_update_rate: float
-    """Its own optimizer's counterpart of `timing.FUSED_ADAM_RATE`."""
+    """The parameters that its optimizer updates in a second on one core of a usual host."""
     splits: Sequence[Split] = (UNSPLIT,)
     """The parts of the model that ranks have. The slowest sets the pace."""
     recomputed_share: float = 0
     """Of the blocks, those that the engine recomputes without being asked."""
     module_seconds: float = 0
     """Python's time in the engine's hooks, for each module of a block and each micro-batch."""
+    hook_seconds: float = 0
+    """The same for its hooks around a whole block that is not compiled."""
     compiled_block_seconds: float = 1e-3
     """Python's time for a block that is one graph, with the engine's, for each micro-batch."""
     bubble: float = 0

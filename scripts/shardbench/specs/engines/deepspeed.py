@@ -11,6 +11,7 @@ from shardbench.settings.declaration import Job, setting
 from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, memory, snippets, timing, traffic
 from shardbench.specs.communication import Collective
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
@@ -36,11 +37,6 @@ _ZERO_DEFAULTS = {  # DeepSpeed's own. The sizes are in parameters
 SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10**8}
 """Its authors'. A sub-group is updated as soon as its gradients are there."""
 _GPU_PROCESS_BYTES = 6 * memory.GIB
-_CPU_ADAM_RATE = 1.9e8
-_UNDONE_UPDATE_RATE = 3.3e7  # SuperOffload updates, undoes that and updates again
-_OFFLOADED_GRADIENT_BYTES = 10  # it is copied to be reduced, comes back up, and is cast to fp32
-_STOCK_ZERO3_MODULE_SECONDS = 3.8e-3 / 7  # its hooks, timed on a block of seven modules
-_COMPILED_BLOCK_SECONDS = 2.1e-3
 
 
 def _check_stage(value: int) -> int:
@@ -214,10 +210,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=1 / settings.ranks if settings.zero_stage else 1,
-            host_update_rate=_UNDONE_UPDATE_RATE if undoes_updates else _CPU_ADAM_RATE,
+            host_update_rate=FITTED.undone_update_rate if undoes_updates else FITTED.cpu_adam_rate,
             splits=[_split(settings)],
-            module_seconds=_STOCK_ZERO3_MODULE_SECONDS if is_stock_zero3 else 0,
-            compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
+            module_seconds=FITTED.zero3_module_seconds if is_stock_zero3 else 0,
+            compiled_block_seconds=FITTED.zero_compiled_block_seconds,
             hides_host_update=settings.offload_method != "plain" and not undoes_updates,
         )
         return timing.step_seconds(settings, rates, work)
@@ -300,9 +296,9 @@ def _unit_blocks(settings: DeepSpeedSettings) -> int:
 def _pass_bytes(settings: DeepSpeedSettings, machine: Machine) -> float:
     split = _split(settings)
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
-    for_a_weight = costs.weight_bytes(settings)
+    for_a_weight: float = costs.weight_bytes(settings)
     if settings.offload_optimizer != "none" and machine.device == "cuda":
-        for_a_weight = _OFFLOADED_GRADIENT_BYTES
+        for_a_weight = FITTED.offloaded_gradient_bytes
     blocks = _unit_blocks(settings)
     return max(at_the_loss, memory.reducing_bytes(settings, machine, split, blocks, for_a_weight))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.specs import costs, layouts, memory, timing, traffic
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
@@ -15,8 +16,6 @@ from shardbench.specs.memory import LeastBytes, Machine, Split
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training import unit_sizes
 
-_FUSED_UPDATE_RATE, _UNFUSED_UPDATE_RATE = 2.2e8, 1.2e8  # on the host
-_COMPILED_BLOCK_SECONDS = 2.8e-3
 _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is being reduced
 
 
@@ -73,9 +72,10 @@ class Fsdp2(EngineSpec[PipelineSettings]):
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=layout.replicas / layout.ranks,
-            host_update_rate=_FUSED_UPDATE_RATE if is_fused else _UNFUSED_UPDATE_RATE,
+            host_update_rate=FITTED.fsdp_fused_rate if is_fused else FITTED.fsdp_unfused_rate,
             splits=layouts.splits(settings, layout),
-            compiled_block_seconds=_COMPILED_BLOCK_SECONDS,
+            hook_seconds=0 if settings.tuned else FITTED.fsdp_hook_seconds,
+            compiled_block_seconds=FITTED.fsdp_compiled_block_seconds,
             bubble=layouts.bubble(settings, layout),
         )
         return timing.step_seconds(settings, rates, work)

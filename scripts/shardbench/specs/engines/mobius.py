@@ -9,6 +9,7 @@ from shardbench.settings.declaration import Job, setting
 from shardbench.settings.values import spelled
 from shardbench.specs import costs, memory, timing
 from shardbench.specs.communication import Collective
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
@@ -200,7 +201,7 @@ def _step_seconds(
         traffic=_traffic(settings, streamed),
         passes=settings.micro_batches,
         updated_share=share,
-        host_update_rate=timing.FUSED_ADAM_RATE * _HOST_SPEED[settings.optimizer_state],
+        host_update_rate=FITTED.mobius_adam_rate * _HOST_SPEED[settings.optimizer_state],
         splits=[memory.Split(stages=settings.ranks, blocks=share, table=share, head=share)],
         recomputed_share=recomputed,
         bubble=(settings.ranks - 1) / settings.micro_batches,

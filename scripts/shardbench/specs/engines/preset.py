@@ -5,6 +5,7 @@ from typing import TypeVar
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs, layouts, memory, timing, traffic
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
@@ -48,7 +49,7 @@ class MeshPreset(EngineSpec[Own]):
             traffic=self.traffic(settings, rates.machine),
             passes=settings.micro_batches,
             updated_share=1 / settings.ranks,
-            host_update_rate=timing.FUSED_ADAM_RATE,
+            host_update_rate=FITTED.fused_adam_rate,
             splits=layouts.splits(settings, layout),
             bubble=layouts.bubble(settings, layout),
         )

@@ -6,6 +6,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs, memory, timing, traffic
+from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec
 from shardbench.specs.work import Traffic, Work
 
@@ -53,7 +54,7 @@ class Replicas(EngineSpec[ReplicaSettings]):
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
             updated_share=1,
-            host_update_rate=timing.FUSED_ADAM_RATE,
+            host_update_rate=FITTED.fused_adam_rate,
         )
         return timing.step_seconds(settings, rates, work)
 
