@@ -9,7 +9,7 @@ import yaml
 from typer.main import get_command
 
 from shardbench.cli import app
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.report.figures import FIGURES
 from shardbench.runs.columns import SETTINGS
 from shardbench.specs.architectures import PRESETS
@@ -56,7 +56,7 @@ def test_every_setting_preset_and_column_is_described():
         "make docs"
     )
     assert all(f"`{name}`" in page("docs/experiments.md") for name in PRESETS)
-    for schema in SCHEMAS.values():
+    for schema in TABLES.values():
         for name in set(schema.names) - set(SETTINGS_NAMES):
             assert f"`{name}`" in page("docs/results.md")
 

@@ -17,7 +17,7 @@ __all__ = ["Report"]
 
 
 class Report:
-    """`runs`, `steps`, `checkpoints` and `probes` are the four tables of docs/results.md."""
+    """`runs`, `steps`, `checkpoints`, `probes` and `collectives`: the tables of docs/results.md."""
 
     def __init__(self, folder: str | PathLike[str]) -> None:
         self._tables = tables.read(Path(folder))
@@ -26,6 +26,7 @@ class Report:
         self.steps = self._tables.steps.copy()
         self.checkpoints = self._tables.checkpoints.copy()
         self.probes = self._tables.probes.copy()
+        self.collectives = self._tables.collectives.copy()
 
     @cached_property
     def _charts(self) -> dict[str, drawing.Chart]:

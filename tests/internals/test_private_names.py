@@ -91,7 +91,18 @@ def test_every_module_of_private_names_is_checked():
     by_training = {
         f"training/trainers/private_{part}.py" for part in ("trainer", "tuning", "sharding")
     }
+    by_training.add("jobs/rehearsal/private_c10d.py")  # in tests/jobs/test_rehearsal.py
     assert found == {*DEFINED_IN, *by_training, "training/internals/private_trl.py"}
+
+
+def test_a_rehearsal_answers_every_operator_that_communicates():
+    import torch
+
+    from shardbench.jobs.rehearsal.private_c10d import _Operators
+
+    names = torch._C._dispatch_get_all_op_names()
+    operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
+    assert operators - set(vars(_Operators)) <= {"barrier", "monitored_barrier_", "check_for_nan"}
 
 
 @pytest.mark.parametrize("path", DEFINED_IN)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.records import parquet, summary
-from shardbench.records.schemas import SCHEMAS, VERSION_KEY
+from shardbench.records.schemas import TABLES, VERSION_KEY
 from shardbench.runs import catalog
 from shardbench.runs.catalog import AllSettings
 from shardbench.runs.columns import SETTINGS
@@ -25,11 +25,11 @@ VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize("name", TABLES)
 @given(data=st.data())
 def test_rows_come_back_as_they_were(tmp_path_factory, name, data):
     row = st.fixed_dictionaries(
-        {field.name: st.none() | VALUES[field.type] for field in SCHEMAS[name]}
+        {field.name: st.none() | VALUES[field.type] for field in TABLES[name]}
     )
     rows = data.draw(st.lists(row, max_size=2))
     path = tmp_path_factory.getbasetemp() / "table.parquet"

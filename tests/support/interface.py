@@ -9,7 +9,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from shardbench.cli import app
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.training.checkpointing.deepspeed.attachment import Attachment
 from snakemake_executor_plugin_submitit import ExecutorSettings
 
@@ -54,7 +54,7 @@ def describe(libraries):
         "profile keys": {name: repr(value) for name, value in vars(ExecutorSettings()).items()},
         "columns": {
             f"{table}.{field.name}": str(field.type)
-            for table, schema in SCHEMAS.items()
+            for table, schema in TABLES.items()
             for field in schema
         },
     }

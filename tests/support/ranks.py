@@ -72,7 +72,7 @@ def measure_run(run, before=None):
     def run_phase(folder, _run, settings, phase, _node, shared):
         ranks = [
             context.Process(target=_rank, args=(folder, phase, shared, index, os.getcwd(), before))
-            for index in range(settings.ranks)
+            for index in node.ranks_of(settings, phase, 0)
         ]
         for rank in ranks:
             rank.start()
@@ -123,6 +123,8 @@ def _rank(folder, phase, environment, index, directory, before):
     from shardbench.jobs.__main__ import main
 
     _become_a_rank(environment, index, directory)
+    if phase.startswith("rehearse"):
+        os.environ["LOCAL_RANK"] = "0"
     if before:
         before(phase)
     main(str(folder.settings), phase)

@@ -66,6 +66,17 @@ def test_zero3_trains_across_two_nodes(cluster, here):
     assert not list(Path("results/scratch").iterdir())
 
 
+def test_a_rehearsal_of_64_ranks_asks_for_one_node_and_one_gpu(cluster, here):
+    copy_checkout(here)
+    write("studies: {large: {job: rehearsal, set: {nodes: 8, ranks_per_node: 8}}}")
+    cluster.start(SNAKEMAKE, "--profile", "slurm", "--configfile", "experiment.yaml")
+    running = ("squeue", "--noheader", "--states=RUNNING", "--format=%i")
+    wait_until(lambda: cluster.run(*running).stdout, "the rehearsal's job")
+    job = cluster.run("scontrol", "show", "job", cluster.run(*running).stdout.strip()).stdout
+    assert {"NumNodes=1", "NumTasks=1", "CPUs/Task=4"} <= set(job.split())
+    assert re.search(r"gpu:1\b", job)
+
+
 def test_a_script_trains_across_two_nodes(cluster, here):
     copy_checkout(here)
     script = ROOT / "examples/plain_script.py"

@@ -3,7 +3,7 @@ PAGE = driver.report_file("index.html")
 
 
 rule report:
-    """The four tables, the figures and index.html."""
+    """The tables, the figures and index.html."""
     input:
         driver.records,
     output:

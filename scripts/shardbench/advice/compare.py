@@ -94,7 +94,7 @@ def compare(first: Tables, second: Tables, rules: Rules, outdated: Mapping[str, 
         for name, measure in old.items():
             if name in new:
                 checks.append(_judge(place, name, measure, new[name], rules.tolerance, confidence))
-            elif name in (measures.STEP, measures.EVALUATION, "tokens/s"):
+            elif name in (measures.STEP, measures.COMPUTE, measures.EVALUATION, "tokens/s"):
                 checks.append(_missing(place, name, measure.value, rules))
         if measures.STEP in old and not agreement.curves(a, first):
             remarks.append(f"{': '.join(place)} has no loss in A, so a wrong one would pass")

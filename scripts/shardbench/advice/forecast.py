@@ -17,6 +17,7 @@ from shardbench.analysis.tables import Row, Tables
 from shardbench.experiment.sections import Predictions
 from shardbench.records.layout import RESULTS
 from shardbench.runs import catalog, footprint
+from shardbench.runs.rehearsal import rehearsed_ranks
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
@@ -192,7 +193,7 @@ class Forecast:
         else:
             predicted["disk_bytes"] = footprint.disk_bytes(run.job, settings)
         seconds = rates and _run_seconds(run.job, settings, rates, step.seconds)
-        predicted["device_hours"] = seconds and seconds * settings.ranks / 3600
+        predicted["device_hours"] = seconds and seconds * run.as_launched.ranks / 3600
         predicted["excess"] = _excess(predicted, settings, machine)
         if run.unsupported or run.job == "script":
             predicted = dict.fromkeys(predicted)
@@ -200,10 +201,10 @@ class Forecast:
 
     def request(self, run: Run) -> dict[str, int]:
         """The resources to ask Slurm for. A value of 0 keeps the profile's."""
-        predicted, settings = self.of(run), run.settings
+        predicted, settings = self.of(run), run.as_launched
         rank_bytes = predicted["predicted_host_bytes"] or 0
         node_bytes = _MEMORY_MARGIN * rank_bytes * settings.most_ranks_per_node
-        node_limit = _MAX_NODE_SHARE * (self.machine(settings).host_bytes or math.inf)
+        node_limit = _MAX_NODE_SHARE * (self.machine(run.settings).host_bytes or math.inf)
         memory = min(_round_up(node_bytes, _MEMORY_GRAIN), node_limit)
 
         minutes = 60 * (predicted["predicted_device_hours"] or 0) / settings.ranks
@@ -284,6 +285,8 @@ def _run_seconds(
         steps = settings.steps + _OVERHEAD_BLOCKS * settings.overhead_steps + settings.profile_steps
         if job == "train":
             return _START_SECONDS + steps * step_seconds
+        if job == "rehearsal":  # it records one more step, and each stage starts anew
+            return len(rehearsed_ranks(settings)) * (_START_SECONDS + (steps + 1) * step_seconds)
         if job == "resume":  # the steps after the save run twice
             steps += settings.steps - settings.resume_step
         size, training = footprint.disk_bytes(job, settings), steps * step_seconds

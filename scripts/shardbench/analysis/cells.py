@@ -71,8 +71,9 @@ class Cell:
 
     @property
     def timed(self) -> list[Row]:
-        """The runs whose times count. Ranks that share a GPU show only that training is right."""
-        return [run for run in self.ok if not run["shared_device"]]
+        """The runs whose times count. Ranks that share a GPU show only that training is right,
+        and a rehearsal's steps lack all communication."""
+        return [run for run in self.ok if not run["shared_device"] and run["job"] != "rehearsal"]
 
     @property
     def example(self) -> Row:

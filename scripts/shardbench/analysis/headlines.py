@@ -1,6 +1,6 @@
 """A small table of each study's main result. The numbers are those of the figures' bars."""
 
-from shardbench.analysis import samples, stalls
+from shardbench.analysis import rehearsals, samples, stalls
 from shardbench.analysis.cells import Cell
 from shardbench.analysis.labels import number
 from shardbench.analysis.tables import Tables
@@ -17,10 +17,12 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
         for cell in cells:
             if cell.key["job"] in ("checkpoint", "storage"):
                 rates, unit = samples.save_rates(cell, tables, "durable_seconds"), "GB/s saved"
-            elif (
-                cell.key["job"] not in SPEED_JOBS
-            ):  # a probe has many results, a resume job a verdict
+            elif cell.key["job"] == "rehearsal":
+                if seconds := samples.median(rehearsals.compute_seconds(cell, tables)):
+                    results.append((-seconds, _rehearsed(cell, seconds), cell))
                 continue
+            elif cell.key["job"] not in SPEED_JOBS:
+                continue  # a probe has many results, a resume job a verdict
             elif cell.key["steps"] == 0:
                 rates, unit = samples.eval_rates(cell, tables), "tokens/s evaluated"
             else:
@@ -34,3 +36,14 @@ def table(studies: dict[str, list[Cell]], tables: Tables) -> list[tuple[str, str
         if len(results) > _MOST_ROWS_OF_A_STUDY:
             rows.append((study, f"and {len(results) - _MOST_ROWS_OF_A_STUDY:,} slower", ""))
     return [("study", "configuration", "median"), *rows] if rows else []
+
+
+def _rehearsed(cell: Cell, computed: float) -> str:
+    text = f"{number(computed)} s of compute"
+    if peak := samples.median(samples.column(cell, "peak_device_bytes", 2**30)):
+        text += f" in {number(peak)} GiB"
+    if step := samples.median(samples.column(cell, "predicted_step_seconds")):
+        text += f", {number(step)} s a step predicted"
+    if cell.example["prediction_caveat"]:
+        text += " for this device"
+    return text

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardbench.analysis import privacy, tables
 from shardbench.analysis.recipe import Recipe
 from shardbench.records import parquet
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.system import secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_value
@@ -58,11 +58,11 @@ def supersedes(draft: Path, target: Path) -> bool:
 
 
 def write(reports: Mapping[str | None, Path], destination: Path) -> None:
-    """Writes the four tables. The reports are by their source's name. Runs keep their ids."""
-    for name in SCHEMAS:
+    """Writes the tables. The reports are by their source's name. Runs keep their ids."""
+    for name in TABLES:
         parts = []
         for source, report in reports.items():
-            table = parquet.read(report / f"{name}.parquet", name)
+            table = parquet.of_report(report, name)
             # The runs of a report that was joined before keep the source that they have.
             column = table["source"].fill_null(source) if source else table["source"]
             parts.append(table.set_column(table.column_names.index("source"), "source", column))

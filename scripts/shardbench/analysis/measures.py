@@ -5,17 +5,18 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardbench.analysis import samples, stalls
+from shardbench.analysis import rehearsals, samples, stalls
 from shardbench.analysis.cells import HARDWARE, Cell
 from shardbench.analysis.labels import size
 from shardbench.analysis.samples import Samples
 from shardbench.analysis.tables import Row, Tables
 
 STEP, MEAN_STEP, SLOW_STEP = "step, s", "mean step, s", "90th percentile step, s"
-EVALUATION = "evaluation, tokens/s"
+EVALUATION, COMPUTE = "evaluation, tokens/s", "rehearsed compute, s"
 CIRCUMSTANCES = (*HARDWARE, "device_peak_tflops")  # the peak changes only MFU
 """The columns of a cell's key that may change while it remains the same configuration."""
 _TAIL_ALLOWANCE = 0.25
+_KINDS_OF_MEMORY = ("model_bytes", "gradient_bytes", "optimizer_bytes", "activation_bytes")
 
 
 class Measure(NamedTuple):
@@ -44,6 +45,13 @@ def of_cell(cell: Cell, tables: Tables) -> dict[str, Measure]:
         measures[SLOW_STEP] = Measure(_centred(steps, _tail), tail, allowance=_TAIL_ALLOWANCE)
     if cell.key["job"] == "script":  # an edit can change the work in its steps
         add_median("tokens/s", samples.tokens_per_second(cell, tables), rate=True)
+    if cell.key["job"] == "rehearsal":
+        add_median(COMPUTE, rehearsals.compute_seconds(cell, tables))
+        add_median(
+            "sent by a rank, GB", samples.column(cell, "sent_bytes_per_step", 1e9), exact=True
+        )
+        held = [[sum(run[name] or 0 for name in _KINDS_OF_MEMORY) / 2**30] for run in cell.ok]
+        add_median("tensors of a rank, GiB", held, exact=True)  # which a CPU has too
     add_median(EVALUATION, samples.eval_rates(cell, tables), rate=True)
     add_median("GPU memory, GiB", samples.column(cell, "peak_device_bytes", 2**30), exact=True)
     for kind in ("stall", "cost", "durable", "load"):

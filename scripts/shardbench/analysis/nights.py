@@ -1,4 +1,4 @@
-"""A history: a folder with a copy of each night's four tables, and what changed between them."""
+"""A history: a folder with a copy of each night's tables, and what changed between them."""
 
 import shutil
 import uuid

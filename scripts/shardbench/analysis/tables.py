@@ -1,4 +1,4 @@
-"""Joins an experiment's runs into the four tables, and reads them back."""
+"""Joins an experiment's runs into the tables, and reads them back."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from shardbench.experiment.plan import studies_by_run
 from shardbench.experiment.sections import DeclaredFigure
 from shardbench.records import damage, migration, parquet, staleness, summary
 from shardbench.records.layout import RunFolder, read_plan, why_no_tokens
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.system import secrets
 from shardbench.system.errors import InputError
 
@@ -51,7 +51,7 @@ class _IndexedTable(NamedTuple):
 
 @dataclass(frozen=True)
 class Tables:
-    """A report's four tables, and the figures that its experiment declares."""
+    """A report's tables, and the figures that its experiment declares."""
 
     runs: list[Row]
     """Beside its columns a row has `stale`: why the run was so when the tables were joined."""
@@ -62,6 +62,7 @@ class Tables:
     appearance: Appearance = field(default_factory=Appearance)
     recipes: dict[str, recipe.Recipe] = field(default_factory=dict)
     """By source, which is empty in a report that joins no others."""
+    collectives: pd.DataFrame = field(default_factory=TABLES["collectives"].empty_table().to_pandas)
 
     def studies(self) -> dict[str, list[Row]]:
         """The runs of each study. A run can be in several."""
@@ -78,6 +79,7 @@ class Tables:
     @cached_property
     def _indexed(self) -> dict[str, _IndexedTable]:
         frames = {"steps": self.steps, "checkpoints": self.checkpoints, "probes": self.probes}
+        frames["collectives"] = self.collectives
         indexed = {}
         for name, frame in frames.items():
             columns = {column: frame[column].to_numpy() for column in frame.columns}
@@ -110,7 +112,7 @@ def collect(report: Path, destination: Path | None = None) -> None:
     with ThreadPoolExecutor(_READER_THREADS) as pool:
         joined = list(pool.map(partial(_join, plan["skipped"]), batches))
     # runs.parquet is written last, since readers recognise a report by it.
-    for name in reversed(SCHEMAS):
+    for name in reversed(TABLES):
         table = pa.concat_tables(batch.pop(name) for batch in joined).combine_chunks()
         if name == "runs":
             table = _with_plan(privacy.public(table), list(studies.values()), plan)
@@ -118,7 +120,7 @@ def collect(report: Path, destination: Path | None = None) -> None:
 
 
 def _join(skipped: Mapping[str, str], folders: list[RunFolder]) -> dict[str, pa.Table]:
-    parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items()}
+    parts = {name: [schema.empty_table()] for name, schema in TABLES.items()}
     for folder in folders:
         stored = damage.read(folder)
         own = stored.tables
@@ -156,11 +158,11 @@ def read(report: Path, job: str | None = None) -> Tables:
             f"{report} has no runs.parquet. Name a folder such as results/reports/smoke"
         )
     tables = {}
-    for name, schema in SCHEMAS.items():
-        if job and name == "steps":
+    for name, schema in TABLES.items():
+        if job and name in ("steps", "collectives"):
             tables[name] = schema.empty_table()
         else:
-            tables[name] = parquet.read(report / f"{name}.parquet", name)
+            tables[name] = parquet.of_report(report, name)
     runs = tables["runs"]
     if job:
         has_job = [name == job for name in runs["job"].to_pylist()]
@@ -186,4 +188,5 @@ def read(report: Path, job: str | None = None) -> Tables:
         figures={name: DeclaredFigure(**fields) for name, fields in declared.items()},
         appearance=Appearance.model_validate(appearance),
         recipes=recipes,
+        collectives=tables["collectives"].to_pandas(),
     )

@@ -43,7 +43,7 @@ def report(
         Path | None, typer.Option(help="A YAML file with the sections figures and appearance.")
     ] = None,
 ) -> None:
-    """Draw a report's figures and page again, from its four tables alone, or join reports."""
+    """Draw a report's figures and page again, from its tables alone, or join reports."""
     from shardbench.analysis import joining
     from shardbench.report import build
 
@@ -59,19 +59,28 @@ def report(
             print(build.from_reports(sources, output, partial(_as_in_files, found[0][1], figures)))
             return
         for folder, named in found:
-            print(build.from_tables(folder, partial(_as_in_files, named, figures)))
+            print(build.from_tables(folder, partial(_as_in_files, named, figures, predicts=True)))
     except OSError as error:
         raise InputError(f"cannot write the report in {folder}: {in_words(error)}") from None
 
 
-def _as_in_files(named: Path | None, figures: Path | None, tables: Any) -> Any:
-    """The tables with the figures of the option's file, or else of a named experiment's."""
+def _as_in_files(
+    named: Path | None, figures: Path | None, tables: Any, predicts: bool = False
+) -> Any:
+    """The tables with the figures of the option's file, or else of a named experiment's.
+
+    With `predicts`, rehearsals follow that experiment's cluster. Joined reports each had their own.
+    """
+    from shardbench.analysis import rehearsals
+
     if figures:
         declared, appearance = load_figures(figures, list(tables.studies()))
         declared = tables.figures if declared is None else declared
     elif named and named.is_file() and named.suffix != ".parquet":
         plan = load(named)
         declared, appearance = plan.figures, plan.appearance
+        if predicts:
+            tables = rehearsals.predicted(tables, plan.cluster)
     else:
         return tables
     return dataclasses.replace(tables, figures=declared, appearance=appearance)

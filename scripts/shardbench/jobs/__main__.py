@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardbench.jobs import attention, checkpoint, feed, probe, resume, storage, train
 from shardbench.jobs.rank import Rank, join, report_binding, report_hardware
+from shardbench.jobs.rehearsal import job as rehearsal
 from shardbench.models import from_file
 from shardbench.records.layout import RunFolder
 from shardbench.system.errors import (
@@ -24,6 +25,7 @@ from shardbench.watch.notes import OUT_OF_MEMORY
 
 PHASES = {
     "train": train.main,
+    "rehearse": rehearsal.main,
     "save": checkpoint.save,
     "load": checkpoint.load,
     "first": resume.first,
@@ -64,13 +66,13 @@ def main(settings_file: str, phase: str) -> None:
     try:
         run = folder.read_run()
         probe.ask_nccl_to_log(run, folder)
-        device = join(run.settings)
+        device = join(run)
         feed.choose_packing(Rank(run, folder, device, run.settings))  # it decides an epoch's steps
         rank = Rank(run, folder, device, folder.settings_in_steps(run))
         if phase != "second":  # which may have other ranks
             report_hardware(rank)
         with attention.only_the_chosen_kernel(run.settings):
-            PHASES[phase](rank)
+            PHASES[phase.partition("-")[0]](rank)
         if phase != "second":
             report_binding(rank)
         rank.barrier()

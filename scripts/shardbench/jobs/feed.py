@@ -82,6 +82,9 @@ class Feed:
         settings = self._rank.settings
         if self._is_unpacked:  # the model may not take them, and never looks ahead to the padding
             arrays.pop("position_ids", None)
+        if self._rank.is_rehearsed and (ranks := self._rank.layout.tensor) > 1:
+            # No peer adds its share of the token table, so the others' tokens would embed as zeros.
+            arrays["input_ids"] = arrays["input_ids"] % max(1, settings.model.vocab // ranks)
         if not self._collator:  # one copy serves them all
             parts = [
                 self._on_device(array).split(settings.micro_batch) for array in arrays.values()

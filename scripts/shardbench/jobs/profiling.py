@@ -81,13 +81,13 @@ def report_profile(rank: Rank, step: Callable[[Mark], object], last_seconds: flo
         all_steps = [parts for steps in by_rank for parts in steps]
         columns |= {name: statistics.fmean(s[name] for s in all_steps) for name in traces.PARTS}
     columns["profiled_step_seconds"] = statistics.fmean(sum(s.values()) for s in by_rank[0])
-    if rank.settings.ranks > 1:
+    if len(by_rank) > 1:
         columns["rank_waiting_seconds"] = [
             statistics.median(parts["exposed_communication_seconds"] for parts in steps)
             for steps in by_rank
         ]
     # The stages of a pipeline have different work.
-    if rank.settings.ranks > 1 and rank.layout.pipeline == 1 and (found := straggler(by_rank)):
+    if len(by_rank) > 1 and rank.layout.pipeline == 1 and (found := straggler(by_rank)):
         columns["straggler_rank"], columns["straggler_seconds"] = found
     rank.report("profile", columns)
 

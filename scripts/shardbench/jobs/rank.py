@@ -14,6 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from shardbench.jobs.rehearsal import private_c10d
 from shardbench.records import parquet, provenance
 from shardbench.records.layout import RunFolder
 from shardbench.runs import catalog
@@ -43,6 +44,16 @@ class Rank:
     @property
     def index(self) -> int:
         return dist.get_rank()
+
+    @property
+    def is_rehearsed(self) -> bool:
+        """Whether it runs alone, with stand-ins for the other ranks."""
+        return self.run.job == "rehearsal"
+
+    @property
+    def speaks(self) -> bool:
+        """Whether it prints and writes for all ranks."""
+        return self.index == 0 or self.is_rehearsed
 
     @property
     def first_on_node(self) -> bool:
@@ -76,7 +87,9 @@ class Rank:
         self.synchronize(own_stream)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
+        """Every rank's value, in the order of the ranks. A rehearsed rank knows only its own."""
+        if self.is_rehearsed:
+            return [value]
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
@@ -90,17 +103,17 @@ class Rank:
         return max(self.gather(time.perf_counter() - start))
 
     def say(self, message: str) -> None:
-        """Prints on rank 0 only."""
-        if self.index == 0:
+        """Prints on one rank only."""
+        if self.speaks:
             print(message, flush=True)
 
     def report(self, name: str, columns: Mapping[str, object]) -> None:
-        """Adds columns to the run's row. Only rank 0's values are kept."""
+        """Adds columns to the run's row. Only those of the rank that `speaks` are kept."""
         undeclared = ", ".join(column for column in columns if column not in RUN)
         if undeclared:
             raise RunError("failed", f"{name}: declare {undeclared} in runs/columns.py")
-        if self.index == 0:
-            self.folder.write_note("columns", name, columns)
+        if self.speaks:
+            self.folder.write_note("columns", f"{self.index}-{name}", columns)
 
     def require_in_force(self, in_force: Mapping[str, object]) -> None:
         """Fails the run if something read back is not what the settings ask for."""
@@ -114,13 +127,17 @@ class Rank:
                 )
 
     def write_table(self, name: str, rows: Sequence[parquet.Row]) -> None:
-        if self.index == 0:
+        path = self.folder.table(name)
+        if self.is_rehearsed and path.exists():  # with the rows of earlier stages
+            rows = [*parquet.read(path, name).to_pylist(), *rows]
+        if self.speaks:
             table = parquet.from_rows(name, [{"run_id": self.run.id, **row} for row in rows])
-            parquet.write(self.folder.table(name), table)
+            parquet.write(path, table)
 
 
-def join(settings: Settings) -> torch.device:
+def join(run: Run) -> torch.device:
     """Takes this rank's device and connects it to the other ranks."""
+    settings = run.as_launched
     device = _device(settings)
     os.environ["DS_ACCELERATOR"] = device.type
     _bind(settings, device)
@@ -131,19 +148,26 @@ def join(settings: Settings) -> torch.device:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # Longer than the watchdog's limit, so that a hang is reported as one, not as a timeout.
     timeout = timedelta(seconds=2 * settings.hang_seconds)
-    if device.type == "cpu":
+    if device.type == "cuda":
+        _take_gpu(device, settings.device_memory_limit)
+    if run.job == "rehearsal":
+        private_c10d.join_fake_group()
+    elif device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device, timeout=timeout)
+    else:
         dist.init_process_group("gloo", timeout=timeout)
-        return device
+    return device
+
+
+def _take_gpu(device: torch.device, limit: int | None) -> None:
     torch.cuda.set_device(device)
-    if limit := settings.device_memory_limit:
+    if limit:
         total = torch.cuda.get_device_properties(device).total_memory
         if limit > total:
             raise RunError(
                 "unsupported", f"device_memory_limit exceeds the device's {total / 2**30:.1f} GiB"
             )
         torch.cuda.set_per_process_memory_fraction(limit / total)
-    dist.init_process_group("nccl", device_id=device, timeout=timeout)
-    return device
 
 
 def _bind(settings: Settings, device: torch.device) -> None:
@@ -206,7 +230,7 @@ def report_hardware(rank: Rank) -> None:
     if rank.device.type == "cuda":
         properties = torch.cuda.get_device_properties(rank.device)
         name = " + ".join(sorted(set(rank.gather(properties.name))))
-        shared = len(set(rank.gather(str(properties.uuid)))) < dist.get_world_size()
+        shared = len(set(rank.gather(str(properties.uuid)))) < len(hosts)
         if shared and rank.run.job == "probe":
             raise RunError("unsupported", "its ranks share a GPU, so it would measure no ceiling")
         columns |= {

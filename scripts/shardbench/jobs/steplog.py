@@ -138,7 +138,7 @@ class StepLog:
             "warmup": step.number <= self.last_warmup_step,
             "skipped": step.update.skipped,
             "saving": step.saving,
-            "loss": loss,
+            "loss": None if self._rank.is_rehearsed else loss,  # from stand-ins, it means nothing
             "lr": step.update.lr,
             "loss_scale": step.update.loss_scale if settings.precision == "fp16" else None,
             "samples": settings.global_batch,
@@ -155,6 +155,8 @@ class StepLog:
         total = f"/{settings.steps}" if step.number <= settings.steps else " (extra)"
         speed = (step.tokens or self._usual_tokens) / seconds
         line = f"step {step.number}{total}  loss {loss:.4f}  {speed:,.0f} tokens/s"
+        if self._rank.is_rehearsed:
+            line = f"step {step.number}{total}  rank {self._rank.index} computed {seconds:.4g} s"
         if step.update.skipped:
             line += "  skipped: overflow"
         self._rank.say(line)

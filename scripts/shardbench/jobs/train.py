@@ -68,7 +68,7 @@ class TrainingLoop:
         self._network_meter = NetworkMeter(rank)
         # In the other jobs, the power would include their saves.
         gpu = None
-        if rank.run.job == "train" and rank.device.type == "cuda":
+        if rank.run.job in ("train", "rehearsal") and rank.device.type == "cuda":
             gpu = energy_meter.handle_of(torch.cuda.get_device_properties(rank.device).uuid)
         self._energy_meter = energy_meter.EnergyMeter(gpu)
         self._compiled_in_first_step: int | None = None
@@ -190,6 +190,8 @@ def start_engine(rank: Rank, feed: Feed, saves: bool = False) -> Engine:
     in_force = engine.in_force()
     if fp8.is_used(engine.network) and in_force["precision"] == "bf16":
         in_force["precision"] = "fp8"
+    if rank.is_rehearsed:  # these are sums over ranks, of which the others are stand-ins
+        del in_force["parameters"], in_force["trained_parameters"]
     rank.require_in_force(in_force)
     if not rank.continues:
         rank.report("engine", in_force | {"compile": compiles(settings, rank.device)})

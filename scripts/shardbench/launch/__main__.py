@@ -20,9 +20,9 @@ def main(folder: RunFolder, cores: int) -> int:
     interruptions.stop_on_warnings(folder)
 
     run = folder.read_run()
-    can_run = not run.unsupported and run.settings.nodes <= allocation.job_nodes()
+    can_run = not run.unsupported and run.as_launched.nodes <= allocation.job_nodes()
     if can_run and placement.is_needed():
-        return placement.launch(folder, run.settings.nodes)
+        return placement.launch(folder, run.as_launched.nodes)
 
     row = supervisor.measure(folder, cores)
     print(f"{row['status']}: {row['reason']}" if row["reason"] else row["status"])

@@ -18,10 +18,12 @@ from pydantic import BaseModel
 from shardbench.launch import allocation, interruptions, processes, script
 from shardbench.launch.watchdog import Watchdog
 from shardbench.records.layout import RunFolder
+from shardbench.runs.rehearsal import rehearsed_ranks
 from shardbench.runs.run import Run
 from shardbench.runs.variants import resumed
 from shardbench.settings.common import Settings
 from shardbench.specs.writers import WRITERS
+from shardbench.system import gpus
 from shardbench.system.errors import Status
 from shardbench.system.files import size_or_none, text_or_empty
 from shardbench.system.variables import SIGTERM_IS_A_WARNING, THREADS_ARE_OUR_CHOICE
@@ -39,10 +41,20 @@ _SECONDS_FOR_OTHER_NODES = 4
 
 def phases(run: Run) -> list[str]:
     """The phases of the run's job. Each runs in new processes."""
+    if run.job == "rehearsal":
+        return [f"rehearse-{rank}" for rank in rehearsed_ranks(run.settings)]
     names = _PHASES[run.job]
     if not WRITERS[run.settings.writer].writes_files:  # so there is nothing to load
         return names[:1]
     return names
+
+
+def ranks_of(settings: Settings, phase: str, node: int) -> range:
+    """Those that the node starts in a phase."""
+    _, _, rehearsed = phase.partition("-")
+    if rehearsed:
+        return range(int(rehearsed), int(rehearsed) + 1)
+    return range(node * settings.ranks_per_node, (node + 1) * settings.ranks_per_node)
 
 
 class Rendezvous(BaseModel):
@@ -73,11 +85,15 @@ def rendezvous(nodes: int, ports: int, cores: int) -> Iterator[Rendezvous]:
 
 def main(folder: RunFolder, meeting: Rendezvous) -> int:
     run = folder.read_run()
-    node = int(os.environ["SLURM_NODEID"]) if run.settings.nodes > 1 else 0
+    node = int(os.environ["SLURM_NODEID"]) if run.as_launched.nodes > 1 else 0
     try:
         for phase, port in zip(phases(run), meeting.ports, strict=True):
-            settings = resumed(run.settings) if phase == "second" else run.settings
-            environment = rank_environment(settings, node, meeting, port)
+            settings = resumed(run.settings) if phase == "second" else run.as_launched
+            if run.job == "rehearsal":
+                environment = rank_environment(_with_neighbours(run), node, meeting, port)
+                environment["WORLD_SIZE"] = str(run.settings.ranks)
+            else:
+                environment = rank_environment(settings, node, meeting, port)
             if run.program:
                 if node == 0:
                     script.note_packages(folder, run)
@@ -92,6 +108,17 @@ def main(folder: RunFolder, meeting: Rendezvous) -> int:
         return 0
     finally:
         remove_scratch(folder, run)
+
+
+def _with_neighbours(run: Run) -> Settings:
+    """With the ranks among which a rehearsed one would share these cores: one for each GPU here.
+
+    A Slurm job of its own was given one rank's cores to begin with.
+    """
+    ranks = 1 if allocation.is_own_job() else run.settings.ranks_per_node
+    if run.settings.device != "cpu":
+        ranks = min(ranks, gpus.count() or ranks)
+    return run.as_launched.model_copy(update={"ranks_per_node": ranks})
 
 
 def remove_scratch(folder: RunFolder, run: Run) -> None:
@@ -169,7 +196,7 @@ def _run_phase(
     command = [sys.executable, "-P", "-m", "shardbench.jobs", str(folder.settings), phase]
     if run.program:
         command = script.command(folder, run)
-    ranks = range(node * settings.ranks_per_node, (node + 1) * settings.ranks_per_node)
+    ranks = ranks_of(settings, phase, node)
     kills_before, log_start = _out_of_memory_kills(), size_or_none(folder.log) or 0
     with contextlib.ExitStack() as stack:
         children = {}

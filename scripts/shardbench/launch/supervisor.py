@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from shardbench.launch import allocation, containers, interruptions, node, processes, script, tokens
-from shardbench.records import attempts, parquet, provenance, summary
+from shardbench.records import attempts, parquet, provenance, rehearsal, summary
 from shardbench.records.layout import RunFolder
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.runs import footprint
 from shardbench.runs.catalog import applies
-from shardbench.runs.columns import SPEEDS
+from shardbench.runs.columns import MEASURED, SPEEDS
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import FOUND_BY_A_RUN
@@ -50,7 +50,7 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
         data_columns = tokens.prepare(folder, run)
         if run.program:
             script.prepare(folder, run)
-        cores = allocation.cores_per_node(run.settings.most_ranks_per_node) or cores
+        cores = allocation.cores_per_node(run.as_launched.most_ranks_per_node) or cores
         _run_what_fits(folder, run, cores)
         if run.program:
             script.collect(folder, run)
@@ -67,11 +67,13 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     if run.settings.largest_micro_batch:
         tried = folder.settings_as_tried(run)
         row |= {"micro_batch": tried.micro_batch, "accumulation": tried.accumulation}
-    row |= _reported_columns(folder)
+    row |= folder.reported_columns()
     if row["status"] == "ok" and run.job in TRAINING_JOBS:
         _add_speeds(row, folder, run)
     if row.get("shared_device") and run.job in STEPPING_JOBS:
         row |= dict.fromkeys(SPEEDS)  # ranks that share a GPU do not show the speed of several
+    if row["status"] != "ok" and run.job == "rehearsal":  # what an earlier stage has measured
+        row |= dict.fromkeys(folder.reported_columns().keys() & MEASURED.keys())
 
     _remove_leftovers(folder)
     parquet.write(folder.record, parquet.from_rows("runs", [row]))
@@ -82,25 +84,20 @@ def measure(folder: RunFolder, cores: int) -> dict[str, Any]:
     return row
 
 
-def _reported_columns(folder: RunFolder) -> dict[str, Any]:
-    """All that the ranks have added to the row with `Rank.report`."""
-    columns: dict[str, Any] = {}
-    for note in folder.read_notes("columns"):
-        columns |= note
-    return columns
-
-
 def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     """Summarises the table of steps in the row. A run that timed no step loses its `ok`."""
-    step_rows = parquet.read(folder.table("steps"), "steps").to_pylist()
     settings, *evaluated = tokens.as_met(folder, run)
     found = {name: row[name] for name in FOUND_BY_A_RUN if name in row}
     settings = settings.model_copy(update=found)
-    peak_tflops = row.get("peak_tflops")
-    row |= summary.speeds(settings, step_rows, peak_tflops, row.get("recomputed_share"))
-    for own in evaluated:
-        row |= summary.evaluation_speeds(own, step_rows, peak_tflops)
-    row |= summary.shares_of_the_step(row)
+    if run.job == "rehearsal":
+        row |= rehearsal.columns(folder, settings)
+    else:
+        step_rows = parquet.read(folder.table("steps"), "steps").to_pylist()
+        peak_tflops = row.get("peak_tflops")
+        row |= summary.speeds(settings, step_rows, peak_tflops, row.get("recomputed_share"))
+        for own in evaluated:
+            row |= summary.evaluation_speeds(own, step_rows, peak_tflops)
+        row |= summary.shares_of_the_step(row)
     if row["steps"] and not row["measured_steps"] and not row.get("saving_step_seconds"):
         row |= {"status": "failed", "reason": "with its restarts, every step was one of warm-up"}
         if row["skipped_steps"]:
@@ -115,7 +112,7 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
 
 def _clear(folder: RunFolder, run: Run) -> None:
     """Removes what an earlier attempt left."""
-    for name in SCHEMAS:
+    for name in TABLES:
         folder.table(name).unlink(missing_ok=True)
     _remove_leftovers(folder)
     node.remove_scratch(folder, run)
@@ -150,7 +147,7 @@ def _run_what_fits(folder: RunFolder, run: Run, cores: int) -> None:
 
 def _smaller_micro_batch(folder: RunFolder, run: Run) -> int | None:
     """The next size that might fit. 1 is always tried, so that `out_of_memory` is measured."""
-    known = _reported_columns(folder)
+    known = folder.reported_columns()
     machine = Machine(known.get("device", "cpu"), known.get("device_bytes"), host.memory())
     tried = folder.settings_as_tried(run).micro_batch
     for choice in micro_batch_choices(run.settings):
@@ -161,7 +158,7 @@ def _smaller_micro_batch(folder: RunFolder, run: Run) -> int | None:
 
 
 def _run_nodes(folder: RunFolder, run: Run, cores: int) -> None:
-    nodes = run.settings.nodes
+    nodes = run.as_launched.nodes
     if nodes > allocation.allocated_nodes():
         raise RunError(
             "unsupported",

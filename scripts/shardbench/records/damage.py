@@ -7,12 +7,13 @@ import pyarrow as pa
 
 from shardbench.records import parquet, summary
 from shardbench.records.layout import RunFolder
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.runs.columns import MEASURED, RUN
 from shardbench.system.errors import InputError
 
 TABLES_OF_JOB = {
     "train": ("steps",),
+    "rehearsal": ("steps", "collectives"),
     "script": ("steps",),
     "checkpoint": ("steps", "checkpoints"),
     "resume": ("steps", "checkpoints"),
@@ -38,7 +39,7 @@ class Stored(NamedTuple):
 def read(folder: RunFolder) -> Stored:
     tables = {}
     faults = []
-    for name in SCHEMAS:
+    for name in TABLES:
         path = folder.table(name)
         if not path.exists():
             continue

@@ -20,6 +20,7 @@ from shardbench.records import migration
 from shardbench.runs.run import Run
 from shardbench.runs.variants import with_micro_batch, with_steps
 from shardbench.settings.common import Settings
+from shardbench.specs.cluster import Cluster
 from shardbench.system.errors import InputError, Status
 from shardbench.system.files import digest_value, write_text
 
@@ -72,11 +73,12 @@ class _PlanFile(BaseModel):
     studies: dict[str, list[str]]
     figures: dict[str, dict[str, Any]] = {}
     appearance: dict[str, Any] = {}
+    cluster: Cluster = Cluster()
     skipped: dict[str, str] = {}
 
 
 def read_plan(report: Path) -> dict[str, Any]:
-    """`studies` with their run ids, `figures`, `appearance`, and why `skipped` runs cannot fit."""
+    """`studies` with their run ids, the sections that a report needs, and `skipped` runs."""
     path = report / PLAN_FILE
     try:
         return dict(_PlanFile.model_validate_json(path.read_bytes()))
@@ -207,6 +209,13 @@ class RunFolder:
 
     def read_notes(self, kind: str) -> list[dict[str, Any]]:
         return [json.loads(path.read_bytes()) for path in sorted(self.notes.glob(f"{kind}-*.json"))]
+
+    def reported_columns(self, rank: int | None = None) -> dict[str, Any]:
+        """What the ranks have added to the row with `Rank.report`, or one of a rehearsal's has."""
+        columns: dict[str, Any] = {}
+        for note in self.read_notes("columns" if rank is None else f"columns-{rank}"):
+            columns |= note
+        return columns
 
     def note_launcher(self) -> None:
         self.write_note("launcher", "process", _describe_process(os.getpid()))

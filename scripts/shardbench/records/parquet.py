@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardbench.records import migration
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import SCHEMAS, TABLES
 from shardbench.runs import columns
 from shardbench.system.errors import InputError
 from shardbench.system.files import atomic
@@ -24,10 +24,10 @@ _DIGEST_BYTES = 8
 
 def from_rows(name: str, rows: Sequence[Row]) -> pa.Table:
     # Arrow would drop an unknown key in silence.
-    stray = set().union(*rows) - set(SCHEMAS[name].names)
+    stray = set().union(*rows) - set(TABLES[name].names)
     if stray:
         raise KeyError(f"the table {name} has no column {', '.join(sorted(stray))}")
-    return pa.Table.from_pylist(list(map(columns.stored, rows)), schema=SCHEMAS[name])
+    return pa.Table.from_pylist(list(map(columns.stored, rows)), schema=TABLES[name])
 
 
 def write(path: Path, table: pa.Table) -> None:
@@ -59,6 +59,14 @@ def metadata(path: Path) -> dict[str, str]:
     return {key.decode(): value.decode() for key, value in found.items()}
 
 
+def of_report(report: Path, name: str) -> pa.Table:
+    """A table that is newer than the report is empty."""
+    path = report / f"{name}.parquet"
+    if name not in SCHEMAS and not path.exists():
+        return TABLES[name].empty_table()
+    return read(path, name)
+
+
 def read(path: Path, name: str) -> pa.Table:
     """The table with today's columns, whichever release wrote it."""
     try:
@@ -74,7 +82,7 @@ def read(path: Path, name: str) -> pa.Table:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         table = file.read(use_threads=False)
         table.validate(full=True)
-        return migration.table(table, SCHEMAS[name], path)
+        return migration.table(table, TABLES[name], path)
     except (OSError, UnicodeError, KeyError, pa.ArrowException) as error:
         cause = " ".join(str(error).split()).removesuffix(".")
         raise InputError(f"cannot read {path}, which is damaged: {cause}") from None

@@ -1,4 +1,4 @@
-"""The columns of the four tables. docs/results.md describes each.
+"""The columns of the tables. docs/results.md describes each.
 
 A release may add a column: older files read as null there. Anything else needs a new
 FORMAT_VERSION and a step in records/migration.py.
@@ -59,6 +59,19 @@ SCHEMAS = {
             real: seconds bytes_per_second flops_per_second
             text: method source
             int: rank peer_rank
+        """)
+    ),
+}
+"""The tables that every report has."""
+TABLES = SCHEMAS | {  # a report from before there were rehearsals lacks this one
+    "collectives": _schema(
+        columns.parse("""
+            text: run_id
+            int: rank
+            text: kind
+            int: size_bytes ranks stride
+            real: issued_seconds needed_seconds
+            text: source
         """)
     ),
 }

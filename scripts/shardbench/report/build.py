@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from shardbench.analysis import joining, privacy, tables
+from shardbench.analysis import joining, privacy, rehearsals, tables
 from shardbench.records import migration, parquet
-from shardbench.records.layout import STAMP_PREFIX
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.layout import STAMP_PREFIX, read_plan
+from shardbench.records.schemas import TABLES
 from shardbench.report import figures, own_files, page, restyling
 from shardbench.report.charts import output
 from shardbench.report.own_files import FIGURES, PAGE
@@ -29,7 +29,9 @@ def from_runs(report: Path) -> None:
     (report / migration.PRIVATE_LOG).unlink(missing_ok=True)
     with draft_folder(report) as draft:
         tables.collect(report, draft)
-        _draw(report, tables.read(draft), draft)
+        results = rehearsals.predicted(tables.read(draft), read_plan(report)["cluster"])
+        rehearsals.store_predictions(draft, results)
+        _draw(report, results, draft)
         _replace_with_tables(report, draft)
 
 
@@ -65,7 +67,7 @@ def from_reports(reports: Mapping[str | None, Path], target: Path, change: Chang
     """Joins reports, by their source's name, into the folder `target`. Returns the page's path."""
     if target.resolve() in [report.resolve() for report in reports.values()]:
         raise InputError(f"{target} is one of the reports to join. Name another folder")
-    has_tables = any((target / f"{name}.parquet").exists() for name in SCHEMAS)
+    has_tables = any((target / f"{name}.parquet").exists() for name in TABLES)
     if has_tables and not joining.is_joined(target):
         raise InputError(f"{target} has tables that were not joined there. Name another folder")
     with draft_folder(target) as draft:
@@ -86,7 +88,7 @@ def from_reports(reports: Mapping[str | None, Path], target: Path, change: Chang
 
 def _replace_with_tables(report: Path, draft: Path) -> Path:
     path = own_files.replace(report, draft)
-    for name in reversed(SCHEMAS):
+    for name in reversed(TABLES):
         (draft / f"{name}.parquet").replace(report / f"{name}.parquet")
     return path
 

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 
-from shardbench.analysis import diagnosis, health, labels, ranking, samples, scaling, stalls
+from shardbench.analysis import (
+    diagnosis,
+    health,
+    labels,
+    ranking,
+    rehearsals,
+    samples,
+    scaling,
+    stalls,
+)
 from shardbench.analysis.cells import Cell, hardware
 from shardbench.analysis.labels import counted, number
 from shardbench.analysis.tables import Row, Tables, run_key
@@ -92,6 +101,8 @@ def of_study(cells: list[Cell], tables: Tables) -> Iterator[str]:
     elif job == "train":
         yield from _training(cells, tables)
         yield from _scaling(cells, tables)
+    elif job == "rehearsal":
+        yield from _rehearsals(cells, tables)
     elif job == "script":
         yield from _scripts(cells, tables)
     elif job == "probe":
@@ -131,6 +142,22 @@ def _training(cells: list[Cell], tables: Tables) -> Iterator[str]:
         yield sentence
     if len(workloads) > _MAX_SENTENCES:
         yield f"shardbench recommend ranks all {len(workloads):,} workloads"
+
+
+def _rehearsals(cells: list[Cell], tables: Tables) -> Iterator[str]:
+    finished = [cell for cell in cells if cell.ok]
+    for cell in finished[:_MAX_SENTENCES]:
+        computed = samples.median(rehearsals.compute_seconds(cell, tables))
+        assert computed is not None
+        sentence = f"{cell.label}: one rank of {cell.ranks:,} computes for {number(computed)} s"
+        if peak := samples.median(samples.column(cell, "peak_device_bytes", 2**30)):
+            sentence += f" in {number(peak)} GiB"
+        if step := samples.median(samples.column(cell, "predicted_step_seconds")):
+            sentence += f". With communication, a step is predicted to take {number(step)} s"
+        yield sentence
+    if len(finished) > _MAX_SENTENCES:
+        yield f"The table of runs has all {len(finished):,} configurations"
+    yield from rehearsals.caveats(cells)
 
 
 def _scripts(cells: list[Cell], tables: Tables) -> Iterator[str]:

@@ -71,5 +71,5 @@ def _figures_of(page: Path) -> set[str]:
 def _in_the_way(path: Path) -> InputError:
     return InputError(
         f"{path} is in the way, and no report of shardbench's lists it as its own. Move it, or "
-        "copy the four tables to another folder. Nothing was changed"
+        "copy the tables to another folder. Nothing was changed"
     )

@@ -49,6 +49,8 @@ def _curve(run: Row, steps: pd.DataFrame) -> Curve:
     by_step = steps.groupby("step")[["loss", "lr", "seconds", "tokens"]].max()
     tokens = by_step.pop("tokens").fillna(run["tokens_per_step"] or 0)
     by_step["tokens_per_second"] = tokens / by_step["seconds"]
+    if run["job"] == "rehearsal":  # which has no loss, and no speed of all its ranks
+        by_step = by_step[["lr", "seconds"]].rename(columns={"seconds": "compute_seconds"})
     return cast(Curve, by_step.add_prefix("train/").to_dict("index"))
 
 

@@ -69,6 +69,10 @@ MEASURED = parse("""
     real: gpu_watts gpu_joules_per_step tokens_per_joule
     real: gpu_clock_mhz gpu_highest_clock_mhz throttled_share
     text: throttle_reasons
+    real: compute_seconds compute_seconds_p25 compute_seconds_p75
+    int: sent_bytes_per_step
+    real: predicted_waiting_seconds predicted_bubble_seconds
+    text: why_not_predicted prediction_caveat
 """)
 
 PROVENANCE = parse("""

@@ -68,7 +68,7 @@ def checkpoint_bytes(settings: Settings) -> int:
 
 def disk_bytes(job: Job, settings: Settings) -> int:
     """All ranks' saves and swap files."""
-    if job in SPEED_JOBS:  # the previous save stays until the next one is complete
+    if job in (*SPEED_JOBS, "rehearsal"):  # a save stays until the next one is complete
         saves = 2 if settings.checkpoint_every else 0
     elif job == "storage":
         saves = settings.saves

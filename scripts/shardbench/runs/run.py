@@ -8,7 +8,7 @@ from shardbench.data.corpus import Corpus
 from shardbench.runs.catalog import DEFAULTS, SETTINGS, AllSettings
 from shardbench.runs.program import Program
 from shardbench.runs.support import why_unsupported
-from shardbench.settings.common import DERIVED
+from shardbench.settings.common import DERIVED, Settings
 from shardbench.settings.declaration import SPEED_JOBS, Job
 from shardbench.specs.engines import ENGINES
 from shardbench.system.files import digest_value
@@ -78,8 +78,15 @@ class Run(BaseModel):
     @property
     def times_storage(self) -> bool:
         """Whether it times a disk, or makes periodic saves that would disturb a run that does."""
-        settings = self.settings
-        return self.job not in SPEED_JOBS or settings.uses_nvme or bool(settings.checkpoint_every)
+        settings, only_trains = self.settings, self.job in (*SPEED_JOBS, "rehearsal")
+        return not only_trains or settings.uses_nvme or bool(settings.checkpoint_every)
+
+    @property
+    def as_launched(self) -> Settings:
+        """Its settings, with the nodes and the ranks that really start."""
+        if self.job != "rehearsal":
+            return self.settings
+        return self.settings.model_copy(update={"nodes": 1, "ranks_per_node": 1})
 
     @property
     def can_restart(self) -> bool:

@@ -37,12 +37,21 @@ def why_unsupported(job: Job, settings: Settings) -> str | None:
         or engine.why_unsupported(job, settings)
         or engine.why_unsupported(job, resumed(settings))
     )
+    if not reason and job == "rehearsal":
+        return _why_not_rehearsed(settings)
     if reason or job not in SAVING_JOBS:
         return reason
     if reason := WRITERS[settings.writer].why_unsupported(job, settings):
         return reason
     if settings.resume_ranks_per_node and not engine.resumes_on_other_ranks:
         return f"the engine {engine.name} resumes only on as many ranks as it saved on"
+    return None
+
+
+def _why_not_rehearsed(settings: Settings) -> str | None:
+    model, layout = settings.model.hf, ENGINES[settings.engine].layout(settings)
+    if model and model.function and layout.tensor > 1:
+        return "a py: model is split only after a trial on all ranks, which a rehearsal lacks"
     return None
 
 

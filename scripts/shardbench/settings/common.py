@@ -15,6 +15,7 @@ from shardbench.settings.declaration import (
     ALL_JOBS,
     MODEL_JOBS,
     OWN_JOBS,
+    SAVING_JOBS,
     SPEED_JOBS,
     STEPPING_JOBS,
     TRAINING_JOBS,
@@ -291,7 +292,7 @@ class Settings(BaseModel):
         0,
         "further, untimed steps that show [where a step goes](diagnosis.md#where-a-step-goes); "
         "at most 20",
-        jobs=SPEED_JOBS,
+        jobs=(*SPEED_JOBS, "rehearsal"),
         follows_others=True,
     )
     optimizer: Annotated[OptimizerName, spelled()] = setting(
@@ -395,13 +396,14 @@ class Settings(BaseModel):
         0,
         "steps between a checkpoint job's saves; 0 saves once, at the end, or halfway in a "
         "resume job. A train job saves only for [restarts](cluster.md#interruptions)",
+        jobs=("train", *SAVING_JOBS),
         unmeasured_in=("train",),
     )
     checkpoint_dir: Folder = setting(
         "results/scratch",
         "where checkpoints and the disk probe go; all nodes must see it",
         jobs=OWN_JOBS,
-        unmeasured_in=("train",),
+        unmeasured_in=("train", "rehearsal"),
     )
     nvme_dir: Folder = setting(
         "results/scratch",

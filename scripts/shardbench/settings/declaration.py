@@ -11,13 +11,15 @@ from pydantic import Field
 
 from shardbench.settings.values import spelled
 
-Job = Annotated[Literal["train", "checkpoint", "resume", "probe", "storage", "script"], spelled()]
-OWN_JOBS: tuple[Job, ...] = ("train", "checkpoint", "resume", "probe", "storage")
+Job = Annotated[
+    Literal["train", "rehearsal", "checkpoint", "resume", "probe", "storage", "script"], spelled()
+]
+OWN_JOBS: tuple[Job, ...] = ("train", "rehearsal", "checkpoint", "resume", "probe", "storage")
 """Those whose ranks run our code."""
 ALL_JOBS: tuple[Job, ...] = (*OWN_JOBS, "script")
 SPEED_JOBS: tuple[Job, ...] = ("train", "script")
 """Those whose result is the speed of training."""
-TRAINING_JOBS: tuple[Job, ...] = ("train", "checkpoint", "resume")
+TRAINING_JOBS: tuple[Job, ...] = ("train", "rehearsal", "checkpoint", "resume")
 STEPPING_JOBS: tuple[Job, ...] = (*TRAINING_JOBS, "script")
 SAVING_JOBS: tuple[Job, ...] = ("checkpoint", "resume")
 """Those that time the saves of an engine."""

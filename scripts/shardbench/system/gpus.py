@@ -25,7 +25,7 @@ def count() -> int:
     """The NVIDIA GPUs that this process may use."""
     if not is_given_a_gpu():
         return 0
-    import pynvml  # slow to import, and only `shardbench init` asks
+    import pynvml  # slow to import, and seldom needed
 
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return len(visible.split(","))

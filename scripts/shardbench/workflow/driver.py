@@ -27,7 +27,7 @@ from shardbench.records.layout import (
     tokens_file,
     verdict_log,
 )
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.runs.run import Run
 from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
@@ -100,11 +100,13 @@ class Driver:
         # The report's. Its stamp's name changes with all that it takes from the experiment, and
         # with its code.
         self._folder = report_folder(RESULTS, self.plan.name)
-        fields = self.plan.model_dump(include={"name", "studies", "figures", "appearance"})
+        fields = self.plan.model_dump(
+            include={"name", "studies", "figures", "appearance", "cluster"}
+        )
         self._plan_text = secrets.hide(json.dumps(fields | {"skipped": skipped}))
         digest = digest_value([self._plan_text, fingerprint.of_code("report")])
         self.stamp = self.report_file(STAMP_PREFIX + digest)
-        self.tables = [self.report_file(f"{name}.parquet") for name in SCHEMAS]
+        self.tables = [self.report_file(f"{name}.parquet") for name in TABLES]
         self.verdict_log = str(verdict_log(RESULTS, self.plan.name))
 
     @cached_property
@@ -274,7 +276,7 @@ def apptainer_arguments(methods: Collection[Any], further: str | None, image: st
 def _resources(run: Run) -> dict[str, int]:
     if run.unsupported:  # only its row is written, on the submitting host
         return {"nodes": 0, "tasks_per_node": 1, "gpu": 0, "gpu_if_any": 0, "timed_storage": 0}
-    settings, ranks = run.settings, run.settings.most_ranks_per_node
+    settings, ranks = run.as_launched, run.as_launched.most_ranks_per_node
     return {
         "nodes": settings.nodes,
         "tasks_per_node": ranks,

@@ -86,6 +86,8 @@ class Sweep:
                 outcome += f" after {status.duration(row['wall_seconds'])}"
             if row.get("job") in SPEED_JOBS and row["tokens_per_second"]:
                 outcome += f", {labels.number(row['tokens_per_second'])} tokens/s"
+            if row.get("compute_seconds"):
+                outcome += f", {labels.number(row['compute_seconds'])} s of compute in a step"
         count = f"[{len(self._statuses):,}/{len(self._to_measure):,}]"
         return f"{count} {self._title(run_id)}: {outcome}"
 

@@ -20,7 +20,7 @@ from shardbench.records.layout import (
     read_plan,
     report_folder,
 )
-from shardbench.records.schemas import SCHEMAS
+from shardbench.records.schemas import TABLES
 from shardbench.runs.run import Run
 from shardbench.system import locks
 from shardbench.system.errors import InputError
@@ -99,7 +99,7 @@ def rebuild_if_damaged(report: Path, runs: Iterable[Run]) -> None:
 def _is_damaged(report: Path, runs: Iterable[Run]) -> bool:
     try:
         read_plan(report)
-        for name in SCHEMAS:
+        for name in TABLES:
             parquet.read(report / f"{name}.parquet", name)
     except InputError:
         return True

@@ -63,6 +63,8 @@ class Panel:
     """Limits that are drawn as lines across the bars."""
     parts: Mapping[str, Values] = field(default_factory=dict)
     """If given, these are stacked in place of the median's bar."""
+    first_fill: int = 0
+    """With 1, the first part looks like a plain bar, and only the others are set apart."""
     mark: str = ""
     """If given, a stack also shows the median as a mark, with this name in the legend."""
     beside: Sequence[str] = ()
@@ -211,7 +213,7 @@ class Bars(drawing.Chart):
         for name, colour in zip(self._rows.colour_of or [], self._colours, strict=False):
             legend[name] = Patch(color=colour, lw=0)
         for panel in self.drawn:
-            for name, fill in zip(panel.parts, _PART_FILLS, strict=False):
+            for name, fill in zip(panel.parts, _PART_FILLS[panel.first_fill :], strict=False):
                 legend[name] = Patch(**_fill_style(common_engine, *fill))
             if panel.parts and panel.mark:
                 legend[panel.mark] = Line2D([], [], color="k", marker="|", ms=8, ls="")
@@ -262,7 +264,8 @@ class Bars(drawing.Chart):
         for position, index in enumerate(self.shown):
             cell, y, runs = self.cells[index], self._rows.slot(position), panel.samples[index]
             stack_end = 0.0  # seaborn's bars do not stack
-            for values, fill in zip(panel.parts.values(), _PART_FILLS, strict=False):
+            fills = _PART_FILLS[panel.first_fill :]
+            for values, fill in zip(panel.parts.values(), fills, strict=False):
                 if length := values[index]:
                     style = _fill_style(cell.key["engine"], *fill)
                     axes.barh(y, length, self._bar_height, left=stack_end, **style)

@@ -14,6 +14,7 @@ from shardbench.report.figures import (
     declared,
     predictions,
     probes,
+    rehearsals,
     training,
 )
 from shardbench.settings.declaration import SPEED_JOBS
@@ -37,6 +38,8 @@ FIGURES: list[tuple[str | None, str, MakeChart]] = [
     ("train", "loss", training.losses),
     ("train", "traffic", breakdown.traffic),
     ("train", "evaluation", training.evaluation),
+    ("rehearsal", "rehearsal", rehearsals.steps),
+    ("rehearsal", "memory", breakdown.memory),
     ("script", "throughput", training.throughput),
     ("script", "step-time", training.step_time),
     ("script", "ceiling-to-speed", breakdown.waterfalls),

@@ -120,6 +120,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         can_quantise = settings.zero_stage == 3 and settings.precision in ("bf16", "fp16")
         if settings.quantises and (not can_quantise or settings.device == "cpu"):
             return QUANTISING_NEEDS
+        if settings.quantises and job == "rehearsal":
+            return "ZeRO++ finds its groups by counting a node's GPUs, and a rehearsal has one"
         if settings.tensor_parallel > 1:
             return _why_no_auto_tp(job, settings)
         method = settings.offload_method
@@ -260,7 +262,7 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     if "rowwise_split_input" in model.tensor_styles:
         return "DeepSpeed cannot follow this family's tp_plan. Use engine: fsdp2"
     is_plain = not settings.lora_rank and settings.precision != "fp8" and settings.task == "lm"
-    if job != "train" or not is_plain or settings.offloads != {"none"}:
+    if job not in ("train", "rehearsal") or not is_plain or settings.offloads != {"none"}:
         return (
             "DeepSpeed's tensor parallelism is measured by the train job on the task lm, without "
             "offload, LoRA or fp8. Use engine: fsdp2"

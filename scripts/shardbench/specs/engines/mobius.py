@@ -80,6 +80,8 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
 
     def why_unsupported(self, job: Job, settings: MobiusSettings) -> str | None:
         shape, ranks = settings.model, settings.ranks
+        if job == "rehearsal":
+            return "mobius plans from what all its ranks measure, so one cannot be rehearsed alone"
         if settings.uses_nvme:
             return "mobius offloads to host memory only"
         if settings.recompute == "selective":
