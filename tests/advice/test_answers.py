@@ -184,4 +184,4 @@ def test_lora_is_a_workload_of_its_own_and_the_winners_layout_is_named(here):
     assert 'pipeline_parallel: 2, env: {"NCCL_ALGO": "Ring"}}' in text
     assert 'pipeline_parallel: 2, lora_rank: 8, env: {"NCCL_ALGO": "Ring"}}' in text
     assert "LoRA of rank 8" in text
-    assert "The layout runs only in the workflow" in text
+    assert "tuned.pipeline(model, optimizer, example, pipeline_parallel=2," in text

@@ -22,20 +22,25 @@ pytestmark = pytest.mark.ranks
         {"tuned": False, "zero_stage": 1, "optimizer": "sgd"},
         {"engine": "fsdp2", "clip": 0.1, "offload_param": "cpu", "offload_optimizer": "cpu"},
         {"engine": "fsdp2", "tuned": False, "recompute": True},
+        {"engine": "fsdp2", "tensor_parallel": 2, "pipeline_parallel": 2, "ranks_per_node": 4}
+        | {"clip": 0.1, "recompute": True, "micro_batch": 1, "global_batch": 2},
+        {"engine": "tensor", "ranks_per_node": 2},
+        {"tensor_parallel": 2, "ranks_per_node": 2, "zero_stage": 1, "accumulation": 1},
     ],
     ids=str,
 )
 def test_the_lines_give_the_losses_of_the_run(here, settings):
     with data.described_here():
-        model = data.hf_folder("qwen3", True, **FAMILIES["qwen3"])
+        model = data.hf_folder("qwen3", True, **FAMILIES["qwen3"] | {"num_key_value_heads": 2})
         result = ranks.measure(model=model, steps=3, lr=0.003, **settings)
     config = Path("it's a config.json")
     if result.row["deepspeed_config"]:
         config.write_text(json.dumps(exported_config.of(result.row)))
     lines = "\n".join(ENGINES[result.row["engine"]].own_training(result.row, config))
     assert ("tuned." in lines) == settings.get("tuned", True)
-    (losses,) = ranks.call(recommended.train, lines, "qwen3", result.folder.read_run())
-    assert losses == pytest.approx(result.losses, abs=1e-5)
+    run = result.folder.read_run()
+    for losses in ranks.call(recommended.train, lines, "qwen3", run, ranks=run.settings.ranks):
+        assert losses == pytest.approx(result.losses, abs=1e-5)
 
 
 @pytest.mark.parametrize("optimizer_class", ["AdamW", "FusedAdam"])

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from shardbench.jobs.rank import Rank
-from shardbench.models import built_in, factory, tensor_plan
+from shardbench.models import built_in, factory
 from shardbench.records.layout import RunFolder
 from shardbench.system.errors import RunError
+from shardbench.training.parallel import tensor_plan
 from support.experiments import one_run
 
 CPU = torch.device("cpu")
@@ -29,7 +30,7 @@ def llama_with(monkeypatch, change):
 def test_a_plan_that_leaves_out_a_parameter_of_the_heads_is_not_followed(here, monkeypatch):
     settings = llama_with(monkeypatch, lambda block: block.add_module("q_norm", nn.RMSNorm(8)))
     with pytest.raises(tensor_plan.NoPlanError, match=r"how to split blocks\.\*\.q_norm\.weight"):
-        tensor_plan.declared(factory.build(settings.model), settings.model.hidden)
+        tensor_plan.declared(factory.build(settings.model))
 
 
 def test_a_buffer_in_a_block_is_refused(here, monkeypatch):

@@ -6,12 +6,11 @@ Its ranks each take some rows of every micro-batch, much as context parallelism 
 import pytest
 import torch.distributed as dist
 
-from shardbench.engines.mesh.collectives import add_up
+from shardbench.training.parallel.collectives import add_up
+from shardbench.training.parallel.partition import Division
 
 
 def divide(network, _setup, group):
-    from shardbench.engines.mesh.tensor_parallel import Division
-
     def own_rows(_network, args, batch):
         size, index = dist.get_world_size(group), dist.get_rank(group)
         return args, {name: value.chunk(size)[index] for name, value in batch.items()}

@@ -16,19 +16,30 @@ def train(lines, folder, run):
         transformers.AutoModelForCausalLM.from_pretrained(folder).train(),
         run.settings,
     )
-    names = {"model": model, "blocks": model.model.layers}
+    samples, losses = plain.samples(run, run.corpus), []
+
+    def micro_batch(start, size):
+        inputs, targets = plain.tensors(samples.take(start, size)).values()
+        return {"input_ids": inputs, "labels": targets, "shift_labels": targets}
+
+    names = {"model": model, "blocks": model.model.layers, "example": micro_batch(0, 1)}
     exec(lines, names)
     assert model.is_gradient_checkpointing == settings.recompute
-    samples, losses = plain.samples(run, run.corpus), []
+    shares, share = names.get("share", (1, 0))
+    size = settings.global_batch // shares
     for step in range(settings.steps):
-        batch = samples.take(step * settings.global_batch, settings.global_batch)
-        inputs, targets = plain.tensors(batch).values()
-        loss = names.get("engine", model)(inputs, labels=targets, shift_labels=targets).loss
+        start = step * settings.global_batch + share * size
         if "engine" in names:
+            loss = names["engine"](**micro_batch(start, size)).loss
             names["engine"].backward(loss)
             names["engine"].step()
         else:
-            loss.backward()
+            if names["model"] is model:
+                loss = model(**micro_batch(start, size)).loss
+                loss.backward()
+            else:
+                own = [micro_batch(start + sample, 1) for sample in range(size)]
+                loss = names["model"].forward_backward(own)
             names["optimizer"].step()
             names["optimizer"].zero_grad()
         losses.append(loss.item())

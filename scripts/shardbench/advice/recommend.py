@@ -181,8 +181,7 @@ def _how_to_reproduce(entries: list[RankedCell], output: Path | None) -> Iterato
         yield "  In your own training:"
         yield from code
     else:
-        part = "layout" if _splits_the_model(run) else f"engine {run['engine']}"
-        yield f"  The {part} runs only in the workflow"
+        yield f"  The engine {run['engine']} runs only in the workflow"
     if output and exported and exported is not best:
         yield f"  With {output}:"
         yield from _code_lines(exported.cell.example, output)

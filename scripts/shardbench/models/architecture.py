@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardbench.data.sampling import Task
-from shardbench.models import attention, tensor_plan
+from shardbench.models import attention
 from shardbench.models.network import Head, Inputs, Network
 from shardbench.settings.shapes import Shape
 from shardbench.specs.architectures import mlp_width
 from shardbench.specs.architectures.interface import CLASSES
+from shardbench.training.parallel import tensor_plan
 
 
 class Architecture(NamedTuple):

@@ -18,11 +18,12 @@ import transformers
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from shardbench.models import flops, from_file, hf, lora, tensor_plan
+from shardbench.models import flops, from_file, hf, lora
 from shardbench.system.errors import InputError
 from shardbench.training.contract import balancing, records
 from shardbench.training.contract.structure import find_blocks, parameter_count
 from shardbench.training.internals import private_torch
+from shardbench.training.parallel import tensor_plan
 
 _NO_LIMIT = 2**31 - 1
 
@@ -49,7 +50,7 @@ def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> di
         "vocab": len(table),
         "positions": _NO_LIMIT,
         "tied": uses > 1,
-        "hf": counts | tensor_plan.describe(model, hidden, heads),
+        "hf": counts | tensor_plan.describe(model, heads),
     }
 
 

@@ -2,22 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from shardbench.data.hub import split_revision
 from shardbench.settings.common import Settings
+from shardbench.training.contract.structure import linear_layers
 
 _BASE = ".base_layer."  # where PEFT keeps the layer that it wraps
-
-
-def linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
-    """Each with the last part of its name. GPT-2's `Conv1D` is a transposed linear layer."""
-    for path, module in blocks.named_modules():
-        if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
-            yield path.rpartition(".")[2], module
 
 
 def linear_widths(blocks: nn.ModuleList) -> dict[str, int]:

@@ -2,7 +2,6 @@
 order, on any number of ranks."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from shardbench.models.factory import DTYPES
 from shardbench.models.network import PREFIX
 from shardbench.settings.common import Settings
 from shardbench.system.files import digest_value
+from shardbench.training.parallel import placement
 
 
 class Weights:
@@ -23,8 +23,6 @@ class Weights:
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
         self._sizes = {p: getattr(p, "ds_shape", p.shape) for p in self._names}
-        self.cuts: dict[nn.Parameter, Callable[[Tensor], Tensor]] = {}
-        """For a parameter of which this rank keeps only a part: from the whole to that part."""
         self._hf: Any = None
         if settings.model.hf and settings.model.hf.function:
             self._hf = from_file.FileStartingValues(settings.model.hf, settings.seed, device)
@@ -54,8 +52,7 @@ class Weights:
             if name.endswith("_out.weight"):  # these feed the residual stream
                 deviation /= math.sqrt(2 * self._settings.model.layers)
             value = torch.randn(size, generator=generator, device=self._device).mul_(deviation)
-        value = value.to(DTYPES[self._settings.precision])
-        return self.cuts[parameter](value) if parameter in self.cuts else value
+        return value.to(DTYPES[self._settings.precision])
 
     def forget(self, parameter: nn.Parameter) -> None:
         """Frees what is held of a starting value that will not be asked for again."""
@@ -68,6 +65,8 @@ class Weights:
         for parameter in part.parameters():
             if parameter.is_meta:
                 value = self.starting_value(parameter)
+                if own := placement.of(parameter):
+                    value = own.own_part(value)
                 if parameter.requires_grad:  # a frozen weight needs no master
                     value = value.to(dtype)
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

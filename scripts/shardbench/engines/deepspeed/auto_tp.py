@@ -8,8 +8,8 @@ from deepspeed.module_inject import layers
 from deepspeed.utils import groups
 from torch import nn
 
-from shardbench.engines import split_dropout
 from shardbench.training.contract.structure import full_size
+from shardbench.training.parallel import split_dropout
 
 
 def split_the_dropout(engine: Any) -> None:

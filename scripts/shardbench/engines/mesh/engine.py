@@ -2,29 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from shardbench.engines.mesh.part import Part
-from shardbench.engines.mesh.pipeline import Pipeline
 from shardbench.engines.mesh.source import MeshSource
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import Updater
 from shardbench.models import factory
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import AXES
-from shardbench.specs import layouts
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.specs.stages import stage_blocks
 from shardbench.training.checkpointing.state import Source, reshard
+from shardbench.training.contract import Call
 from shardbench.training.internals import private_fsdp
 from shardbench.training.optim.master import local
+from shardbench.training.parallel.schedule import Schedule
 from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning.fallbacks import Fallbacks
 
@@ -39,40 +37,20 @@ class MeshEngine:
         )
         self.fallbacks = Fallbacks()
 
-        # Build this rank's stages. With two on each rank, a pass goes round the ranks twice.
-        stages = layout.pipeline * settings.stages_per_rank if layout.pipeline > 1 else 1
-        numbers = range(mesh.get_local_rank("stage"), stages, layout.pipeline)
-        blocks = stage_blocks(settings, stages)
-        self._parts = [Part(setup, blocks, number, mesh, self.fallbacks) for number in numbers]
-        self.network: nn.Module = nn.ModuleList()
-        self._placements = {}
-        for part in self._parts:
-            self.network.extend([part.network, part.root])
-            self._placements.update(part.placements)
+        self._part = part = Part(setup, mesh, self.fallbacks)
+        self._partition = partition = part.partition
+        self._root = next(iter(partition.roots))
+        self.network: nn.Module = nn.ModuleList([part.network, *partition.roots])
 
-        # One optimizer updates them all.
-        copies = {parameter: own.copy[1] for parameter, own in self._placements.items()}
-        if optimizer := self._parts[0].optimizer:
-            self._updater = Updater(optimizer, copies)
+        copies = {parameter: own.copy[1] for parameter, own in partition.placements.items()}
+        if part.optimizer:
+            self._updater = Updater(part.optimizer, copies)
         else:
             self._updater = Updater.of(setup, copies, self.fallbacks)
-        for part in self._parts:
-            if part.scheduler:
-                self._updater.before_update.append(part.scheduler.before_update)
-
-        self._groups: dict[str, Any] = {axis: mesh.get_group(axis) for axis in sizes}
         self._pipeline = None
-        if stages > 1:
-            first_and_last = mesh.mesh[[0, -1]].flatten(1).T.tolist()
-            self._groups["ends"], _ = dist.new_subgroups_by_enumeration(first_and_last)
-            self._pipeline = Pipeline(
-                settings.pipeline_schedule,
-                {number: part.root for number, part in zip(numbers, self._parts, strict=True)},
-                stages,
-                layouts.passes(settings, layout),
-                self._groups["stage"],
-                setup,
-            )
+        if partition.stages:
+            name, group = settings.pipeline_schedule, mesh.get_group("stage")
+            self._pipeline = Schedule(name, partition.stages, group, setup.device)
 
     def train_step(self, step: Step, lr: float, mark: Mark) -> Update:
         # FSDP2 takes the mean of the gradients over the ranks that split the batch.
@@ -82,9 +60,10 @@ class MeshEngine:
             return self._updater.optimizer.scale(summed_loss * weight)
 
         if self._pipeline:
-            losses = self._pipeline.run(step.micro_batches, mark, scaled)
+            losses = self._pipeline.run(_calls(step.micro_batches), mark, scaled)
+            self._updater.optimizer.scale(torch.zeros(()))  # earlier stages' gradients came scaled
         else:
-            losses, root = [], self._parts[0].root
+            losses, root = [], self._root
             for batch in step.micro_batches:
                 if self._layout.replicas > 1:  # which need to agree only before the update
                     cast(FSDPModule, root).set_requires_all_reduce(batch is step.micro_batches[-1])
@@ -94,13 +73,7 @@ class MeshEngine:
                 mark("backward")
                 losses.append(summed_loss.detach())
 
-        # Some gradients are whole only once they are summed over further ranks.
-        with torch.no_grad():
-            for parameter, placement in self._placements.items():
-                for name in placement.summed_over if parameter.requires_grad else ():
-                    if parameter.grad is None:  # the other ranks may have one
-                        parameter.grad = torch.zeros_like(parameter)
-                    dist.all_reduce(local(parameter.grad), group=self._groups[name])
+        self._partition.sum_gradients(over_inner_axes=not self._part.optimizer)
         mark("backward")
 
         # Only the last stage knows the loss, and the log takes the mean over all ranks.
@@ -113,9 +86,9 @@ class MeshEngine:
 
     def evaluate(self, micro_batches: Sequence[Arguments]) -> Tensor:
         if self._pipeline:
-            scores = self._pipeline.run(micro_batches, lambda _: None, lambda result: result)
+            scores = self._pipeline.run(_calls(micro_batches), lambda _: None, lambda own: own)
         else:
-            scores = [self._parts[0].root(**batch) for batch in micro_batches]
+            scores = [self._root(**batch) for batch in micro_batches]
         reshard(self.network)
         return torch.cat(scores) if scores else torch.empty(0)
 
@@ -123,9 +96,9 @@ class MeshEngine:
         return self._updater.held_tensors()
 
     def in_force(self) -> dict[str, object]:
-        columns, root = self._updater.in_force(), self._parts[0].root
+        columns, root = self._updater.in_force(), self._root
         if self._pipeline:
-            columns["pipeline_schedule"] = self._pipeline.schedule_name
+            columns["pipeline_schedule"] = self._pipeline.name
         if not isinstance(root, FSDPModule):  # a preset, whose layout is no setting
             return columns | {"precision": factory.precision_of(root)}
         # The last is a block, since a stage in the middle has no weights outside those.
@@ -140,7 +113,7 @@ class MeshEngine:
         return {}
 
     def source(self) -> Source:
-        return MeshSource(self._updater.optimizer, self._parts, self._placements)
+        return MeshSource(self._updater.optimizer, self._part)
 
     def call_before_update(self, function: Callable[[], None]) -> None:
         self._updater.before_update.append(function)
@@ -151,3 +124,7 @@ class MeshEngine:
         for kind, tensors in (("weights", held.model), ("optimizer state", held.optimizer)):
             for index, tensor in enumerate(tensors):
                 yield f"{kind} {index}", local(tensor)
+
+
+def _calls(micro_batches: Sequence[Arguments]) -> list[Call]:
+    return [Call((), batch) for batch in micro_batches]

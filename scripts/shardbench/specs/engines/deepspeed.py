@@ -245,6 +245,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         lines.append(f"config = json.load(open({str(ds_config)!r}))")
         lines.append(f'config |= {snippets.left_to_the_program(row)}  # in place of its "auto"')
         arguments.append("config=config")
+        if (tensor := row["tensor_parallel"] or 1) > 1:
+            shares = row["nodes"] * row["ranks_per_node"] // tensor
+            share = f'{shares}, int(os.environ["RANK"]) // {tensor}'
+            lines += ["import os", f"share = {share}  # for DistributedSampler(dataset, *share)"]
         if row["tuned"]:
             arguments += snippets.switches(row)
             return [*lines, f"engine, *_ = tuned.initialize({', '.join(arguments)})"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
+from shardbench.settings.layout import AXES, Layout
 from shardbench.specs import costs, layouts, memory, timing, traffic
 from shardbench.specs.constants import FITTED
 from shardbench.specs.engines import mesh_lines
@@ -88,7 +89,8 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return {}
 
     def own_training(self, row: Row, ds_config: Path) -> list[str]:
-        return mesh_lines.of(row)
+        degrees = {axis: row[name] or 1 for axis, name in AXES.items()}
+        return mesh_lines.of(row, Layout(row["nodes"] * row["ranks_per_node"], degrees))
 
 
 def _device_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> float:

@@ -1,5 +1,6 @@
 """The lines of Python that train as a run of the mesh did."""
 
+from shardbench.settings.layout import AXES, Layout
 from shardbench.specs import snippets
 from shardbench.specs.engines.interface import Row
 
@@ -7,10 +8,9 @@ _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.flo
 _DTYPES["fp8"] = _DTYPES["bf16"]
 
 
-def of(row: Row) -> list[str]:
-    if row["tensor_parallel"] not in (None, 1) or row["pipeline_parallel"] not in (None, 1):
-        return []  # the library does not split a model
-    return _tuned_lines(row) if row["tuned"] else _stock_lines(row)
+def of(row: Row, layout: Layout) -> list[str]:
+    is_stock = not row["tuned"] and layout.data == layout.ranks
+    return _stock_lines(row) if is_stock else _tuned_lines(row, layout)
 
 
 def _join_lines(row: Row) -> list[str]:
@@ -35,22 +35,33 @@ def _mesh_lines(row: Row) -> list[str]:
     ]
 
 
-def _tuned_lines(row: Row) -> list[str]:
-    arguments = [f"dtype={_DTYPES[row['precision']]}", f"clip={row['clip']!r}"]
+def _tuned_lines(row: Row, layout: Layout) -> list[str]:
+    """Also for an untuned run that splits the model, whose layers are the library's."""
+    arguments = [
+        f"{name}={size}" for axis, name in AXES.items() if (size := layout.sizes[axis]) > 1
+    ]
+    arguments += [f"dtype={_DTYPES[row['precision']]}", f"clip={row['clip']!r}"]
     if row["offload_param"] == "cpu":
         arguments.append("offload=True")
-    if _mesh_lines(row):
-        arguments.append("mesh=mesh")
-    arguments += snippets.switches(row)
-    return [
-        "import torch",
-        "from shardbench import tuned",
-        *_join_lines(row),
-        *_mesh_lines(row),
-        *snippets.changes_to_the_model(row),
-        snippets.optimizer(row),
-        f"model, optimizer = tuned.fully_shard(model, optimizer, {', '.join(arguments)})",
-    ]
+    lines = ["import torch", "from shardbench import tuned", *_join_lines(row)]
+    lines += [*snippets.changes_to_the_model(row), snippets.optimizer(row)]
+    if layout.pipeline == 1:
+        arguments += snippets.switches(row)
+        lines.append(
+            f"model, optimizer = tuned.fully_shard(model, optimizer, {', '.join(arguments)})"
+        )
+    else:
+        arguments.insert(1, f"pipeline_schedule={row['pipeline_schedule']!r}")
+        arguments.append(f"compile={bool(row['compile'])}")
+        passes = row["global_batch"] // (row["micro_batch"] * layout.data)
+        lines += [
+            "# `example` is a micro-batch: a dictionary of the model's arguments, with its labels",
+            f"model, optimizer = tuned.pipeline(model, optimizer, example, {', '.join(arguments)})",
+            f"# before each optimizer.step(): model.forward_backward(a list of {passes} such)",
+        ]
+    if layout.data < layout.ranks:
+        lines.append("share = tuned.data_share(model)  # for DistributedSampler(dataset, *share)")
+    return lines
 
 
 def _stock_lines(row: Row) -> list[str]:

@@ -1,12 +1,14 @@
 """A preset of the mesh: one axis over all ranks, and no FSDP2. Each rank gets the whole batch."""
 
+from pathlib import Path
 from typing import TypeVar
 
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs import costs, layouts, memory, timing, traffic
 from shardbench.specs.constants import FITTED
-from shardbench.specs.engines.interface import EngineSpec
+from shardbench.specs.engines import mesh_lines
+from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
 from shardbench.specs.work import Rates, Traffic, Work
 
@@ -58,3 +60,7 @@ class MeshPreset(EngineSpec[Own]):
     def least_bytes(self, settings: Own, machine: Machine) -> LeastBytes:
         split = layouts.splits(settings, self.layout(settings))[0]
         return memory.least_bytes(settings, machine, stage=3, split=split)
+
+    def own_training(self, row: Row, ds_config: Path) -> list[str]:
+        ranks = row["nodes"] * row["ranks_per_node"]
+        return mesh_lines.of(row, Layout(ranks, {self.axis: ranks}))

@@ -15,6 +15,7 @@ from shardbench.system.errors import CheckpointError
 from shardbench.training.checkpointing import optimizers, pretrained, restoring, state
 from shardbench.training.checkpointing.state import Names, Unit
 from shardbench.training.optim.master import MasterOptimizer, local
+from shardbench.training.parallel import partition, placement
 
 
 class Shards:
@@ -91,6 +92,9 @@ class PlainSource(TorchSource):
                 self.stock_optimizer = self.stock_optimizer or optimizer
             optimizer = optimizer.optimizer
         self.stock_optimizer = self.stock_optimizer or optimizer
+        self._partition = partition.find(model)
+        if self._partition and self._partition.stages:
+            model = self._partition.holder
         self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
         self.omits_optimizer_state = False
         self._parameters: list[Tensor] = []
@@ -116,13 +120,20 @@ class PlainSource(TorchSource):
         names = Names(self._model, state.unwrapped_name, self._outside)
         then, now = ([(id(p), p.shape) for p in own] for own in (before, self._parameters))
         if then != now or names.all() != self._names.all():
-            inside_names = Names(self._model, state.unwrapped_name).all()
-            self._pretrained = pretrained.describe(self._model, inside_names)
+            inside_names = Names(self._whole_model, state.unwrapped_name).all()
+            self._pretrained = pretrained.describe(self._whole_model, inside_names)
         self._names: Names = names
         if not all(map(state.is_plain, self._outside)):
             raise CheckpointError("the optimizer has a tensor subclass that is not in the model")
 
+    @property
+    def _whole_model(self) -> nn.Module:
+        """Under a pipeline this rank has values for only some of its parameters."""
+        return self._partition.model if self._partition and self._partition.stages else self._model
+
     def _why_unsupported(self) -> str | None:
+        if self._whole_model is not self._model and state.extra_states(self._whole_model):
+            return "a pipeline whose modules have extra state"
         if not self._parameters:
             return "a model without parameters"
         if any(hasattr(parameter, "ds_id") for parameter in self._parameters):
@@ -164,6 +175,8 @@ class PlainSource(TorchSource):
         """All ranks must have the same."""
         for parameter in self._parameters:
             self._place(parameter)  # it refuses layouts that we cannot save
+        if self._whole_model is not self._model:
+            return [(name, *own.shape) for name, own in self._whole_model.named_parameters()]
         return [self._names.all(), [tuple(parameter.shape) for parameter in self._parameters]]
 
     def _masters(self) -> dict[Tensor, Tensor]:
@@ -176,7 +189,8 @@ class PlainSource(TorchSource):
     def group_of(self) -> dict[str, int]:
         parameters = {master: parameter for parameter, master in self._masters().items()}
         groups = [group["params"] for group in self.optimizer.param_groups]
-        return self._names.group_of(map(parameters.__getitem__, masters) for masters in groups)
+        own = self._names.group_of(map(parameters.__getitem__, masters) for masters in groups)
+        return self._partition.group_of | own if self._partition else own
 
     def trained_elsewhere(self) -> list[str]:
         """The names of the parameters that need gradients and are not in the optimizer."""
@@ -199,6 +213,8 @@ class PlainSource(TorchSource):
                 optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)
             span = self._names.span(parameter, start, shard.numel())
+            if (own := placement.of(parameter)) and own.cut:
+                span = own.span(shard.numel())
             if parameter in self._outside and not isinstance(parameter, DTensor):
                 copy = (0, 1)
                 if self._rank and self._saved_ranks in (None, self._ranks):
@@ -206,28 +222,35 @@ class PlainSource(TorchSource):
             is_own_master = master.dtype == parameter.dtype
             is_exposed = is_own_master or optimizers.writes_outside_its_step(inner)
             yield Unit(shard, [span], optimizer, copy, is_exposed)
+        if self._partition:
+            yield from self._partition.buffer_units()
 
     def _place(self, parameter: Tensor) -> tuple[int, tuple[int, int]]:
         """Where this rank's part starts, and its index among the ranks with the same part."""
+        if own := placement.of(parameter):
+            return own.start, own.copy
         if not isinstance(parameter, DTensor):
             return 0, (self._rank, self._ranks)
         mesh, placements = parameter.device_mesh, parameter.placements
-        sharded = [placement for placement in placements if placement != Replicate()]
+        sharded = [along for along in placements if along != Replicate()]
         if mesh.size() != self._ranks or sharded not in ([], [Shard(0)]):
             raise CheckpointError(
-                "this writer cannot save tensor, pipeline or expert parallelism: a parameter has "
+                "this writer cannot save tensor, pipeline or expert parallelism that is not "
+                "shardbench.tuned's: a parameter has "
                 f"the placements {placements} on {mesh.size()} of {self._ranks} rank(s)"
             )
         start, index, copies = 0, 0, 1
-        for dimension, placement in enumerate(placements):
+        for dimension, along in enumerate(placements):
             coordinate, size = mesh.get_local_rank(dimension), mesh.size(dimension)
-            if placement == Replicate():
+            if along == Replicate():
                 index, copies = index * size + coordinate, copies * size
             else:  # by rows, as torch.chunk splits them
                 start = coordinate * math.ceil(len(parameter) / size) * parameter.shape[1:].numel()
         return start, (index, copies)
 
     def buffers(self) -> dict[str, Tensor]:
+        if self._whole_model is not self._model:  # each stage has units for its own
+            return {}
         buffers = state.persistent_buffers(self._model).items()
         return {state.unwrapped_name(name): own for name, own in buffers if state.is_plain(own)}
 
@@ -243,7 +266,18 @@ class PlainSource(TorchSource):
         }
         if isinstance(self.optimizer, MasterOptimizer):
             header["scaling"] = self.optimizer.loss_scale.state
+        if self._partition and self._partition.cuts:
+            header |= self._partition.header()
         return header
+
+    def require_the_same_cuts(self, header: Mapping[str, Any]) -> None:
+        own = self._partition.header() if self._partition else {}
+        there, here = (
+            max((cut["parts"] for cut in one.get("cuts", {}).values()), default=1)
+            for one in (header, own)
+        )
+        if there != here:
+            raise CheckpointError(f"it was saved with tensor_parallel {there}, and this is {here}")
 
     def restore(self, header: Mapping[str, Any]) -> None:
         state.restore_extra_states(self._model, header.get("extra_state", {}))

@@ -62,6 +62,14 @@ class Piece(NamedTuple):
     values: Tensor
 
 
+def chunk(tensor: Tensor, dim: int, parts: int, index: int) -> Tensor:
+    """As a DTensor is sharded: all parts are equal but the last ones, which may be empty."""
+    length = tensor.shape[dim]
+    size = math.ceil(length / parts)
+    start = min(index * size, length)
+    return tensor.narrow(dim, start, min(size, length - start))
+
+
 class Cut(NamedTuple):
     """How tensor parallelism has cut a tensor."""
 
@@ -72,8 +80,7 @@ class Cut(NamedTuple):
 
     def take(self, uncut: Tensor, index: int) -> Tensor:
         matrices = uncut.split(list(self.widths), self.dim) if self.widths else [uncut]
-        own = [matrix.tensor_split(self.parts, self.dim)[index] for matrix in matrices]
-        return torch.cat(own, self.dim)
+        return torch.cat([chunk(own, self.dim, self.parts, index) for own in matrices], self.dim)
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         if not self.widths:

@@ -72,3 +72,21 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Some layers note a recurrent state or a length from pass to pass."""
+    earlier = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, values in earlier:
+            attributes.clear()
+            attributes.update(values)
+
+
+def rounds_matmuls(device: torch.device) -> bool:
+    """As with TF32, for which torch has several switches."""
+    values = torch.linspace(1, 2, 64 * 64, device=device).view(64, 64)
+    return not torch.allclose(values @ torch.eye(64, device=device), values, rtol=1e-6, atol=0)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from shardbench.training.contract import chain
+from shardbench.training.contract import chain, structure
 from shardbench.training.contract.layers import SplitError
 
 
@@ -23,7 +23,7 @@ class StandIns:
     def of(self, module: nn.Module, keeps_quantised: bool = False) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
         for name, parameter in chain.owned_parameters(module).items():
-            shape = torch.Size(getattr(parameter, "ds_shape", parameter.shape))  # also under ZeRO-3
+            shape = structure.shape_in_passes(parameter)
             if is_quantised(parameter):
                 if keeps_quantised:
                     continue

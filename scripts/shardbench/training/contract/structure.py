@@ -3,17 +3,22 @@
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from shardbench.training import unit_sizes
 
 NO_BLOCKS = "the model has no ModuleList or Sequential of layers, other than single matrices"
+PART_SHAPE = "part_shape"
+"""The attribute of a parameter that tensor parallelism has cut."""
+
+
+def shape_in_passes(parameter: Tensor) -> Size:
+    """Also while ZeRO-3 has it in pieces. Under tensor parallelism, that of this rank's part."""
+    return Size(getattr(parameter, "ds_shape", getattr(parameter, PART_SHAPE, parameter.shape)))
 
 
 def full_size(parameter: Tensor) -> int:
-    """Its number of elements, also while ZeRO-3 has it in pieces."""
-    size: int = getattr(parameter, "ds_numel", parameter.numel())
-    return size
+    return shape_in_passes(parameter).numel()
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -23,6 +28,13 @@ def parameter_count(module: nn.Module) -> int:
 def descendants(module: nn.Module) -> list[nn.Module]:
     """The modules inside it, at any depth."""
     return list(module.modules())[1:]  # the first is the module itself
+
+
+def linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
+    """Each with the last part of its name. GPT-2's `Conv1D` is a transposed linear layer."""
+    for path, module in blocks.named_modules():
+        if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
+            yield path.rpartition(".")[2], module
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

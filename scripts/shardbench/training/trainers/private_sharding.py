@@ -29,7 +29,8 @@ from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam, clipping
 from shardbench.training.tuning import causal_lm, fallbacks
 from shardbench.training.tuning.fsdp.optimizer import follow_parameters
-from shardbench.training.tuning.fsdp.sharding import Sharding, check, shard_model
+from shardbench.training.tuning.fsdp.parameters import check
+from shardbench.training.tuning.fsdp.sharding import Sharding, shard_model
 
 _ATTRIBUTE = "_shardbench_sharding"
 """Of a model that we have sharded, and of an optimizer whose step is ours."""
@@ -180,7 +181,7 @@ def _replace_step(optimizer: torch.optim.Optimizer, model: nn.Module, fuses: boo
     """Under a loss scale the step stays torch's, which knows how to skip an overflow."""
     if _ATTRIBUTE in vars(optimizer):
         return
-    stock, units = optimizer.step, vars(model)[_ATTRIBUTE].units
+    stock, units = optimizer.step, vars(model)[_ATTRIBUTE].units[0]
     if reason := adam.why_not_fused(optimizer):
         fallbacks.attach(model).add("update", reason)
 

@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardbench.system.errors import TuningError
 from shardbench.training.internals import private_transformers, private_trl
+from shardbench.training.parallel.layers import LogitsLinear
 from shardbench.training.tuning import causal_lm, deferred_logits, head, passes, patches
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.deferred_logits import DeferredLogits, Use
@@ -35,10 +38,14 @@ def only_the_loss() -> AbstractContextManager[None]:
     return passes.changed(is_loss_only=True, reader=Reader.HEAD)
 
 
-def tune(model: nn.Module, compiled: bool, fallbacks: Fallbacks, fuses: bool) -> None:
+def tune(
+    model: nn.Module, compiled: bool, fallbacks: Fallbacks, fuses: bool, group: Any = None
+) -> None:
+    """The ranks of `group` run each pass together."""
     models = [inner for inner in causal_lm.pretrained_models(model) if inner.can_generate()]
     if models:
-        _CausalLoss(model, models[0], ChunkedLoss(compiled, fallbacks), fallbacks, fuses)
+        loss = _CausalLoss(model, models[0], ChunkedLoss(compiled, fallbacks), fallbacks, fuses)
+        loss.group = group
 
 
 class _CausalLoss:
@@ -52,6 +59,7 @@ class _CausalLoss:
         self._reads = {True: 0, False: 0}
         """With and without gradient: how many passes in a row have had their logits read."""
         self._was_called = self._has_had_a_reader = False
+        self.group: Any = None
         self._is_causal()
         patches.of(model).wrap_forward(lm, self._forward)
 
@@ -78,6 +86,8 @@ class _CausalLoss:
             ):
                 return forward(*args, **kwargs)
 
+        if self.group is not None and not passes.current.is_loss_only:
+            self._share_what_was_read()
         targets = passes.Targets(
             labels, shift_labels, arguments.get("ignore_index", passes.IGNORED)
         )
@@ -105,6 +115,17 @@ class _CausalLoss:
             name = type(self._lm).__name__
             self._fallbacks.add("loss", f"{name} computes it without its loss_function")
         return output
+
+    def _share_what_was_read(self) -> None:
+        """It decides how a pass runs, and a program may read the logits on one rank only."""
+        uses = list(self._last_use.values())
+        flags = [self._has_had_a_reader, *(use.was_read for use in uses)]
+        device = "cuda" if "nccl" in dist.get_backend_config(self.group) else "cpu"
+        by_any = torch.tensor(flags, dtype=torch.int32, device=device)
+        dist.all_reduce(by_any, group=self.group)
+        self._has_had_a_reader, *were_read = by_any.bool().tolist()
+        for use, was_read in zip(uses, were_read, strict=True):
+            use.was_read = was_read
 
     def _has_no_other_reader(self) -> bool:
         """A hook, or a loss in the model's own code, may read the logits of padded positions."""
@@ -147,12 +168,15 @@ class _CausalLoss:
 
         def forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
             if type(layer.weight.data) is not Tensor or type(hidden) is not Tensor:
-                return nn.Linear.forward(layer, hidden)
-            return deferred_logits.linear(hidden, layer.weight, layer.bias, use, not only_loss)
+                return type(layer).forward(layer, hidden)
+            shard = layer.shard if isinstance(layer, LogitsLinear) else None
+            operands = hidden, layer.weight, layer.bias
+            return deferred_logits.linear(*operands, use, not only_loss, shard)
 
         with ExitStack() as stack:
             for layer in whole.modules() if whole else []:
-                is_plain = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+                is_linear = type(layer).forward in (nn.Linear.forward, LogitsLinear.forward)
+                is_plain = is_linear and "forward" not in vars(layer)
                 if is_plain and layer.out_features == getattr(whole, "out_features", 0):
                     vars(layer)["forward"] = partial(forward, layer)
                     stack.callback(vars(layer).pop, "forward")
@@ -203,9 +227,8 @@ class _CausalLoss:
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < vocab_size:
             raise IndexError(f"a label is outside the vocabulary of {vocab_size} tokens")
         slots, wanted = passes.to_device(np.stack([labelled, wanted]), hidden.device)
-        scores = head.scores(
-            hidden.index_select(0, slots), weight, bias, wanted, squash, self._loss.kernels
-        )
+        hidden, shard = hidden.index_select(0, slots), logits.recipe.shard
+        scores = head.scores(hidden, weight, bias, wanted, squash, self._loss.kernels, (), shard)
         return averaged(-scores["log_probs"].sum(), num_items_in_batch, len(labelled))
 
     def _for_trl(
@@ -220,6 +243,8 @@ class _CausalLoss:
         outputs: tuple[str, ...],
         **_others: object,
     ) -> dict[str, Tensor]:
+        if isinstance(self._lm.get_output_embeddings(), LogitsLinear):
+            raise TuningError("TRL's fused head takes all of a weight that tensor_parallel splits")
         cap = final_logit_softcapping
         squash = Squash(logit_scale) if cap is None else Squash(logit_scale / cap, cap)
         squash = squash.times(1 / temperature)

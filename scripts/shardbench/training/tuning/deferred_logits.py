@@ -15,6 +15,8 @@ from torch import Tensor
 
 from shardbench.system.errors import TuningError
 from shardbench.training.internals import private_torch
+from shardbench.training.parallel import collectives
+from shardbench.training.parallel.layers import VocabularyShard
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.softmax import Squash
 
@@ -69,6 +71,8 @@ class _Recipe:
     terms: tuple[Term, ...]
     squash: Squash
     use: Use
+    shard: VocabularyShard | None
+    """If the terms make only this rank's share of the logits."""
 
 
 class DeferredLogits(Tensor):
@@ -179,11 +183,18 @@ def _deferred(func: Any, args: Any, kwargs: dict[str, Any]) -> DeferredLogits | 
 
 
 def linear(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, use: Use, may_outlive: bool
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    use: Use,
+    may_outlive: bool,
+    shard: VocabularyShard | None = None,
 ) -> Tensor:
     """`may_outlive` says that they could be read after the weight has been updated or sharded."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    if shard:
+        hidden = collectives.share(hidden, shard.group)
     term = Term(hidden, weight, bias)
     operands = [hidden.to(dtype)]
     if may_outlive:
@@ -191,10 +202,15 @@ def linear(
     else:
         operands += [own for own in (weight, bias) if own is not None]
 
-    def compute() -> Tensor:
-        return F.linear(*(operand.to(dtype) for operand in operands))
+    for_readers = operands
+    if shard and may_outlive:  # one rank may read them by itself, when no collective can run
+        for_readers = [operands[0], *(shard.whole(own.detach(), 0) for own in operands[1:])]
 
-    logits: Tensor = _Linear.apply(_Recipe(compute, (term,), Squash(), use), *operands)
+    def compute() -> Tensor:
+        values = F.linear(*(operand.to(dtype) for operand in for_readers))
+        return shard.whole(values, -1) if shard and not may_outlive else values
+
+    logits: Tensor = _Linear.apply(_Recipe(compute, (term,), Squash(), use, shard), *operands)
     return logits
 
 
@@ -205,13 +221,16 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
-        return DeferredLogits(recipe, (*hidden.shape[:-1], len(weight)), hidden.dtype)
+        ctx.own_tokens = recipe.shard.tokens if recipe.shard else range(len(weight))
+        vocab = recipe.shard.vocab if recipe.shard else len(weight)
+        return DeferredLogits(recipe, (*hidden.shape[:-1], vocab), hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if (gradient := gradients[0]) is not None:
             hidden, weight = ctx.saved_tensors
+            gradient = gradient[..., ctx.own_tokens.start : ctx.own_tokens.stop]
             rows = gradient.flatten(0, -2)  # (token, vocab)
             if ctx.needs_input_grad[1]:
                 results[1] = gradient @ weight.to(gradient.dtype)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardbench.training import saved_activations, unit_sizes
+from shardbench.training.parallel.layers import VocabularyShard
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.softmax import SoftmaxKernels, Squash
 
@@ -24,9 +25,13 @@ def scores(
     squash: Squash,
     kernels: SoftmaxKernels,
     wanted: Sequence[str] = (),
+    shard: VocabularyShard | None = None,
 ) -> dict[str, Tensor]:
     """For (token, width), (vocab, width) and (token): `log_probs`, and the `wanted` statistics of
-    softmax.py, each (token) in fp32. Gradients flow from `log_probs` and `entropy`."""
+    softmax.py, each (token) in fp32. Gradients flow from `log_probs` and `entropy`.
+
+    With a `shard`, the weight has only this rank's tokens, and nothing else may be wanted.
+    """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     names = ("log_probs", *(name for name in wanted if name != "log_probs"))
@@ -35,7 +40,8 @@ def scores(
         hidden, targets = F.pad(hidden, (0, 0, 0, filler)), F.pad(targets, (0, filler))
     with torch.autocast(device, enabled=False):
         operands = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        results = _Head.apply(*operands, targets, squash, kernels, names, torch.is_grad_enabled())
+        options = squash, kernels, names, shard, torch.is_grad_enabled()
+        results = _Head.apply(*operands, targets, *options)
     return {name: result[:tokens] for name, result in zip(names, results, strict=True)}
 
 
@@ -55,14 +61,23 @@ class _Head(torch.autograd.Function):
         squash: Squash,
         kernels: SoftmaxKernels,
         names: tuple[str, ...],
+        shard: VocabularyShard | None,
         expects_backward: bool,
     ) -> tuple[Tensor, ...]:
+        columns = targets
+        if shard:
+            columns, is_own = shard.own_targets(targets)
+            targets = targets - shard.tokens.start  # another rank's are in no column
         by_chunk: list[dict[str, Tensor]] = []
         for rows in reversed(_chunks(len(hidden), weight)):  # the first is made last, and stays
             logits = None  # freed before the next are made
             logits = F.linear(hidden[rows], weight, bias)
-            by_chunk.insert(0, kernels.statistics(logits, targets[rows], squash, names))
+            by_chunk.insert(0, kernels.statistics(logits, columns[rows], squash, names))
         found = {name: torch.cat([own[name] for own in by_chunk]) for name in by_chunk[0]}
+        if shard:
+            own = found["log_probs"] + found["normalisers"]
+            normalisers, at_target = shard.combined(found["normalisers"], own, is_own)
+            found = {"normalisers": normalisers, "log_probs": at_target - normalisers}
 
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -104,7 +119,7 @@ class _Head(torch.autograd.Function):
                     own_bias = of_logits.sum(0, dtype=normalisers.dtype)
                     of_bias = own_bias if of_bias is None else of_bias + own_bias
                 del logits, of_logits
-        return torch.cat(of_hidden) if needs_hidden else None, of_weight, of_bias, *[None] * 5
+        return torch.cat(of_hidden) if needs_hidden else None, of_weight, of_bias, *[None] * 6
 
 
 def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor, terms: int) -> Tensor:

@@ -1,30 +1,17 @@
 """Cross-entropy of logits that exist, or of a rank's share of them, without a copy in fp32."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardbench.training.parallel.layers import VocabularyShard
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.passes import IGNORED
 from shardbench.training.tuning.softmax import SoftmaxKernels
 
-__all__ = ["IGNORED", "ChunkedLoss", "VocabularyShard", "averaged"]
-
-
-class VocabularyShard(NamedTuple):
-    """Under tensor parallelism a rank has the logits of consecutive tokens, from `start` on."""
-
-    group: Any
-    start: int
-
-    def of_all_ranks(self, tensor: Tensor) -> Tensor:
-        """(rank, *tensor.shape)"""
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(self.group))]
-        dist.all_gather(parts, tensor, group=self.group)
-        return torch.stack(parts)
+__all__ = ["IGNORED", "ChunkedLoss", "averaged"]
 
 
 class ChunkedLoss:
@@ -51,7 +38,7 @@ class ChunkedLoss:
         if self.shard is None:
             return choice
         best_rank = self.shard.of_all_ranks(highest).argmax(0, keepdim=True)
-        return self.shard.of_all_ranks(choice + self.shard.start).gather(0, best_rank)[0]
+        return self.shard.of_all_ranks(choice + self.shard.tokens.start).gather(0, best_rank)[0]
 
     def for_causal_lm(
         self,
@@ -85,12 +72,11 @@ class _CrossEntropy(torch.autograd.Function):
         normalisers = loss.kernels.statistics(logits, targets)["normalisers"]
         if loss.shard is None:
             at_target = logits.gather(1, targets[:, None]).squeeze(1).float()
-        else:  # the ranks exchange two numbers for each token
-            targets = targets - loss.shard.start
-            is_own = (targets >= 0) & (targets < logits.shape[1])
-            own = logits.gather(1, (targets * is_own)[:, None]).squeeze(1).float().where(is_own, 0)
-            by_rank = loss.shard.of_all_ranks(torch.stack([normalisers, own]))
-            normalisers, at_target = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
+        else:
+            columns, is_own = loss.shard.own_targets(targets)
+            own = logits.gather(1, columns[:, None]).squeeze(1).float()
+            normalisers, at_target = loss.shard.combined(normalisers, own, is_own)
+            targets = targets - loss.shard.tokens.start
         ctx.save_for_backward(logits, normalisers, targets)
         ctx.loss = loss
         return normalisers - at_target

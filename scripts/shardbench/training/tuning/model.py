@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -28,6 +28,8 @@ class Parts:
     auto_recompute: bool = True
     merge: bool = False
     """Only where a backward pass may leave out all the blocks."""
+    group: Any = None
+    """The ranks that run each pass together, and so must choose alike how to run it."""
 
 
 def check_unpad(unpad: object) -> None:
@@ -36,7 +38,7 @@ def check_unpad(unpad: object) -> None:
 
 
 def tune_head(model: nn.Module, parts: Parts) -> None:
-    causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head)
+    causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head, parts.group)
 
 
 def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> None:
@@ -49,7 +51,7 @@ def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> 
     merger, merges = None, parts.merge and bool(parts.unpad)
     if parts.auto_recompute or merges:
         recompute = AutoRecompute(model, blocks)
-        recompute.keeps = parts.auto_recompute
+        recompute.keeps, recompute.group = parts.auto_recompute, parts.group
         merger = Merger(model, recompute) if merges else None
     if parts.unpad:
         FlatDecoder(

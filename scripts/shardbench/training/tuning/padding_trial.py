@@ -4,8 +4,8 @@ It runs a few short records both ways, on random weights in fp32, so that it nee
 another rank, and no path is hidden by a weight that starts at zero.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +52,7 @@ def run(
     with ExitStack() as stack:
         for context in (
             replay.drawing_from(before),
-            _keeping_attributes(decoder),
+            replay.keeping_attributes(decoder),
             private_torch.without_hooks(decoder.modules()),
             private_deepspeed.without_gathering(decoder.modules()),
             passes.changed(compiles=False),
@@ -116,7 +116,7 @@ def _compare(
     if found.isnan().any():
         return Verdict("its layers carry values from one record of a row to the next")
     tolerance = _TOLERANCE
-    if _rounds_matmuls(device) or any(map(is_quantised, decoder.parameters())):
+    if replay.rounds_matmuls(device) or any(map(is_quantised, decoder.parameters())):
         tolerance = _ROUNDED_TOLERANCE
     differs = ~((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1))
     # Rounding may send a token of one record to another expert.
@@ -143,24 +143,6 @@ def _example(kind: BatchKind) -> tuple[Tensor | None, Tensor | None]:
     if kind.pads_left:
         mask = mask.flip(1)
     return mask, (mask.cumsum(1) - 1).clamp(min=0) if kind.has_positions else None
-
-
-@contextmanager
-def _keeping_attributes(decoder: nn.Module) -> Iterator[None]:
-    """Some layers note a recurrent state or a length from pass to pass."""
-    earlier = [(vars(module), dict(vars(module))) for module in decoder.modules()]
-    try:
-        yield
-    finally:
-        for attributes, values in earlier:
-            attributes.clear()
-            attributes.update(values)
-
-
-def _rounds_matmuls(device: torch.device) -> bool:
-    """As with TF32, for which torch has several switches."""
-    values = torch.linspace(1, 2, 64 * 64, device=device).view(64, 64)
-    return not torch.allclose(values @ torch.eye(64, device=device), values, rtol=1e-6, atol=0)
 
 
 class _NoOwnPositions(TorchFunctionMode):

@@ -21,6 +21,7 @@ _LIBRARIES = (
 _ENGINES_HOOKS = (
     *("shardbench.training.tuning.", "deepspeed.", "torch.distributed.fsdp."),
     *("transformers.utils.output_capturing", "shardbench.training.contract.balancing"),
+    "shardbench.training.parallel.",
 )
 
 

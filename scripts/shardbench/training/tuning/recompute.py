@@ -95,7 +95,7 @@ class AutoRecompute:
         # Where memory is plentiful, the first step after a resume then rounds as it did before.
         sides = 0
         for parameter in nn.ModuleList(self._blocks).parameters():
-            sides += sum(getattr(parameter, "ds_shape", parameter.shape)[-2:])
+            sides += sum(structure.shape_in_passes(parameter)[-2:])
         needed = _BYTES_BY_SIDE * sides * tokens + self._head_bytes + self._gathered_bytes
         return needed + self._missing_gradients() < activation_sizes.free_memory(device)
 

@@ -14,6 +14,16 @@ from shardbench.training.tuning import dropout, patches
 _NOISE = re.compile("^p$|drop|jitter")
 
 
+def noise_rates(modules: Sequence[nn.Module]) -> list[tuple[dict[str, Any], str]]:
+    """Of dropout and its like: each as a module's attributes, and its name among them."""
+    rates = []
+    for module in modules:
+        for name, value in vars(module).items():
+            if isinstance(value, int | float) and _NOISE.search(name):
+                rates.append((vars(module), name))
+    return rates
+
+
 class Outline:
     """Notices a module or a weight that is added, removed or replaced, and another `forward`."""
 
@@ -42,14 +52,11 @@ class Survey:
         embedding = private_transformers.input_embedding_modules(decoder)
         modules = [module for module in decoder.modules() if module not in embedding]
         self._hook_tables: list[Any] = []
-        self._rates: list[tuple[dict[str, Any], str]] = []
+        self._rates = noise_rates(modules)
         self.own_code: str | None = None
         """A module with the program's code, which may keep or put aside what it sees."""
         for module in modules:
             self._hook_tables += private_torch.hook_tables(module)
-            for name, value in vars(module).items():
-                if isinstance(value, int | float) and _NOISE.search(name):
-                    self._rates.append((vars(module), name))
             if type(module) is nn.Dropout and "forward" not in vars(module):
                 model_patches.set(module, "forward", MethodType(dropout.forward, module))
             is_replaced = "forward" in vars(module) and not patches.is_library_code(module.forward)

@@ -111,6 +111,7 @@ class TorchCheckpointer(Checkpointer):
             if self._failed_check and not with_optimizer and not weights_only:
                 raise CheckpointError(f"its optimizer state is in pieces, and {self._failed_check}")
             source.refresh(saved_ranks=len(records))
+            source.require_the_same_cuts(header)
             if with_optimizer or "tensors" in parts:
                 is_per_rank, ranks = parts["per_rank"], len(records)
                 if is_per_rank != source.is_sharded or (is_per_rank and ranks != peers.count):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardbench.training.internals import private_fsdp, private_torch
+from shardbench.training.parallel.collectives import sum_in_place
 from shardbench.training.tuning.fsdp.weight import Ranks, Weight, shard_gradient
 from shardbench.training.tuning.scheduler import Gathered
 
@@ -139,6 +140,10 @@ class FsdpReducer:
         for weight in weights:
             if (gradient := weight.take_gradient()) is not None:
                 gradients[weight] = gradient
+        for axis in sorted({axis for weight in gradients for axis in weight.summed_over}):
+            assert self._ranks.layout is not None
+            parts = [own for weight, own in gradients.items() if axis in weight.summed_over]
+            sum_in_place(parts, self._ranks.layout.get_group(axis))
         if self._ranks.mesh.size() == 1 and not settings.divisor and not settings.all_reduce_hook:
             self._add(gradients)
             return

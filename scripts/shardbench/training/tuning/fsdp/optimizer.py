@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from shardbench.system.errors import CheckpointError
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.optim import adam
 from shardbench.training.optim.master import MasterOptimizer, local
+from shardbench.training.parallel import placement
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
@@ -22,13 +23,15 @@ class ShardedOptimizer(MasterOptimizer):
     def __init__(
         self,
         inner: torch.optim.Optimizer,
-        units: FsdpScheduler | StockHooks,
-        flat_state: FlatState,
+        units: Sequence[FsdpScheduler | StockHooks],
+        flat_state: FlatState | None,
         ranks: Ranks,
         dtype: torch.dtype,
         clip: float,
     ) -> None:
-        super().__init__(inner, ranks.device, dtype, clip, group=ranks.shard_group)
+        """`units` has a member for each of the rank's pipeline stages, or else one."""
+        group = ranks.shard_group if ranks.layout is None else None
+        super().__init__(inner, ranks.device, dtype, clip, group=group)
         self._units, self._flat_state, self._ranks = units, flat_state, ranks
         self._spent: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         """For each parameter: the gradient of the last step, and its count of writes."""
@@ -37,9 +40,10 @@ class ShardedOptimizer(MasterOptimizer):
         """As this optimizer left the count."""
         self._unrounded: dict[nn.Parameter, Tensor] = {}
         """The masters of a state in flat vectors, from its load until the next step."""
-        units.before_gradients = self._before_gradients
+        for own in units:
+            own.before_gradients = self._before_gradients
         self.register_step_pre_hook(lambda *_: self._finish_gradients())
-        inner.register_state_dict_pre_hook(lambda *_: units.end_loans())
+        inner.register_state_dict_pre_hook(lambda *_: _end_loans(units))
         private_torch.share_state_dict_hooks(inner, self)
 
     def __getattr__(self, name: str) -> Any:
@@ -55,6 +59,8 @@ class ShardedOptimizer(MasterOptimizer):
         return parameter
 
     def _copies_of(self, parameter: nn.Parameter) -> int:
+        if self._ranks.layout is not None and (own := placement.of(parameter)):
+            return own.copy[1]
         is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
         return 1 if is_sharded else self._ranks.shards
 
@@ -75,7 +81,8 @@ class ShardedOptimizer(MasterOptimizer):
                 parameter.grad = None
 
     def _finish_gradients(self) -> None:
-        self._units.before_update()
+        for units in self._units:
+            units.before_update()
         # The model's state dict that goes with such a state is in 16 bits, and may be loaded last.
         unrounded, self._unrounded = self._unrounded, {}
         for parameter, master in unrounded.items():
@@ -140,9 +147,11 @@ class ShardedOptimizer(MasterOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the trained weights too, unless the program has loaded or edited weights since
         the last step. It first checks everything."""
-        self._units.end_loans()
+        _end_loans(self._units)
         restores_weights = self._own_writes == self._count_writes()
         if is_flat := "masters" in state_dict:
+            if self._flat_state is None:
+                raise CheckpointError("the state was saved without tensor or pipeline parallelism")
             restores_weights = True  # the model's own state dict of that time lacks their digits
             state_dict = self._flat_state.convert(state_dict)
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -158,7 +167,8 @@ class ShardedOptimizer(MasterOptimizer):
         state = dict(state_dict["state"])
         for key in state.keys() & parameters.keys():
             state[key] = {name: _fitted(v, parameters[key]) for name, v in state[key].items()}
-        self._units.release_all()
+        for units in self._units:
+            units.release_all()
         ours = ("weights", "loss_scale")
         inner_part = {key: value for key, value in state_dict.items() if key not in ours}
         self.inner.load_state_dict(inner_part | {"state": state})
@@ -176,6 +186,11 @@ class ShardedOptimizer(MasterOptimizer):
         self.loss_scale.restore(state_dict.get("loss_scale"))
 
 
+def _end_loans(units: Sequence[FsdpScheduler | StockHooks]) -> None:
+    for own in units:
+        own.end_loans()
+
+
 def _fitted(value: Any, parameter: Tensor) -> Any:
     """A saved value for the parameter, on its mesh. A file has its own copy of the mesh."""
     if not isinstance(value, Tensor) or not isinstance(parameter, DTensor):
@@ -185,7 +200,8 @@ def _fitted(value: Any, parameter: Tensor) -> Any:
         return shard_like(parameter, value) if is_per_weight else value
     mesh, own = value.device_mesh, parameter.device_mesh
     is_elsewhere = list(mesh.get_coordinate() or ()) != list(own.get_coordinate() or ())
-    if mesh.shape != own.shape or is_elsewhere:
+    is_other_stage = placement.of(parameter) is not None and not mesh.mesh.equal(own.mesh)
+    if mesh.shape != own.shape or is_elsewhere or is_other_stage:
         raise CheckpointError(
             f"this is rank {own.get_rank()} of {own.size()}, and another rank saved the state"
         )

@@ -99,17 +99,20 @@ class FsdpUnit(scheduler.GatherUnit):
         """Leaves the unsharded weights with the program, until the next pass or release."""
         self.end_loan()
         self.pause()
-        lent = [weight.unsharded for weight in self.weights]
-        words = [words for memory in self.memory for words in memory.words]
+        # A tensor-parallel rank's part would pass for the whole weight, so it is never lent.
+        weights = [weight for weight in self.weights if not weight.is_cut]
+        lent = [weight.unsharded for weight in weights]
+        extents = [words for memory in self.memory for words in memory.words]
+        words = [own for own, of in zip(extents, self.weights, strict=True) if not of.is_cut]
         if self.takes_turns:
             words = [extent.clone() for extent in words]
             for index, unsharded in enumerate(lent):
                 copy = words[index].view(unsharded.dtype)[: unsharded.numel()].view(unsharded.shape)
                 lent[index] = nn.Parameter(copy, unsharded.requires_grad)
             self.release()
-        self._loan = Loan(self.weights, lent, words if compares_values else [], self._rank)
+        self._loan = Loan(weights, lent, words if compares_values else [], self._rank)
         if as_parameters:  # `parameters()` gives them too
-            for weight, tensor in zip(self.weights, lent, strict=True):
+            for weight, tensor in zip(weights, lent, strict=True):
                 weight.put(tensor)
 
     def end_loan(self) -> None:

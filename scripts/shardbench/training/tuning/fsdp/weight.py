@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from shardbench.training.checkpointing.state import chunk
+from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
+from shardbench.training.parallel import placement
 
 GIVEN_DTYPE = "given_dtype"
 """The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
@@ -20,14 +23,19 @@ Place = tuple[nn.Module, str]
 """A module, and the name under which it holds a parameter."""
 
 
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(mesh.device_type)
+
+
 class Ranks:
     """FSDP2 shards along the mesh's last dimension, and replicates along one before it."""
 
-    def __init__(self, mesh: DeviceMesh, offload: bool) -> None:
-        self.mesh, self.has_offload_policy = mesh, offload
-        self.device = torch.device(mesh.device_type)
-        if mesh.device_type == "cuda":
-            self.device = torch.device("cuda", torch.cuda.current_device())
+    def __init__(self, mesh: DeviceMesh, offload: bool, layout: DeviceMesh | None = None) -> None:
+        """`layout` is the mesh of all ranks, if those of `mesh` have only a part of the model."""
+        self.mesh, self.has_offload_policy, self.layout = mesh, offload, layout
+        self.device = device_of(mesh)
         self.offloads = offload and mesh.device_type != "cpu"
         """Whether the shards are in host memory while the passes run elsewhere."""
         last = mesh.ndim - 1
@@ -39,9 +47,16 @@ class Ranks:
 
 def shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
     """This rank's part of a tensor that has the parameter's shape and that all ranks have."""
-    mesh, placements = parameter.device_mesh, parameter.placements
-    sharded = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
-    return sharded.to(parameter.device, copy=True)  # a view would keep the whole in memory
+    mesh, placements, own = parameter.device_mesh, parameter.placements, whole.detach()
+    for axis in reversed(range(mesh.ndim)):  # FSDP2 shards what tensor parallelism has cut
+        if (dim := getattr(placements[axis], "dim", None)) is not None:
+            own = chunk(own, dim, mesh.size(axis), mesh.get_local_rank(axis))
+    # A view would keep the whole in memory.
+    own = own.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+    shape, stride = parameter.shape, parameter.stride()
+    return DTensor.from_local(own, mesh, placements, shape=shape, stride=stride).to(
+        parameter.device
+    )
 
 
 def shard_gradient(parameter: Any) -> None:
@@ -73,7 +88,10 @@ class Weight:
         self.places, self.dtype, self.reduce_dtype = places, dtype, reduce_dtype or dtype
         self._tables = [(private_fsdp.parameter_table(module), name) for module, name in places]
         self.sharded: nn.Parameter = getattr(*places[0])
-        self.shape = self.sharded.shape
+        self.shape = structure.shape_in_passes(self.sharded)
+        self.is_cut = self.shape != self.sharded.shape
+        own = placement.of(self.sharded)
+        self.summed_over = own.summed_over if own else ()
         self.shard_size = 1  # every rank has all of a scalar
         """With the padding that makes it the same on all ranks."""
         if self.shape:
@@ -92,12 +110,14 @@ class Weight:
         table, name = self._tables[0]
         found = table.get(name)
         if found is not self.sharded and found is not self.unsharded and found is not None:
-            if not isinstance(found, DTensor) or found.shape != self.shape:
+            if not isinstance(found, DTensor) or found.shape != self.sharded.shape:
                 owner = type(self.places[0][0]).__name__
                 raise RuntimeError(
                     f"{owner}.{name} was replaced after the model was sharded, by a tensor that is "
                     "not sharded like it. Change the model first, and shard it afterwards"
                 )
+            for key in {placement.ATTRIBUTE, structure.PART_SHAPE} & vars(self.sharded).keys():
+                vars(found)[key] = vars(self.sharded)[key]
             self.sharded = found  # type: ignore[assignment]
         return private_fsdp.shard_of(self.sharded)
 

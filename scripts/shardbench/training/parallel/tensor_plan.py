@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from shardbench.models import lora
 from shardbench.training.contract import records, structure
 
 # The styles of a plan, by transformers' names.
@@ -39,8 +38,17 @@ class Style(NamedTuple):
 TensorPlan = dict[nn.Module, Style]
 
 
-def declared(model: Any, hidden: int) -> TensorPlan:
+def body_of(model: nn.Module) -> Any:
+    """The outermost module with a plan. A wrapper, such as PEFT's, may only pass that one's on."""
+    for module in model.modules():
+        if "tp_plan" in vars(module) or hasattr(type(module), "tp_plan"):
+            return module
+    return model
+
+
+def declared(model: Any) -> TensorPlan:
     """The model's `tp_plan` for the modules inside its blocks."""
+    model = body_of(model)
     blocks = structure.find_blocks(model)
     in_blocks = set(nn.ModuleList(blocks).modules())
     styles = getattr(model, "tp_plan", None) or {}
@@ -66,10 +74,9 @@ def declared(model: Any, hidden: int) -> TensorPlan:
     # block's own norms act on the hidden states, which are whole.
     planned = set(nn.ModuleList(plan).parameters())
     for path, parent in model.named_modules():
-        if not any(child in plan and plan[child].name == COLUMNS for child in parent.children()):
-            continue
-        for name, parameter in parent.named_parameters(path):
-            is_on_hidden_states = parent in blocks and parameter.shape == (hidden,)
+        splitting = [own for own in parent.children() if own in plan and plan[own].name == COLUMNS]
+        for name, parameter in parent.named_parameters(path) if splitting else ():
+            is_on_hidden_states = parent in blocks and parameter.shape == features(splitting[0])[:1]
             if parameter not in planned and not is_on_hidden_states:
                 raise NoPlanError(f"its plan does not say how to split {_pattern(name)}")
     return plan
@@ -82,7 +89,7 @@ def gathered(model: nn.Module) -> TensorPlan:
     whole = set(nn.ModuleList(records.recurrent_layers(blocks)).modules())
     owners = Counter(own for _, own in model.named_parameters(remove_duplicate=False))
     plan = {}
-    for _, layer in lora.linear_layers(blocks):
+    for _, layer in structure.linear_layers(blocks):
         if layer not in whole and all(owners[own] == 1 for own in layer.parameters()):
             plan[layer] = Style(COLUMNS_GATHERED)
     return plan
@@ -94,21 +101,34 @@ def features(layer: Any) -> tuple[int, int]:
     return (columns, rows) if isinstance(layer, nn.Linear) else (rows, columns)
 
 
-def describe(model: Any, hidden: int, heads: list[int]) -> dict[str, Any]:
-    """For planning: fields of `HfModel`. `heads` are counts of them, of which none may be cut."""
-    try:
-        plan = declared(model, hidden)
-    except NoPlanError as error:
-        width = sum(sum(features(layer)) for layer in gathered(model))
-        found = {"why_no_tensor_plan": str(error), "gathered_width": width}
-        return found | _counts(model, gathered(model))
+def head_counts(model: nn.Module) -> list[int]:
+    """Of queries and of keys, where a configuration of transformers has them."""
+    config = getattr(body_of(model), "config", None)
+    text = config.get_text_config() if config and hasattr(config, "get_text_config") else None
+    counts = [getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
+    return [count for count in counts if isinstance(count, int)]
+
+
+def most_parts(plan: TensorPlan, heads: list[int]) -> int:
+    """The number of ranks must divide it. `heads` are counts of them, of which none may be cut."""
     counts = list(heads)
     for module, style in plan.items():
         if isinstance(module, nn.Linear):
             by_columns = style.name in (COLUMNS, COLUMNS_GATHERED)
             counts += style.widths or [module.out_features if by_columns else module.in_features]
+    return math.gcd(*counts)
+
+
+def describe(model: Any, heads: list[int]) -> dict[str, Any]:
+    """For planning: fields of `HfModel`. `heads` are counts of them, of which none may be cut."""
+    try:
+        plan = declared(model)
+    except NoPlanError as error:
+        width = sum(sum(features(layer)) for layer in gathered(model))
+        found = {"why_no_tensor_plan": str(error), "gathered_width": width}
+        return found | _counts(model, gathered(model))
     styles = sorted({style.name for style in plan.values()})
-    return {"tensor_parts": math.gcd(*counts), "tensor_styles": styles} | _counts(model, plan)
+    return {"tensor_parts": most_parts(plan, heads), "tensor_styles": styles} | _counts(model, plan)
 
 
 def _counts(model: nn.Module, plan: TensorPlan) -> dict[str, int]:

@@ -1,0 +1,132 @@
+"""From the keywords of `tuned.fully_shard` and `tuned.pipeline` to what this rank is to hold."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from shardbench.system.errors import RunError, TuningError
+from shardbench.training.contract import Call, structure
+from shardbench.training.internals import private_fsdp
+from shardbench.training.parallel import partition, tensor_parallel, tensor_plan, trials
+from shardbench.training.parallel.partition import Division
+from shardbench.training.tuning import causal_lm
+
+_AXES = {"pipeline_parallel": "stage", "replicas": "replica", "tensor_parallel": "tensor"}
+"""By their keywords, in the mesh's order. `shard` comes after `replica`."""
+
+
+class DataShare(NamedTuple):
+    """By the names of `DistributedSampler`'s arguments, and in their order."""
+
+    num_replicas: int
+    rank: int
+
+
+def data_share(model: nn.Module) -> DataShare:
+    """For a sharded model or a pipeline: into how many shares the data goes, and this rank's."""
+    if own := partition.find(model):
+        return DataShare(*reversed(own.place_among(["replica", "shard"])))
+    sharded = next((p for p in model.parameters() if isinstance(p, DTensor)), None)
+    if sharded is None:
+        raise ValueError("this model has not been through fully_shard or pipeline")
+    ranks = sharded.device_mesh.mesh.flatten().tolist()
+    return DataShare(len(ranks), ranks.index(dist.get_rank()))
+
+
+def device_type() -> str:
+    if not dist.is_initialized():
+        raise TuningError("call torch.distributed.init_process_group first")
+    return "cuda" if torch.cuda.is_available() and dist.get_backend() != "gloo" else "cpu"
+
+
+def mesh_of(**degrees: int) -> DeviceMesh:
+    """Over all ranks. Those that the degrees leave over are the axis `shard`."""
+    kind, sizes = device_type(), {"stage": 1, "replica": 1, "shard": dist.get_world_size()}
+    for keyword, axis in _AXES.items():
+        degree = sizes[axis] = degrees.get(keyword, 1)
+        if type(degree) is not int or degree < 1:
+            raise TuningError(f"{keyword} must be a whole number of 1 or more, not {degree!r}")
+        if sizes["shard"] % degree:
+            asked = " x ".join(f"{name}={size}" for name, size in degrees.items() if size != 1)
+            raise TuningError(f"{asked} does not divide the {dist.get_world_size()} rank(s)")
+        sizes["shard"] //= degree
+    return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def as_call(model: nn.Module, batch: Any, device: torch.device, dtype: torch.dtype) -> Call:
+    """A micro-batch as the model's arguments, on the device."""
+    if not isinstance(batch, Mapping):
+        kind = type(batch).__name__
+        raise TuningError(
+            f"a micro-batch must be a dictionary of the model's arguments, not {kind}"
+        )
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    arguments = private_fsdp.map_tensors(moved, dict(batch))
+    if causal_lm.pretrained_models(model)[:1] == [model] or hasattr(model, "peft_config"):
+        arguments.setdefault("use_cache", False)
+    return Call((), arguments)
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """What is `unsupported` in the workflow is a `TuningError` for a person's program."""
+    try:
+        yield
+    except RunError as error:
+        raise TuningError(str(error)) from error
+
+
+def divisions(
+    model: nn.Module, mesh: DeviceMesh, device: torch.device, example: Mapping[str, Any] | None
+) -> dict[str, Division]:
+    """By inner axis. Every model has a trial, since its owner may have changed it or its plan."""
+    size = mesh["tensor"].size()
+    if size == 1:
+        return {}
+    if not structure.find_blocks(model):
+        raise TuningError(f"tensor parallelism splits blocks, and {structure.NO_BLOCKS}")
+    body, vocabulary = tensor_plan.body_of(model), None
+    lm = next(iter(causal_lm.pretrained_models(model)), body)
+    # Another library's `forward`, such as Liger's, takes the head's weight for its own loss.
+    if hasattr(lm, "get_output_embeddings") and _home(lm.forward) == _home_of_its_class(lm):
+        ends = lm.get_input_embeddings(), lm.get_output_embeddings()
+        vocabulary = tensor_parallel.plain_vocabulary(model, *ends, size)
+
+    if example is None:
+        tables = [own for own in model.modules() if isinstance(own, nn.Embedding)]
+        vocab = max((table.num_embeddings for table in tables), default=1)
+        tokens = (torch.arange(1, trials.TOKENS + 1, device=device) * 7 % vocab)[None]
+        has_encoder = getattr(getattr(lm, "config", None), "is_encoder_decoder", False)
+        call = Call((tokens,), {"labels": tokens} if has_encoder else {})
+    else:
+        call = as_call(model, example, device, torch.float32)
+    trial = trials.TensorTrial(model, call, device)
+    try:
+        group = mesh.get_group("tensor")
+        division = tensor_parallel.divide(model, group, device, vocabulary, trial, keeps_order=True)
+    except RunError:
+        raise
+    except Exception as error:  # the model's own code may raise anything
+        raise TuningError(
+            f"tensor parallelism first tries the model, which failed ({type(error).__name__}: "
+            f"{error}). Pass `example`, a small micro-batch for which it returns a loss or logits"
+        ) from error
+    return {"tensor": division}
+
+
+def _home(function: Callable[..., Any]) -> str | None:
+    return getattr(inspect.unwrap(function), "__module__", None)
+
+
+def _home_of_its_class(module: nn.Module) -> str:
+    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__

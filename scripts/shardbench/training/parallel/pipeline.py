@@ -1,0 +1,196 @@
+"""Pipeline parallelism in a person's own loop. `shardbench.tuned` exports it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardbench.system.errors import TuningError
+from shardbench.training import stage_sizes
+from shardbench.training.checkpointing import state
+from shardbench.training.contract import Call, split, structure
+from shardbench.training.parallel import agreement, layouts, stages
+from shardbench.training.parallel.partition import Partition
+from shardbench.training.parallel.schedule import SCHEDULES, Schedule
+from shardbench.training.tuning import causal_loss, fallbacks
+from shardbench.training.tuning.fsdp import sharding
+from shardbench.training.tuning.fsdp.optimizer import ShardedOptimizer
+from shardbench.training.tuning.fsdp.weight import device_of
+
+MicroBatches = Iterable[Mapping[str, Any]]
+
+
+def pipeline(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    example: Mapping[str, Any],
+    *,
+    pipeline_parallel: int,
+    pipeline_schedule: str = "1f1b",
+    tensor_parallel: int = 1,
+    replicas: int = 1,
+    dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    masters: bool = True,
+    clip: float = 0.0,
+    compile: bool | None = None,
+    fuse_head: bool = True,
+    values: Callable[[nn.Parameter], Tensor] | None = None,
+) -> tuple["Pipeline", ShardedOptimizer]:
+    """Cuts the model into stages, and shards this rank's. Use what it returns from now on.
+
+    `example` is a micro-batch, for which the model returns its loss. The keywords after the first
+    two are those of `fully_shard`.
+    """
+    sharding.check_arguments(optimizer, clip)
+    if pipeline_schedule not in SCHEDULES:
+        known = ", ".join(SCHEDULES)
+        raise TuningError(f"pipeline_schedule must be one of {known}, not {pipeline_schedule!r}")
+    if pipeline_parallel == 1:
+        raise TuningError("pipeline_parallel must be 2 or more. Without stages, use fully_shard")
+    degrees = {"tensor_parallel": tensor_parallel, "replicas": replicas}
+    mesh = layouts.mesh_of(pipeline_parallel=pipeline_parallel, **degrees)
+    device = device_of(mesh)
+
+    def partition_of() -> Partition:
+        count = pipeline_parallel * (2 if pipeline_schedule == "interleaved" else 1)
+        blocks = structure.find_blocks(model)
+        if len(blocks) < count:
+            raise TuningError(f"the model's {len(blocks)} block(s) are too few for {count} stages")
+        passes_in = dtype or next(p.dtype for p in model.parameters() if p.is_floating_point())
+        call = layouts.as_call(model, example, device, passes_in)
+        parts = split(model, call, passes_in, device)
+        if parts.shell.without_blocks(call, {}).dim():
+            raise TuningError("the model returns no loss for the example. Give it its labels")
+        # For each token, in multiplications. Causal attention has about a sample's hidden states.
+        shape = parts.prepare(call).hidden_shape or torch.Size()
+        in_a_block = structure.parameter_count(blocks[0]) + shape[-2:].numel()
+        head_in_blocks = structure.parameter_count(parts.layers[-1]) / in_a_block
+        by_stage = stage_sizes.share_out(len(blocks), count, head_in_blocks)
+        own = stages.own_stages(parts, parts, by_stage, mesh, passes_in)
+        return Partition(model, mesh, layouts.divisions(model, mesh, device, example), own)
+
+    options = {"dtype": dtype, "reduce_dtype": reduce_dtype, "masters": masters}
+    options |= {"compile": compile, "fuse_head": fuse_head}  # type: ignore[dict-item]
+    own, sharded = sharding.shard_checked(model, optimizer, partition_of, values, clip, **options)
+    return Pipeline(own, pipeline_schedule, sharded, set(example)), sharded
+
+
+class Pipeline(nn.Module):
+    """Its parameters, buffers and state dict are those of this rank's stages, by the model's names.
+
+    Every rank makes every call, and the ranks of one share of the data give the same micro-batches.
+    """
+
+    def __init__(
+        self, partition: Partition, schedule: str, optimizer: ShardedOptimizer, keys: set[str]
+    ) -> None:
+        super().__init__()
+        self._partition, self._optimizer, self._keys = partition, optimizer, keys
+        self._device, self._group = optimizer.device, partition.mesh.get_group("stage")
+        self._schedule = Schedule(schedule, partition.stages, self._group, self._device)
+        self.training = partition.model.training
+        self._hold_own_parts()
+        partition.show_through(self)
+        fallbacks.attach(self, fallbacks.attach(partition.model))
+
+    def _hold_own_parts(self) -> None:
+        """Each at the path that it has in the model, under empty modules."""
+        partition, model = self._partition, self._partition.model
+        blocks = set(structure.find_blocks(model))
+        own_blocks = {block for own in partition.roots.values() for block in own}
+        held = {own.name: parameter for parameter, own in partition.placements.items()}
+        first_names = state.tied_names(model)
+        own_buffers = {name for stage in partition.stages for name in stage.buffer_names}
+
+        def parent_of(path: str) -> tuple[nn.Module, str]:
+            parent: nn.Module = self
+            *ancestors, leaf = path.split(".")
+            for name in ancestors:
+                if name not in dict(parent.named_children()):
+                    parent.add_module(name, nn.Module())
+                parent = parent.get_submodule(name)
+            return parent, leaf
+
+        def visit(module: nn.Module, path: str) -> None:
+            for name, _ in module.named_parameters(path, recurse=False, remove_duplicate=False):
+                if (own := held.get(state.unwrapped_name(first_names.get(name, name)))) is not None:
+                    nn.Module.register_parameter(*parent_of(name), own)
+            for name, buffer in module.named_buffers(path, recurse=False):
+                if name in own_buffers:
+                    nn.Module.register_buffer(*parent_of(name), buffer)
+            for name, child in module.named_children():
+                child_path = f"{path}.{name}".lstrip(".")
+                if child in own_blocks:
+                    nn.Module.add_module(*parent_of(child_path), child)
+                elif child not in blocks:
+                    visit(child, child_path)
+
+        visit(model, "")
+
+    def forward(self, *_args: object, **_kwargs: object) -> None:
+        raise TuningError("a pipeline takes all of a step's micro-batches: call forward_backward")
+
+    def train(self, mode: bool = True) -> Self:
+        self._partition.model.train(mode)
+        return super().train(mode)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if assign:
+            raise TuningError("a pipeline's stages keep their parameters. Load without `assign`")
+        return super().load_state_dict(state_dict, strict)
+
+    def forward_backward(self, micro_batches: MicroBatches) -> Tensor:
+        """Adds the gradient of the mean of their losses, and returns that mean on every stage."""
+        calls, partition = self._calls(micro_batches), self._partition
+        if partition.stages[-1].is_last:  # the first stage has the sum of all earlier gradients
+            for parameter, own in partition.placements.items():
+                if own.is_at_both_ends:
+                    parameter.grad = None
+        with torch.enable_grad():
+            loss = self._run(calls, lambda loss: self._optimizer.scale(loss / len(calls)))
+        self._optimizer.scale(loss)  # the other stages' gradients have come scaled
+        partition.sum_gradients(over_inner_axes=False)
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, micro_batches: MicroBatches) -> Tensor:
+        """The mean of their losses, on every stage. The mode is yours to set, with `eval()`."""
+        loss = self._run(self._calls(micro_batches), lambda loss: loss)
+        for stage in self._partition.stages:
+            state.reshard(stage)
+        return loss
+
+    def _calls(self, micro_batches: MicroBatches) -> list[Call]:
+        partition, ranks = self._partition, dist.get_world_size(self._group)
+        if isinstance(micro_batches, Mapping):
+            raise TuningError("a pipeline takes a list of micro-batches, and this is one")
+        dtype = partition.stages[0].dtype
+        calls = [
+            layouts.as_call(partition.model, own, self._device, dtype) for own in micro_batches
+        ]
+        groups = [*partition.groups.values(), self._group]
+        agreement.require_the_same_batch(
+            calls, groups, partition.groups.get("tensor"), self._device
+        )
+        if len(calls) < ranks or (len(partition.stages) > 1 and len(calls) % ranks):
+            rule = "a multiple of" if len(partition.stages) > 1 else "at least"
+            name = self._schedule.name
+            raise TuningError(f"{name} takes {rule} {ranks} micro-batches, not {len(calls)}")
+        for call in calls:
+            if missing := self._keys - call.kwargs.keys():
+                raise TuningError(f"a micro-batch lacks {min(missing)}, which the example has")
+        return calls
+
+    def _run(self, calls: list[Call], scaled: Callable[[Tensor], Tensor]) -> Tensor:
+        with causal_loss.only_the_loss():
+            losses = self._schedule.run(calls, lambda _phase: None, scaled)
+        loss = (
+            torch.stack(losses).float().mean() if losses else torch.zeros((), device=self._device)
+        )
+        dist.all_reduce(loss, group=self._group)
+        return loss
