@@ -34,6 +34,8 @@ def test_every_figure_and_option_is_described_and_every_link_leads_somewhere():
     for command in ("plan", "recommend", "compare"):
         for option in get_command(app).commands[command].params:
             assert option.opts[-1] in page("docs/answers.md") or not option.opts[0].startswith("-")
+    for option in get_command(app).commands["search"].params[1:]:
+        assert all(f"`{name}`" in page("docs/planning.md") for name in option.opts)
     for option in get_command(app).commands["init"].params[1:]:
         assert all(f"`{name}`" in page("docs/walkthrough.md") for name in option.opts)
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):

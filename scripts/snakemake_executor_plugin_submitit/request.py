@@ -35,10 +35,9 @@ Options = dict[str, Any]
 
 def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) -> Options:
     """Beside submitit's own, `omit` names the options to take out of its script."""
+    partition, cluster, _ = destination(resources, site)
     site, resources = _with_overrides(site, resources)
     theirs = dict(_sbatch_option(text) for text in site.sbatch)
-    cluster = _cluster(theirs)
-    partition = theirs.get("partition") or site.partition or os.environ.get("SBATCH_PARTITION")
 
     # Our own options.
     memory = _sized("mem_mb", resources, site, lambda: _usable_memory(partition, cluster))
@@ -98,6 +97,17 @@ def parameters(name: str, resources: Mapping[str, Any], site: ExecutorSettings) 
         "stderr_to_stdout": True,
         "use_srun": False,  # the command runs once, and starts its own job steps
     }
+
+
+def destination(
+    resources: Mapping[str, Any], site: ExecutorSettings
+) -> tuple[str | None, str | None, str | None]:
+    """The job's partition, cluster and type of GPU. Each is None where Slurm chooses."""
+    site, _ = _with_overrides(site, resources)
+    theirs = dict(_sbatch_option(text) for text in site.sbatch)
+    partition = theirs.get("partition") or site.partition or os.environ.get("SBATCH_PARTITION")
+    asks_for_gpus_itself = theirs.keys() & {"gres", *EQUIVALENTS["gres"]}
+    return partition, _cluster(theirs), None if asks_for_gpus_itself else site.gpu_type
 
 
 def _cluster(sbatch_options: Options) -> str | None:

@@ -180,6 +180,13 @@ def has_gpus(partition: str | None, cluster: str | None = None) -> bool:
 
 
 @cache
+def gpu_kinds(partition: str | None, cluster: str | None) -> list[str]:
+    """For each kind of node with GPUs, its generic resources, a space, and its features."""
+    kinds = _sinfo(partition, cluster, "%G %f") or []
+    return [kind for kind in kinds if "gpu" in kind.partition(" ")[0]]
+
+
+@cache
 def most_memory(partition: str | None, cluster: str | None) -> int | None:
     """The mebibytes of the partition's largest node."""
     sizes = _sinfo(partition, cluster, "%m") or []

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from shardbench.advice import forecast
 from shardbench.cli import app
 from shardbench.experiment import plan
 from shardbench.starter import site
@@ -89,6 +90,29 @@ def test_each_question_gives_runs_that_can_be_measured(init, question, sinfo):
     assert Path("slurm").exists() == bool(sinfo)
 
 
+@pytest.mark.parametrize(
+    ("options", "sinfo", "gpu", "ranks", "job"),
+    [
+        (["--nodes=3", "--gpu=h100", "--network-gbit=3200"], None, "h100", 24, "train"),
+        (["--nodes=16"], None, "H100", 32, "train"),
+        (["--nodes=10"], SINFO, "A100 40GB", 40, "train"),
+        (["--nodes=2", "--gpu=B200"], SINFO, "B200", 16, "rehearsal"),
+    ],
+)
+def test_the_layouts_fit_the_gpu_that_is_named_or_found(init, options, sinfo, gpu, ranks, job):
+    said = init("llama2-70b", "--question=layout", *options, sinfo=sinfo)
+    assert ("which is a guess" in said) == ("--network-gbit=3200" not in options)
+    planned = plan.load(Path("layout.yaml"))
+    assert planned.cluster.gpu == gpu
+    predictor = forecast.Forecast(planned.predictions, None, cluster=planned.cluster)
+    layouts = [planned.runs[run_id] for run_id in planned.studies["layouts"]]
+    assert len(layouts) >= 2
+    for run in layouts:
+        predicted = predictor.of(run)
+        assert (run.job, run.settings.ranks, predicted["predicted_excess"]) == (job, ranks, None)
+        assert predicted["predicted_step_seconds"]
+
+
 def test_folders_stay_text(init):
     folders = ["a: b #c", "$SCRATCH/{{ x }}", "données"]
     init("gpt2", "--question=file-system", *(f"--folder={name}" for name in folders))
@@ -118,6 +142,9 @@ def test_no_file_is_replaced(init):
         (["./nope"], "not a folder here, nor a name on the hub"),
         (["gpt2", "--folder=a"], "is for --question file-system"),
         (["gpt2", "--question=layout", "--nodes=1", "--ranks-per-node=1"], "only one layout"),
+        (["gpt2", "--gpu=H100"], "are for --question layout"),
+        (["gpt2", "--question=layout", "--gpu=H1000"], "^unknown GPU 'H1000'"),
+        (["gpt3-175b", "--question=layout", "--nodes=1"], "smallest cluster on which it fits"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_file(init, arguments, message):

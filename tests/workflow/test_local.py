@@ -119,6 +119,11 @@ def test_a_run_that_cannot_fit_is_skipped_as_predicted_until_that_is_turned_off(
     )
 
 
+def test_by_default_a_run_that_cannot_fit_this_machine_is_not_started(here):
+    write("defaults: {device: cpu}\nstudies: {a: {grid: {model.hidden: [128, 1048576]}}}")
+    assert re.search(r"(?m)^measure +1$", call(SHARDBENCH, "run", "experiment.yaml", "-n"))
+
+
 def test_a_new_grid_value_runs_only_the_new_cells(smoke):
     text = Path("workflow/experiments/smoke.yaml").read_text()
     write(text.replace("[none, cpu]", "[none, cpu, nvme]"))

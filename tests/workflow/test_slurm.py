@@ -219,3 +219,15 @@ def test_a_cancelled_job_is_a_failed_row_and_is_not_remembered(cluster, here):
     assert re.search(rf"failed: Slurm job \S+ ended as CANCELLED.*{run.run_id}/log.txt", line)
     assert "Error in rule" not in output
     assert not measured()
+
+
+def test_what_surely_exceeds_the_partitions_nodes_is_not_submitted(cluster, here):
+    """They have 16,000 MiB, and GPUs of a kind that no datasheet knows."""
+    write("""
+        cluster: {gpu: T4}
+        studies:
+          on-cpus: {set: {device: cpu}, grid: {model: [gpt2, gpt2-xl]}}
+          on-gpus: {set: {device: cuda, model: llama2-7b}}
+    """)
+    output = cluster.run(SHARDBENCH, "run", "experiment.yaml", "--profile=slurm", "-n").stdout
+    assert re.search(r"(?m)^measure +2$", output), output

@@ -22,7 +22,7 @@ from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import TRAINING_JOBS, Job
-from shardbench.specs import communication, storage, timing
+from shardbench.specs import communication, timing
 from shardbench.specs.cluster import Cluster
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
@@ -165,16 +165,17 @@ class Forecast:
 
     def cannot_fit(self, run: Run) -> str | None:
         """The reason why the run surely exceeds the memory, even at its smallest micro-batch."""
-        if run.job in ("probe", "script") or run.unsupported:
-            return None
-        machine = self.machine(run.settings)
-        if run.job == "storage":
-            return storage.why_it_cannot_fit(run.settings, machine.host_bytes)
-        smallest = micro_batch_choices(run.settings)[-1]
-        if smallest.device == "auto" and not machine.device_bytes:
-            # The run may land on a CPU, which would ignore the limit.
-            smallest = smallest.model_copy(update={"device_memory_limit": None})
-        return footprint.why_it_cannot_fit(smallest, machine)
+        return footprint.why_run_cannot_fit(run, self.machine(run.settings))
+
+    def peak_flops(self, settings: Settings) -> float | None:
+        """A device's, in the run's precision, for MFU."""
+        probe = self._best_probe(settings)
+        sheet = self._cluster.datasheet(probe["device_name"] if probe else None)
+        if sheet and not settings.device_peak_tflops and self.machine(settings).device == "cuda":
+            tflops = sheet.peak_tflops.get(settings.precision)
+        else:
+            tflops = settings.device_peak_tflops
+        return tflops and tflops * 1e12
 
     def of(self, run: Run) -> dict[str, Any]:
         """The run's `predicted_*` values, with None where there is no prediction."""

@@ -7,6 +7,7 @@ from shardbench.advice.forecast import Forecast
 from shardbench.analysis.labels import distinguishing, number
 from shardbench.experiment.plan import Plan, studies_by_run
 from shardbench.runs import catalog
+from shardbench.runs.run import Run
 from shardbench.specs import costs
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.writers import WRITERS
@@ -33,34 +34,38 @@ _COLUMNS = [  # heading, key, unit
 def entries(plan: Plan, forecast: Forecast) -> dict[str, PlannedRun]:
     """The entry of each run id."""
     studies = studies_by_run(plan.studies)
-    by_run = {}
-    for run_id, run in plan.runs.items():
-        settings = run.settings
-        parameters = costs.parameters_of(settings)
-        counts = {
-            "parameters": parameters,
-            "flops_per_token": costs.flops_of(settings),
-            "tokens_per_step": settings.tokens_per_step,
-            "padding_share": settings.padding_share,
-            "state_bytes_per_device": ENGINES[settings.engine].state_bytes(parameters, settings),
-            "checkpoint_bytes": WRITERS[settings.writer].checkpoint_bytes(settings),
-        }
-        if not catalog.applies("model", run.job):
-            counts = dict.fromkeys(counts)
-        elif not catalog.applies("engine", run.job):
-            counts |= {key: None for key in counts if key not in ("parameters", "checkpoint_bytes")}
-        by_run[run_id] = {
-            "run_id": run_id,
-            "study": studies[run_id][0],
-            "job": run.job,
-            "repeat": run.repeat,
-            "unsupported": run.unsupported,
-            "cannot_fit": forecast.cannot_fit(run),
-            **catalog.as_columns(settings, run.job),
-            **counts,
-            **forecast.of(run),
-        }
-    return by_run
+    return {
+        run_id: entry_of(run, studies[run_id][0], forecast, forecast.of(run))
+        for run_id, run in plan.runs.items()
+    }
+
+
+def entry_of(run: Run, study: str, forecast: Forecast, predicted: dict[str, Any]) -> PlannedRun:
+    settings = run.settings
+    parameters = costs.parameters_of(settings)
+    counts = {
+        "parameters": parameters,
+        "flops_per_token": costs.flops_of(settings),
+        "tokens_per_step": settings.tokens_per_step,
+        "padding_share": settings.padding_share,
+        "state_bytes_per_device": ENGINES[settings.engine].state_bytes(parameters, settings),
+        "checkpoint_bytes": WRITERS[settings.writer].checkpoint_bytes(settings),
+    }
+    if not catalog.applies("model", run.job):
+        counts = dict.fromkeys(counts)
+    elif not catalog.applies("engine", run.job):
+        counts |= {key: None for key in counts if key not in ("parameters", "checkpoint_bytes")}
+    return {
+        "run_id": run.id,
+        "study": study,
+        "job": run.job,
+        "repeat": run.repeat,
+        "unsupported": run.unsupported,
+        "cannot_fit": forecast.cannot_fit(run),
+        **catalog.as_columns(settings, run.job),
+        **counts,
+        **predicted,
+    }
 
 
 def study(plan: Plan, name: str, by_run: dict[str, PlannedRun]) -> list[list[str]]:
@@ -119,9 +124,11 @@ def summary(plan: Plan, by_run: dict[str, PlannedRun], forecast: Forecast) -> It
             "probe job with the run's precision and placement, and `steps` in place of `epochs`."
         )
     too_large = sum(bool(entry["cannot_fit"]) for entry in by_run.values())
-    if too_large and plan.predictions.skip:
+    if too_large and plan.predictions.skip and not plan.cluster.model_fields_set:
         yield f"{too_large:,} run(s) cannot fit, and will be skipped."
+    elif too_large and plan.predictions.skip is not False:
+        yield f"{too_large:,} run(s) cannot fit, and will be skipped where the memory is no larger."
     elif too_large:
-        yield f"{too_large:,} run(s) cannot fit. `predictions: {{skip: true}}` skips them."
+        yield f"{too_large:,} run(s) cannot fit, and will be tried, since `skip` is false."
     if doubtful := sum(bool(entry["predicted_excess"]) for entry in runnable):
         yield f"{doubtful:,} run(s) probably do not fit, and will be tried."

@@ -155,10 +155,10 @@ class _Publisher:
         sections = rewritten(self._root, self._public)
         kept = {key: own for key, own in sections.items() if key not in ("name", *_LEFT_OUT)}
         return Recipe(
-            experiment=secrets.hide(_as_yaml({"name": self._name} | kept)),  # its keys too
+            experiment=secrets.hide(as_yaml({"name": self._name} | kept)),  # its keys too
             ds_configs=self._ds_configs,
             own_files=list(self._own_files),
-            profile=None if profile is None else _as_yaml(self._public_profile(profile)),
+            profile=None if profile is None else as_yaml(self._public_profile(profile)),
         )
 
     def _public(self, value: Value) -> str:
@@ -251,7 +251,7 @@ class _Dumper(yaml.SafeDumper):
         return self.DEFAULT_SCALAR_TAG if tag.endswith((":int", ":float", ":bool")) else tag
 
 
-def _as_yaml(value: Mapping[str, Any]) -> str:
+def as_yaml(value: Mapping[str, Any]) -> str:
     as_text = json.loads(json.dumps(value), parse_int=str, parse_float=str)
     options: Any = {"sort_keys": False, "allow_unicode": True, "width": sys.maxsize}
     return str(yaml.dump(as_text, Dumper=_Dumper, **options))

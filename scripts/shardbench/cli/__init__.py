@@ -13,7 +13,8 @@ from typing import Annotated
 
 import typer
 
-from shardbench.cli import answers, gate, init, invocation, reproduce
+from shardbench.cli import answers, gate, init, invocation, reproduce, search
+from shardbench.cli.options import Probes
 from shardbench.experiment.plan import load
 from shardbench.runs.catalog import DEFAULTS
 from shardbench.system import text_table
@@ -88,12 +89,7 @@ def plan(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON, with every setting.")
     ] = False,
-    probes: Annotated[
-        list[Path] | None,
-        typer.Option(
-            help="A report's folder with probes or measured runs. Default: all in ./results."
-        ),
-    ] = None,
+    probes: Probes = None,
 ) -> None:
     """List an experiment's runs with their predicted costs. Nothing is run."""
     from shardbench.advice import forecast, listing
@@ -112,7 +108,7 @@ def plan(
     print(*listing.summary(planned, entries, predictor), sep="\n")
 
 
-for command in (answers.report, answers.recommend, gate.compare, gate.history):
+for command in (search.search, answers.report, answers.recommend, gate.compare, gate.history):
     app.command()(command)
 app.command(context_settings=_PASSES_OPTIONS_ON)(reproduce.reproduce)
 

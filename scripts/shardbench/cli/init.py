@@ -1,5 +1,6 @@
 """`shardbench init`: writes a first experiment and a profile. It replaces no file."""
 
+import dataclasses
 import os
 import shlex
 from pathlib import Path
@@ -10,7 +11,6 @@ import typer
 from shardbench.cli.invocation import workflow_root
 from shardbench.starter import experiment
 from shardbench.starter.experiment import Question
-from shardbench.system import gpus
 from shardbench.system.errors import InputError
 from shardbench.system.files import write_text
 
@@ -34,6 +34,12 @@ def init(
     ranks_per_node: Annotated[
         int | None, typer.Option(min=1, help="Default: a node's GPUs, or 2 without any.")
     ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="To choose layouts for, such as H100. Default: a node's.")
+    ] = None,
+    network_gbit: Annotated[
+        int | None, typer.Option(min=1, help="Of a node, to choose layouts for.")
+    ] = None,
     folder: Annotated[
         list[str] | None, typer.Option(help="One on each file system to compare. Repeat it.")
     ] = None,
@@ -43,24 +49,24 @@ def init(
     ] = Path("slurm"),
 ) -> None:
     """Write a commented experiment for a model and, on a cluster, a Slurm profile."""
-    from shardbench.starter import site
+    from shardbench.starter import hardware, site
 
     path = output or Path(f"{question}.yaml")
     if os.path.lexists(path):
         raise InputError(f"{path} exists already. Name another file with -o")
-    cluster = site.find(partition, nodes or 1, ranks_per_node or 1)
-    gpu_count = cluster.nodes.gpus if cluster else gpus.count()
+    is_layout = question == Question.LAYOUT
+    if (gpu or network_gbit) and not is_layout:
+        raise InputError("--gpu and --network-gbit are for --question layout")
+    # A GPU that is named need not be at hand, nor so many of it.
+    cluster = site.find(partition, nodes or 1, ranks_per_node or 1, must_fit=not gpu)
     if nodes is None:
-        nodes = min(2, cluster.nodes.count) if cluster and question == Question.LAYOUT else 1
+        nodes = min(2, cluster.nodes.count) if cluster and is_layout else 1
+    chosen = hardware.choose(cluster, nodes, ranks_per_node, gpu, network_gbit)
+    values = dataclasses.asdict(chosen)
+    if is_layout and nodes > 1 and not cluster:  # then this machine says nothing of theirs
+        values["has_gpus"] = True
     text, planned = experiment.draft(
-        question,
-        model,
-        schema=_SCHEMA,
-        seq_len=seq_len,
-        nodes=nodes,
-        ranks_per_node=ranks_per_node or gpu_count or 2,
-        has_gpus=gpu_count > 0,
-        folders=folder or [],
+        question, model, schema=_SCHEMA, seq_len=seq_len, folders=folder or [], **values
     )
     write_text(path, text)
     schema = path.with_name(_SCHEMA)
@@ -69,6 +75,10 @@ def init(
     print(f"Wrote {path}, with {len(planned.runs)} runs, and its schema for editors")
     if unsupported := sum(bool(run.unsupported) for run in planned.runs.values()):
         print(f"{unsupported} of them cannot run with this model, and `plan` says why")
+    if is_layout and chosen.assumed:
+        print(f"Its layouts are for {' '.join(chosen.assumed)}, which is a guess. Give your own")
+    if chosen.job == "rehearsal":
+        print("Those GPUs are not here, so each layout is rehearsed on one GPU")
 
     run = ["shardbench", "run", str(path)]
     if cluster:
@@ -80,7 +90,7 @@ def init(
             write_text(profile_folder / "config.yaml", site.profile(shipped, cluster))
             print(f"Wrote {profile_folder / 'config.yaml'}, for {cluster.nodes}")
         run += ["--profile", str(profile_folder)]
-    elif nodes > 1:
+    elif nodes > 1 and chosen.job == "train":
         print(f"Slurm was not found, and {nodes} nodes need it. Run this on a cluster")
         run += ["--profile", "slurm"]
     else:

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import humanfriendly
 import typer
@@ -13,6 +13,10 @@ from shardbench.records.layout import RESULTS, report_folder
 from shardbench.system.errors import InputError
 
 RESULTS_HELP = "A report's folder, or its experiment's file or name."
+Probes = Annotated[
+    list[Path] | None,
+    typer.Option(help="A report's folder with probes or measured runs. Default: all in ./results."),
+]
 
 
 def find_reports(named: Path | None) -> list[Path]:

@@ -18,6 +18,8 @@ class Lengths(BaseModel, frozen=True):
 
     def width(self, micro_batch: int) -> float:
         """The expected width of a micro-batch, with its padding."""
+        if len(self.widths) == 1:  # a search asks a hundred thousand times
+            return float(self.widths[0])
         none_is_wider = np.linspace(0, 1, len(self.widths) + 1) ** micro_batch
         return float(np.diff(none_is_wider) @ self.widths)
 

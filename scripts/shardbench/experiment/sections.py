@@ -8,7 +8,7 @@ from shardbench.experiment import naming
 from shardbench.experiment.document import Node, optional_mapping
 from shardbench.experiment.overlays import read_setting, typed
 from shardbench.runs import columns
-from shardbench.settings.values import Size, Switch, Text, spelled
+from shardbench.settings.values import Size, Switch, Text, spelled, unset
 from shardbench.specs.cluster import Cluster
 from shardbench.system import datasheets
 from shardbench.system.errors import unknown
@@ -30,7 +30,8 @@ class DeclaredFigure(BaseModel):
 
 
 class Predictions(BaseModel):
-    skip: Switch = False
+    skip: Annotated[Switch | None, unset("auto")] = None
+    """None skips only on the word of the machine that a run would go to."""
     size_requests: Switch = False
     device_memory: Size | None = None
     host_memory: Size | None = None

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from shardbench.runs.run import Run
+from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import SAVING_JOBS, SPEED_JOBS, Job
 from shardbench.specs import memory, storage
@@ -77,6 +79,21 @@ def disk_bytes(job: Job, settings: Settings) -> int:
     else:
         saves = settings.steps // (settings.checkpoint_every or settings.steps)
     return saves * checkpoint_bytes(settings) + memory.swap_bytes(settings)
+
+
+def why_run_cannot_fit(run: Run, machine: Machine) -> str | None:
+    """The reason why the run surely exceeds the memory, even at its smallest micro-batch."""
+    if run.job in ("probe", "script") or run.unsupported:
+        return None
+    if run.job == "storage":
+        return storage.why_it_cannot_fit(run.settings, machine.host_bytes)
+    if run.job == "rehearsal":  # the node's other ranks are not there
+        machine = machine._replace(host_bytes=None)
+    smallest = micro_batch_choices(run.settings)[-1]
+    if smallest.device == "auto" and not machine.device_bytes:
+        # The run may land on a CPU, which would ignore the limit.
+        smallest = smallest.model_copy(update={"device_memory_limit": None})
+    return why_it_cannot_fit(smallest, machine)
 
 
 def why_it_cannot_fit(settings: Settings, machine: Machine) -> str | None:

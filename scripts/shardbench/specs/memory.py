@@ -16,7 +16,7 @@ from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries
 _GPU_PROCESS_BYTES = 2 * GIB
-_ALWAYS_SAVED_SHARE = 0.6  # of the blocks' activations, even by a compiler
+_ALWAYS_SAVED_SHARE = 0.75  # of the blocks' predicted activations, even by a compiler
 
 
 class Machine(NamedTuple):
@@ -298,20 +298,44 @@ def pinned_bytes(settings: Settings, for_a_gradient: int) -> float:
 def least_bytes(
     settings: Settings, machine: Machine, stage: int, split: Split = UNSPLIT, on_host: bool = True
 ) -> LeastBytes:
-    """A lower bound, which counts no buffer, no gradient, and only some of the activations.
+    """A lower bound, which counts no buffer: the update, or the end of a forward pass.
 
+    It is that of the average rank, which some rank has at least. `split` is the first stage's.
     With `on_host` false, the offloaded state is not counted.
     """
-    parameters = costs.parameters_of(settings)
-    device: float = state_bytes(parameters, settings, stage)
-    device -= gradient_bytes(costs.trained_parameters(settings), settings, stage)
-    # Another family's activations are an estimate, and a frozen layer does not keep its input.
-    # Nor need a run of padded batches meet the longest record.
-    is_known = not settings.model.hf and not settings.lora_rank and settings.batching == "packed"
-    # In the first step, they are gone before the optimizer's state comes.
-    if is_known and settings.steps > 1:
-        device += _ALWAYS_SAVED_SHARE * saved_by_blocks(settings, machine, split)
+    trained = costs.trained_parameters(settings)
+    each = 1 / split.stages
+    average = split._replace(blocks=each, table=each, head=each)
+    state = state_bytes(costs.parameters_of(settings), settings, stage, average)
+    # Matrices that tensor parallelism leaves whole make a rank's part more than an equal one.
+    uneven = parameter_share(settings, average) * split.tensor * split.stages
+    gradients = uneven * gradient_bytes(trained, settings, stage)
+    in_a_pass = state - gradients + _least_activations(settings, machine, split)
+    if settings.offloads == {"none"} and settings.precision != "fp32":
+        # FSDP2 keeps no 16-bit weights beside their masters, and has gradients in fp32 for that.
+        in_a_pass -= uneven * gradient_bytes(trained, settings, stage=3)
+    device = state - gradients
+    if settings.steps > 1:  # in the first step, the optimizer's state comes after the passes
+        # Under offload a gradient may leave as soon as it is made, and a vision tower gets none.
+        shape = settings.model
+        used = shape.layers * costs.block_parameters(shape) + 2 * costs.largest_parameter(shape)
+        has_all = settings.offloads == {"none"} and trained <= 1.01 * used
+        device = max(in_a_pass, state if has_all else device)
     node = offloaded_bytes(settings, "cpu") / settings.nodes if on_host else 0
     if machine.device == "cpu":
         return LeastBytes(0, int(node + settings.ranks_per_node * device))
     return LeastBytes(int(device), int(node))
+
+
+def _least_activations(settings: Settings, machine: Machine, split: Split) -> float:
+    model = settings.model.hf
+    # A run of padded batches need not meet the longest record, and a py: model may have any blocks.
+    if settings.batching != "packed" or (model and (model.function or model.has_encoder)):
+        return 0
+    # A frozen layer does not keep its input. And on a GPU, a family with layers of its own may
+    # have kernels that keep far less than the traced code. Any block keeps its own input.
+    if settings.lora_rank or (model and (not model.trace or model.keeps_padding)):
+        settings = settings.model_copy(update={"recompute": True})
+    in_flight = (split.in_flight + 1) / 2  # the last stage has one
+    saved = saved_by_blocks(settings, machine) / (split.tensor * split.stages)
+    return _ALWAYS_SAVED_SHARE * in_flight * saved

@@ -6,9 +6,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from shardbench.experiment import document
 from shardbench.experiment.plan import Plan, load
 from shardbench.system.errors import InputError
 from shardbench.system.files import write_text
+
+_MOST_LAYOUTS = 6
 
 
 class Question(StrEnum):
@@ -40,11 +43,22 @@ def draft(question: Question, model: str, **values: Any) -> tuple[str, Plan]:
     )
     # JSON is YAML, and keeps a name with a colon or a # in it one value.
     templates.filters["value"] = lambda value: json.dumps(value, ensure_ascii=False)
-    # Tensor parallelism sends too much to cross nodes.
-    tensor_sizes = [size for size in (1, 2, 4, 8) if values["ranks_per_node"] % size == 0]
     template = templates.get_template(f"{question}.yaml.jinja")
-    text = template.render(values, model=model, ranks=ranks, tensor_sizes=tensor_sizes)
+    values |= {"question": question, "model": model, "ranks": ranks, "layouts": []}
+    if question == Question.LAYOUT:  # without GPUs, the layouts are still those for the `cluster`
+        values["layouts"] = _best_layouts(template.render(values, has_gpus=True))
+    text = template.render(values)
     return text, _checked(text)
+
+
+def _best_layouts(text: str) -> list[str]:
+    from shardbench.advice import forecast, search, search_experiment  # which import pandas
+
+    _checked(text)
+    asked = search_experiment.read(document.parse(text, "the experiment"))
+    answer = search.search(asked, forecast.from_reports(asked.predictions, None, asked.cluster))
+    best = search.best_few(answer.candidates, _MOST_LAYOUTS)
+    return [search_experiment.as_line(candidate.choices) for candidate in best]
 
 
 def _checked(text: str) -> Plan:

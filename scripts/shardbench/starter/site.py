@@ -63,7 +63,9 @@ class Site:
     """Those that may use the partition, with the user's default first."""
 
 
-def find(partition: str | None, node_count: int, ranks_per_node: int) -> Site | None:
+def find(
+    partition: str | None, node_count: int, ranks_per_node: int, must_fit: bool = True
+) -> Site | None:
     """None where there is no Slurm. Without a partition it takes one that has GPUs."""
     answer = slurm.ask("sinfo", "--noheader", "--exact", "--format=" + "|".join(_SINFO_FIELDS))
     if answer is None:
@@ -92,7 +94,7 @@ def find(partition: str | None, node_count: int, ranks_per_node: int) -> Site | 
         where = partition or "any partition that is up"
         raise InputError(f"sinfo and sacctmgr show no account of yours for {where}")
     best = max(candidates, key=merit)
-    if not fits(best):
+    if must_fit and not fits(best):
         raise InputError(
             f"{node_count} node(s) of {ranks_per_node} rank(s) are too many for the {best}. Ask "
             "for fewer, or name a --partition"

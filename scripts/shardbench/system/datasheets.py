@@ -68,6 +68,14 @@ def find(name: str) -> Datasheet | None:
     return None
 
 
+def called(name: str) -> list[Datasheet]:
+    """All that a name may stand for, such as Slurm's type a100 or nvidia_h100_80gb_hbm3."""
+    word = re.sub(r"^(nvidia|tesla|amd)?[\s_-]*", "", name.lower())
+    family = [sheet for sheet in _table().values() if sheet.name.lower().split()[0] == word]
+    sheet = find(name) or find(name.replace("_", " "))
+    return family or ([sheet] if sheet else [])
+
+
 def peak_tflops(device_name: str, precision: str) -> float | None:
     sheet = find(device_name)
     return sheet.peak_tflops.get(precision) if sheet else None

@@ -36,6 +36,23 @@ def count() -> int:
         return 1
 
 
+def installed() -> list[tuple[str, int]]:
+    """The name and the bytes of each NVIDIA GPU here. Empty if the driver does not tell."""
+    if not is_given_a_gpu():
+        return []
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [
+            (pynvml.nvmlDeviceGetName(handle), int(pynvml.nvmlDeviceGetMemoryInfo(handle).total))
+            for handle in handles
+        ]
+    except pynvml.NVMLError:
+        return []
+
+
 def _has_nvidia_gpu() -> bool:
     if any(Path("/dev").glob("nvidia[0-9]*")):
         return True

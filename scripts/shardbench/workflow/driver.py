@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ from shardbench.system import fingerprint, secrets
 from shardbench.system.errors import InputError
 from shardbench.system.files import digest_value, link_package, write_text
 from shardbench.system.variables import APPTAINER, CONDA, STUDIES, remember_thread_counts
-from shardbench.workflow import profile, upkeep
+from shardbench.workflow import profile, skipping, upkeep
 from shardbench.workflow.display import Display
 from shardbench.workflow.stopping import Stopper
 from snakemake_executor_plugin_submitit import ExecutorSettings, slurm
@@ -71,7 +71,7 @@ class Driver:
             variables.append(f"{APPTAINER}={json.dumps(image)}")
         self.launcher = ["env", *variables, *self.python] if variables else self.python
 
-        # What each run needs, and the runs that are predicted not to fit.
+        # What each run needs.
         self.cores = workflow.resource_settings.cores or 1  # unset on a cluster
         if placement.is_needed():  # the runs then take nodes, and none of this host's cores
             self.cores = 1
@@ -79,32 +79,27 @@ class Driver:
         # Unless the user sets another limit, runs that time a disk take turns.
         if "timed_storage" not in workflow.global_resources:
             workflow.register_resource("timed_storage", 1)
-        self._resources, self._run_by_corpus, skipped = {}, {}, {}
+        self._resources, self._run_by_corpus = {}, {}
         for run_id, run in self.plan.runs.items():
             for corpus in run.corpora:
                 self._run_by_corpus[corpus.key] = run_id
             self._resources[run_id] = _resources(run)
             if self.plan.predictions.size_requests:
                 self._resources[run_id] |= self._forecast.request(run)
-            if self.plan.predictions.skip and (reason := self._forecast.cannot_fit(run)):
-                skipped[run_id] = reason
         for note in self.plan.notes:
             print(f"note: {note}", file=sys.stderr)
 
         # The runs' files.
-        wanted = [run_id for run_id in self.plan.runs if run_id not in skipped]
-        self.records = [str(RunFolder.of(RESULTS, run_id).record) for run_id in wanted]
         self.settings_of_run = _per_run(lambda run_id: str(RunFolder.of(RESULTS, run_id).settings))
         self.tokens = _per_run(self._tokens)
 
         # The report's. Its stamp's name changes with all that it takes from the experiment, and
         # with its code.
         self._folder = report_folder(RESULTS, self.plan.name)
-        fields = self.plan.model_dump(
-            include={"name", "studies", "figures", "appearance", "cluster"}
-        )
-        self._plan_text = secrets.hide(json.dumps(fields | {"skipped": skipped}))
-        digest = digest_value([self._plan_text, fingerprint.of_code("report")])
+        reported = {"name", "studies", "figures", "appearance", "cluster"}
+        self._reported = self.plan.model_dump(include=reported)
+        options = self.plan.predictions.model_dump(exclude={"size_requests"})
+        digest = digest_value([json.dumps(self._reported), options, fingerprint.of_code("report")])
         self.stamp = self.report_file(STAMP_PREFIX + digest)
         self.tables = [self.report_file(f"{name}.parquet") for name in TABLES]
         self.verdict_log = str(verdict_log(RESULTS, self.plan.name))
@@ -114,6 +109,16 @@ class Driver:
         from shardbench.advice import forecast  # which imports pandas
 
         return forecast.from_reports(self.plan.predictions)
+
+    @cached_property
+    def _skipped(self) -> dict[str, str]:
+        find_site = cache(lambda: self._site or profile.site_on_the_command_line())
+        return skipping.skipped(self.plan, find_site)
+
+    def records(self, _wildcards: Any = None) -> list[str]:
+        """Of the runs that are not skipped. Rules pass the function, since that needs `_site`."""
+        wanted = [run_id for run_id in self.plan.runs if run_id not in self._skipped]
+        return [str(RunFolder.of(RESULTS, run_id).record) for run_id in wanted]
 
     def report_file(self, name: str) -> str:
         return str(self._folder / name)
@@ -193,8 +198,15 @@ class Driver:
         for run_id, run in self.plan.runs.items():
             RunFolder.of(RESULTS, run_id).write_run(run)
         upkeep.note_origin(self.plan.name, self._file)
-        write_text(self._folder / PLAN_FILE, self._plan_text)
-        measured_with = profile.in_force(self._workflow) if self.missing(*self.records) else None
+        reported = json.dumps(self._reported | {"skipped": self._skipped})
+        write_text(self._folder / PLAN_FILE, secrets.hide(reported))
+        if self._skipped:
+            print(
+                f"note: {len(self._skipped):,} run(s) cannot fit, and are skipped. "
+                "`predictions: {skip: false}` tries them",
+                file=sys.stderr,
+            )
+        measured_with = profile.in_force(self._workflow) if self.missing(*self.records()) else None
         recipe.note(self._folder, self._file, self.plan, measured_with)
         if self._conda:
             link_package(_IMPORT_PATH)
@@ -202,14 +214,14 @@ class Driver:
             command = [sys.executable, "-P", "-m", "shardbench.report.live", str(self._folder)]
             with (self._folder / "live.log").open("w") as log:  # it ends when Snakemake does
                 subprocess.Popen([*command, *self.plan.trackers], stdout=log, stderr=log)
-        self._stopper.arm(has_runs_left=lambda: bool(self.missing(*self.records)))
+        self._stopper.arm(has_runs_left=lambda: bool(self.missing(*self.records())))
 
     def report_what_there_is(self) -> None:
         """A job that was cancelled, or whose node died, leaves no record, and Snakemake then skips
         the report. Build it anyway, with a `failed` row for each such run."""
         self._stopper.note_that_jobs_are_over()
         self._display.close()
-        left = len(self.missing(*self.records))
+        left = len(self.missing(*self.records()))
         if not left:
             return
         from shardbench.report import build

@@ -1,9 +1,27 @@
 """The profile that is in force, with whatever the command line has added."""
 
 import dataclasses
-from typing import Any
+import io
+import sys
+from contextlib import redirect_stderr, suppress
+from typing import Any, cast
+
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from snakemake_executor_plugin_submitit import ExecutorSettings
+
+
+def site_on_the_command_line() -> ExecutorSettings | None:
+    """Where jobs would be submitted. In a dry run, Snakemake does not tell the workflow."""
+    from snakemake import cli
+
+    # It repeats its notices, and exits if a program of another kind has started the workflow.
+    with redirect_stderr(io.StringIO()), suppress(SystemExit):
+        _, arguments = cli.parse_args(sys.argv[1:])
+        if arguments.executor == "submitit":
+            plugin = ExecutorPluginRegistry().get_plugin(arguments.executor)
+            return cast(ExecutorSettings, plugin.get_settings(arguments))
+    return None
 
 
 def in_force(workflow: Any) -> dict[str, Any]:

@@ -122,7 +122,9 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
         return int(wanted if available is None else min(wanted, available))
 
     def leanest_device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
-        return int(_working_bytes(settings, machine) + WORKSPACE_BYTES + MOST_STAGING_BYTES)
+        """The other micro-batches' inputs then wait on the host."""
+        alone = settings.model_copy(update={"accumulation": 1, "nodes": 1, "ranks_per_node": 1})
+        return int(_working_bytes(alone, machine) + WORKSPACE_BYTES + MOST_STAGING_BYTES)
 
     def host_bytes(self, settings: MobiusSettings, machine: Machine) -> float:
         """At most: its profile may show that activations are the better use of the device."""
