@@ -9,6 +9,7 @@ defaults:
   seq_len: 8192
   ranks_per_node: 8
   micro_batch: 1
+  accumulation: 1
   clip: 1.0
   lr: 1e-4
   steps: 5
@@ -16,13 +17,14 @@ defaults:
 studies:
   8b-on-8:
     job: rehearsal
-    set: {model: llama3-8b, nodes: 1, accumulation: 1}
+    set: {model: llama3-8b, nodes: 1}
     grid: {tuned: [true, false]}
+    include: [{tuned: false, recompute: selective}] # without it, stock may not fit in 80 GB
   8b-on-64:
     job: rehearsal
-    set: {model: llama3-8b, nodes: 8, accumulation: 1}
+    set: {model: llama3-8b, nodes: 8}
     grid: {tuned: [true, false]}
   70b-on-64: # tensor parallelism within each node, and sharding across them
     job: rehearsal
-    set: {model: llama3-70b, nodes: 8, tensor_parallel: 8, recompute: true, accumulation: 1}
+    set: {model: llama3-70b, nodes: 8, tensor_parallel: 8, recompute: true, micro_batch: 2}
     grid: {tuned: [true, false]}

@@ -148,7 +148,8 @@ def _run_what_fits(folder: RunFolder, run: Run, cores: int) -> None:
 def _smaller_micro_batch(folder: RunFolder, run: Run) -> int | None:
     """The next size that might fit. 1 is always tried, so that `out_of_memory` is measured."""
     known = folder.reported_columns()
-    machine = Machine(known.get("device", "cpu"), known.get("device_bytes"), host.memory())
+    node_bytes = None if run.job == "rehearsal" else host.memory()  # which it does not share
+    machine = Machine(known.get("device", "cpu"), known.get("device_bytes"), node_bytes)
     tried = folder.settings_as_tried(run).micro_batch
     for choice in micro_batch_choices(run.settings):
         size = choice.micro_batch

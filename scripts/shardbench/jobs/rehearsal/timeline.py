@@ -8,7 +8,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Set
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -27,7 +26,7 @@ class Timeline:
         self._needed: dict[int, Stamp] = {}
         # The indices of the collectives that each side stream, and each event, comes after.
         self._of_stream: defaultdict[Any, set[int]] = defaultdict(set)
-        self._of_event: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+        self._of_event: dict[Any, set[int]] = {}
         self._start = self._end = self._clock.now()
 
     def _current_stream(self) -> Any:
@@ -48,11 +47,11 @@ class Timeline:
         """The stream, by default the current one, is about to wait for these collectives."""
         stream = self._current_stream() if stream is None else stream
         fresh = {index for index in indices if index not in self._needed}
-        if fresh and stream != self._compute:
-            self._of_stream[stream] |= fresh
-        elif fresh:
+        if fresh and stream == self._compute:
             with torch.cuda.stream(stream) if self._on_gpu else contextlib.nullcontext():
                 self._needed |= dict.fromkeys(fresh, self._clock.now())
+        else:
+            self._of_stream[stream] |= fresh
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
