@@ -192,6 +192,7 @@ def test_other_counts_of_tokens_are_refused(text):
 def test_the_written_experiment_finds_its_files_and_replaces_no_other():
     Path("in").mkdir()
     Path(data.hf_folder("llama", num_hidden_layers=16).removeprefix("hf:")).rename("in/f")
+    data.save("in/f/model.safetensors", "weights, which a search leaves alone")
     data.save("in/part-1.txt", "Some text. " * 100)
     data.save("in/ds.json", '{"gradient_clipping": 0.5, "zero_optimization": {"stage": 2}}')
     files = {"model": "hf:f", "data": "part-*.txt", "ds_config": "ds.json", "seq_len": 32}
@@ -199,6 +200,7 @@ def test_the_written_experiment_finds_its_files_and_replaces_no_other():
     for _ in range(2):
         entries = found("-o", "out/best.yaml", "--measure", **files)
     assert (values(entries, "zero_stage"), values(entries, "clip")) == ({2}, {0.5})
+    assert values(entries, "pretrained") == {False}
     assert set(plan.load(Path("out/best.yaml")).runs) <= values(entries, "run_id")
     before = Path("out/best.yaml").read_text()
     with pytest.raises(InputError, match="exists already, and differs"):

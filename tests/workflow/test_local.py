@@ -19,6 +19,7 @@ from shardbench.records.layout import RunFolder
 from shardbench.system.files import PACKAGE
 from support.cluster import wait_until
 from support.experiments import write
+from support.results import made_up, run_folders
 from support.workflow import SHARDBENCH, SNAKEMAKE, call, copy_checkout, logs, measured, table
 
 pytestmark = pytest.mark.ranks
@@ -122,6 +123,16 @@ def test_a_run_that_cannot_fit_is_skipped_as_predicted_until_that_is_turned_off(
 def test_by_default_a_run_that_cannot_fit_this_machine_is_not_started(here):
     write("defaults: {device: cpu}\nstudies: {a: {grid: {model.hidden: [128, 1048576]}}}")
     assert re.search(r"(?m)^measure +1$", call(SHARDBENCH, "run", "experiment.yaml", "-n"))
+
+
+def test_a_retried_run_that_is_now_skipped_leaves_the_report(here):
+    text = "studies: {huge: {set: {model: gpt3-175b, device: cuda, device_memory_limit: 2GiB}}}"
+    (folder,) = run_folders(made_up(text, lambda _: {"status": "failed", "reason": "no GPU"}))
+    call(SHARDBENCH, "run", "experiment.yaml", expect=1)
+    assert list(table("runs")["status"]) == ["failed"]
+    call(SHARDBENCH, "run", "experiment.yaml", "--retry=failed", expect=1)
+    assert not folder.record.exists()
+    assert table("runs")[["status", "predicted"]].values.tolist() == [["out_of_memory", True]]
 
 
 def test_a_new_grid_value_runs_only_the_new_cells(smoke):

@@ -70,6 +70,9 @@ def read(root: Node) -> Question:
     given = {name: value for name, value in with_ds_config(cell).items() if value is not None}
     if given.get("micro_batch") == LARGEST:
         del given["micro_batch"]
+    if "source" in given.get("model", {}) and "pretrained" not in given:
+        # No prediction needs the weights, and they could take hours to fetch.
+        given["pretrained"], shared["pretrained"] = False, replace(root, value="false")
 
     if not any(name.partition(".")[0] == "model" for name in given):
         raise root.error("a search needs one `model`, under `defaults`")

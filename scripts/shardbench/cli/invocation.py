@@ -173,6 +173,8 @@ def _prepare(
         upkeep.check_idle(report_folder(RESULTS, planned.name), folders)
         for folder in matching:
             attempts.set_aside(folder)
+        if matching:  # they may be skipped this time, and then leave no newer record
+            upkeep.remove_stamp(report_folder(RESULTS, planned.name))
         if fresh:  # a run that was cut off would go on from its save, with that night's steps
             for folder, run in zip(folders, planned.runs.values(), strict=True):
                 shutil.rmtree(folder.restart_folder(run.settings), ignore_errors=True)

@@ -90,10 +90,14 @@ def check_origin(planned: plan.Plan, experiment: Path) -> None:
 
 def rebuild_if_damaged(report: Path, runs: Iterable[Run]) -> None:
     """Removes the report's stamp if its plan or a table is damaged, or a run has lost a table."""
-    stamps = list(report.glob(f"{STAMP_PREFIX}*"))
-    if stamps and _is_damaged(report, runs):
-        for stamp in stamps:
-            stamp.unlink()
+    if any(report.glob(f"{STAMP_PREFIX}*")) and _is_damaged(report, runs):
+        remove_stamp(report)
+
+
+def remove_stamp(report: Path) -> None:
+    """Snakemake then builds the report again."""
+    for stamp in report.glob(f"{STAMP_PREFIX}*"):
+        stamp.unlink()
 
 
 def _is_damaged(report: Path, runs: Iterable[Run]) -> bool:
