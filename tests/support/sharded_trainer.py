@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardbench import trainer, tuned
 from shardbench.training.tuning.merging import Merger
@@ -109,6 +110,13 @@ def defaults(kind):
         mock.patch.object(torch.linalg, "vector_norm", _without_dtensors(torch.linalg.vector_norm)),
     ):
         return train(kind)
+
+
+def a_hook_on_every_optimizer(kind):
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
+        train(kind, max_steps=2)
+    return len(steps)
 
 
 def merging(kind):

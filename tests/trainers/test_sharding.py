@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here")]
 # Each with its number of ranks.
 IN_FP32 = {
     scripts.defaults: 2,
+    scripts.a_hook_on_every_optimizer: 1,
     scripts.merging: 2,
     scripts.unclipped_and_kept_gathered: 1,
     scripts.another_optimizer: 1,

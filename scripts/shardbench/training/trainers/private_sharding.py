@@ -185,13 +185,15 @@ def _replace_step(optimizer: torch.optim.Optimizer, model: nn.Module, fuses: boo
     if reason := adam.why_not_fused(optimizer):
         fallbacks.attach(model).add("update", reason)
 
+    fused_step = torch.optim.Optimizer.profile_hook_step(adam.step_shards)  # runs global hooks
+
     @wraps(stock)
     def step(self: Any, closure: Any = None) -> Any:
         units.before_update()
         if closure or not fuses or not adam.can_step_shards(self):
             return stock(closure) if closure else stock()
         self._opt_called = True  # or a scheduler that has wrapped the stock step would warn
-        return adam.step_shards(self, None)
+        return fused_step(self, None)
 
     vars(optimizer).update({"step": MethodType(step, optimizer), _ATTRIBUTE: True})
 

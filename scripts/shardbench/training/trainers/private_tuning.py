@@ -5,7 +5,7 @@ a step's micro-batches together, or the loop's waits for the device.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.trainers.cached_walks import CachedWalks
+from shardbench.training.trainers.frozen_heap import FrozenHeap
 from shardbench.training.trainers.private_sharding import our_sharding
 from shardbench.training.tuning import causal_loss, fallbacks, merging, patches
 from shardbench.training.tuning.merging import Merger
@@ -214,7 +215,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
             yield
             return
         step, count_flops, filter_off = self.training_step, self.floating_point_ops, ExitStack()
-        walks = CachedWalks(self.model_wrapped, self.model)
+        walks, heap = CachedWalks(self.model_wrapped, self.model), FrozenHeap()
 
         def training_step(*arguments: Any, **keywords: Any) -> Tensor:
             wrapped = self.model_wrapped
@@ -227,6 +228,9 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
                 walks.setting_the_mode(),
             ):
                 loss: Tensor = step(*arguments, **keywords)
+            # After one step the compiler has made its objects. A CPU's steps dwarf a collection.
+            if self.accelerator.sync_gradients and loss.is_cuda:
+                heap.freeze()
             if self.args.logging_nan_inf_filter and loss.device == self._tr_loss.device:
                 steps = 1 + self.state.global_step - self._globalstep_last_logged
                 loss = torch.where(loss.isfinite(), loss, self._tr_loss / steps)
@@ -240,6 +244,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
 
         with (
             filter_off,
+            closing(heap),
             replaced(self, "training_step", training_step),
             replaced(self, "floating_point_ops", floating_point_ops),
         ):
