@@ -1,7 +1,7 @@
 """`shardbench plan`, from a description alone, beside two published tables of runs on many H100s.
 
     published.py predict FOLDER     writes published_predictions.json: commit that first
-    published.py score FOLDER
+    published.py score FOLDER       scores that file, and then today's formulas
 
 FOLDER has llm-foundry-h100.csv and playbook-h100.csv, which docs/figures.md describes. Other
 software ran those rows, so each model gets one factor, and the trends are scored.
@@ -42,9 +42,9 @@ def playbook(row):
 TABLES = {"llm-foundry-h100": llm_foundry, "playbook-h100": playbook}
 
 
-def predict(folder):
+def predictions(folder):
     """For each row, the tokens a second of a GPU: the least to expect, the likely and the most."""
-    lines = []
+    found = {}
     for name, settings in TABLES.items():
         rows = pd.read_csv(folder / f"{name}.csv").to_dict("records")
         studies = {"rows": {"include": [settings(row) for row in rows]}}
@@ -58,29 +58,39 @@ def predict(folder):
             tokens = run["tokens_per_step"] / (run["nodes"] * run["ranks_per_node"])
             seconds = [run[f"predicted_step_seconds{end}"] for end in ("_high", "", "_low")]
             speeds.append([round(tokens / own) for own in seconds])
-        lines.append(f'"{name}": {json.dumps(speeds)}')
+        found[name] = speeds
+    return found
+
+
+def predict(folder):
+    lines = [f'"{name}": {json.dumps(speeds)}' for name, speeds in predictions(folder).items()]
     PREDICTIONS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def errors(rows):
+    """After one factor for each model."""
+    ratio = rows["predicted"] / rows["tokens_per_second_per_gpu"]
+    usual, tail = (
+        (ratio / ratio.groupby(rows["model"]).transform("median") - 1).abs().quantile([0.5, 0.9])
+    )
+    return f"{len(rows)} rows, {usual:.1%} at the median, {tail:.1%} at the 90th percentile"
+
+
 def score(folder):
-    for name, speeds in json.loads(PREDICTIONS.read_text()).items():
-        rows = pd.read_csv(folder / f"{name}.csv")
-        rows[["least", "predicted", "most"]] = speeds
-        measured = rows["tokens_per_second_per_gpu"]
-        ratio = rows["predicted"] / measured
-        rows["error"] = ratio / ratio.groupby(rows["model"]).transform("median") - 1
-        print(
-            rows.drop(columns=["least", "most"]).to_string(formatters={"error": "{:+.1%}".format})
-        )
-        inside = measured.between(rows["least"], rows["most"]).sum()
-        print(f"RESULT {name}: {ratio.median() - 1:+.0%} at the median without a factor")
-        print(f"RESULT {name}: {inside} of {len(rows)} rows lie inside their interval")
-        parts = {"all rows": rows}
-        if "seq_len" in rows:
-            parts["up to 8,192 tokens"] = rows[rows["seq_len"] <= 8192]
-        for part, own in parts.items():
-            usual, tail = own["error"].abs().quantile([0.5, 0.9])
-            print(f"RESULT {name}, {part}: {usual:.1%} at the median, {tail:.1%} at the 90th")
+    committed = json.loads(PREDICTIONS.read_text())
+    for when, tables in (("committed", committed), ("today", predictions(folder))):
+        for name, speeds in tables.items():
+            rows = pd.read_csv(folder / f"{name}.csv")
+            rows[["least", "predicted", "most"]] = speeds
+            measured, title = rows["tokens_per_second_per_gpu"], f"RESULT {name}, {when}"
+            level = (rows["predicted"] / measured).median() - 1
+            inside = measured.between(rows["least"], rows["most"]).sum()
+            print(f"{title}: {errors(rows)}")
+            print(f"{title}, without a factor: {level:+.0%}, and {inside} inside their interval")
+            if "tensor_parallel" in rows:  # where a rank has little to do, Python sets the pace
+                is_small = rows["micro_batch"] < rows["tensor_parallel"]
+                print(f"{title}, under a sample for each tensor rank: {errors(rows[is_small])}")
+                print(f"{title}, the others: {errors(rows[~is_small])}")
 
 
 if __name__ == "__main__":

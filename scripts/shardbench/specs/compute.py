@@ -65,7 +65,7 @@ def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
     # A flat row always gets the flash kernel, which is slower than cuDNN's.
     is_flash = settings.unpadded or settings.attention in ("flash", "efficient")
     attention = (3 + recomputed) * _executed_attention(settings)
-    attention /= FITTED.flash_attention if is_flash else FITTED.attention
+    attention /= FITTED.attention * (FITTED.flash_attention if is_flash else 1)
     in_blocks = (matmuls - in_head) * memory.matmul_share(settings, split)
     in_blocks += attention * _attention_share(settings, split)
     for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor

@@ -16,8 +16,8 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 class Constants:
     # Shares of the probed matmul's rate.
     attention: float = 0.5
-    flash_attention: float = 0.4  # 326 TFLOP/s at 32,768 tokens, with 3.5 passes counted
     fp8_matmuls: float = 1.6
+    flash_attention: float = 326 / 535  # of cuDNN's, in TFLOP/s on an H100 at 32,768 tokens
 
     # Memory traffic outside the matmuls, in bytes for each byte of a block's saved activations.
     compiled_traffic: float = 5
