@@ -95,11 +95,11 @@ def test_recommend_gives_the_interval_and_marks_its_projection(here):
     text = say("recommend", "--where", "zero_stage=3", "--node-mtbf=100", "--project=10")
     # Young: sqrt(2 x 2 s x 100 h) = 1,200 s, less the save, in steps of 2 s.
     assert "save with direct every 599 steps" in text
-    # Three times the 249 MB of weights, nine tenths of them, take 67 ms at 10 GB/s. Of those the
+    # Twice the 249 MB of weights, nine tenths of them, take 45 ms at 10 GB/s. Of those the
     # token table and one block, there and back, are not hidden: 17 ms, and 15% of the rest. The
     # slowest of ten GPUs takes 3% longer than the usual one.
     assert "PROJECTION, not measured" in text
-    assert "10 GPU(s), as 10 node(s) of 1 at 10 GB/s, projected: 1,227 tokens/s, 96% of the" in text
+    assert "10 GPU(s), as 10 node(s) of 1 at 10 GB/s, projected: 1,229 tokens/s, 96% of the" in text
     assert "ideal; save with direct every 181" in text
     assert "but measured" not in text
     assert "but measured with zero_stage=3)" in say(

@@ -58,11 +58,12 @@ def test_activations_are_those_that_autograd_keeps(here, settings):
 
 
 def test_traffic_is_the_zero_papers_but_that_deepspeed_all_reduces_below_stage_3(here):
-    machine = Machine("cuda", None, None)
-    for stage, models in ((0, 2), (1, 3), (2, 3), (3, 3)):
-        settings = one_run(model="gpt2", precision="bf16", nodes=64, zero_stage=stage).settings
-        moved = sent_bytes(ENGINES["deepspeed"].traffic(settings, machine).collectives)
-        assert moved == pytest.approx(models * 2 * 124_439_808 * 63 / 64)
+    machine, large = Machine("cuda", None, None), {"model": "llama2-70b", "precision": "bf16"}
+    weights, kept = 2 * 68_976_648_192, 10**9  # ZeRO-3 keeps the last ones for the backward pass
+    for stage, moved in enumerate([2 * weights, 3 * weights, 3 * weights, 3 * weights - kept]):
+        settings = one_run(**large, nodes=64, zero_stage=stage).settings
+        sent = sent_bytes(ENGINES["deepspeed"].traffic(settings, machine).collectives)
+        assert sent == pytest.approx(moved * 63 / 64, rel=1e-3)
 
 
 def test_a_time_needs_probes_of_the_precision_and_the_placement(here):
@@ -118,7 +119,7 @@ def test_a_secondary_partition_takes_memory_and_spares_traffic(here):
     added = second["predicted_device_bytes"] - plain["predicted_device_bytes"]
     assert added == pytest.approx(2 * 68_976_648_192 / 8)
     key = "predicted_internode_bytes_per_step"
-    assert second[key] == pytest.approx(plain[key] * 2 / 3)
+    assert second[key] == pytest.approx(plain[key] * 2 / 3, rel=0.005)  # some are not regathered
 
 
 def test_one_step_needs_the_optimizers_state_too(here):

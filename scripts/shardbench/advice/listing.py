@@ -120,8 +120,9 @@ def summary(plan: Plan, by_run: dict[str, PlannedRun], forecast: Forecast) -> It
         yield f"{corrected:,} step time(s) are corrected by similar runs that were measured there."
     if unknown := len(runnable) - len(hours) - scripts:
         yield (
-            f"{unknown:,} run(s) have no predicted time. It needs a finished "
-            "probe job with the run's precision and placement, and `steps` in place of `epochs`."
+            f"{unknown:,} run(s) have no predicted time. That needs `cluster`, with a `gpu` that "
+            "has their precision and with `network_gbit` for several nodes, or else a finished "
+            "probe job. Saves and NVMe offload need a probe, and `epochs` gives no hours."
         )
     too_large = sum(bool(entry["cannot_fit"]) for entry in by_run.values())
     if too_large and plan.predictions.skip and not plan.cluster.model_fields_set:

@@ -67,15 +67,10 @@ def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
     attention = (3 + recomputed) * _executed_attention(settings)
     attention /= FITTED.attention * (FITTED.flash_attention if is_flash else 1)
     in_blocks = (matmuls - in_head) * memory.matmul_share(settings, split)
-    in_blocks += attention * _attention_share(settings, split)
+    in_blocks += attention * memory.attention_share(settings, split)
     for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor
     positions = settings.micro_batch * settings.seq_len * passes.computed(settings).positions
     return for_a_token * positions
-
-
-def _attention_share(settings: Settings, split: Split) -> float:
-    """Without a plan the ranks gather each layer's outputs, and all compute every head."""
-    return 1 if settings.model.hf and settings.model.hf.gathered_width else 1 / split.tensor
 
 
 def _executed_attention(settings: Settings) -> float:
@@ -98,7 +93,7 @@ def _executed_attention(settings: Settings) -> float:
 def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: float) -> float:
     """The bytes that all kernels but the matmuls read and write for a micro-batch."""
     compiled = settings.compiles(rates.machine.device == "cuda")
-    scores = memory.score_bytes(settings) * _attention_share(settings, split)
+    scores = memory.score_bytes(settings) * memory.attention_share(settings, split)
     others = memory.block_bytes(settings, rates.machine, split) - scores
     traffic = FITTED.compiled_traffic if compiled else FITTED.eager_traffic
     usual = memory.usual_share(settings)  # scores grow with its square

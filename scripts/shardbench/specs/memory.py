@@ -54,7 +54,8 @@ class Split(NamedTuple):
     """Micro-batches whose activations its blocks hold at once."""
     in_head: float = 1
     """The same for its head."""
-    gathers_logits: bool = False
+    splits_vocabulary: bool = True
+    """If not, it holds all logits and the whole token table, as under DeepSpeed's AutoTP."""
 
 
 UNSPLIT = Split()
@@ -82,13 +83,28 @@ def usual_hidden_bytes(settings: Settings) -> float:
 
 
 def matmul_share(settings: Settings, split: Split) -> float:
-    """Of the FLOPs of a block's matmuls, those that the rank computes. Its inner activations are
-    taken to have that share too. Under tensor parallelism every rank runs all stacked experts."""
+    """Of the FLOPs of a block's matmuls, those that the rank computes.
+
+    Under tensor parallelism every rank runs all stacked experts.
+    """
     model = settings.model.hf
     if split.tensor == 1 or not model or not model.unsplit_parameters or not model.block_flops:
         return 1 / split.tensor
     divided = min(1, 2 * model.split_parameters / (model.block_flops - model.attention_flops))
     return 1 - divided + divided / split.tensor
+
+
+def attention_share(settings: Settings, split: Split) -> float:
+    """Without a plan the ranks gather each layer's outputs, and all compute every head."""
+    return 1 if settings.model.hf and settings.model.hf.gathered_width else 1 / split.tensor
+
+
+def _own_activations(inner: float, settings: Settings, split: Split) -> float:
+    """Of so many values for a token inside a block's attention and MLP, those of the rank."""
+    shape, divided = settings.model, inner
+    if shape.hf and shape.hf.unsplit_parameters:  # only the narrow sides of the split layers
+        divided = min(inner, shape.hf.split_parameters / (shape.layers * shape.hidden))
+    return inner - divided * (1 - attention_share(settings, split))
 
 
 def block_parameters(settings: Settings, split: Split) -> float:
@@ -109,29 +125,30 @@ def parameter_share(settings: Settings, split: Split) -> float:
     head = ARCHITECTURES[shape.arch].head_weights(shape, settings.task)
     is_tied = shape.tied and settings.task != "qqp"
     in_blocks = max(0, total - table - head * (not is_tied))
-    outside = split.table * table + split.head * head
+    own_table = table / (split.tensor if split.splits_vocabulary else 1)
+    outside = split.table * own_table + split.head * head / split.tensor
     if is_tied:  # each end of a pipeline has a copy
-        outside = table * max(split.table, split.head)
+        outside = own_table * max(split.table, split.head)
     of_a_block = block_parameters(settings, split) / max(1, costs.block_parameters(shape))
-    return (split.blocks * in_blocks * of_a_block + outside / split.tensor) / total
+    return (split.blocks * in_blocks * of_a_block + outside) / total
 
 
 def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """One block's saved activations for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
-    if shape.hf and shape.hf.gathered_width:  # then every rank has all activations
-        split = split._replace(tensor=1)
     # The norms' inputs and outputs are unsharded on every rank.
-    inner = architecture.inner_activations(shape, compiled) * matmul_share(settings, split)
-    values = 4 * shape.hidden + inner
+    inner = architecture.inner_activations(shape, compiled)
+    values = 4 * shape.hidden + _own_activations(inner, settings, split)
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape)  # these take twice the bytes
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
     if settings.precision == "fp8":
         values *= FITTED.fp8_activations
-    return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) / split.tensor
+    return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) * attention_share(
+        settings, split
+    )
 
 
 def score_bytes(settings: Settings) -> int:
@@ -155,7 +172,7 @@ def logits(settings: Settings, split: Split = UNSPLIT) -> int:
     """Their number in a micro-batch: (micro_batch, targets, vocab)."""
     targets = settings.micro_batch * predictions_per_sample(settings.task, _width(settings))
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
-    own = width // (1 if split.gathers_logits else split.tensor)
+    own = width // (split.tensor if split.splits_vocabulary else 1)
     return round(targets * passes.computed(settings).with_logits * split.head) * own
 
 
@@ -165,8 +182,8 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
     if settings.recompute == "selective":
         shape = settings.model
         # A block's input, and what its attention and its MLP add to that, are unsharded.
-        inner = ARCHITECTURES[shape.arch].dear_activations(shape) / shape.hidden - 3
-        each *= 3 + inner * matmul_share(settings, split)
+        inner = ARCHITECTURES[shape.arch].dear_activations(shape) - 3 * shape.hidden
+        each *= 3 + _own_activations(inner, settings, split) / shape.hidden
     elif not settings.recompute:
         each = block_bytes(settings, machine, split)
     return each * settings.model.layers * split.blocks

@@ -13,7 +13,8 @@ HOST_STATE_BYTES = 1 << 30
 """The most state that a probe updates. Much of less fits a server's cache, and runs too fast."""
 HOST_UPDATE_BYTES = 28
 """For each parameter, four values of fp32 are read and three are written."""
-_MOST_CORES = 16  # beyond these, the host's memory sets the pace
+# Beyond these, the host's memory sets the pace. The second is a guess for two sockets.
+_MOST_CORES, _MOST_CORES_OF_A_NODE = 16, 48
 
 
 def seconds_for(*transfers: tuple[float, float | None]) -> float | None:
@@ -53,7 +54,7 @@ def pass_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
 
 def host_update_seconds(settings: Settings, rates: Rates, work: Work) -> float:
     updated = work.updated_share * costs.trained_parameters(settings)
-    cores: float = min(rates.cores, _MOST_CORES)
+    cores = min(rates.cores, _MOST_CORES, _MOST_CORES_OF_A_NODE / settings.ranks_per_node)
     if rates.host_update:  # as many usual cores as the probe's rate amounts to
         cores = rates.host_update / FITTED.fused_adam_rate
     return updated / (cores * work.host_update_rate)

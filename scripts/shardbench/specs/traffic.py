@@ -41,39 +41,54 @@ def _own_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
     return costs.parameters_of(settings) * each, costs.trained_parameters(settings) * each
 
 
+def _reduction(machine: Machine) -> Kind:
+    """gloo has no reduce-scatter of its own."""
+    return "all_reduce" if machine.device == "cpu" else "reduce_scatter"
+
+
 def _forward_share(settings: Settings) -> float:
     return 1 / (3 + costs.recomputed_share(settings))
+
+
+def _share_in_blocks(settings: Settings) -> float:
+    in_blocks = settings.model.layers * costs.block_parameters(settings.model)
+    return min(1, in_blocks / costs.parameters(settings.model, settings.task))
 
 
 def _edge_share(settings: Settings, units: float) -> float:
     """Of the weights, those that are gathered before a pass can begin and reduced after its end:
     the first unit of blocks and the token table."""
-    shape, total = settings.model, costs.parameters(settings.model, settings.task)
-    in_blocks = min(total, shape.layers * costs.block_parameters(shape))
-    return min(total, in_blocks / units + shape.vocab * shape.hidden) / total
+    table = settings.model.vocab * settings.model.hidden / costs.parameters_of(settings)
+    return min(1, _share_in_blocks(settings) / units + table)
 
 
 def fully_sharded(
     settings: Settings,
     layout: Layout,
+    machine: Machine,
     unit_blocks: int,
-    reduction: Kind = "reduce_scatter",
     secondary: int = 1,
+    kept: float = 0,
 ) -> list[Collective]:
     """Each micro-batch gathers the weights for both passes, a unit ahead, and reduces behind.
 
-    With ZeRO++'s `secondary` partition, the backward pass gathers among so many neighbours.
+    What is outside the blocks stays gathered between the passes, or else so many `kept`
+    parameters. With ZeRO++'s `secondary` partition, the backward pass gathers among so many
+    neighbours.
     """
     weights, gradients = _own_bytes(settings, layout)
     shards, passes = group(layout, "shard"), layouts.passes(settings, layout)
     units = settings.model.layers / unit_blocks
     edge, forward = _edge_share(settings, units), _forward_share(settings)
+    reduction = _reduction(machine)
     in_backward = Group(secondary, 1) if secondary > 1 else shards
+    again = max(0, weights - kept * costs.weight_bytes(settings))
+    again = min(again, weights * _share_in_blocks(settings))
     # The micro-batches are alike, so their forward passes are laid end to end, and then the others.
     return [
         Collective("all_gather", edge * weights, *shards, passes),
         Collective("all_gather", (1 - edge) * weights / units, *shards, passes * units, 0, forward),
-        Collective("all_gather", weights / units, *in_backward, passes * units, forward, 1),
+        Collective("all_gather", again / units, *in_backward, passes * units, forward, 1),
         Collective(reduction, (1 - edge) * gradients / units, *shards, passes * units, forward, 1),
         Collective(reduction, edge * gradients, *shards, passes, 1, 1),
     ]
@@ -104,29 +119,40 @@ def offloaded(settings: Settings, machine: Machine) -> Traffic:
     return Traffic(to_device=to_device, to_host=to_host)
 
 
-def in_blocks(settings: Settings, layout: Layout, splits_vocabulary: bool) -> list[Collective]:
-    """Tensor parallelism all-reduces the hidden states twice in each of a block's passes."""
-    shape, runs = settings.model, 3 if settings.recompute else 2
-    all_reduces: float = 2 * runs * shape.layers
+def _in_blocks(settings: Settings, layout: Layout, in_backward: int = 2) -> Collective:
+    """Tensor parallelism all-reduces the hidden states after a block's attention and its MLP, and
+    their gradients before them. A recomputation ends before the MLP's."""
+    shape, recomputed = settings.model, bool(settings.recompute)
+    all_reduces: float = shape.layers * (2 + recomputed + in_backward)
     if shape.hf and shape.hf.gathered_width:
         # Each layer gathers its outputs, which is half an all-reduce, and all-reduces its inputs'
         # gradient. The two widths are taken to be equal.
-        all_reduces = shape.hf.gathered_width / shape.hidden * (runs + 1) / 4
-    all_reduces += 2 * splits_vocabulary  # once for the embedding, and once for the head
+        all_reduces = shape.hf.gathered_width / shape.hidden * (3 + recomputed) / 4
+    elif shape.hf and shape.hf.unsplit_parameters > shape.hf.split_parameters:
+        all_reduces -= 2 * shape.layers  # experts stay whole, so only the attention has any
     count = layouts.passes(settings, layout) * all_reduces / layout.pipeline
     hidden = memory.usual_hidden_bytes(settings)
-    return [Collective("all_reduce", hidden, *group(layout, "tensor"), count)]
+    return Collective("all_reduce", hidden, *group(layout, "tensor"), count)
+
+
+def under_auto_tp(settings: Settings) -> list[Collective]:
+    """Queries, keys, values and the MLP's two inputs each all-reduce their own gradient, and the
+    ranks gather the logits."""
+    layout, passes = settings.layout, settings.accumulation
+    logits = memory.logits(settings) * memory.usual_share(settings) * costs.weight_bytes(settings)
+    gathered = Collective("all_gather", logits, *group(layout, "tensor"), passes)
+    return [_in_blocks(settings, layout, in_backward=5), gathered]
 
 
 def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_blocks: int) -> Traffic:
-    # gloo has no reduce-scatter of its own.
-    reduction: Kind = "all_reduce" if machine.device == "cpu" else "reduce_scatter"
     weights, gradients = _own_bytes(settings, layout)
     passes, forward = layouts.passes(settings, layout), _forward_share(settings)
     units = settings.model.layers / unit_blocks / layout.pipeline
-    within = in_blocks(settings, layout, splits_vocabulary=True)
+    in_blocks = _in_blocks(settings, layout)
+    # The embedding and the head all-reduce once each.
+    within = [in_blocks._replace(calls=in_blocks.calls + 2 * passes / layout.pipeline)]
     if layout.pipeline == 1:
-        beside = fully_sharded(settings, layout, unit_blocks, reduction)
+        beside = fully_sharded(settings, layout, machine, unit_blocks)
         last_backward = 1 - (1 - forward) / passes
     else:
         # A stage is gathered in its first pass, and reduced after its last.
@@ -134,7 +160,7 @@ def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_block
         shards, last_backward = group(layout, "shard"), 1
         beside = [
             Collective("all_gather", weights / units, *shards, units, 0, forward / passes),
-            Collective(reduction, gradients / units, *shards, units, 1, 1),
+            Collective(_reduction(machine), gradients / units, *shards, units, 1, 1),
             *_tied_table(settings, layout),
         ]
         # Activations go forward over each cut, and their gradients come back.

@@ -32,6 +32,7 @@ _ZERO_DEFAULTS = {  # DeepSpeed's own. The sizes are in parameters
     "zero_quantized_gradients": False,
     "reduce_bucket_size": 5 * 10**8,
     "stage3_max_live_parameters": 10**9,
+    "stage3_max_reuse_distance": 10**9,
     "sub_group_size": 10**9,
 }
 SUPEROFFLOAD_SIZES = {"reduce_bucket_size": 4 * 10**8, "sub_group_size": 4 * 10**8}
@@ -192,7 +193,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         copies = traffic.offloaded(settings, machine)
-        within = traffic.in_blocks(settings, settings.layout, splits_vocabulary=False)
+        within = traffic.under_auto_tp(settings)
         if settings.zero_stage < 3:
             return copies._replace(
                 beside=traffic.zero(settings, settings.zero_stage), within=within
@@ -203,7 +204,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             each_way = settings.accumulation * size / settings.ranks
             up, down = copies.to_device + each_way, copies.to_host + each_way
             copies = copies._replace(to_device=up, to_host=down)
-        return copies._replace(beside=_zero3_collectives(settings), within=within)
+        return copies._replace(beside=_zero3_collectives(settings, machine), within=within)
 
     def step_seconds(self, settings: DeepSpeedSettings, rates: Rates) -> float | None:
         is_stock_zero3 = settings.zero_stage == 3 and not settings.tuned
@@ -274,21 +275,23 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     return None
 
 
-def _zero3_collectives(settings: DeepSpeedSettings) -> list[Collective]:
+def _zero3_collectives(settings: DeepSpeedSettings, machine: Machine) -> list[Collective]:
     """ZeRO++ gathers weights in 8 bits, and reduces gradients in 4."""
     secondary = settings.zero_key("zero_hpz_partition_size")
+    # The distance to a parameter's next use counts the later ones in both passes.
+    kept = settings.zero_key("stage3_max_reuse_distance") / 2
     plain = traffic.fully_sharded(
-        settings, settings.layout, _unit_blocks(settings), secondary=secondary
+        settings, settings.layout, machine, _unit_blocks(settings), secondary, kept
     )
     shrunk = {
         "all_gather": 2 if settings.zero_key("zero_quantized_weights") else 1,
         "reduce_scatter": 4 if settings.zero_key("zero_quantized_gradients") else 1,
     }
-    return [own._replace(size=own.size / shrunk[own.kind]) for own in plain]
+    return [own._replace(size=own.size / shrunk.get(own.kind, 1)) for own in plain]
 
 
 def _split(settings: DeepSpeedSettings) -> memory.Split:
-    return memory.Split(tensor=settings.tensor_parallel, gathers_logits=True)
+    return memory.Split(tensor=settings.tensor_parallel, splits_vocabulary=False)
 
 
 def _unit_parameters(settings: DeepSpeedSettings) -> int:
