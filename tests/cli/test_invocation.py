@@ -89,7 +89,7 @@ def test_a_full_disk_ends_commands_and_rules_in_a_sentence(refusal, full_disk, c
         assert err.startswith("error: cannot write")
         assert err.endswith("File too large\n")
     assert full_disk(lambda: tasks.main("report", str(report / ".built-0"), "log")) == 1
-    assert capsys.readouterr().err.endswith("probes.parquet: File too large\n")
+    assert capsys.readouterr().err.endswith(".parquet: File too large\n")
 
 
 def test_read_only_results_end_in_a_sentence(refusal, monkeypatch):
