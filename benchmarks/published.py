@@ -2,6 +2,7 @@
 
     published.py predict FOLDER     writes published_predictions.json: commit that first
     published.py score FOLDER       scores that file, and then today's formulas
+    published.py rehearse FOLDER    on an H100: rehearses one job on 8 to 512 GPUs, and scores that
 
 FOLDER has llm-foundry-h100.csv and playbook-h100.csv, which docs/figures.md describes. Other
 software ran those rows, so each model gets one factor, and the trends are scored.
@@ -14,6 +15,8 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+
+from shardbench.results import Report
 
 PREDICTIONS = Path(__file__).with_name("published_predictions.json")
 # Both ran eager PyTorch with FlashAttention 2. Neither page gives its network.
@@ -93,5 +96,21 @@ def score(folder):
                 print(f"{title}, the others: {errors(rows[~is_small])}")
 
 
+def rehearse(folder):
+    """The one job that llm-foundry ran unchanged on 8, 128, 256 and 512 GPUs."""
+    rows = pd.read_csv(folder / "llm-foundry-h100.csv").sort_values("gpus")
+    rows = rows.query("model == '7b' and seq_len == 2048 and micro_batch == 6")
+    study = {"job": "rehearsal", "set": {"steps": 5, "warmup_steps": 2, "clip": 1.0, "lr": 1e-4}}
+    study["include"] = [llm_foundry(row) for row in rows.to_dict("records")]
+    experiment = {"defaults": DEFAULTS, "cluster": CLUSTER, "studies": {"rows": study}}
+    Path("scaling.yaml").write_text(json.dumps(experiment))
+    subprocess.run(["shardbench", "run", "scaling.yaml"], check=True)
+    steps = Report("results/reports/scaling").runs.sort_values("nodes")["predicted_step_seconds"]
+    speeds = rows["tokens_per_second_per_gpu"]
+    for gpus, step, speed in zip(rows["gpus"], steps, speeds, strict=True):
+        ours, theirs = steps.iloc[0] / step, speed / speeds.iloc[0]
+        print(f"RESULT {gpus} GPUs: {ours:.3f} of 8's speed for each, published {theirs:.3f}")
+
+
 if __name__ == "__main__":
-    {"predict": predict, "score": score}[sys.argv[1]](Path(sys.argv[2]))
+    {"predict": predict, "score": score, "rehearse": rehearse}[sys.argv[1]](Path(sys.argv[2]))
