@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("here", "described")
 TWO = {"ranks_per_node": 2}
 DEEP = {"num_hidden_layers": 16}
 GATHERED = "tensor parallelism: every linear layer gathers its outputs, since it has no tp_plan"
+OWN_CODE = "sequence parallelism: Model runs your own code"
 OWN_MODEL = (ROOT / "examples/own_model.py").read_text()
 PLAN = """
 Model.tp_plan = {"blocks.*.qkv": ("colwise", (64, 64, 64)), "blocks.*.mix": "rowwise"}
@@ -66,21 +67,22 @@ def test_a_family_needs_no_plan_of_its_own(family, config, settings, not_tuned):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    ("source", "settings", "is_tuned"),
+    ("source", "settings", "not_tuned"),
     [
-        (OWN_MODEL, PIPELINE, True),
-        (OWN_MODEL, {"engine": "tensor"}, False),
-        (ANY_NUMBER_OF_HEADS + PLAN, TENSOR | PIPELINE | {"ranks_per_node": 4}, True),
-        (SCALED_LOGITS + PLAN, {"engine": "tensor"}, False),
-        (WITH_A_SPARE, PIPELINE, True),
-        (WITH_A_SPARE, {"engine": "mobius"}, True),
+        (OWN_MODEL, PIPELINE, []),
+        (OWN_MODEL, {"engine": "tensor"}, ["tensor parallelism", "vocabulary"]),
+        (ANY_NUMBER_OF_HEADS + PLAN, TENSOR | PIPELINE | {"ranks_per_node": 4}, [OWN_CODE]),
+        (SCALED_LOGITS + PLAN, {"engine": "tensor"}, [OWN_CODE, "vocabulary"]),
+        (WITH_A_SPARE, PIPELINE, []),
+        (WITH_A_SPARE, {"engine": "mobius"}, []),
     ],
     ids=["pipeline", "no plan", "plan", "scaled logits", "spare weights", "spare under Mobius"],
 )
-def test_a_persons_model_gets_every_layout(source, settings, is_tuned):
+def test_a_persons_model_gets_every_layout(source, settings, not_tuned):
     result = trained(own_model(source), settings)
     layouts.assert_as_on_one_rank(result)
-    assert (result.row["not_tuned"] is None) == is_tuned
+    assert bool(result.row["not_tuned"]) == bool(not_tuned)
+    assert all(part in result.row["not_tuned"] for part in not_tuned)
 
 
 @pytest.mark.ranks

@@ -16,7 +16,7 @@ TWO = {"ranks_per_node": 2}
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("qwen3", PAIRS["tensor-shards"]),
+        ("qwen3", PAIRS["tensor-shards"] | {"recompute": "auto"}),
         ("own gpt2", PAIRS["pipeline-shards"] | {"pipeline_schedule": "gpipe"}),
         ("gemma2", PAIRS["replicas-shards"]),
         ("gemma2", PAIRS["tensor-pipeline"] | INTERLEAVED | {"recompute": True}),
@@ -32,7 +32,9 @@ TWO = {"ranks_per_node": 2}
 def test_losses_weights_and_scores_are_those_of_one_rank(family, settings):
     result = layouts.trained(family, settings)
     layouts.assert_as_on_one_rank(result)
-    assert result.row["not_tuned"] is None
+    gathers = "sequence parallelism: its plan has colwise_gather_output"
+    assert result.row["not_tuned"] == (gathers if family == "phi3" else None)
+    assert result.row["fused_head"] == (not family.startswith("own "))
 
 
 @pytest.mark.parametrize(

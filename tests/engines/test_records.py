@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here", "described")]
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "intermediate_size": 48}
 LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 16}
 CONFIGS = FAMILIES | {
+    "llama": FAMILIES["llama"] | {"num_key_value_heads": 2},
     "qwen3_5_text": LINEAR | {"num_hidden_layers": 4, "num_key_value_heads": 2},
     "lfm2": {"layer_types": 8 * ["conv", "full_attention"], "num_hidden_layers": 16}
     | {"intermediate_size": 48, "num_key_value_heads": 2},
@@ -160,6 +161,7 @@ def measured_and_compared(kind, settings, is_packed):
         ("gpt2", {"engine": "deepspeed", "recompute": "selective"}),
         ("own gpt2", {"engine": "deepspeed", "tuned": False, "recompute": "selective"}),
         ("qwen3", {"engine": "fsdp2", "answers_only": True, "recompute": "auto"}),
+        ("llama", {"engine": "fsdp2", "tensor_parallel": 2, "recompute": "selective"}),
         ("mamba", {"engine": "mobius"}),
         ("phi3", {"engine": "deepspeed", "tuned": False}),
         ("py", {"engine": "fsdp2"}),
@@ -174,6 +176,7 @@ def test_padded_batches_train_and_evaluate_as_each_record_alone(kind, settings):
     row, planned = result.row, result.folder.read_run().settings
     is_tuned = settings.get("tuned", True)
     is_unpadded = (kind, settings["engine"]) in (("gpt2", "deepspeed"), ("qwen3", "fsdp2"))
+    is_unpadded |= kind == "llama"
     assert row["unpadded"] == planned.unpadded == is_unpadded
     assert row["fused_head"] == planned.fused_head == (is_unpadded or kind == "gemma2")
     assert ("padding:" in (row["not_tuned"] or "")) == (is_tuned and not is_unpadded)

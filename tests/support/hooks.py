@@ -168,6 +168,8 @@ def use_dropout(_phase):
 
 def record_dropout(_phase):
     """Saves the mask of every call, whatever the values that it acts on."""
+    from shardbench.training.parallel.trials import TensorTrial
+
     masks = []
 
     def dropout(original, values, p=0.5, training=True, inplace=False):
@@ -178,7 +180,15 @@ def record_dropout(_phase):
         torch.save(masks, f"masks-{os.environ['RANK']}.pt")
         return values * scale
 
+    def unrecorded(original, trial):
+        """The trial of sequence parallelism trains the model before it is split."""
+        try:
+            return original(trial)
+        finally:
+            masks.clear()
+
     _wrap(torch.nn.functional, "dropout", dropout)
+    _wrap(TensorTrial, "in_training", unrecorded)
 
 
 def record_dropout_on_one_gpu(phase):

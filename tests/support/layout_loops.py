@@ -120,6 +120,7 @@ def compare(plain, layout, make=sgd, batch=batch_of, loss_of=own_loss, steps=2, 
     prepare(model)
     example = {"example": batch(0)} if "pipeline_parallel" in layout else {}
     model, optimizer = laid_out(model, make(model), layout, clip=0.5, **example, **options)
+    assert "sequence parallelism" not in tuned.not_tuned(model)
     shares, share = tuned.data_share(model)
     for step in range(steps):
         by_share = [[batch(step, own, index) for index in range(2)] for own in range(shares)]
@@ -205,10 +206,67 @@ def models_without_a_plan_or_with_fused_matrices():
         own = runpy.run_path(str(file))["Model"](VOCAB, 64, 2, 32).to(device())
         own.tp_plan = plan
         if heads == "-1, 16":
-            compare(own, TENSOR, loss_of=of_logits)
+            compare(own, TENSOR, loss_of=of_logits, sequence_parallel="always")
         else:
             with refused(own, "computes other values"):
                 laid_out(own, sgd(own), TENSOR)
+
+
+def saved_bytes(model, batch):
+    """What the blocks' pass saves for its backward pass, beside the weights."""
+    sizes = {}
+
+    def note(tensor):
+        if tensor.dim() > 2 or len(tensor) == batch["input_ids"].numel():
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model.model(batch["input_ids"], use_cache=False).last_hidden_state
+    output.sum().backward()
+    return sum(sizes.values())
+
+
+@case
+def sequence_parallelism_saves_less_and_hides_from_the_program():
+    sizes = []
+    for wanted in (False, True):
+        model = model_of("llama", layers=16)
+        model.gradient_checkpointing_enable()
+        model, _ = laid_out(model, sgd(model), {"tensor_parallel": 4}, sequence_parallel=wanted)
+        sizes.append(saved_bytes(model, batch_of(0)))
+    assert sizes[0] - sizes[1] == 16 * (2 * 12 * 32 * 4) * 3 // 4  # of each block's input
+
+    def of_inner_values(model, batch):
+        """Two passes of different lengths, neither of which the ranks share evenly."""
+        first = model(**batch, output_hidden_states=True)
+        second = model(batch["input_ids"][:, :7], labels=batch["labels"][:, :7].contiguous())
+        seen = []
+        with model.model.layers[0].register_forward_hook(
+            lambda _, args, out: seen.append(args[0] * out)
+        ):
+            model(batch["input_ids"][:, :1]).logits.mul_(2)
+        inner = sum(own.square().mean() for own in (*first.hidden_states, *seen))
+        return first.loss + second.loss + inner
+
+    for prepare in (
+        lambda model: model.gradient_checkpointing_enable({"use_reentrant": False}),
+        lambda model: tuned.recompute_selectively(model.model.layers),
+    ):
+        options = {"batch": partial(batch_of, width=10), "prepare": prepare, "steps": 1}
+        model, _ = compare(
+            model_of("qwen3", 3), {"tensor_parallel": 4}, loss_of=of_inner_values, **options
+        )
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    with pytest.raises(tuned.TuningError, match="sequence_parallel=False"):
+        model(**batch_of(0))
+
+    hooked, dropping = model_of("llama"), model_of("llama")
+    hooked.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    dropping.model.layers[1].input_layernorm = torch.nn.Dropout(0.1)
+    for model, reason in ((hooked, "your hooks"), (dropping, "drop values or mix tokens")):
+        laid_out(model, sgd(model), TENSOR)
+        assert reason in tuned.not_tuned(model)["sequence parallelism"]
 
 
 @case
@@ -222,6 +280,8 @@ def pipelines_with_the_other_axes_and_changing_shapes():
     close(model.eval().evaluate(batches), sum(own_loss(plain, own) for own in batches).detach() / 2)
     compare(model_of("gemma2", 4), PIPELINE | {"replicas": 2}, adam, batch)
     compare(model_of("gpt2", 4), PIPELINE, dtype=torch.bfloat16)
+    balanced = model_of("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    compare(balanced, PIPELINE, batch=batch, steps=1)
 
 
 @case

@@ -129,8 +129,9 @@ def hardware_flops(settings: Settings, recomputed: float) -> float | None:
         return None
     again = blocks - _spared_attention(settings, context) + 2 * adapter_parameters(settings)
     rows = settings.micro_batch * settings.seq_len * computed.positions * with_logits
-    logits = rows * settings.model.vocab
-    made_again = with_logits * (logits - passes.logits_held(settings, logits)) / max(1, logits)
+    logits = rows * settings.model.vocab / settings.tensor_parallel  # on one rank
+    held = passes.logits_held(settings, logits, settings.tensor_parallel)
+    made_again = with_logits * (logits - held) / max(1, logits)
     return once + recomputed * again + _spared_head(settings, 1 - made_again)
 
 

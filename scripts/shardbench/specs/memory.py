@@ -192,7 +192,7 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
     """What autograd saves for the backward pass."""
     logit_bytes = costs.weight_bytes(settings) if settings.tuned else 4
-    held = passes.logits_held(settings, logits(settings, split))
+    held = passes.logits_held(settings, logits(settings, split), split.tensor)
     norm = 2 * hidden_bytes(settings)
     if ARCHITECTURES[settings.model.arch].wide_activations(settings.model):
         norm += 4 * hidden_bytes(settings) // costs.weight_bytes(settings)  # a copy in fp32
@@ -210,18 +210,19 @@ def pass_bytes(
     for_a_logit = costs.weight_bytes(settings) * keeps_logits if settings.tuned else 8
     loss: float = for_a_logit * logits(settings, split)
     if settings.fused_head:
-        loss = _fused_head_bytes(settings)
+        loss = _fused_head_bytes(settings, split)
     block = hidden_bytes(settings) * mlp_width(settings.model) / settings.model.hidden
     if settings.recompute:
         block += block_bytes(settings, machine, split)
     return activation_bytes(settings, machine, split) + max(loss, block)
 
 
-def _fused_head_bytes(settings: Settings) -> int:
+def _fused_head_bytes(settings: Settings, split: Split) -> int:
     """A chunk becomes its own gradient. That of the weight is added up in fp32 over many chunks."""
     weights = ARCHITECTURES[settings.model.arch].head_weights(settings.model, settings.task)
-    is_summed = logits(settings) > 2 * passes.logits_held(settings, logits(settings))
-    return 4 * weights if is_summed and not settings.lora_rank else 0
+    own = logits(settings, split)
+    is_summed = own > 2 * passes.logits_held(settings, own, split.tensor)
+    return 4 * weights // split.tensor if is_summed and not settings.lora_rank else 0
 
 
 def reducing_bytes(

@@ -46,8 +46,9 @@ def _most_tokens(settings: Settings) -> float:
     return lengths.tokens + math.sqrt(2 * math.log(max(1, draws)) * variance)
 
 
-def logits_held(settings: Settings, logits: float) -> float:
+def logits_held(settings: Settings, logits: float, tensor: int = 1) -> float:
     """Of a micro-batch's. A fused head holds one chunk, and makes the others a second time."""
     if not settings.fused_head or not settings.model.hf:
         return logits
-    return min(logits, logits_in_a_chunk(settings.model.hf.head_width * settings.model.vocab))
+    weights = settings.model.hf.head_width * settings.model.vocab // tensor
+    return min(logits, logits_in_a_chunk(weights))

@@ -31,7 +31,14 @@ def _divide_tensors(network: Network, setup: Setup[Settings], group: Any) -> Div
     # A person's own code may not expect the split, and nobody has tested it as a family's plan is.
     is_tried = bool(settings.model.hf and settings.model.hf.function)
     division = tensor_parallel.divide(
-        network, group, setup.device, vocabulary, trial if is_tried else None, keeps_order=False
+        network,
+        group,
+        setup.device,
+        vocabulary,
+        trial,
+        is_trusted=not is_tried,
+        keeps_order=False,
+        sequence_parallel=settings.tuned,
     )
 
     def apply() -> None:

@@ -44,6 +44,7 @@ class Part:
             one_sample = {name: value[:1] for name, value in setup.example.items()}
             split, chain = network.split(one_sample, dtype, device)
             stages = own_stages(split, chain, stage_blocks(settings, count), mesh, dtype)
+            network.has_fused_its_head = network.makes_own_loss  # only the last stage would know
         divisions = {}
         for axis, divide in DIVIDERS.items():
             if mesh[axis].size() > 1:
@@ -71,6 +72,7 @@ class Part:
             for root in partition.roots:
                 weights.fill(root, dtype)
         partition.finish()
+        partition.wrap_blocks()
 
 
 def _shard_as_torch_documents(

@@ -44,8 +44,9 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return settings.precision != "fp8"
 
     def tuned_parts(self, settings: PipelineSettings) -> tuple[str, ...]:
-        is_whole = settings.layout.data == settings.ranks
-        return ("unpad", "fuse_head") if settings.tuned and is_whole else ()
+        if not settings.tuned:
+            return ()
+        return ("fuse_head",) if settings.layout.pipeline > 1 else ("unpad", "fuse_head")
 
     def state_bytes(self, parameters: int, settings: PipelineSettings) -> int:
         splits = layouts.splits(settings, settings.layout)

@@ -53,11 +53,14 @@ class Balancing:
 
     def watch_routers(self) -> None:
         """Call it again after LoRA or fp8, which replace a router that is a linear layer."""
-        for hook in self._hooks:
-            hook.remove()
+        self.stop_watching()
         for slot, (path, index) in enumerate(self._routers.items()):
             router = self._model.get_submodule(path)
             self._hooks.append(router.register_forward_hook(partial(self._record, slot, index)))
+
+    def stop_watching(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def _require_same_formula(self, model: Any) -> None:
         theirs = getattr(sys.modules[type(model).__module__], _FUNCTION)

@@ -65,5 +65,6 @@ class _CarryingLayer(nn.Module):
         output = self.layer(state, *own)
         if self._is_last:  # the model's own code has added the loss
             return output
-        statistics = balancing.collect(batch.get("is_token"), output.device)
+        is_token = batch.get("is_token", batch.get("attention_mask"))
+        statistics = balancing.collect(is_token, output.device)
         return torch.cat([output.flatten(), statistics.flatten().to(output.dtype)])

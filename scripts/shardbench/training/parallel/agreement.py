@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardbench.system.errors import TuningError
 from shardbench.training.contract import replay, structure
 from shardbench.training.internals import private_torch
-from shardbench.training.tuning import patches
+from shardbench.training.tuning import causal_lm, patches
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.compiling import never_compiled
 
@@ -62,7 +62,8 @@ class StartingWeights:
     def require_the_same(self) -> None:
         """Of those that have been seen since the last call."""
         own = {name: int(checksum) for name, checksum in self._checksums.items()}
-        self._checksums, first = {}, {}
+        self._checksums = {}
+        first: dict[str, tuple[int, int]] = {}
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, own)
         for rank, checksums in enumerate(by_rank):
@@ -113,7 +114,7 @@ def check_every_pass(model: nn.Module, group: Any, device: torch.device) -> None
         if (outermost is None or module is model) and not private_torch.in_backward():
             outermost = module
             # A key-value cache has each rank's own heads.
-            given = [own for own in (*args, *kwargs.values()) if not hasattr(own, "get_seq_length")]
+            given = [own for own in (*args, *kwargs.values()) if not causal_lm.holds_cache([own])]
             require_the_same_batch(given, [group], group, device)
 
     @never_compiled

@@ -26,11 +26,12 @@ def _gathered(tensor: Tensor, group: Any, dim: int) -> Tensor:
     dist.all_gather_into_tensor(by_rank, tensor.contiguous(), group=group)
     dim %= tensor.dim()
     # No copy if all dimensions before `dim` have the size 1, as for the tokens of one sample.
-    return by_rank.unflatten(0, (size, -1)).movedim(0, dim).flatten(dim, dim + 1)
+    whole: Tensor = by_rank.unflatten(0, (size, -1)).movedim(0, dim).flatten(dim, dim + 1)
+    return whole.detach()  # autograd would refuse a later write to a view
 
 
 def _own_part(tensor: Tensor, group: Any, dim: int) -> Tensor:
-    parts = tensor.unflatten(dim, (dist.get_world_size(group), -1))
+    parts: Tensor = tensor.unflatten(dim, (dist.get_world_size(group), -1))
     own = parts.select(dim % tensor.dim(), dist.get_rank(group))
     return own.clone(memory_format=torch.contiguous_format)  # a view would hold on to the whole
 

@@ -15,22 +15,53 @@ from torch import Tensor, nn
 from shardbench.training.checkpointing.state import Cut
 from shardbench.training.parallel import collectives
 
+TOKENS = -2
+"""The dimension of the hidden states that sequence parallelism splits."""
+
 
 class TensorGroup:
     def __init__(self, group: Any) -> None:
         self.group = group
         self.index, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.padding: int | None = None
+        """While a block runs on each rank's own tokens: how many the last ranks lack."""
         self._last_shared: tuple[Tensor, Tensor] | None = None
 
-    def share(self, inputs: Tensor) -> Tensor:
-        """Layers with one input, as queries, keys and values, need one all-reduce between them."""
+    def share(self, inputs: Tensor, is_gathered: bool) -> Tensor:
+        """Layers with one input, as queries, keys and values, need one collective between them."""
+        if self.padding is not None and is_gathered:
+            return inputs
         if self._last_shared is None or self._last_shared[0] is not inputs:
-            self._last_shared = inputs, collectives.share(inputs, self.group)
+            if self.padding is None:
+                self._last_shared = inputs, collectives.share(inputs, self.group)
+            else:
+                self._last_shared = inputs, self.all_tokens(inputs)
         return self._last_shared[1]
 
     def sum(self, outputs: Tensor) -> Tensor:
         self._last_shared = None
-        return collectives.add_up(outputs, self.group)
+        if self.padding is None:
+            return collectives.add_up(outputs, self.group)
+        return collectives.add_up_and_scatter(self._padded(outputs), self.group, TOKENS)
+
+    def all_tokens(self, own: Tensor) -> Tensor:
+        """For work that the ranks divide."""
+        if self.padding is None:
+            return own
+        return self._unpadded(collectives.gather_to_share(own, self.group, TOKENS))
+
+    def whole_tokens(self, own: Tensor) -> Tensor:
+        """For work that every rank does."""
+        return self._unpadded(collectives.gather(own, self.group, TOKENS))
+
+    def own_tokens(self, whole: Tensor) -> Tensor:
+        return collectives.scatter(self._padded(whole), self.group, TOKENS)
+
+    def _padded(self, whole: Tensor) -> Tensor:
+        return F.pad(whole, (0, 0, 0, self.padding)) if self.padding else whole
+
+    def _unpadded(self, padded: Tensor) -> Tensor:
+        return padded[..., : -self.padding, :].contiguous() if self.padding else padded
 
 
 class _SplitLinear(nn.Linear):
@@ -50,8 +81,11 @@ class _SplitLinear(nn.Linear):
 
 
 class ColumnLinear(_SplitLinear):
+    gets_all_tokens = False
+    """Whether, under sequence parallelism, a module around it has gathered them."""
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.own_outputs(self.ranks.share(inputs))
+        return self.own_outputs(self.ranks.share(inputs, self.gets_all_tokens))
 
 
 class GatheredLinear(_SplitLinear):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardbench.system.errors import RunError, TuningError
 from shardbench.training.contract import Call, structure
 from shardbench.training.internals import private_fsdp
-from shardbench.training.parallel import partition, tensor_parallel, tensor_plan, trials
+from shardbench.training.parallel import partition, sequence, tensor_parallel, tensor_plan, trials
 from shardbench.training.parallel.partition import Division
 from shardbench.training.tuning import causal_lm
 
@@ -71,10 +71,15 @@ def as_call(model: nn.Module, batch: Any, device: torch.device, dtype: torch.dty
     def moved(tensor: Tensor) -> Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    arguments = private_fsdp.map_tensors(moved, dict(batch))
-    if causal_lm.pretrained_models(model)[:1] == [model] or hasattr(model, "peft_config"):
-        arguments.setdefault("use_cache", False)
-    return Call((), arguments)
+    return Call((), _without_cache(model) | private_fsdp.map_tensors(moved, dict(batch)))
+
+
+def _without_cache(model: nn.Module) -> dict[str, Any]:
+    """The arguments that keep a model of transformers from filling one."""
+    is_of_transformers = model in causal_lm.pretrained_models(model) or hasattr(
+        model, "peft_config"
+    )
+    return {"use_cache": False} if is_of_transformers else {}
 
 
 @contextmanager
@@ -87,9 +92,16 @@ def refusals() -> Iterator[None]:
 
 
 def divisions(
-    model: nn.Module, mesh: DeviceMesh, device: torch.device, example: Mapping[str, Any] | None
+    model: nn.Module,
+    mesh: DeviceMesh,
+    device: torch.device,
+    example: Mapping[str, Any] | None,
+    sequence_parallel: sequence.Wanted,
 ) -> dict[str, Division]:
     """By inner axis. Every model has a trial, since its owner may have changed it or its plan."""
+    if sequence_parallel not in (True, False, "always"):
+        known = 'True, False or "always"'
+        raise TuningError(f"sequence_parallel must be {known}, not {sequence_parallel!r}")
     size = mesh["tensor"].size()
     if size == 1:
         return {}
@@ -102,26 +114,34 @@ def divisions(
         ends = lm.get_input_embeddings(), lm.get_output_embeddings()
         vocabulary = tensor_parallel.plain_vocabulary(model, *ends, size)
 
-    if example is None:
-        tables = [own for own in model.modules() if isinstance(own, nn.Embedding)]
-        vocab = max((table.num_embeddings for table in tables), default=1)
-        tokens = (torch.arange(1, trials.TOKENS + 1, device=device) * 7 % vocab)[None]
-        has_encoder = getattr(getattr(lm, "config", None), "is_encoder_decoder", False)
-        call = Call((tokens,), {"labels": tokens} if has_encoder else {})
-    else:
-        call = as_call(model, example, device, torch.float32)
-    trial = trials.TensorTrial(model, call, device)
+    def divide(call: Call) -> Division:
+        group, trial = mesh.get_group("tensor"), trials.TensorTrial(model, call, device)
+        options = {"is_trusted": False, "keeps_order": True}
+        return tensor_parallel.divide(
+            model, group, device, vocabulary, trial, sequence_parallel=sequence_parallel, **options
+        )
+
     try:
-        group = mesh.get_group("tensor")
-        division = tensor_parallel.divide(model, group, device, vocabulary, trial, keeps_order=True)
-    except RunError:
+        if example is not None:
+            return {"tensor": divide(as_call(model, example, device, torch.float32))}
+        with suppress(RunError):  # rounding may have sent a token to another expert
+            return {"tensor": divide(_some_tokens(model, lm, 7, device))}
+        return {"tensor": divide(_some_tokens(model, lm, 11, device))}
+    except (RunError, TuningError):
         raise
     except Exception as error:  # the model's own code may raise anything
         raise TuningError(
             f"tensor parallelism first tries the model, which failed ({type(error).__name__}: "
             f"{error}). Pass `example`, a small micro-batch for which it returns a loss or logits"
         ) from error
-    return {"tensor": division}
+
+
+def _some_tokens(model: nn.Module, lm: nn.Module, stride: int, device: torch.device) -> Call:
+    tables = [own for own in model.modules() if isinstance(own, nn.Embedding)]
+    vocab = max((table.num_embeddings for table in tables), default=1)
+    tokens = (torch.arange(1, trials.TOKENS + 1, device=device) * stride % vocab)[None]
+    has_encoder = getattr(getattr(lm, "config", None), "is_encoder_decoder", False)
+    return Call((tokens,), _without_cache(model) | ({"labels": tokens} if has_encoder else {}))
 
 
 def _home(function: Callable[..., Any]) -> str | None:

@@ -33,6 +33,8 @@ class Division(NamedTuple):
     """Each rank holds all of these, and computes a part of their gradient."""
     apply: Callable[[], None] = lambda: None
     """Changes what the model computes, so that every rank of the axis ends with the whole loss."""
+    wrap_blocks: Callable[[nn.Module, list[nn.Module]], object] | None = None
+    """Gets the model or a stage, and its blocks, once all else has wrapped those."""
 
 
 class Partition:
@@ -46,6 +48,7 @@ class Partition:
         """`divisions` are by axis. The model does not change until `apply`."""
         self.model, self.mesh, self.stages = model, mesh, stages
         self._divisions = dict(divisions)
+        self._wrappers = [own.wrap_blocks for own in divisions.values() if own.wrap_blocks]
         self.roots: dict[nn.Module, list[nn.Module]] = {stage: stage.blocks for stage in stages}
         """What this rank runs, each with its blocks."""
         self.roots = self.roots or {model: structure.find_blocks(model)}
@@ -148,6 +151,12 @@ class Partition:
                     setattr(module, name, blanks.setdefault(own, blank))
         for stage in self.stages:
             stage.at_both_ends.clear()
+
+    def wrap_blocks(self) -> None:
+        """Once they are compiled and tuned."""
+        for wrap in self._wrappers:
+            for root, blocks in self.roots.items():
+                wrap(root, blocks)
 
     @torch.no_grad()
     def sum_gradients(self, over_inner_axes: bool) -> None:

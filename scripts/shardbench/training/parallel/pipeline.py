@@ -11,10 +11,12 @@ from shardbench.system.errors import TuningError
 from shardbench.training import stage_sizes
 from shardbench.training.checkpointing import state
 from shardbench.training.contract import Call, split, structure
-from shardbench.training.parallel import agreement, layouts, stages
+from shardbench.training.contract.balancing import Balancing, is_offered
+from shardbench.training.contract.carrying import CarryingChain
+from shardbench.training.parallel import agreement, layouts, sequence, stages
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.parallel.schedule import SCHEDULES, Schedule
-from shardbench.training.tuning import causal_loss, fallbacks
+from shardbench.training.tuning import causal_lm, causal_loss, fallbacks, patches
 from shardbench.training.tuning.fsdp import sharding
 from shardbench.training.tuning.fsdp.optimizer import ShardedOptimizer
 from shardbench.training.tuning.fsdp.weight import device_of
@@ -31,6 +33,7 @@ def pipeline(
     pipeline_schedule: str = "1f1b",
     tensor_parallel: int = 1,
     replicas: int = 1,
+    sequence_parallel: sequence.Wanted = True,
     dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     masters: bool = True,
@@ -54,6 +57,8 @@ def pipeline(
     mesh = layouts.mesh_of(pipeline_parallel=pipeline_parallel, **degrees)
     device = device_of(mesh)
 
+    balancing_patches = patches.Patches()
+
     def partition_of() -> Partition:
         count = pipeline_parallel * (2 if pipeline_schedule == "interleaved" else 1)
         blocks = structure.find_blocks(model)
@@ -61,6 +66,7 @@ def pipeline(
             raise TuningError(f"the model's {len(blocks)} block(s) are too few for {count} stages")
         passes_in = dtype or next(p.dtype for p in model.parameters() if p.is_floating_point())
         call = layouts.as_call(model, example, device, passes_in)
+        balancing = _add_balancing_ourselves(model, balancing_patches)
         parts = split(model, call, passes_in, device)
         if parts.shell.without_blocks(call, {}).dim():
             raise TuningError("the model returns no loss for the example. Give it its labels")
@@ -69,13 +75,48 @@ def pipeline(
         in_a_block = structure.parameter_count(blocks[0]) + shape[-2:].numel()
         head_in_blocks = structure.parameter_count(parts.layers[-1]) / in_a_block
         by_stage = stage_sizes.share_out(len(blocks), count, head_in_blocks)
-        own = stages.own_stages(parts, parts, by_stage, mesh, passes_in)
-        return Partition(model, mesh, layouts.divisions(model, mesh, device, example), own)
+        chain = CarryingChain(parts, balancing, None) if balancing else parts
+        own = stages.own_stages(parts, chain, by_stage, mesh, passes_in)
+        divisions = layouts.divisions(model, mesh, device, example, sequence_parallel)
+        return Partition(model, mesh, divisions, own)
 
-    options = {"dtype": dtype, "reduce_dtype": reduce_dtype, "masters": masters}
-    options |= {"compile": compile, "fuse_head": fuse_head}  # type: ignore[dict-item]
-    own, sharded = sharding.shard_checked(model, optimizer, partition_of, values, clip, **options)
+    options: dict[str, Any] = {"dtype": dtype, "reduce_dtype": reduce_dtype, "masters": masters}
+    options |= {"compile": compile, "fuse_head": fuse_head}
+    try:
+        own, sharded = sharding.shard_checked(
+            model, optimizer, partition_of, values, clip, **options
+        )
+    except TuningError:
+        balancing_patches.remove()
+        raise
     return Pipeline(own, pipeline_schedule, sharded, set(example)), sharded
+
+
+def _add_balancing_ourselves(model: nn.Module, own_patches: patches.Patches) -> Balancing | None:
+    """transformers makes a mixture's balancing loss from all routers' logits, which no stage has.
+
+    A model that adds more than that, such as a z-loss, is left to the trial, which refuses it.
+    """
+    lm = next(iter(causal_lm.pretrained_models(model)), None)
+    settings = lm.config.get_text_config().to_dict() if lm and is_offered(lm) else {}
+    has_z_loss = any("z_loss" in name and value for name, value in settings.items())
+    if lm is None or not settings.get("output_router_logits") or has_z_loss:
+        return None
+    try:
+        balancing = Balancing(lm)
+    except NotImplementedError as error:
+        raise TuningError(f"a pipeline cannot make the balancing loss: {error}") from None
+
+    def with_balancing(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs | {"output_router_logits": False})
+        statistics = balancing.collect(kwargs.get("attention_mask"), output.logits.device)
+        if output.loss is not None:
+            output.loss = output.loss + balancing.loss(statistics)
+        return output
+
+    own_patches.on_removal(balancing.stop_watching)
+    own_patches.wrap_forward(lm, with_balancing)
+    return balancing
 
 
 class Pipeline(nn.Module):

@@ -11,7 +11,7 @@ from torch import nn
 from shardbench.system.errors import RunError
 from shardbench.training.checkpointing.state import Cut
 from shardbench.training.contract import structure
-from shardbench.training.parallel import layers, split_dropout, tensor_plan
+from shardbench.training.parallel import layers, sequence, split_dropout, tensor_plan
 from shardbench.training.parallel.layers import TensorGroup, VocabularyShard
 from shardbench.training.parallel.partition import Division
 from shardbench.training.parallel.trials import TensorTrial
@@ -52,10 +52,15 @@ def divide(
     group: Any,
     device: torch.device,
     vocabulary: Vocabulary | None,
-    trial: TensorTrial | None,
+    trial: TensorTrial,
+    *,
+    is_trusted: bool,
     keeps_order: bool,
+    sequence_parallel: sequence.Wanted,
 ) -> Division:
     """Nothing changes until the division is applied. Raises `RunError` if it cannot be.
+
+    Unless the model `is_trusted`, the trial must show that the split leaves it as it was.
 
     A rank computes some rows of each matrix that a layer fuses. Holding just those is cheapest,
     but no DTensor describes them. With `keeps_order` it holds consecutive rows, and fetches others.
@@ -93,20 +98,34 @@ def divide(
     else:
         reasons["vocabulary"] = "it is not split, since the model has no plain token table and head"
 
-    if trial:
+    if not is_trusted:
         expected = trial.values_and_gradient({}, 0)
         with _changed(changes):
             trial.require(expected, cuts, group)
 
+    splits_tokens = bool(sequence_parallel) and "tensor parallelism" not in reasons
+    if splits_tokens and (why := sequence.why_not(plan, trial, sequence_parallel == "always")):
+        splits_tokens, reasons["sequence parallelism"] = False, why
+    gathering = [own for own in sequence.entries(model, plan) if own not in plan] * splits_tokens
+    if splits_tokens:
+        in_blocks = nn.ModuleList(structure.find_blocks(model)).parameters()
+        partial_gradients.update(own for own in in_blocks if own not in cuts)
+
     def apply() -> None:
         _changed(changes).pop_all()
+        for module in gathering:
+            sequence.gather_the_input(module, ranks)
+            for layer in module.children():
+                if isinstance(layer, layers.ColumnLinear):
+                    layer.gets_all_tokens = True
         for part, reason in reasons.items():
             fallbacks.attach(model).add(part, reason)
         if _may_drop(structure.find_blocks(model)):
             splits, sums = _is_a(layers.ColumnLinear), _is_a(layers.RowLinear)
             split_dropout.install(model, splits, sums, ranks.index, device)
 
-    return Division(cuts, partial_gradients, apply)
+    wrap = partial(sequence.SplitTokens, ranks) if splits_tokens else None
+    return Division(cuts, partial_gradients, apply, wrap)
 
 
 def _is_a(kind: type) -> Callable[[nn.Module], bool]:

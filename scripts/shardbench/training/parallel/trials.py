@@ -1,7 +1,7 @@
 """Shows whether tensor parallelism may split a model, on a few tokens and fp32 stand-in weights."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from shardbench.training.contract import Call, chain, replay, structure
 from shardbench.training.contract.layers import result_of
 from shardbench.training.contract.stand_ins import StandIns
 from shardbench.training.contract.trial import leaves
-from shardbench.training.internals import private_torch
+from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.tuning import causal_lm
 
 TOKENS = 16
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
@@ -32,11 +33,12 @@ class TensorTrial:
         self._stand_ins = StandIns(torch.float32, device, keeps_scale=True)
 
     @contextmanager
-    def on_stand_ins(self, weights: Mapping[str, Tensor], training: bool) -> Iterator[None]:
+    def _on_stand_ins(self, weights: Mapping[str, Tensor], training: bool) -> Iterator[None]:
         """The model's passes inside it leave no trace."""
         buffers = chain.owned_buffers(self.model).items()
         copies = {name: buffer.to(self._device, copy=True) for name, buffer in buffers}
         with (
+            ExitStack() as attention,
             replay.keeping_attributes(self.model),
             replay.in_mode(self.model, training),
             replay.drawing_from(replay.random_state(self._device)),
@@ -46,11 +48,21 @@ class TensorTrial:
             torch.enable_grad(),
             sdpa_kernel(SDPBackend.MATH),
         ):
+            for inner in causal_lm.pretrained_models(self.model):  # flash has no fp32
+                if private_transformers.attention_implementation(inner.config) != "eager":
+                    attention.enter_context(
+                        private_transformers.attending_with(inner.config, "sdpa")
+                    )
             yield
 
-    def _run(self, weights: Mapping[str, Tensor]) -> Tensor:
-        with self.on_stand_ins(weights, training=False):
+    def _run(self, weights: Mapping[str, Tensor], training: bool = False) -> Tensor:
+        with self._on_stand_ins(weights, training):
             return result_of(self.model(*self._example.args, **self._example.kwargs))
+
+    def in_training(self) -> Tensor:
+        """The model's result, with a gradient for every weight, and always the same dropout."""
+        weights = {n: w.requires_grad_() for n, w in self._stand_ins.of(self.model).items()}
+        return self._run(weights, training=True).detach()
 
     def can_split_logits(self, layer: nn.Module) -> bool:
         """Whether the model treats each of the layer's outputs by itself, and without a weight.
@@ -90,11 +102,14 @@ class TensorTrial:
             return call.with_first(inputs[-1].clone())
 
         first_block = structure.find_blocks(self.model)[0]
-        with first_block.register_forward_pre_hook(watch, with_kwargs=True):
-            result = self._run(weights)
-        # Not their plain sum, whose gradient a final norm would cancel.
-        factors = torch.arange(result.numel(), device=result.device).view_as(result).cos()
-        return [result.detach(), *torch.autograd.grad((result * factors).sum(), inputs[0])]
+        with (  # also for the backward pass, which may run blocks again
+            first_block.register_forward_pre_hook(watch, with_kwargs=True),
+            self._on_stand_ins(weights, training=False),
+        ):
+            result = result_of(self.model(*self._example.args, **self._example.kwargs))
+            # Not their plain sum, whose gradient a final norm would cancel.
+            factors = torch.arange(result.numel(), device=result.device).view_as(result).cos()
+            return [result.detach(), *torch.autograd.grad((result * factors).sum(), inputs[0])]
 
     def require(self, expected: list[Tensor], cuts: Mapping[nn.Parameter, Cut], group: Any) -> None:
         """Raises on all ranks of the group, unless the split model gives what the whole one did."""

@@ -152,6 +152,8 @@ class AutoRecompute:
             self._recomputed = self._decide(variant, one_token, tokens, width)
             self.recomputed_share = len(self._recomputed) / len(self._blocks)
 
+        if self._begun:  # under sequence parallelism, later blocks get only some of them
+            tokens, width = self._begun.tokens, self._begun.width
         block, is_asked = self._blocks[index], index in self._asked
 
         def run(*inputs: Any) -> Any:

@@ -15,7 +15,7 @@ from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp
-from shardbench.training.parallel import agreement, layouts
+from shardbench.training.parallel import agreement, layouts, sequence
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.tuning import causal_lm, fallbacks
 from shardbench.training.tuning.fsdp import parameters
@@ -48,6 +48,7 @@ def fully_shard(
     values: Callable[[nn.Parameter], Tensor] | None = None,
     tensor_parallel: int = 1,
     replicas: int = 1,
+    sequence_parallel: sequence.Wanted = True,
     example: Mapping[str, Any] | None = None,
 ) -> tuple[nn.Module, ShardedOptimizer]:
     """Shards the model in place with FSDP2. Returns it, and the optimizer to use from now on.
@@ -83,7 +84,8 @@ def fully_shard(
     device = device_of(layout)
 
     def partition_of() -> Partition:
-        return Partition(model, layout, layouts.divisions(model, layout, device, example))
+        divisions = layouts.divisions(model, layout, device, example, sequence_parallel)
+        return Partition(model, layout, divisions)
 
     partition, sharded = shard_checked(model, optimizer, partition_of, values, clip, **options)
     if tensor_parallel > 1:
@@ -215,6 +217,8 @@ def shard_model(
         return Sharding([StockHooks(model)], ranks, in_fp16, is_compiled=False)
     tune_head(model, parts)
     units = [_tune(root, blocks, dtype, ranks, parts) for root, blocks in roots.items()]
+    if partition:
+        partition.wrap_blocks()
     return Sharding(units, ranks, in_fp16, compiled)
 
 

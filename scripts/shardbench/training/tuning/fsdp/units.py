@@ -99,11 +99,10 @@ class FsdpUnit(scheduler.GatherUnit):
         """Leaves the unsharded weights with the program, until the next pass or release."""
         self.end_loan()
         self.pause()
-        # A tensor-parallel rank's part would pass for the whole weight, so it is never lent.
-        weights = [weight for weight in self.weights if not weight.is_cut]
+        weights = [weight for weight in self.weights if weight.may_be_lent]
         lent = [weight.unsharded for weight in weights]
         extents = [words for memory in self.memory for words in memory.words]
-        words = [own for own, of in zip(extents, self.weights, strict=True) if not of.is_cut]
+        words = [own for own, of in zip(extents, self.weights, strict=True) if of.may_be_lent]
         if self.takes_turns:
             words = [extent.clone() for extent in words]
             for index, unsharded in enumerate(lent):

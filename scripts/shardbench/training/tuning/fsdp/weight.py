@@ -89,9 +89,10 @@ class Weight:
         self._tables = [(private_fsdp.parameter_table(module), name) for module, name in places]
         self.sharded: nn.Parameter = getattr(*places[0])
         self.shape = structure.shape_in_passes(self.sharded)
-        self.is_cut = self.shape != self.sharded.shape
         own = placement.of(self.sharded)
         self.summed_over = own.summed_over if own else ()
+        self.may_be_lent = self.shape == self.sharded.shape and not self.summed_over
+        """A rank's part would pass for the whole weight, and a whole gradient for a part."""
         self.shard_size = 1  # every rank has all of a scalar
         """With the padding that makes it the same on all ranks."""
         if self.shape:
