@@ -9,7 +9,7 @@ import pytest
 
 from shardbench.advice import forecast
 from shardbench.experiment.sections import Predictions
-from shardbench.specs import communication, costs
+from shardbench.specs import communication, costs, layouts, memory
 from shardbench.specs.cluster import Cluster
 from shardbench.specs.constants import FITTED_FILE
 from shardbench.specs.engines import ENGINES
@@ -66,7 +66,9 @@ def test_every_datasheet_is_found_by_its_own_name():
     ("text", "message"),
     [
         ("{gpu: H1000}", "unknown GPU 'H1000'.*Valid: .*MI300X.*add device_memory, peak_tflops"),
-        ("{gpu: A100}", "unknown GPU 'A100'.*A100 80GB, A100 40GB"),
+        ("{gpu: A100}", "which A100. Valid: A100 80GB, A100 40GB"),
+        ("{gpu: H100, peak_tflops: 989e12}", "cannot use '989e12'"),
+        ("{gpu: H100, memory_gb_per_second: 3.35}", "cannot use '3.35'"),
         ("{gpu: X, device_memory: 1GiB, peak_tflops: 1}", "add memory_gb_per_second, link_gb"),
         ("{gpu: H100, network_gbit: 0}", "line 1 .cluster.network_gbit.: cannot use '0'"),
         ("{gpu: H100, network_gbit: .inf}", "cannot use"),
@@ -144,17 +146,37 @@ def test_every_rank_of_a_tensor_group_holds_and_runs_all_experts():
     assert split["step_seconds"] > 1.3 * whole["step_seconds"]
 
 
+def test_fp8_gains_only_in_compiled_linear_layers():
+    def gains(**job):
+        plain, fp8 = predicted(**job), predicted(**job, precision="fp8")
+        return [plain[key] / fp8[key] for key in ("step_seconds", "device_bytes")]
+
+    assert min(gains()) > 1.15
+    assert gains(compile=False) == pytest.approx([1, 1], abs=0.01)
+    assert 1 < gains(model="qwen3-30b-a3b", replicas=8)[0] < 1.1
+    odd = one_run(model={"hidden": 120, "heads": 4}, precision="fp8")
+    assert "multiples of 16" in odd.unsupported
+
+
+def test_deepspeed_needs_room_for_the_whole_model_unless_it_builds_it_sharded():
+    job = {"engine": "deepspeed", "lora_rank": 8, "recompute": True, "seq_len": 128}
+    in_fp32 = 4 * 6_738_415_616
+    assert predicted(**job, zero_stage=2)["device_bytes"] == in_fp32
+    assert predicted(**job, zero_stage=3)["device_bytes"] < in_fp32 / 4
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
         ("qwen3_moe", {"tensor_parallel": 2, "replicas": 2, "tuned": False}),
+        ("mixtral", {}),  # it has fewer experts than there are ranks
         ("llama", {"tensor_parallel": 2, "recompute": True}),
         ("llama", {"pipeline_parallel": 2, "tuned": False}),
     ],
     ids=str,
 )
-def test_state_and_traffic_are_those_of_a_rehearsal(family, layout):
+def test_state_activations_and_traffic_are_those_of_a_rehearsal(family, layout):
     model = rehearsals.model_of(family, hidden_size=64, vocab_size=1024)
     job = {"engine": "fsdp2", "nodes": 4, "ranks_per_node": 4, "accumulation": 2, "seq_len": 32}
     result = measure("rehearsal", **job | layout, model=model, steps=2, warmup_steps=1)
@@ -162,6 +184,9 @@ def test_state_and_traffic_are_those_of_a_rehearsal(family, layout):
     held = sum(result.row[f"{kind}_bytes"] for kind in ("model", "gradient", "optimizer"))
     state = engine.state_bytes(costs.parameters_of(settings), settings)
     assert state == pytest.approx(held, rel=0.03)
+    splits, machine = layouts.splits(settings, settings.layout), Machine("cpu", None, None)
+    saved = max(memory.activation_bytes(settings, machine, split) for split in splits)
+    assert saved == pytest.approx(result.row["activation_bytes"], rel=0.15)
     traffic = engine.traffic(settings, Machine("cuda", None, None))
     sent = communication.sent_bytes(traffic.collectives)
     assert sent == pytest.approx(fmean(rehearsals.recorded_bytes(result).values()), rel=0.1)

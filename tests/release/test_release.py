@@ -78,7 +78,8 @@ def test_plan_gives_the_same_ids_settings_counts_and_reasons(release, described)
         # The fullest rank's state is no longer taken for the average one's.
         has_stages = old["engine"] == "pipeline" or (old.get("pipeline_parallel") or 1) > 1
         has_tensor = old["engine"] == "tensor" or (old.get("tensor_parallel") or 1) > 1
-        if has_stages or (has_tensor and old["model"] in WITH_EXPERTS):
+        is_uneven = old["model"] in WITH_EXPERTS or old["engine"] == "deepspeed"  # AutoTP's table
+        if has_stages or (has_tensor and is_uneven):
             compared -= {"state_bytes_per_device"}
         if NO_LONGER_A_REASON.match(old["unsupported"] or ""):  # and it had no predictions
             compared = {key for key in compared if not key.startswith(("predicted_", "unsupp"))}

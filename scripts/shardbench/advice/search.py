@@ -89,7 +89,10 @@ def best_few(candidates: list[Candidate], count: int) -> list[Candidate]:
         return engine.constructor, candidate.offloads, *cuts
 
     def variant(candidate: Candidate) -> object:
-        return tuple(item for item in candidate.choices.items() if item[0] != "micro_batch")
+        choices = dict(candidate.choices, micro_batch=None)
+        if choices.get("recompute") == "auto":  # which comes to the same as one of the others
+            choices["recompute"] = True
+        return tuple(choices.items())
 
     places: set[int] = set()
     for key, most in ((kind, count), (variant, min(count, _FEWEST_SHOWN))):
@@ -132,6 +135,12 @@ class _Search:
             notes.append(
                 f"global_batch {given['global_batch']} rules out the layouts that do not divide "
                 f"it. {nearest} suits them all."
+            )
+
+        if (model := workload.model.hf) and not model.trace:
+            notes.append(
+                "This model's blocks are not traced, so its activations are taken to be GPT-2's. "
+                "The memory may be far off: rehearse a layout before you rely on it."
             )
 
         by_id: dict[str, Candidate] = {}

@@ -47,6 +47,7 @@ def search(
     """List the layouts that fit a cluster, fastest first, with days and cost. Nothing is run."""
     from shardbench.advice import forecast, search_experiment, search_output
     from shardbench.advice import search as searching
+    from shardbench.runs.support import why_unsupported
 
     count = None if tokens is None else _token_count(tokens)
     if measure and not output:
@@ -61,6 +62,10 @@ def search(
     last_line = "-o best.yaml writes the experiment that rehearses them on one GPU."
     if output:
         job: Job = "train" if measure or best[0].run.settings.ranks == 1 else "rehearsal"
+        if job == "rehearsal":
+            for place, own in enumerate(best, 1):
+                if reason := why_unsupported(job, own.run.settings):
+                    print(f"note: layout {place} needs --measure: {reason}", file=sys.stderr)
         search_experiment.write(question, output, job, [own.choices for own in best])
         last_line = f"Wrote {output}. Next: {shlex.join(['shardbench', 'run', str(output)])}"
     totals = search_output.Costs(answer, predictor, count, question.cluster.gpu_hour_price)

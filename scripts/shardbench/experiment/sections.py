@@ -58,7 +58,10 @@ def cluster(node: Node | None) -> Cluster:
     if node and has_own_gpu and (missing := described.missing_numbers):
         problem = "name a `gpu`"
         if described.gpu:
+            variants = [n for n in datasheets.names() if n.startswith(f"{described.gpu.upper()} ")]
             problem = unknown("GPU", described.gpu, datasheets.names())
+            if variants:
+                problem = f"which {described.gpu}? Valid: {', '.join(variants)}"
         raise node.error(f"{problem}. Or describe it by its numbers: add {', '.join(missing)}")
     return described
 

@@ -8,8 +8,10 @@ with a `result` or an `error`.
 import inspect
 import io
 import json
+import math
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,15 @@ def answer(config: Path, seq_len: int | None, function: str | None = None) -> di
 def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> dict[str, Any]:
     """The fields of a `Shape` that are found in the same way for any model."""
     blocks, total = nn.ModuleList(find_blocks(model)), parameter_count(model)
+    linear = [layer.weight for layer in blocks.modules() if isinstance(layer, nn.Linear)]
+    stacks: Counter[int] = Counter()
+    for parameter in blocks.parameters():
+        if parameter.dim() > 2:
+            stacks[len(parameter)] += parameter.numel()
     counts = {
+        "stacks": list(stacks.items()),
+        "linear_parameters": sum(weight.numel() for weight in linear),
+        "linear_multiple": math.gcd(*(side for weight in linear for side in weight.shape)),
         "parameters": total,
         "body_parameters": total,
         "block_parameters": max(map(parameter_count, blocks), default=total),

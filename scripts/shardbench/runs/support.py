@@ -1,10 +1,13 @@
 """Combinations that no machine can run. A grid may hold them: each gets a row, not an error."""
 
+import math
+
 from shardbench.runs.catalog import DEFAULTS, SETTINGS
-from shardbench.runs.variants import resumed
+from shardbench.runs.variants import FP8_MULTIPLE, resumed
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import SAVING_JOBS, Job
-from shardbench.specs.architectures import ARCHITECTURES, model_label
+from shardbench.settings.shapes import Shape
+from shardbench.specs.architectures import ARCHITECTURES, mlp_width, model_label
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import why_layout_is_impossible
 from shardbench.specs.writers import WRITERS
@@ -73,6 +76,8 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
     needs_gpu = settings.precision == "fp8" or settings.attention in ("efficient", "cudnn")
     if needs_gpu and settings.device == "cpu":
         return "fp8, and the attention kernels efficient and cudnn, need a GPU"
+    if settings.precision == "fp8" and _linear_multiple(settings.model) % FP8_MULTIPLE:
+        return f"fp8 needs the layers' widths in multiples of {FP8_MULTIPLE}"
     if settings.attention == "eager" and not settings.model.hf:
         return "eager attention is transformers' own. For our models use math"
     if settings.recompute == "auto" and ENGINES[settings.engine].layout(settings).pipeline > 1:
@@ -84,6 +89,12 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
     if settings.save_model and not ENGINES[settings.engine].can_restart(settings):
         return "save_model cannot read the weights under an offload_method or AutoTP"
     return None
+
+
+def _linear_multiple(shape: Shape) -> int:
+    if shape.hf:
+        return shape.hf.linear_multiple
+    return math.gcd(shape.hidden, 2 * shape.kv_width, mlp_width(shape))
 
 
 def _why_encoder_unsupported(job: Job, settings: Settings) -> str | None:

@@ -83,6 +83,12 @@ class HfModel(BaseModel, frozen=True):
     """Of the blocks' matrices, those that tensor parallelism splits."""
     unsplit_parameters: int = 0
     """The others, such as stacked experts."""
+    stacks: tuple[tuple[int, int], ...] = ()
+    """For each length of a stack of matrices, such as a layer's experts: their parameters."""
+    linear_parameters: int = 0
+    """Of the blocks' plain linear layers."""
+    linear_multiple: int = 0
+    """The largest number that divides all their widths."""
     gathered_width: int = 0
     """Without a plan: the inputs and outputs of all the layers that are split nonetheless."""
     is_balanced: bool = False

@@ -13,8 +13,6 @@ from shardbench.specs.work import Rates
 from shardbench.system import datasheets
 from shardbench.system.datasheets import Datasheet
 
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
 # Not measured here. Shares of the line rate, as nccl-tests commonly shows them for large messages.
 _LINK_SHARE, _NETWORK_SHARE = 0.8, 0.9
 # A ring's hops under the protocol for large messages, from NCCL's own tuning model.
@@ -29,12 +27,13 @@ class Cluster(BaseModel, frozen=True):
     gpu: Text | None = None
     """Without it, the GPU that was probed, or that a rehearsal ran on."""
     device_memory: Size | None = None
-    peak_tflops: _Positive | None = None
-    memory_gb_per_second: _Positive | None = None
-    link_gb_per_second: _Positive | None = None
-    network_gbit: _Positive | None = None
+    # The bounds catch a number in another unit.
+    peak_tflops: Annotated[float, Field(ge=1, le=1e5)] | None = None
+    memory_gb_per_second: Annotated[float, Field(ge=50, le=1e5)] | None = None
+    link_gb_per_second: Annotated[float, Field(ge=2, le=1e4)] | None = None
+    network_gbit: Annotated[float, Field(ge=0.01, le=1e6)] | None = None
     host_memory: Size | None = None
-    gpu_hour_price: _Positive | None = None
+    gpu_hour_price: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
     @property
     def missing_numbers(self) -> list[str]:

@@ -31,7 +31,7 @@ def _seconds_of(
     recomputed = max(bool(settings.recompute), work.recomputed_share)
     blocks = work.passes * settings.model.layers * split.blocks
     in_matmuls = max(costs.recomputed_share(settings), work.recomputed_share)
-    in_a_pass = _matmul_flops(settings, split, in_matmuls) / rates.matmul
+    in_a_pass = _matmul_flops(settings, rates, split, in_matmuls) / rates.matmul
     in_a_pass += _memory_traffic(settings, rates, split, recomputed) / rates.memory
     busy = blocked + work.passes * in_a_pass
     on_gpu = rates.machine.device == "cuda"
@@ -50,7 +50,7 @@ def _seconds_of(
     return both
 
 
-def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
+def _matmul_flops(settings: Settings, rates: Rates, split: Split, recomputed: float) -> float:
     """Those that a large matmul would run in the time of a micro-batch's matmuls and attention."""
     flops = costs.hardware_flops(settings, recomputed)
     block_flops = costs.block_flops(settings.model, settings.seq_len)
@@ -58,9 +58,8 @@ def _matmul_flops(settings: Settings, split: Split, recomputed: float) -> float:
     assert block_flops is not None
     context = passes.computed(settings).context
     matmuls = flops - (3 + recomputed) * costs.attention_flops(settings, context)
-    if settings.precision == "fp8":  # which only the blocks use
-        in_fp8 = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
-        matmuls -= in_fp8 * (1 - 1 / FITTED.fp8_matmuls)
+    in_fp8 = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
+    matmuls -= in_fp8 * memory.fp8_share(settings, rates.machine) * (1 - 1 / FITTED.fp8_matmuls)
     in_head = min(matmuls, costs.head_flops(settings))
     # A flat row always gets the flash kernel, which is slower than cuDNN's.
     is_flash = settings.unpadded or settings.attention in ("flash", "efficient")

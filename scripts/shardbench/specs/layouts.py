@@ -13,6 +13,7 @@ from shardbench.specs.architectures import ARCHITECTURES, model_label
 from shardbench.specs.stages import stage_blocks
 
 _SUGGESTIONS = 3
+_SEQUENCE_STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce"}
 
 
 class PipelineSettings(Settings):
@@ -109,15 +110,27 @@ def bubble(settings: Settings, layout: Layout) -> float:
     return (layout.pipeline - 1) / (settings.stages_per_rank * passes(settings, layout))
 
 
+def splits_sequence(settings: Settings) -> bool:
+    """Whether the mesh's tensor parallelism will probably have sequence parallelism."""
+    model = settings.model.hf
+    if not model:
+        return settings.tuned and not settings.dropout
+    is_plain = set(model.tensor_styles) <= _SEQUENCE_STYLES and not model.unsplit_parameters
+    return settings.tuned and is_plain and not model.function and not model.why_no_tensor_plan
+
+
 def splits(settings: Settings, layout: Layout) -> list[memory.Split]:
     """The part of each rank along the pipeline."""
     ranks = layout.pipeline
+    whole = memory.Split(
+        layout.tensor, ranks, row_shards=layout.shards, splits_sequence=splits_sequence(settings)
+    )
     is_runnable = isinstance(settings, PipelineSettings) and not why_model_is_not_split(
         settings, layout
     )
     if ranks == 1 or not is_runnable:  # then the parts are taken to be equal
         share = 1 / ranks
-        return [memory.Split(layout.tensor, ranks, share, share, share)]
+        return [whole._replace(blocks=share, table=share, head=share)]
     assert isinstance(settings, PipelineSettings)
     blocks = stage_blocks(settings, ranks * settings.stages_per_rank)
     micro_batches, parts = passes(settings, layout), []
@@ -125,9 +138,7 @@ def splits(settings: Settings, layout: Layout) -> list[memory.Split]:
         # As Narayanan et al. count. An interleaved stage has half of the rank's blocks.
         most = {"1f1b": ranks - rank, "interleaved": ranks - rank + (ranks - 1) / 2}
         in_flight = min(micro_batches, most.get(settings.pipeline_schedule, math.inf))
-        part = memory.Split(
-            tensor=layout.tensor,
-            stages=ranks,
+        part = whole._replace(
             blocks=sum(map(len, blocks[rank::ranks])) / settings.model.layers,
             table=rank == 0,
             head=rank == ranks - 1,

@@ -54,6 +54,10 @@ class Split(NamedTuple):
     """Micro-batches whose activations its blocks hold at once."""
     in_head: float = 1
     """The same for its head."""
+    row_shards: int = 1
+    """Ranks that shard each parameter by its first dimension, as under FSDP2."""
+    splits_sequence: bool = False
+    """Whether the `tensor` ranks each hold some tokens of the hidden states."""
     splits_vocabulary: bool = True
     """If not, it holds all logits and the whole token table, as under DeepSpeed's AutoTP."""
 
@@ -94,6 +98,21 @@ def matmul_share(settings: Settings, split: Split) -> float:
     return 1 - divided + divided / split.tensor
 
 
+def fp8_share(settings: Settings, machine: Machine) -> float:
+    """Of the FLOPs of a block's matmuls, those that gain by fp8. Experts stay in bf16, and without
+    a compiler the casts cost more than is gained, and the inputs are saved in 16 bits."""
+    model = settings.model.hf
+    if settings.precision != "fp8" or not settings.compiles(machine.device == "cuda"):
+        return 0
+    if not model or not model.stacks or not model.block_flops:
+        return 1
+    return min(1, 2 * model.linear_parameters / (model.block_flops - model.attention_flops))
+
+
+def _token_share(split: Split) -> float:
+    return 1 / split.tensor if split.splits_sequence else 1
+
+
 def attention_share(settings: Settings, split: Split) -> float:
     """Without a plan the ranks gather each layer's outputs, and all compute every head."""
     return 1 if settings.model.hf and settings.model.hf.gathered_width else 1 / split.tensor
@@ -108,17 +127,25 @@ def _own_activations(inner: float, settings: Settings, split: Split) -> float:
 
 
 def block_parameters(settings: Settings, split: Split) -> float:
-    """Those that the rank holds of its largest block, when it is gathered."""
+    """Those that the rank holds of its largest block, when it is gathered.
+
+    FSDP2 pads a stack to a multiple of its ranks. So with 8 experts on 64, eight ranks hold all,
+    and every collective moves eight times their bytes.
+    """
     model, size = settings.model.hf, costs.block_parameters(settings.model)
     whole = 0.0
     if model and model.unsplit_parameters:
         whole = model.unsplit_parameters / (model.unsplit_parameters + model.split_parameters)
-    return size * (whole + (1 - whole) / split.tensor)
+    stacks = model.stacks if model else ()
+    padding = sum(parameters * (-rows % split.row_shards) / rows for rows, parameters in stacks)
+    in_blocks = model.unsplit_parameters + model.split_parameters if model else 0
+    return size * (whole + (1 - whole) / split.tensor + padding / max(1, in_blocks))
 
 
 def parameter_share(settings: Settings, split: Split) -> float:
     """Of the model's parameters, those of the rank's part, before they are sharded."""
-    if split.tensor * split.stages == 1:
+    model = settings.model.hf
+    if split.tensor * split.stages == 1 and not (model and model.stacks):
         return 1
     shape, total = settings.model, costs.parameters(settings.model, settings.task)
     table = min(total, shape.vocab * shape.hidden)
@@ -137,15 +164,14 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     """One block's saved activations for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
-    # The norms' inputs and outputs are unsharded on every rank.
+    # Two norms' outputs are whole on every rank. Their inputs may be split by tokens.
     inner = architecture.inner_activations(shape, compiled)
-    values = 4 * shape.hidden + _own_activations(inner, settings, split)
+    values = 2 * shape.hidden * (1 + _token_share(split)) + _own_activations(inner, settings, split)
     if not compiled and costs.weight_bytes(settings) == 2:
-        values += architecture.wide_activations(shape)  # these take twice the bytes
+        values += architecture.wide_activations(shape) * _token_share(split)  # of twice the bytes
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
-    if settings.precision == "fp8":
-        values *= FITTED.fp8_activations
+    values *= 1 - (1 - FITTED.fp8_activations) * fp8_share(settings, machine)
     return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) * attention_share(
         settings, split
     )
@@ -183,8 +209,10 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
         shape = settings.model
         # A block's input, and what its attention and its MLP add to that, are unsharded.
         inner = ARCHITECTURES[shape.arch].dear_activations(shape) - 3 * shape.hidden
-        each *= 3 + _own_activations(inner, settings, split) / shape.hidden
-    elif not settings.recompute:
+        each *= 2 + _token_share(split) + _own_activations(inner, settings, split) / shape.hidden
+    elif settings.recompute:
+        each *= _token_share(split)
+    else:
         each = block_bytes(settings, machine, split)
     return each * settings.model.layers * split.blocks
 

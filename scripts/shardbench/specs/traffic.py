@@ -150,7 +150,12 @@ def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_block
     units = settings.model.layers / unit_blocks / layout.pipeline
     in_blocks = _in_blocks(settings, layout)
     # The embedding and the head all-reduce once each.
-    within = [in_blocks._replace(calls=in_blocks.calls + 2 * passes / layout.pipeline)]
+    more = 2 / layout.pipeline
+    if layouts.splits_sequence(settings):
+        # An all-reduce becomes a reduce-scatter and a gather, of the same bytes. Both ends of a
+        # stage gather once more, and so does a recomputed MLP.
+        more += 1 + bool(settings.recompute) * settings.model.layers / layout.pipeline / 2
+    within = [in_blocks._replace(calls=in_blocks.calls + more * passes)]
     if layout.pipeline == 1:
         beside = fully_sharded(settings, layout, machine, unit_blocks)
         last_backward = 1 - (1 - forward) / passes

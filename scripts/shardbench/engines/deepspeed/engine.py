@@ -120,13 +120,9 @@ class DeepSpeedEngine:
 
 
 def _build_model(setup: Setup[DeepSpeedSettings], ds_config: dict[str, object]) -> Network:
-    """At stage 3 each layer is sharded as it is made, so no device ever holds the whole model.
-
-    Not with ZenFlow, which transposes each matrix before it shards it, or AutoTP, which cuts it.
-    """
+    """At stage 3 each layer is sharded as it is made, so no device ever holds the whole model."""
     settings, device = setup.settings, setup.device
-    is_whole_at_first = settings.offload_method == "zenflow" or settings.tensor_parallel > 1
-    if settings.zero_stage == 3 and not is_whole_at_first:
+    if settings.is_built_sharded:
         if settings.model.hf:  # what transformers imports on first use fails inside zero.Init
             with torch.device("meta"):
                 factory.build(settings.model)

@@ -78,6 +78,13 @@ class DeepSpeedSettings(Settings):
     def quantises(self) -> bool:
         return any(self.deepspeed.get(key) for key in QUANTISING_KEYS)
 
+    @property
+    def is_built_sharded(self) -> bool:
+        """Not with ZenFlow, which transposes each matrix before it shards it, or with AutoTP, which
+        cuts it."""
+        is_whole_at_first = self.offload_method == "zenflow" or self.tensor_parallel > 1
+        return self.zero_stage == 3 and not is_whole_at_first
+
     def zero_key(self, name: str) -> int:
         defaults = _ZERO_DEFAULTS
         if self.offload_method == "superoffload":
@@ -178,7 +185,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         secondary = settings.zero_key("zero_hpz_partition_size")
         if settings.zero_stage == 3 and secondary > 1:
             state += costs.parameters_of(settings) * costs.weight_bytes(settings) // secondary
-        return int(state + bucket + max(in_passes, _update_bytes(settings, machine)))
+        training = state + bucket + max(in_passes, _update_bytes(settings, machine))
+        return int(max(training, _starting_bytes(settings)))
 
     def host_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> float:
         on_device = self.device_bytes(settings, machine)
@@ -189,7 +197,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
     def least_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> LeastBytes:
         partly = "zero_optimization.offload_optimizer.ratio" in settings.deepspeed
         stage, split = settings.zero_stage, memory.Split(tensor=settings.tensor_parallel)
-        return memory.least_bytes(settings, machine, stage, split, on_host=not partly)
+        least = memory.least_bytes(settings, machine, stage, split, on_host=not partly)
+        if machine.device == "cpu":
+            return least
+        return least._replace(device=max(least.device, _starting_bytes(settings)))
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         copies = traffic.offloaded(settings, machine)
@@ -288,6 +299,11 @@ def _zero3_collectives(settings: DeepSpeedSettings, machine: Machine) -> list[Co
         "reduce_scatter": 4 if settings.zero_key("zero_quantized_gradients") else 1,
     }
     return [own._replace(size=own.size / shrunk.get(own.kind, 1)) for own in plain]
+
+
+def _starting_bytes(settings: DeepSpeedSettings) -> int:
+    """Unless it is sharded as it is made, each device first holds the whole model in fp32."""
+    return 0 if settings.is_built_sharded else 4 * costs.parameters(settings.model, settings.task)
 
 
 def _split(settings: DeepSpeedSettings) -> memory.Split:

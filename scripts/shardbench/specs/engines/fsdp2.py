@@ -70,12 +70,14 @@ class Fsdp2(EngineSpec[PipelineSettings]):
     def step_seconds(self, settings: PipelineSettings, rates: Rates) -> float | None:
         layout = settings.layout
         is_fused = settings.tuned and settings.compiles(rates.machine.device != "cpu")
+        splits = layouts.splits(settings, layout)
+        largest_part = max(memory.parameter_share(settings, split) for split in splits)
         work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
-            updated_share=layout.replicas / layout.ranks,
+            updated_share=largest_part / layout.shards,
             host_update_rate=FITTED.fsdp_fused_rate if is_fused else FITTED.fsdp_unfused_rate,
-            splits=layouts.splits(settings, layout),
+            splits=splits,
             hook_seconds=0 if settings.tuned else FITTED.fsdp_hook_seconds,
             compiled_block_seconds=FITTED.fsdp_compiled_block_seconds,
             bubble=layouts.bubble(settings, layout),
