@@ -255,17 +255,6 @@ def test_the_bytes_between_nodes_are_those_that_its_small_twin_counted():
     assert predicted == pytest.approx(counted, rel=0.07)
 
 
-@pytest.mark.parametrize(("rows", "parts"), [(50257, 4), (257, 8), (9, 4), (12, 3)])
-def test_an_uneven_vocabulary_is_cut_as_in_stored_checkpoints_or_as_a_dtensor(rows, parts):
-    whole = torch.arange(rows)
-    stored = Cut(**{"dim": 0, "parts": parts, "widths": []})  # as a release's header has it
-    for cut, expected in (
-        (stored, whole.tensor_split(parts)),
-        (stored._replace(is_chunked=True), [*whole.chunk(parts), whole[:0]][:parts]),
-    ):
-        assert [cut.take(whole, i).tolist() for i in range(parts)] == [e.tolist() for e in expected]
-
-
 STOCK_LAYERS = """
 import torch
 from torch import nn

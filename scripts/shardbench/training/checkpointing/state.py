@@ -62,14 +62,12 @@ class Piece(NamedTuple):
     values: Tensor
 
 
-def part_of(length: int, parts: int, index: int, is_chunked: bool) -> range:
-    """Chunks, as a DTensor has them, are all equal but the last ones, which may be empty. Otherwise
-    the parts differ by one at most, as under `tensor_split`."""
-    if is_chunked:
-        size = math.ceil(length / parts)
-        return range(min(index * size, length), min((index + 1) * size, length))
-    size, longer = divmod(length, parts)
-    return range(index * size + min(index, longer), (index + 1) * size + min(index + 1, longer))
+def chunk(tensor: Tensor, dim: int, parts: int, index: int) -> Tensor:
+    """As a DTensor is sharded: all parts are equal but the last ones, which may be empty."""
+    length = tensor.shape[dim]
+    size = math.ceil(length / parts)
+    start = min(index * size, length)
+    return tensor.narrow(dim, start, min(size, length - start))
 
 
 class Cut(NamedTuple):
@@ -79,16 +77,10 @@ class Cut(NamedTuple):
     parts: int
     widths: Sequence[int] = ()
     """Along `dim`, of the matrices that the tensor fuses. Each is cut by itself."""
-    is_chunked: bool = False
-    """As for `part_of`. The workflow's stored checkpoints have an uneven vocabulary unchunked."""
 
     def take(self, uncut: Tensor, index: int) -> Tensor:
         matrices = uncut.split(list(self.widths), self.dim) if self.widths else [uncut]
-        pieces = []
-        for matrix in matrices:
-            own = part_of(matrix.shape[self.dim], self.parts, index, self.is_chunked)
-            pieces.append(matrix.narrow(self.dim, own.start, len(own)))
-        return torch.cat(pieces, self.dim)
+        return torch.cat([chunk(own, self.dim, self.parts, index) for own in matrices], self.dim)
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         if not self.widths:

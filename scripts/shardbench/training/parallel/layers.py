@@ -3,6 +3,7 @@
 A model's layer becomes one of these by a change of its class, so that its parameters' names stay.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardbench.training.checkpointing.state import Cut, part_of
+from shardbench.training.checkpointing.state import Cut
 from shardbench.training.parallel import collectives
 
 TOKENS = -2
@@ -104,27 +105,24 @@ class RowLinear(_SplitLinear):
 
 
 class VocabularyShard(NamedTuple):
-    """A rank has consecutive tokens."""
+    """A rank has consecutive tokens, as `torch.chunk` shares them out."""
 
     group: Any
     vocab: int
-    is_chunked: bool
 
-    def _tokens_of(self, rank: int) -> range:
-        return part_of(self.vocab, dist.get_world_size(self.group), rank, self.is_chunked)
+    @property
+    def _per_rank(self) -> int:
+        return math.ceil(self.vocab / dist.get_world_size(self.group))
 
     @property
     def tokens(self) -> range:
-        return self._tokens_of(dist.get_rank(self.group))
+        start = dist.get_rank(self.group) * self._per_rank
+        return range(start, min(start + self._per_rank, self.vocab))
 
     def whole(self, own: Tensor, dim: int) -> Tensor:
         """From a tensor with this rank's tokens along `dim`."""
-        most = len(self._tokens_of(0))
-        gathered = collectives.gather(collectives.padded(own, most, dim), self.group, dim)
-        if gathered.shape[dim] == self.vocab:
-            return gathered.contiguous()
-        parts = enumerate(gathered.split(most, dim))
-        return torch.cat([own.narrow(dim, 0, len(self._tokens_of(at))) for at, own in parts], dim)
+        gathered = collectives.gather(collectives.padded(own, self._per_rank, dim), self.group, dim)
+        return gathered.narrow(dim, 0, self.vocab).contiguous()
 
     def of_all_ranks(self, tensor: Tensor) -> Tensor:
         """(rank, *tensor.shape)"""

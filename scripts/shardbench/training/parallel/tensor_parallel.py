@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardbench.system.errors import RunError
-from shardbench.training.checkpointing.state import Cut, part_of
+from shardbench.training.checkpointing.state import Cut
 from shardbench.training.contract import structure
 from shardbench.training.parallel import layers, sequence, split_dropout, tensor_plan
 from shardbench.training.parallel.layers import TensorGroup, VocabularyShard
@@ -42,7 +42,7 @@ def plain_vocabulary(model: nn.Module, table: Any, logits: Any, ranks: int) -> V
     for module in model.modules():
         if module not in both and not weights.isdisjoint(module.parameters(recurse=False)):
             return None
-    if any(not part_of(len(layer.weight), ranks, ranks - 1, True) for layer in both):
+    if any(len(Cut(0, ranks).take(layer.weight.to("meta"), ranks - 1)) == 0 for layer in both):
         return None
     return Vocabulary(table, logits)
 
@@ -92,9 +92,9 @@ def divide(
         reason = f"the blocks have no plain linear layer that {ranks.size} ranks can split"
         raise RunError("unsupported", f"{reason}. Experts and recurrent layers stay whole")
     if vocabulary:
-        changes |= _split_vocabulary(vocabulary, group, keeps_order)
+        changes |= _split_vocabulary(vocabulary, group)
         cut_layers = nn.ModuleList(layer for layer in vocabulary if layer is not None)
-        cuts |= dict.fromkeys(cut_layers.parameters(), Cut(0, ranks.size, is_chunked=keeps_order))
+        cuts |= dict.fromkeys(cut_layers.parameters(), Cut(0, ranks.size))
     else:
         reasons["vocabulary"] = "it is not split, since the model has no plain token table and head"
 
@@ -170,17 +170,15 @@ def _split_linear(
     return attributes, cuts | {layer.weight: cut._replace(dim=int(is_transposed))}
 
 
-def _split_vocabulary(
-    vocabulary: Vocabulary, group: Any, is_chunked: bool
-) -> dict[nn.Module, dict[str, Any]]:
+def _split_vocabulary(vocabulary: Vocabulary, group: Any) -> dict[nn.Module, dict[str, Any]]:
     table, logits = vocabulary
-    shard, padding = VocabularyShard(group, table.num_embeddings, is_chunked), table.padding_idx
+    shard, padding = VocabularyShard(group, table.num_embeddings), table.padding_idx
     changes: dict[nn.Module, dict[str, Any]] = {}
     changes[table] = {"forward": partial(layers.look_up, table, shard, table.forward)}
     if padding is not None:  # that row gets no gradient
         own = shard.tokens
         changes[table]["padding_idx"] = padding - own.start if padding in own else None
     if logits is not None:
-        shard = VocabularyShard(group, logits.out_features, is_chunked)
+        shard = VocabularyShard(group, logits.out_features)
         changes[logits] = {"__class__": layers.LogitsLinear, "shard": shard}
     return changes

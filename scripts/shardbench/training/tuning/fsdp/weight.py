@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardbench.training.checkpointing.state import part_of
+from shardbench.training.checkpointing.state import chunk
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.parallel import placement
@@ -50,8 +50,7 @@ def shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
     mesh, placements, own = parameter.device_mesh, parameter.placements, whole.detach()
     for axis in reversed(range(mesh.ndim)):  # FSDP2 shards what tensor parallelism has cut
         if (dim := getattr(placements[axis], "dim", None)) is not None:
-            rows = part_of(own.shape[dim], mesh.size(axis), mesh.get_local_rank(axis), True)
-            own = own.narrow(dim, rows.start, len(rows))
+            own = chunk(own, dim, mesh.size(axis), mesh.get_local_rank(axis))
     # A view would keep the whole in memory.
     own = own.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
     shape, stride = parameter.shape, parameter.stride()
