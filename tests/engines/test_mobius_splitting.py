@@ -17,7 +17,8 @@ class Block(nn.Module):
     def forward(self, hidden, extra=0, shared=None):
         if shared is not None:
             extra = shared.setdefault("first", hidden)
-        hidden = hidden + self.linear(hidden + extra)
+        self.aside = self.linear(hidden + extra)
+        hidden = hidden + self.aside
         return hidden, hidden.argmax(-1, keepdim=True), hidden.square().mean()
 
 
@@ -51,6 +52,16 @@ def auxiliary_loss(_, first, second, x):
     return second(x)[0] + loss
 
 
+def loss_put_aside(_, first, second, x):
+    return second(first(x)[0])[0] + 1e-9 * first.aside.sum()
+
+
+def input_put_aside(_, first, second, x):
+    x = first(x)[0]
+    with second.linear.register_forward_hook(lambda _, __, output: output + first.aside):
+        return second(x)[0]
+
+
 def skip_to_the_end(_, first, second, x):
     x = first(x)[0]
     return second(x)[0] + x
@@ -72,7 +83,9 @@ def split_with(body):
         (lambda _, a, b, x: b(a(x)[0], x.detach())[0], "blocks.1: its part gives other values"),
         (lambda _, a, b, x: a.linear(b(a(x)[0])[0]), "blocks.0.linear.weight: it is used outside"),
         (indices_passed_on, "blocks.1: .* a further output of blocks.0"),
-        (shared_dictionary, "blocks.1: its part gives other values"),
+        (shared_dictionary, "blocks.1: .* gets a value from something inside blocks.0"),
+        (loss_put_aside, "Model: its result also uses something inside blocks.0"),
+        (input_put_aside, "blocks.1: .* it uses something inside blocks.0"),
         (auxiliary_loss, "Model: its result also uses a further output of blocks.0"),
         (skip_to_the_end, "Model: its result also uses the output of blocks.0"),
     ],

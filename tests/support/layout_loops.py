@@ -190,7 +190,7 @@ def a_loop_gets_all_the_logits_also_on_one_rank():
 
 @case
 def models_without_a_plan_or_with_fused_matrices():
-    model, _ = compare(model_of("gpt2"), TENSOR)
+    model, _ = compare(model_of("gpt2", max_position_embeddings=4 * VOCAB), TENSOR)
     assert "gathers its outputs" in tuned.not_tuned(model)["tensor parallelism"]
 
     def of_logits(model, batch):
@@ -321,6 +321,47 @@ def mistakes_are_errors():
                 step_of(model, optimizer, [other if differs else batch_of(0)] * 2)
     with pytest.raises(tuned.TuningError, match="at least 2 micro-batches"):
         model.forward_backward([batch_of(0)])
+    close(model.evaluate([batch_of(0)]), model.evaluate([batch_of(0)] * 3))
+
+    model = model_of("llama")
+    model, _ = laid_out(model, sgd(model), TENSOR)
+    with pytest.raises(tuned.TuningError, match="only this rank's heads"):
+        model(**batch_of(0), output_attentions=True)
+
+
+class PenalisedBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 32), torch.nn.Linear(32, 16)
+
+    def forward(self, hidden):
+        inner = self.up(hidden).relu()
+        self.penalty = inner.square().mean()
+        return hidden + self.down(inner)
+
+
+class Penalised(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(VOCAB, 16), torch.nn.Linear(16, VOCAB)
+        self.blocks = torch.nn.Sequential(*(PenalisedBlock() for _ in range(4)))
+        self.tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+    def forward(self, input_ids, labels=None):
+        logits = self.head(self.blocks(self.table(input_ids)))
+        if labels is None:
+            return logits
+        loss = torch.nn.functional.cross_entropy(logits.mT, labels)
+        return loss + sum(block.penalty for block in self.blocks) / 10
+
+
+@case
+def a_loss_that_the_blocks_put_aside_is_refused():
+    torch.manual_seed(0)
+    model = Penalised().to(device())
+    for layout, message in ((PIPELINE, "something inside blocks"), (TENSOR, "other values")):
+        with pytest.raises(tuned.TuningError, match=message):
+            laid_out(model, sgd(model), layout)
 
 
 @case

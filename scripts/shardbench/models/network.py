@@ -122,7 +122,7 @@ class Network(nn.Module):
         self, example: Arguments, dtype: torch.dtype, device: torch.device
     ) -> tuple[SplitModel, Chain]:
         """For a pipeline or Mobius: its parts, and the chain of layers in which they run."""
-        parts = split(self, Call((), example), dtype, device)
+        parts = split(self, Call((), example), dtype, device, self.balancing)
         if self.balancing or self.records:
             return parts, CarryingChain(parts, self.balancing, self.records)
         return parts, parts

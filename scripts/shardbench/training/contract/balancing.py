@@ -77,6 +77,10 @@ class Balancing:
     def _record(self, slot: int, index: int, _router: object, _args: object, output: Any) -> None:
         self._logits[slot] = output[index] if isinstance(output, tuple) else output
 
+    def detach(self) -> None:
+        """Cuts the recorded logits from their blocks, as carrying them to the head does."""
+        self._logits[:] = [own if own is None else own.detach() for own in self._logits]
+
     def forget(self, _gradient: object = None) -> None:
         self._logits[:] = [None] * len(self._logits)
 

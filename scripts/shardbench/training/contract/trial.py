@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.training.contract import chain, replay, structure
+from shardbench.training.contract.balancing import Balancing
 from shardbench.training.contract.layers import (
     HAS_CACHE,
     NOT_CHAINED,
@@ -33,9 +34,14 @@ from shardbench.training.tuning import causal_lm
 
 
 def split(
-    model: nn.Module, examples: Call | Sequence[Call], dtype: torch.dtype, device: torch.device
+    model: nn.Module,
+    examples: Call | Sequence[Call],
+    dtype: torch.dtype,
+    device: torch.device,
+    balancing: Balancing | None = None,
 ) -> SplitModel:
-    """Raises `SplitError` unless only hidden states pass from block to block.
+    """Raises `SplitError` unless only hidden states pass from block to block, and the routers'
+    logits that `balancing` carries.
 
     The layers get the weights that any example uses. These are not read, so they may be on the
     meta device.
@@ -72,7 +78,7 @@ def split(
         for example in [examples] if isinstance(examples, Call) else examples:
             if example.kind in kinds and not _touched(shell, example, unreached):
                 continue
-            trial = _Trial(shell, example, dtype, device)
+            trial = _Trial(shell, example, dtype, device, balancing)
             shell = replace(shell, extra_outputs=trial.extra_outputs)
             trial.compare(joined(shell, trial.uses))
             uses = _Uses(uses.before | trial.uses.before, uses.after | trial.uses.after)
@@ -110,8 +116,14 @@ class _Trial:
     """One pass of the whole model, and what it has shown."""
 
     def __init__(
-        self, shell: Shell, example: Call, dtype: torch.dtype, device: torch.device
+        self,
+        shell: Shell,
+        example: Call,
+        dtype: torch.dtype,
+        device: torch.device,
+        balancing: Balancing | None,
     ) -> None:
+        self._balancing = balancing
         self._shell, self._example, self._dtype, self._device = shell, example, dtype, device
         self._random_state = replay.random_state(device)
         self._forwards = [block.forward for block in shell.blocks]
@@ -171,14 +183,21 @@ class _Trial:
                 raise SplitError(name, f"beside the hidden states, it gets a value from {source}")
 
         self._inputs.append(hidden.detach().to("cpu", copy=True))
-        with torch.no_grad(), replay.drawing_from(self._random_state):
-            args, kwargs = call.with_first(hidden.detach().clone())
+        # A block or a hook may put a value aside, such as a loss. Its graph then leads here.
+        inside = f"something inside {name}"
+        with replay.drawing_from(self._random_state):
+            args, kwargs = call.with_first(self._marked(hidden, inside))
             output = self._forwards[number](*args, **kwargs)
+        if self._balancing:
+            self._balancing.detach()
 
         is_tuple = isinstance(output, tuple | list)
         first, *extra = output if is_tuple else [output]
         if not isinstance(first, Tensor) or first.shape != hidden.shape:
             raise SplitError(name, "it does not return hidden states of the shape that it gets")
+        for leaf in leaves([first]):
+            if (source := self._block_outputs.get(leaf, inside)) != inside:
+                raise SplitError(name, f"beside the hidden states, it uses {source}")
         self.extra_outputs.append(len(extra) if is_tuple else None)
         self._output = self._marked(first, f"the output of {name}")
         extra = [self._marked(value, f"a further output of {name}") for value in extra]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardbench.system.errors import TuningError
 from shardbench.training.contract import replay, structure
 from shardbench.training.internals import private_torch
+from shardbench.training.parallel.layers import ColumnLinear
 from shardbench.training.tuning import causal_lm, patches
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.compiling import never_compiled
@@ -107,10 +108,14 @@ def require_the_same_batch(
 def check_every_pass(model: nn.Module, group: Any, device: torch.device) -> None:
     """A pass may begin at any module around the blocks. The outermost one compares."""
     outermost: nn.Module | None = None
+    splits_heads = any(isinstance(module, ColumnLinear) for module in model.modules())
 
     @never_compiled
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         nonlocal outermost
+        by_default = getattr(getattr(module, "config", None), "output_attentions", False)
+        if splits_heads and (kwargs.get("output_attentions") or by_default):
+            raise TuningError("output_attentions would have only this rank's heads")
         if (outermost is None or module is model) and not private_torch.in_backward():
             outermost = module
             # A key-value cache has each rank's own heads.

@@ -1,7 +1,7 @@
 """From the keywords of `tuned.fully_shard` and `tuned.pipeline` to what this rank is to hold."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,10 +16,11 @@ from shardbench.training.contract import Call, structure
 from shardbench.training.internals import private_fsdp
 from shardbench.training.parallel import partition, sequence, tensor_parallel, tensor_plan, trials
 from shardbench.training.parallel.partition import Division
-from shardbench.training.tuning import causal_lm
+from shardbench.training.tuning import causal_lm, patches
 
 _AXES = {"pipeline_parallel": "stage", "replicas": "replica", "tensor_parallel": "tensor"}
 """By their keywords, in the mesh's order. `shard` comes after `replica`."""
+_LABELS = {"labels", "label", "targets", "target", "y"}
 
 
 class DataShare(NamedTuple):
@@ -136,12 +137,19 @@ def divisions(
         ) from error
 
 
-def _some_tokens(model: nn.Module, lm: nn.Module, stride: int, device: torch.device) -> Call:
+def _some_tokens(model: nn.Module, lm: Any, stride: int, device: torch.device) -> Call:
+    """With labels for a `forward` of the program's own, whose loss may use more than its logits."""
     tables = [own for own in model.modules() if isinstance(own, nn.Embedding)]
-    vocab = max((table.num_embeddings for table in tables), default=1)
+    if hasattr(lm, "get_input_embeddings") and lm.get_input_embeddings() in tables:
+        tables = [lm.get_input_embeddings()]
+    vocab = min((table.num_embeddings for table in tables), default=1)
     tokens = (torch.arange(1, trials.TOKENS + 1, device=device) * stride % vocab)[None]
-    has_encoder = getattr(getattr(lm, "config", None), "is_encoder_decoder", False)
-    return Call((tokens,), _without_cache(model) | ({"labels": tokens} if has_encoder else {}))
+    names: Iterable[str] = ()
+    if getattr(getattr(lm, "config", None), "is_encoder_decoder", False):
+        names = ["labels"]
+    elif not patches.is_library_code(model.forward):
+        names = _LABELS & inspect.signature(model.forward).parameters.keys()
+    return Call((tokens,), _without_cache(model) | dict.fromkeys(names, tokens))
 
 
 def _home(function: Callable[..., Any]) -> str | None:

@@ -67,7 +67,7 @@ def pipeline(
         passes_in = dtype or next(p.dtype for p in model.parameters() if p.is_floating_point())
         call = layouts.as_call(model, example, device, passes_in)
         balancing = _add_balancing_ourselves(model, balancing_patches)
-        parts = split(model, call, passes_in, device)
+        parts = split(model, call, passes_in, device, balancing)
         if parts.shell.without_blocks(call, {}).dim():
             raise TuningError("the model returns no loss for the example. Give it its labels")
         # For each token, in multiplications. Causal attention has about a sample's hidden states.
@@ -188,6 +188,10 @@ class Pipeline(nn.Module):
     def forward_backward(self, micro_batches: MicroBatches) -> Tensor:
         """Adds the gradient of the mean of their losses, and returns that mean on every stage."""
         calls, partition = self._calls(micro_batches), self._partition
+        if len(calls) != self._scheduled(len(calls)):
+            name, ranks = self._schedule.name, dist.get_world_size(self._group)
+            rule = "a multiple of" if len(partition.stages) > 1 else "at least"
+            raise TuningError(f"{name} takes {rule} {ranks} micro-batches, not {len(calls)}")
         if partition.stages[-1].is_last:  # the first stage has the sum of all earlier gradients
             for parameter, own in partition.placements.items():
                 if own.is_at_both_ends:
@@ -207,7 +211,7 @@ class Pipeline(nn.Module):
         return loss
 
     def _calls(self, micro_batches: MicroBatches) -> list[Call]:
-        partition, ranks = self._partition, dist.get_world_size(self._group)
+        partition = self._partition
         if isinstance(micro_batches, Mapping):
             raise TuningError("a pipeline takes a list of micro-batches, and this is one")
         dtype = partition.stages[0].dtype
@@ -218,18 +222,22 @@ class Pipeline(nn.Module):
         agreement.require_the_same_batch(
             calls, groups, partition.groups.get("tensor"), self._device
         )
-        if len(calls) < ranks or (len(partition.stages) > 1 and len(calls) % ranks):
-            rule = "a multiple of" if len(partition.stages) > 1 else "at least"
-            name = self._schedule.name
-            raise TuningError(f"{name} takes {rule} {ranks} micro-batches, not {len(calls)}")
+        if not calls:
+            raise TuningError("a pipeline takes a list of micro-batches, and this is empty")
         for call in calls:
             if missing := self._keys - call.kwargs.keys():
                 raise TuningError(f"a micro-batch lacks {min(missing)}, which the example has")
         return calls
 
+    def _scheduled(self, count: int) -> int:
+        """The least number of micro-batches from `count` up that the schedule takes."""
+        ranks = dist.get_world_size(self._group)
+        return count + -count % ranks if len(self._partition.stages) > 1 else max(count, ranks)
+
     def _run(self, calls: list[Call], scaled: Callable[[Tensor], Tensor]) -> Tensor:
+        fillers = calls[:1] * (self._scheduled(len(calls)) - len(calls))  # only in evaluation
         with causal_loss.only_the_loss():
-            losses = self._schedule.run(calls, lambda _phase: None, scaled)
+            losses = self._schedule.run(calls + fillers, lambda _phase: None, scaled)[: len(calls)]
         loss = (
             torch.stack(losses).float().mean() if losses else torch.zeros((), device=self._device)
         )

@@ -22,8 +22,8 @@ TOKENS = 16
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
 _CHANGES_THE_MODEL = (
     "split by tensor parallelism, the model computes other values or gradients. It must use a "
-    "linear layer only by calling it, and under a tp_plan take its number of heads from the width "
-    "of what the layer returns"
+    "linear layer only by calling it. Under a tp_plan it must take its number of heads from the "
+    "width of what the layer returns, and use that for nothing but the next split layer"
 )
 
 

@@ -157,6 +157,11 @@ class ShardedOptimizer(MasterOptimizer):
         sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != [len(group["params"]) for group in state_dict["param_groups"]]:
             raise CheckpointError("the state is of another model, or of other parameter groups")
+        if any(group.keys() <= {"params", "param_names"} for group in state_dict["param_groups"]):
+            raise CheckpointError(
+                "the state's groups have lost their settings. Under a pipeline, give torch's "
+                "get_state_dict and set_state_dict the option flatten_optimizer_state_dict"
+            )
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         parameters = dict(zip(keys, (p for p, _, _ in self.masters()), strict=True))
         weights = {}
