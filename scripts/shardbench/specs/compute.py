@@ -8,7 +8,7 @@ from shardbench.specs import costs, memory, passes
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
 from shardbench.specs.constants import FITTED
-from shardbench.specs.memory import Split
+from shardbench.specs.split import Split, attention_share, matmul_share, parameter_share
 from shardbench.specs.work import Rates, Work
 
 _COLLECTIVE_OPERATORS = 3  # a step of autograd, a copy, and the call itself
@@ -65,8 +65,8 @@ def _matmul_flops(settings: Settings, rates: Rates, split: Split, recomputed: fl
     is_flash = settings.unpadded or settings.attention in ("flash", "efficient")
     attention = (3 + recomputed) * _executed_attention(settings)
     attention /= FITTED.attention * (FITTED.flash_attention if is_flash else 1)
-    in_blocks = (matmuls - in_head) * memory.matmul_share(settings, split)
-    in_blocks += attention * memory.attention_share(settings, split)
+    in_blocks = (matmuls - in_head) * matmul_share(settings, split)
+    in_blocks += attention * attention_share(settings, split)
     for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor
     positions = settings.micro_batch * settings.seq_len * passes.computed(settings).positions
     return for_a_token * positions
@@ -92,7 +92,7 @@ def _executed_attention(settings: Settings) -> float:
 def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: float) -> float:
     """The bytes that all kernels but the matmuls read and write for a micro-batch."""
     compiled = settings.compiles(rates.machine.device == "cuda")
-    scores = memory.score_bytes(settings) * memory.attention_share(settings, split)
+    scores = memory.score_bytes(settings) * attention_share(settings, split)
     others = memory.block_bytes(settings, rates.machine, split) - scores
     traffic = FITTED.compiled_traffic if compiled else FITTED.eager_traffic
     usual = memory.usual_share(settings)  # scores grow with its square
@@ -105,7 +105,7 @@ def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: 
     trained = costs.trained_parameters(settings)
     frozen = costs.parameters_of(settings) - trained
     in_weights = trained * FITTED.trained_weight_bytes + frozen * FITTED.frozen_weight_bytes
-    return in_activations + memory.parameter_share(settings, split) * in_weights
+    return in_activations + parameter_share(settings, split) * in_weights
 
 
 def _python_seconds(settings: Settings, on_gpu: bool, work: Work) -> float:

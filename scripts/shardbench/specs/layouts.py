@@ -8,8 +8,8 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
-from shardbench.specs import memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
+from shardbench.specs.split import Split
 from shardbench.specs.stages import stage_blocks
 
 _SUGGESTIONS = 3
@@ -119,10 +119,10 @@ def splits_sequence(settings: Settings) -> bool:
     return settings.tuned and is_plain and not model.function and not model.why_no_tensor_plan
 
 
-def splits(settings: Settings, layout: Layout) -> list[memory.Split]:
+def splits(settings: Settings, layout: Layout) -> list[Split]:
     """The part of each rank along the pipeline."""
     ranks = layout.pipeline
-    whole = memory.Split(
+    whole = Split(
         layout.tensor, ranks, row_shards=layout.shards, splits_sequence=splits_sequence(settings)
     )
     is_runnable = isinstance(settings, PipelineSettings) and not why_model_is_not_split(

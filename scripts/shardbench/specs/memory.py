@@ -11,6 +11,15 @@ from shardbench.specs import costs, passes
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.specs.constants import FITTED
+from shardbench.specs.split import (
+    UNSPLIT,
+    Split,
+    attention_share,
+    block_parameters,
+    own_activations,
+    parameter_share,
+    token_share,
+)
 from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 
 GIB = 2**30
@@ -38,33 +47,6 @@ class LeastBytes(NamedTuple):
     node: int
 
 
-class Split(NamedTuple):
-    """The part of the model that one rank computes."""
-
-    tensor: int = 1
-    """Ranks that share each block's matrices."""
-    stages: int = 1
-    """Ranks that share the blocks."""
-    blocks: float = 1
-    """Its share of them."""
-    table: float = 1
-    """Its share of the token table, before `tensor` cuts that."""
-    head: float = 1
-    in_flight: float = 1
-    """Micro-batches whose activations its blocks hold at once."""
-    in_head: float = 1
-    """The same for its head."""
-    row_shards: int = 1
-    """Ranks that shard each parameter by its first dimension, as under FSDP2."""
-    splits_sequence: bool = False
-    """Whether the `tensor` ranks each hold some tokens of the hidden states."""
-    splits_vocabulary: bool = True
-    """If not, it holds all logits and the whole token table, as under DeepSpeed's AutoTP."""
-
-
-UNSPLIT = Split()
-
-
 def _width(settings: Settings) -> int:
     """The positions that the largest micro-batch computes for a sample. All sizes here are its."""
     return round(settings.seq_len * passes.computed(settings).most_positions)
@@ -86,18 +68,6 @@ def usual_hidden_bytes(settings: Settings) -> float:
     return hidden_bytes(settings) * usual_share(settings)
 
 
-def matmul_share(settings: Settings, split: Split) -> float:
-    """Of the FLOPs of a block's matmuls, those that the rank computes.
-
-    Under tensor parallelism every rank runs all stacked experts.
-    """
-    model = settings.model.hf
-    if split.tensor == 1 or not model or not model.unsplit_parameters or not model.block_flops:
-        return 1 / split.tensor
-    divided = min(1, 2 * model.split_parameters / (model.block_flops - model.attention_flops))
-    return 1 - divided + divided / split.tensor
-
-
 def fp8_share(settings: Settings, machine: Machine) -> float:
     """Of the FLOPs of a block's matmuls, those that gain by fp8. Experts stay in bf16, and without
     a compiler the casts cost more than is gained, and the inputs are saved in 16 bits."""
@@ -109,72 +79,20 @@ def fp8_share(settings: Settings, machine: Machine) -> float:
     return min(1, 2 * model.linear_parameters / (model.block_flops - model.attention_flops))
 
 
-def _token_share(split: Split) -> float:
-    return 1 / split.tensor if split.splits_sequence else 1
-
-
-def attention_share(settings: Settings, split: Split) -> float:
-    """Without a plan the ranks gather each layer's outputs, and all compute every head."""
-    return 1 if settings.model.hf and settings.model.hf.gathered_width else 1 / split.tensor
-
-
-def _own_activations(inner: float, settings: Settings, split: Split) -> float:
-    """Of so many values for a token inside a block's attention and MLP, those of the rank."""
-    shape, divided = settings.model, inner
-    if shape.hf and shape.hf.unsplit_parameters:  # only the narrow sides of the split layers
-        divided = min(inner, shape.hf.split_parameters / (shape.layers * shape.hidden))
-    return inner - divided * (1 - attention_share(settings, split))
-
-
-def block_parameters(settings: Settings, split: Split) -> float:
-    """Those that the rank holds of its largest block, when it is gathered.
-
-    FSDP2 pads a stack to a multiple of its ranks. So with 8 experts on 64, eight ranks hold all,
-    and every collective moves eight times their bytes.
-    """
-    model, size = settings.model.hf, costs.block_parameters(settings.model)
-    whole = 0.0
-    if model and model.unsplit_parameters:
-        whole = model.unsplit_parameters / (model.unsplit_parameters + model.split_parameters)
-    stacks = model.stacks if model else ()
-    padding = sum(parameters * (-rows % split.row_shards) / rows for rows, parameters in stacks)
-    in_blocks = model.unsplit_parameters + model.split_parameters if model else 0
-    return size * (whole + (1 - whole) / split.tensor + padding / max(1, in_blocks))
-
-
-def parameter_share(settings: Settings, split: Split) -> float:
-    """Of the model's parameters, those of the rank's part, before they are sharded."""
-    model = settings.model.hf
-    if split.tensor * split.stages == 1 and not (model and model.stacks):
-        return 1
-    shape, total = settings.model, costs.parameters(settings.model, settings.task)
-    table = min(total, shape.vocab * shape.hidden)
-    head = ARCHITECTURES[shape.arch].head_weights(shape, settings.task)
-    is_tied = shape.tied and settings.task != "qqp"
-    in_blocks = max(0, total - table - head * (not is_tied))
-    own_table = table / (split.tensor if split.splits_vocabulary else 1)
-    outside = split.table * own_table + split.head * head / split.tensor
-    if is_tied:  # each end of a pipeline has a copy
-        outside = own_table * max(split.table, split.head)
-    of_a_block = block_parameters(settings, split) / max(1, costs.block_parameters(shape))
-    return (split.blocks * in_blocks * of_a_block + outside) / total
-
-
 def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> float:
     """One block's saved activations for a micro-batch, unless it is recomputed."""
     shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
     architecture = ARCHITECTURES[shape.arch]
     # Two norms' outputs are whole on every rank. Their inputs may be split by tokens.
     inner = architecture.inner_activations(shape, compiled)
-    values = 2 * shape.hidden * (1 + _token_share(split)) + _own_activations(inner, settings, split)
+    values = 2 * shape.hidden * (1 + token_share(split)) + own_activations(inner, settings, split)
     if not compiled and costs.weight_bytes(settings) == 2:
-        values += architecture.wide_activations(shape) * _token_share(split)  # of twice the bytes
+        values += architecture.wide_activations(shape) * token_share(split)  # of twice the bytes
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
     values *= 1 - (1 - FITTED.fp8_activations) * fp8_share(settings, machine)
-    return hidden_bytes(settings) * values / shape.hidden + score_bytes(settings) * attention_share(
-        settings, split
-    )
+    scores = score_bytes(settings) * attention_share(settings, split)
+    return hidden_bytes(settings) * values / shape.hidden + scores
 
 
 def score_bytes(settings: Settings) -> int:
@@ -209,9 +127,9 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
         shape = settings.model
         # A block's input, and what its attention and its MLP add to that, are unsharded.
         inner = ARCHITECTURES[shape.arch].dear_activations(shape) - 3 * shape.hidden
-        each *= 2 + _token_share(split) + _own_activations(inner, settings, split) / shape.hidden
+        each *= 2 + token_share(split) + own_activations(inner, settings, split) / shape.hidden
     elif settings.recompute:
-        each *= _token_share(split)
+        each *= token_share(split)
     else:
         each = block_bytes(settings, machine, split)
     return each * settings.model.layers * split.blocks

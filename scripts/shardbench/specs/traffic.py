@@ -12,6 +12,7 @@ from shardbench.specs import costs, layouts, memory
 from shardbench.specs.communication import Collective, Kind
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import Machine
+from shardbench.specs.split import parameter_share
 from shardbench.specs.work import Traffic
 
 _BUCKET = 5 * 10**8  # the parameters that DeepSpeed reduces or gathers at once below stage 3
@@ -36,7 +37,7 @@ def group(layout: Layout, *axes: str) -> Group:
 
 def _own_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
     """The weights and the gradients of one stage and one share of the matrices."""
-    shares = [memory.parameter_share(settings, own) for own in layouts.splits(settings, layout)]
+    shares = [parameter_share(settings, own) for own in layouts.splits(settings, layout)]
     each = costs.weight_bytes(settings) * fmean(shares)
     return costs.parameters_of(settings) * each, costs.trained_parameters(settings) * each
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbench.specs.communication import Collective, Interconnect
-from shardbench.specs.memory import UNSPLIT, Machine, Split
+from shardbench.specs.memory import Machine
+from shardbench.specs.split import UNSPLIT, Split
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,8 @@
-"""GPUs' figures, from the table beside this file. Its column `source` names each datasheet.
+"""GPUs' figures, from the table beside this file.
+
+Its column `source` names the maker's document to check a row against, which has not been done. The
+memory of the data centres' main GPUs agrees with the tables in Stas Bekman's "Machine Learning
+Engineering Open Book", and that of the H100 and the H200 with stored runs.
 
 `reported_as` must match the whole name that the driver reports, but for its maker's: a MIG slice
 or an unlisted variant is unknown. torch sees each of an MI250's two dies as a device.
@@ -28,7 +32,7 @@ class Datasheet(NamedTuple):
     host_bandwidth: float | None
     achieved: float | None
     """The share of the peak in bf16 that the best matmul reaches, from the table of maximum
-    achievable matmul FLOPS in Stas Bekman's "Machine Learning Engineering Open Book"."""
+    achievable matmul FLOPS in that book."""
 
 
 @cache

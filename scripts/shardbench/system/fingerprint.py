@@ -7,7 +7,7 @@ from pathlib import Path
 from shardbench.system.files import PACKAGE, digest_files
 
 _IMPORT = re.compile(rb"^\s*(?:from|import) shardbench\.(\w+)", re.MULTILINE)
-_CODE_SUFFIXES = (".py", ".html", ".cpp")
+_CODE_SUFFIXES = (".py", ".html", ".cpp", ".csv")
 
 
 def _files(folder: str) -> list[Path]:

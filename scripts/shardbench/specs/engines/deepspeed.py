@@ -14,6 +14,7 @@ from shardbench.specs.communication import Collective
 from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
+from shardbench.specs.split import Split
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.system.errors import InputError
 from shardbench.training import unit_sizes
@@ -196,7 +197,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def least_bytes(self, settings: DeepSpeedSettings, machine: Machine) -> LeastBytes:
         partly = "zero_optimization.offload_optimizer.ratio" in settings.deepspeed
-        stage, split = settings.zero_stage, memory.Split(tensor=settings.tensor_parallel)
+        stage, split = settings.zero_stage, Split(tensor=settings.tensor_parallel)
         least = memory.least_bytes(settings, machine, stage, split, on_host=not partly)
         if machine.device == "cpu":
             return least
@@ -306,8 +307,8 @@ def _starting_bytes(settings: DeepSpeedSettings) -> int:
     return 0 if settings.is_built_sharded else 4 * costs.parameters(settings.model, settings.task)
 
 
-def _split(settings: DeepSpeedSettings) -> memory.Split:
-    return memory.Split(tensor=settings.tensor_parallel, splits_vocabulary=False)
+def _split(settings: DeepSpeedSettings) -> Split:
+    return Split(tensor=settings.tensor_parallel, splits_vocabulary=False)
 
 
 def _unit_parameters(settings: DeepSpeedSettings) -> int:

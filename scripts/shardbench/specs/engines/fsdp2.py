@@ -13,7 +13,8 @@ from shardbench.specs.constants import FITTED
 from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.layouts import PipelineSettings
-from shardbench.specs.memory import LeastBytes, Machine, Split
+from shardbench.specs.memory import LeastBytes, Machine
+from shardbench.specs.split import Split, block_parameters, parameter_share
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training import unit_sizes
 
@@ -71,7 +72,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         layout = settings.layout
         is_fused = settings.tuned and settings.compiles(rates.machine.device != "cpu")
         splits = layouts.splits(settings, layout)
-        largest_part = max(memory.parameter_share(settings, split) for split in splits)
+        largest_part = max(parameter_share(settings, split) for split in splits)
         work = Work(
             traffic=self.traffic(settings, rates.machine),
             passes=settings.accumulation,
@@ -116,7 +117,7 @@ def _pass_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> f
 def _unit_blocks(settings: Settings) -> int:
     if not settings.tuned:
         return 1
-    size = int(memory.block_parameters(settings, Split(settings.tensor_parallel)))
+    size = int(block_parameters(settings, Split(settings.tensor_parallel)))
     return unit_sizes.blocks_per_unit(settings.model.layers, size, unit_sizes.MOST_PARAMETERS)
 
 
@@ -124,14 +125,14 @@ def _gathered_bytes(settings: Settings, machine: Machine, split: Split) -> float
     layout, shape, size = settings.layout, settings.model, costs.weight_bytes(settings)
     if layout.pipeline > 1:  # the stage and its gradients stay gathered for the whole step
         held = costs.parameters_of(settings) + costs.trained_parameters(settings)
-        return held * size * memory.parameter_share(settings, split)
+        return held * size * parameter_share(settings, split)
     in_blocks = shape.layers * costs.block_parameters(shape)
     # What is outside the blocks stays gathered from the forward pass to the backward pass.
     outside = max(0, costs.parameters(shape, settings.task) - in_blocks) / layout.tensor
     units = _UNITS_IN_MEMORY if layout.shards > 1 or settings.offload_param != "none" else 0
     if memory.replays_blocks(settings, machine):  # the units' place is then never freed
         units = max(units, 1)
-    in_units = units * _unit_blocks(settings) * memory.block_parameters(settings, split)
+    in_units = units * _unit_blocks(settings) * block_parameters(settings, split)
     return (outside + in_units) * size
 
 

@@ -12,6 +12,7 @@ from shardbench.specs.communication import Collective
 from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec, Row
 from shardbench.specs.memory import LeastBytes, Machine
+from shardbench.specs.split import Split
 from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training.mobius.budget import (
     HALF_UPDATE,
@@ -206,7 +207,7 @@ def _step_seconds(
         passes=settings.micro_batches,
         updated_share=share,
         host_update_rate=FITTED.mobius_adam_rate * _HOST_SPEED[settings.optimizer_state],
-        splits=[memory.Split(stages=settings.ranks, blocks=share, table=share, head=share)],
+        splits=[Split(stages=settings.ranks, blocks=share, table=share, head=share)],
         recomputed_share=recomputed,
         bubble=(settings.ranks - 1) / settings.micro_batches,
     )
