@@ -38,7 +38,7 @@ _MOST_RUNS = 300  # the latest
 _NEAREST = 3
 _SAME_SIZE = 0.01
 _NOISE = 1.05  # between repeats of one run
-# Without measured runs. On one GPU the formulas' errors on held-out shapes stay within these.
+# Without measured runs. They are judged from the errors on held-out shapes on one GPU.
 _FASTER, _SLOWER = 1.15, 1.3
 _UNPROBED = 1.1  # a datasheet does not tell what this very machine sustains
 _SLOW_LINKS = 2  # congestion, and collectives that overlap less than they could

@@ -7,6 +7,7 @@ from shardbench.specs import costs, timing
 from shardbench.specs.cluster import NETWORK_LATENCY, Cluster
 from shardbench.specs.communication import Interconnect, Link
 from shardbench.specs.engines import ENGINES
+from shardbench.specs.work import Traffic
 
 _REFINEMENTS = 20
 
@@ -30,17 +31,18 @@ def step_seconds(
     own = interconnect_of(tables, run, Cluster())
     if not own.between:  # the measured step may have crossed the network already
         own = interconnect(tables, run, network)
-    computing = measured
+    computing, traffic = measured, _traffic(run)
     for _ in range(_REFINEMENTS):
-        computing *= measured / (_with_collectives(computing, run, own) or measured)
-    return _with_collectives(computing, placed, interconnect(tables, placed, network))
+        computing *= measured / (timing.with_collectives(computing, traffic, own) or measured)
+    links = interconnect(tables, placed, network)
+    return timing.with_collectives(computing, _traffic(placed), links)
 
 
-def _with_collectives(computing: float, run: Row, links: Interconnect) -> float | None:
+def _traffic(run: Row) -> Traffic:
     # A row does not hold an `hf:` model's counts, so one of ours stands in, scaled to its size.
     stand_in = {"model.arch": catalog.DEFAULTS.model.arch, "lora_targets": None}
     settings = catalog.from_columns(run | stand_in)
     scale = run["parameters"] / costs.parameters_of(settings)
     traffic = ENGINES[settings.engine].traffic(settings, machine_of(run))
     scaled = [own._replace(size=own.size * scale) for own in traffic.beside]
-    return timing.with_collectives(computing, traffic._replace(beside=scaled), links)
+    return traffic._replace(beside=scaled)

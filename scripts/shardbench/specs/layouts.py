@@ -8,6 +8,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import Layout, divisors
 from shardbench.settings.values import spelled
+from shardbench.specs import memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
 from shardbench.specs.split import Split
 from shardbench.specs.stages import stage_blocks
@@ -108,6 +109,11 @@ def bubble(settings: Settings, layout: Layout) -> float:
         return 0
     assert isinstance(settings, PipelineSettings)
     return (layout.pipeline - 1) / (settings.stages_per_rank * passes(settings, layout))
+
+
+def state_bytes(parameters: int, settings: Settings, layout: Layout) -> int:
+    """Of the mesh's fullest rank."""
+    return max(memory.state_bytes(parameters, settings, 3, own) for own in splits(settings, layout))
 
 
 def splits_sequence(settings: Settings) -> bool:

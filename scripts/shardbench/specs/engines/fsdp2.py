@@ -50,8 +50,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         return ("fuse_head",) if settings.layout.pipeline > 1 else ("unpad", "fuse_head")
 
     def state_bytes(self, parameters: int, settings: PipelineSettings) -> int:
-        splits = layouts.splits(settings, settings.layout)
-        return max(memory.state_bytes(parameters, settings, 3, split) for split in splits)
+        return layouts.state_bytes(parameters, settings, settings.layout)
 
     def device_bytes(self, settings: PipelineSettings, machine: Machine) -> int:
         splits = layouts.splits(settings, settings.layout)

@@ -29,8 +29,7 @@ class MeshPreset(EngineSpec[Own]):
         return True
 
     def state_bytes(self, parameters: int, settings: Own) -> int:
-        splits = layouts.splits(settings, self.layout(settings))
-        return max(memory.state_bytes(parameters, settings, 3, split) for split in splits)
+        return layouts.state_bytes(parameters, settings, self.layout(settings))
 
     def device_bytes(self, settings: Own, machine: Machine) -> int:
         peaks = []
