@@ -1,6 +1,7 @@
 """Experiments from text or keywords, in the working directory."""
 
 import json
+import re
 import textwrap
 from pathlib import Path
 
@@ -28,6 +29,10 @@ def write(text, name="experiment.yaml"):
 
 def load(text):
     return plan.load(write(text))
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def one_run(job="train", **settings):

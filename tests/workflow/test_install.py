@@ -14,18 +14,14 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from support import data, families
-from support.experiments import ROOT
+from support.experiments import ROOT, code_blocks
 from support.workflow import WITHOUT_SHARED_MEMORY, call, table
 
 pytestmark = pytest.mark.ranks
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
+    lines = "".join(code_blocks(page, "sh")).splitlines()
     return [shlex.split(line, comments=True) for line in lines if line.startswith("shardbench")]
 
 
@@ -75,7 +71,7 @@ def test_the_walk_through(installed, here):
     steps = commands("docs/walkthrough.md")
     assert all(command in steps for command in commands("README.md"))
     small_model_called("Qwen/Qwen3-0.6B")
-    Path("paper.yaml").write_text(*blocks("docs/walkthrough.md", "yaml"))
+    Path("paper.yaml").write_text(*code_blocks("docs/walkthrough.md", "yaml"))
     said = {}
     shardbench = installed / "shardbench"
     for _, name, *options in steps:
@@ -103,7 +99,7 @@ def test_the_walk_through(installed, here):
 
 @pytest.mark.parametrize(("number", "saved"), [(1, "trained"), (2, "fine-tuned")])
 def test_the_readmes_scripts(installed, here, number, saved):
-    script = blocks("README.md", "python")[number]
+    script = code_blocks("README.md", "python")[number]
     name = re.search(r'name = "(.*)"', script)[1]
     small_model_called(name)
     data.save("train.txt", "a b c " * 400)

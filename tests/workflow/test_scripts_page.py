@@ -6,22 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from support.experiments import ROOT, write
+from support.experiments import ROOT, code_blocks, write
 from support.workflow import SHARDBENCH, call, table
-
-PAGE = (ROOT / "docs/scripts.md").read_text()
-
-
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
 @pytest.mark.ranks
 @pytest.mark.usefixtures("here")
 def test_the_example_puts_a_script_beside_an_engine():
     Path("examples").symlink_to(ROOT / "examples")
-    write(block("yaml"), "mine.yaml")
-    planned, ran = (call(SHARDBENCH, *shlex.split(line)[1:]) for line in block("sh").splitlines())
+    write(code_blocks("docs/scripts.md", "yaml")[0], "mine.yaml")
+    planned, ran = (
+        call(SHARDBENCH, *shlex.split(line)[1:])
+        for line in code_blocks("docs/scripts.md", "sh")[0].splitlines()
+    )
     assert "--width 32 --batch 16" in planned
     assert re.search(r"mine +--width 32 --batch 16 +[\d,]+ tokens/s", ran), ran
 
