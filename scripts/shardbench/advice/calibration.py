@@ -32,6 +32,7 @@ _KIND = (
     "attention",
     "batching",
     "tensor_parallel",
+    "context_parallel",
     "pipeline_parallel",
 )
 _MOST_RUNS = 300  # the latest

@@ -15,6 +15,7 @@ _PLACEMENT = (
     "ranks_per_node",
     "engine",
     "tensor_parallel",
+    "context_parallel",
     "pipeline_parallel",
     "replicas",
     "zero_stage",

@@ -16,7 +16,7 @@ from shardbench.experiment.plan import run_of
 from shardbench.runs import footprint
 from shardbench.runs.run import Run
 from shardbench.settings.common import Settings
-from shardbench.settings.layout import AXES, INNER_AXES
+from shardbench.settings.layout import AXES
 from shardbench.specs import costs
 from shardbench.specs.architectures import model_label
 from shardbench.specs.engines import ENGINES
@@ -84,8 +84,8 @@ def best_few(candidates: list[Candidate], count: int) -> list[Candidate]:
 
     def kind(candidate: Candidate) -> object:
         engine = ENGINES[candidate.run.settings.engine]
-        sizes = engine.layout(candidate.run.settings).sizes
-        cuts = [sizes[axis] > 1 for axis in ("stage", *INNER_AXES)]  # the axes that cut the model
+        layout = engine.layout(candidate.run.settings)
+        cuts = [layout.degree(axis) > 1 for axis in AXES if axis != "replica"]
         return engine.constructor, candidate.offloads, *cuts
 
     def variant(candidate: Candidate) -> object:
@@ -190,8 +190,8 @@ class _Search:
             dropped.inexact.add(run.id)
             return None
         # Some engines lay out the ranks themselves, and may cut what is given as uncut.
-        sizes = engine.layout(run.settings).sizes
-        is_as_given = all(given.get(name) in (None, sizes[axis]) for axis, name in AXES.items())
+        degree = engine.layout(run.settings).degree
+        is_as_given = all(given.get(name) in (None, degree(axis)) for axis, name in AXES.items())
         return run if is_as_given or "engine" in given else None
 
     def _excess(self, settings: Settings) -> tuple[float, str] | None:
@@ -202,8 +202,8 @@ class _Search:
         places = [(on_host / (_HOST_SHARE * node), on_host, "node", node)]
         if usable := machine.usable_device_bytes(settings):
             on_device = footprint.leanest_device_bytes(settings, machine)
-            sizes = ENGINES[settings.engine].layout(settings).sizes
-            groups = sum(ranks > 1 for ranks in sizes.values())
+            layout = ENGINES[settings.engine].layout(settings)
+            groups = sum(ranks > 1 for ranks in (layout.shards, *layout.degrees.values()))
             free = (machine.device_bytes or math.inf) - _CONTEXT_BYTES
             room = _ALLOCATED_SHARE * min(usable, free - groups * _COMMUNICATOR_BYTES)
             places.append((on_device / max(1, room), on_device, "GPU", usable))

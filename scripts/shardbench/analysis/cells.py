@@ -44,6 +44,7 @@ _IN_A_CAPTION_IF_SET = (
     "offload_optimizer",
     "offload_method",
     "tensor_parallel",
+    "context_parallel",
     "pipeline_parallel",
     "replicas",
     "device_memory_limit",

@@ -184,7 +184,7 @@ def _batch(given: Overlay, layout: Layout) -> dict[str, int]:
     if total and not accumulation:
         accumulation = _divide(total, micro * ranks, f"micro_batch {micro}", ranks)
     # With this default, every layout of the same ranks has the same global batch.
-    accumulation = accumulation or layout.tensor * layout.pipeline
+    accumulation = accumulation or layout.sharing * layout.pipeline
     product = micro * accumulation * ranks
     if total and total != product:
         raise InputError(

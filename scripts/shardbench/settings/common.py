@@ -256,7 +256,7 @@ class Settings(BaseModel):
     accumulation: Count = setting(
         1,
         "gradient accumulation: micro-batches in a step",
-        default_text="`tensor_parallel` \N{MULTIPLICATION SIGN} `pipeline_parallel`",
+        default_text="the product of `tensor_parallel`, `context_parallel` and `pipeline_parallel`",
         follows_others=True,
     )
     global_batch: Count = setting(
@@ -338,6 +338,13 @@ class Settings(BaseModel):
         "ranks that share each block's matrices; see [Layouts](layouts.md)",
         engine_must_offer=True,
         label=_labelled("tensor \N{MULTIPLICATION SIGN}{}", unless=1),
+        always_labelled=True,
+    )
+    context_parallel: Count = setting(
+        1,
+        "ranks that share each sample's tokens; see [Layouts](layouts.md#context-parallelism)",
+        engine_must_offer=True,
+        label=_labelled("context \N{MULTIPLICATION SIGN}{}", unless=1),
         always_labelled=True,
     )
     pipeline_parallel: Count = setting(

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 INNER_AXES = {"tensor": "tensor_parallel"}
 """The axes whose ranks work on the same samples, each with the setting that gives its size."""
-AXES = {"stage": "pipeline_parallel", "replica": "replicas"} | INNER_AXES
+WITHIN_SHARD = {"context": "context_parallel"}
+"""These are no dimensions of the mesh. Their groups are among the ranks that shard the state."""
+AXES = {"stage": "pipeline_parallel", "replica": "replicas"} | INNER_AXES | WITHIN_SHARD
 """The ranks that these leave over are the axis `shard`."""
 
 
@@ -21,22 +23,29 @@ class Layout(NamedTuple):
     degrees: Mapping[str, int]
     """By axis. One that is left out has the size 1."""
 
+    def degree(self, axis: str) -> int:
+        return self.degrees.get(axis, 1)
+
     @property
     def tensor(self) -> int:
-        return self.degrees.get("tensor", 1)
+        return self.degree("tensor")
+
+    @property
+    def context(self) -> int:
+        return self.degree("context")
 
     @property
     def pipeline(self) -> int:
-        return self.degrees.get("stage", 1)
+        return self.degree("stage")
 
     @property
     def replicas(self) -> int:
-        return self.degrees.get("replica", 1)
+        return self.degree("replica")
 
     @property
     def sharing(self) -> int:
-        """The ranks of a stage that work on the same samples."""
-        return math.prod(self.degrees.get(axis, 1) for axis in INNER_AXES)
+        """The ranks of a stage that work on the same samples. They are neighbours."""
+        return self.context * math.prod(map(self.degree, INNER_AXES))
 
     @property
     def divides_ranks(self) -> bool:
@@ -49,8 +58,8 @@ class Layout(NamedTuple):
 
     @property
     def shards(self) -> int:
-        """Among those, the ranks that share one copy of the state."""
-        return max(1, self.data // self.replicas)
+        """The ranks that share one copy of the state: they split the batch, or a sample."""
+        return max(1, self.data // self.replicas) * self.context
 
     @property
     def is_composed(self) -> bool:
@@ -58,9 +67,9 @@ class Layout(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of all axes, in the mesh's order."""
+        """Of the mesh's dimensions, in their order."""
         outer = {"stage": self.pipeline, "replica": self.replicas, "shard": self.shards}
-        return outer | {axis: self.degrees.get(axis, 1) for axis in INNER_AXES}
+        return outer | {axis: self.degree(axis) for axis in INNER_AXES}
 
     def data_index(self, rank: int) -> int:
         """Which share of the batch the rank gets."""

@@ -32,7 +32,7 @@ class MeshEngine:
         self._setup, settings = setup, cast(PipelineSettings, setup.settings)
         self._layout = layout = ENGINES[settings.engine].layout(settings)
         sizes = layout.sizes
-        self._mesh = mesh = init_device_mesh(
+        mesh = init_device_mesh(
             setup.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
         )
         self.fallbacks = Fallbacks()
@@ -107,7 +107,7 @@ class MeshEngine:
         columns["precision"] = factory.PRECISIONS[mixed_precision.param_dtype]
         place = "cpu" if isinstance(offload, CPUOffloadPolicy) else "none"
         columns |= {"offload_param": place, "offload_optimizer": place}
-        return columns | {setting: self._mesh[axis].size() for axis, setting in AXES.items()}
+        return columns | {name: self._partition.degree(axis) for axis, name in AXES.items()}
 
     def findings(self, folder: Path) -> dict[str, object]:
         return {}

@@ -38,7 +38,7 @@ def _mesh_lines(row: Row) -> list[str]:
 def _tuned_lines(row: Row, layout: Layout) -> list[str]:
     """Also for an untuned run that splits the model, whose layers are the library's."""
     arguments = [
-        f"{name}={size}" for axis, name in AXES.items() if (size := layout.sizes[axis]) > 1
+        f"{name}={size}" for axis, name in AXES.items() if (size := layout.degree(axis)) > 1
     ]
     arguments += [f"dtype={_DTYPES[row['precision']]}", f"clip={row['clip']!r}"]
     if row["offload_param"] == "cpu":

@@ -1,6 +1,7 @@
 """What one rank holds of a model: its pipeline stages, as the mesh's inner axes divide them.
 
-The mesh's axes are `stage`, `replica`, `shard`, and then the inner ones, such as `tensor`.
+The mesh's axes are `stage`, `replica`, `shard`, and then the inner ones, such as `tensor`. The
+groups of `context` are no axis of it: they are neighbours within `shard`.
 """
 
 import math
@@ -35,6 +36,9 @@ class Division(NamedTuple):
     """Changes what the model computes, so that every rank of the axis ends with the whole loss."""
     wrap_blocks: Callable[[nn.Module, list[nn.Module]], object] | None = None
     """Gets the model or a stage, and its blocks, once all else has wrapped those."""
+    group: Any = None
+    """This rank's, if the axis lies within `shard`. Its ranks then hold shards of every parameter,
+    and the mean of their gradients is the model's, as if they had different samples."""
 
 
 class Partition:
@@ -54,8 +58,14 @@ class Partition:
         self.roots = self.roots or {model: structure.find_blocks(model)}
         self.splits_model = bool(divisions or stages)
         self.data_mesh = mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"]
-        self.groups: dict[str, Any] = {axis: mesh.get_group(axis) for axis in divisions}
-        """Of the inner axes that have more than one rank."""
+        self.groups: dict[str, Any] = {
+            axis: own.group or mesh.get_group(axis) for axis, own in divisions.items()
+        }
+        """Of the axes that have a division."""
+        self.sharing = self.groups.get("tensor", self.groups.get("context"))
+        """The group of a stage's ranks that run each pass together, if there are several."""
+        if {"tensor", "context"} <= self.groups.keys():
+            self.sharing = neighbours(mesh, self.degree("context"), with_inner_axes=True)
         self.holder = model
         """The module whose parameters, by the model's names, are those that this rank holds."""
         self.cuts: dict[str, Cut] = {}
@@ -71,6 +81,11 @@ class Partition:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
+
+    def degree(self, axis: str) -> int:
+        if axis in (self.mesh.mesh_dim_names or ()):
+            return self.mesh[axis].size()
+        return dist.get_world_size(self.groups[axis]) if axis in self.groups else 1
 
     def apply(self, is_sharded: bool, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Divides the model's computation, and tells each parameter what is to be kept of it.
@@ -116,7 +131,7 @@ class Partition:
             if parameter in division.cuts:
                 cut, part = division.cuts[parameter], mesh.get_local_rank(axis)
                 shape = cut.take(torch.empty(shape, device="meta"), part).shape
-            else:
+            elif division.group is None:
                 copied_over.append(axis)
         start = 0
         if "shard" not in copied_over:
@@ -191,6 +206,13 @@ class Partition:
 
     def show_through(self, holder: nn.Module) -> None:
         self.holder, vars(holder)[_ATTRIBUTE] = holder, self
+
+
+def neighbours(mesh: DeviceMesh, count: int, with_inner_axes: bool = False) -> Any:
+    """This rank's group of so many that follow each other in `shard`. All ranks must call it."""
+    runs = mesh.mesh.flatten(3).unflatten(2, (-1, count))  # (stage, replica, run, count, inner)
+    by_group = runs.flatten(3) if with_inner_axes else runs.transpose(3, 4)
+    return dist.new_subgroups_by_enumeration(by_group.flatten(0, -2).tolist())[0]
 
 
 def find(model: nn.Module) -> Partition | None:

@@ -55,7 +55,7 @@ def run(
             replay.keeping_attributes(decoder),
             private_torch.without_hooks(decoder.modules()),
             private_deepspeed.without_gathering(decoder.modules()),
-            passes.changed(compiles=False),
+            passes.changed(compiles=False, is_trial=True),
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             sdpa_kernel(SDPBackend.MATH),
@@ -107,7 +107,7 @@ def _compare(
     embedded = row.join([embedding(ids)])
     # However little of the first record reaches the others, they become NaN too.
     embedded[: _LENGTHS[0]] = torch.nan
-    with in_force(row), _NoOwnPositions(decoder, row.length), _NoOwnDraws():
+    with in_force(row), NoOwnPositions(decoder, row.length), _NoOwnDraws():
         flat = decoder(**flat_arguments(row, embedded), **options).last_hidden_state
 
     found, expected = (
@@ -145,7 +145,7 @@ def _example(kind: BatchKind) -> tuple[Tensor | None, Tensor | None]:
     return mask, (mask.cumsum(1) - 1).clamp(min=0) if kind.has_positions else None
 
 
-class _NoOwnPositions(TorchFunctionMode):
+class NoOwnPositions(TorchFunctionMode):
     """Some attention layers number the row's tokens themselves, to scale queries far into it.
 
     The trial is too short to show that in the values.

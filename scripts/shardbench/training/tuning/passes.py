@@ -38,6 +38,8 @@ class _State:
     """False for a rare kind of pass, which would not repay its compilation."""
     replays: bool = True
     """Whether CUDA graphs may serve it."""
+    is_trial: bool = False
+    """It runs on stand-ins for the weights, and must need no other rank."""
     targets: "Targets | None" = None
     """The labels that the model around the decoder was given."""
     is_loss_only: bool = False

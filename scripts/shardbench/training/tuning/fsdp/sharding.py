@@ -204,8 +204,7 @@ def shard_model(
     if partition:
         partition.apply(is_sharded=True, optimizer=optimizer)
         if partition.splits_model:  # a replay holds one pass's activations, and no collective
-            group = partition.groups.get("tensor")
-            parts = replace(parts, cuda_graphs=False, merge=False, group=group)
+            parts = replace(parts, cuda_graphs=False, merge=False, group=partition.sharing)
         if partition.stages:  # they run many micro-batches in a row, and so stay gathered
             reshard_after_forward = False
     for root, blocks in roots.items():
