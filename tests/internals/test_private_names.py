@@ -37,7 +37,13 @@ DEFINED_IN = {
     ),
     "training/internals/private_transformers.py": (
         "transformers",
-        ["*.py", "distributed/*.py", "integrations/deepspeed.py"],
+        [
+            "*.py",
+            "distributed/*.py",
+            "integrations/deepspeed.py",
+            "integrations/moe.py",
+            "utils/output_capturing.py",
+        ],
     ),
     "training/internals/private_zero.py": ("deepspeed", ["runtime/zero/*.py", "runtime/*.py"]),
     "training/internals/private_zero_state.py": ("deepspeed", ["runtime/**/*.py", "utils/*.py"]),

@@ -32,7 +32,7 @@ from shardbench.training.internals.private_torch import (
 
 # By name, since each device has operators of its own. `bmm` is not among them: it makes unfused
 # attention's scores, which are the very values that are too large to keep.
-_DEAR = re.compile(r"::(mm|addmm|_scaled_mm\w*|_grouped_mm)$|attention|attn")
+_DEAR = re.compile(r"::(mm|addmm|_scaled_mm\w*|_?grouped_mm)$|attention|attn")
 _IN_PLACE = re.compile(r"_(\.\w+)?$")  # also collectives, whose schemas do not say so
 
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]

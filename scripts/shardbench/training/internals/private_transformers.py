@@ -29,6 +29,24 @@ def attending_with(config: Any, implementation: str) -> Iterator[None]:
         attributes[name] = previous
 
 
+def experts_implementation(config: Any) -> str | None:
+    """Such as `grouped_mm`. It has no public name."""
+    chosen: str | None = config._experts_implementation
+    return chosen
+
+
+def activate_experts(experts: Any, inner: Tensor) -> Tensor:
+    """What lies between the two matmuls. The experts interface asks each family for this."""
+    output: Tensor = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+    return output
+
+
+def norm_experts(experts: Any, rows: Tensor, of_rows: Tensor) -> Tensor:
+    """The interface's step behind the second matmul, given each row's expert."""
+    output: Tensor = experts._apply_post_expert_norm(rows, of_rows)
+    return output
+
+
 def plain_checkpointing(block: Any) -> Callable[..., Any] | None:
     """The function with which transformers would recompute the block now, unless it has a policy
     of its own, such as offloading."""
