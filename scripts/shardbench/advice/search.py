@@ -268,7 +268,7 @@ class _Search:
         """Whether any layout does, with these settings changed."""
         given = self._given | changes
         if not (self._workload.model.hf and not self._workload.model.hf.can_recompute):
-            given = {"recompute": True} | given  # no other value takes less
+            given = {"recompute": True} | given  # every engine and layout has it
         passes = (False, True) if may_offload else (False,)
         return any(next(self._fitting(given, dropped, offloaded), None) for offloaded in passes)
 

@@ -1,5 +1,6 @@
-"""Sets up `recompute: auto`, and reads back what the passes of the timed steps really did."""
+"""Sets up `recompute: auto` and `offload`, and reads back what the timed passes really did."""
 
+from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
@@ -19,15 +20,17 @@ class PassMeter:
     def __init__(self, rank: Rank, engine: Engine) -> None:
         self._rank = rank
         self._recompute: AutoRecompute | None = None
-        self._recomputed: list[float] = []
+        self._counts: list[Counter[str]] = []
         self._was_flat = False
         self._network = network = next(
             m for m in engine.network.modules() if isinstance(m, Network)
         )
-        if rank.settings.recompute == "auto":
+        if rank.settings.recompute in ("auto", "offload"):
             self._recompute = AutoRecompute(network, list(network.blocks), all_blocks=True)
+            if rank.settings.recompute == "offload":
+                self._recompute.keeps = "offload"
             if rank.settings.ranks > 1:  # a block that runs again may gather or all-reduce again
-                self._recompute.group = dist.group.WORLD
+                self._recompute.groups = [dist.group.WORLD]
             patches.of(network).wrap_forward(network, self._pass)
         if not why_padding_stays(rank.settings):
             patches.of(network).wrap_forward(network.blocks[0], self._block)
@@ -35,7 +38,7 @@ class PassMeter:
     def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         if self._recompute and torch.is_grad_enabled():
-            self._recomputed.append(self._recompute.recomputed_share)
+            self._counts.append(self._recompute.counts)
         return output
 
     def _block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +48,7 @@ class PassMeter:
 
     def end_warmup(self) -> None:
         """The first pass recomputes all, to measure."""
-        self._recomputed.clear()
+        self._counts.clear()
 
     def report(self) -> None:
         rank = self._rank
@@ -53,6 +56,8 @@ class PassMeter:
             "unpadded": any(rank.gather(self._was_flat)),
             "fused_head": all(rank.gather(self._network.has_fused_its_head)),
         }
-        if self._recomputed:
-            columns["recomputed_share"] = fmean(self._recomputed)
+        if self._counts:
+            for name in ("recomputed", "offloaded", "tiled", "kept_attention"):
+                blocks = fmean(counts[name] for counts in self._counts)
+                columns[f"{name}_share"] = blocks / len(self._network.blocks)
         rank.report("passes", columns)

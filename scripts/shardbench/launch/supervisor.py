@@ -94,7 +94,8 @@ def _add_speeds(row: dict[str, Any], folder: RunFolder, run: Run) -> None:
     else:
         step_rows = parquet.read(folder.table("steps"), "steps").to_pylist()
         peak_tflops = row.get("peak_tflops")
-        row |= summary.speeds(settings, step_rows, peak_tflops, row.get("recomputed_share"))
+        shares = map(row.get, ("recomputed_share", "kept_attention_share", "tiled_share"))
+        row |= summary.speeds(settings, step_rows, peak_tflops, *shares)
         for own in evaluated:
             row |= summary.evaluation_speeds(own, step_rows, peak_tflops)
         row |= summary.shares_of_the_step(row)

@@ -177,10 +177,12 @@ def speeds(
     steps: Sequence[Step],
     peak_tflops: float | None,
     recomputed_share: float | None = None,
+    kept_attention_share: float | None = None,
+    tiled_share: float | None = None,
 ) -> dict[str, Any]:
     """The columns that follow from the steps of training.
 
-    `settings` have the lengths that the run met. `recomputed_share` is for an engine that decides.
+    `settings` have the lengths that the run met. The shares are for a run that decides them.
     """
     steps = [row for row in steps if row["phase"] == "train"]
     cycle = ENGINES[settings.engine].cycle(settings)
@@ -192,7 +194,9 @@ def speeds(
     flops = costs.flops_of(settings)
     if recomputed_share is None:
         recomputed_share = costs.recomputed_share(settings)
-    hardware_flops = costs.hardware_flops(settings, recomputed_share)
+    hardware_flops = costs.hardware_flops(
+        settings, recomputed_share, kept_attention_share, tiled_share
+    )
     if flops is None or hardware_flops is None:
         return summary
     summary["tflops_per_device"] = flops * rate / settings.ranks / 1e12

@@ -59,6 +59,7 @@ MEASURED = parse("""
     real: saving_step_seconds writer_setup_seconds resume_loss_error resume_state_error
     int: network_bytes_per_step writer_host_bytes bytes_to_device bytes_to_host
     real: stalled_seconds predicted_step_seconds recomputed_share
+    real: offloaded_share tiled_share kept_attention_share
     int: graph_breaks recompilations trained_parameters
     real: save_cost_seconds first_stall_seconds first_durable_seconds samples_per_second
     real: matmul_seconds attention_seconds other_kernel_seconds exposed_communication_seconds

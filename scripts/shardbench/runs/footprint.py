@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from shardbench.runs.run import Run
 from shardbench.runs.variants import micro_batch_choices
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import SAVING_JOBS, SPEED_JOBS, Job
-from shardbench.specs import memory, storage
+from shardbench.specs import long_context, memory, storage
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.memory import GIB, Machine
+from shardbench.specs.split import Split
 from shardbench.specs.work import Rates
 from shardbench.specs.writers import WRITERS
 
@@ -26,7 +28,7 @@ def device_bytes(settings: Settings, machine: Machine) -> int:
 def leanest_device_bytes(settings: Settings, machine: Machine) -> int:
     """The same if the run, where it adapts to the memory, saves all that it can."""
     if settings.recompute == "auto":
-        settings = settings.model_copy(update={"recompute": True})
+        settings = _steps_of_auto(settings, machine)[-1]
     return ENGINES[settings.engine].leanest_device_bytes(settings, machine)
 
 
@@ -41,21 +43,34 @@ def step_seconds(settings: Settings, rates: Rates) -> float | None:
 def _as_recomputed(
     formula: Callable[[Settings], float], settings: Settings, machine: Machine
 ) -> float:
-    """`recompute: auto` lies between false and true, as near to false as the memory allows."""
+    """`recompute: auto` lies between two of its steps, as near to the first as memory allows."""
     if settings.recompute != "auto":
         return formula(settings)
-    ends = [settings.model_copy(update={"recompute": on}) for on in (False, True)]
-    most, least = (device_bytes(end, machine) for end in ends)
     room = _FILLED_BY_AUTO * (machine.usable_device_bytes(settings) or math.inf)
+    for ends in pairwise(_steps_of_auto(settings, machine)):
+        most, least = (ENGINES[settings.engine].device_bytes(end, machine) for end in ends)
+        if least <= room:
+            break
     share = min(1, max(0, most - room) / max(1, most - least))
     return (1 - share) * formula(ends[0]) + share * formula(ends[1])
+
+
+def _steps_of_auto(settings: Settings, machine: Machine) -> list[Settings]:
+    """Each takes less of the device than the one before."""
+    offloads = machine.device == "cuda" and long_context.may_offload(settings)
+    values = [False, "auto", *["offload"] * offloads]
+    return [settings.model_copy(update={"recompute": value}) for value in values]
 
 
 def host_bytes(job: Job, settings: Settings, machine: Machine) -> int:
     """A rank's predicted peak in host memory."""
     if job == "storage":
         return int(memory.CPU_PROCESS_BYTES) + storage.held_bytes(settings)
-    formula = partial(ENGINES[settings.engine].host_bytes, machine=machine)
+
+    def formula(own: Settings) -> float:
+        activations = memory.offloaded_activation_bytes(own, machine, Split(own.tensor_parallel))
+        return ENGINES[own.engine].host_bytes(own, machine) + activations
+
     total = _as_recomputed(formula, settings, machine)
     if job in SAVING_JOBS:
         total += WRITERS[settings.writer].host_bytes(settings)

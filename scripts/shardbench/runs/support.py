@@ -80,8 +80,12 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
         return f"fp8 needs the layers' widths in multiples of {FP8_MULTIPLE}"
     if settings.attention == "eager" and not settings.model.hf:
         return "eager attention is transformers' own. For our models use math"
-    if settings.recompute == "auto" and ENGINES[settings.engine].layout(settings).pipeline > 1:
-        return "recompute: auto plans for one micro-batch at a time, and a pipeline holds several"
+    is_planned = settings.recompute in ("auto", "offload")
+    if is_planned and ENGINES[settings.engine].layout(settings).pipeline > 1:
+        return (
+            f"recompute: {settings.recompute} plans for one micro-batch at a time, and a pipeline "
+            "holds several"
+        )
     if settings.lora_rank and settings.task == "qqp":
         return "LoRA would freeze the task qqp's new head"
     if settings.lora_rank and settings.precision == "fp8":

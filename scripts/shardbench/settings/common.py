@@ -105,13 +105,14 @@ Precision = Annotated[
     Literal["fp32", "bf16", "fp16", "fp8"],
     spelled(float32="fp32", bfloat16="bf16", float16="fp16", float8="fp8"),
 ]
-RecomputePolicy = Literal["selective", "auto"]
+RecomputePolicy = Literal["selective", "auto", "offload"]
 Recompute = Annotated[bool | RecomputePolicy, switch_or(*get_args(RecomputePolicy))]
 _RECOMPUTE_LABELS = {
     False: "not recomputed",
     True: "recomputed",
     "selective": "recomputed selectively",
     "auto": "recomputed as needed",
+    "offload": "recomputed from the host",
 }
 
 
@@ -147,8 +148,8 @@ class Settings(BaseModel):
     recompute: Recompute = setting(
         False,
         "[gradient checkpointing](workloads.md#recomputation): false, true, selective (keeps what "
-        "is dear to compute) or auto (the least that fits)",
-        searched=(False, True, *get_args(RecomputePolicy)),
+        "is dear to compute), offload (block inputs go to the host) or auto (the least that fits)",
+        searched=(False, True, "selective", "auto"),  # auto offloads where it must
         label=_RECOMPUTE_LABELS.__getitem__,
     )
     compile: Annotated[Switch | None, unset("auto")] = setting(

@@ -4,7 +4,7 @@ docs/answers.md has the method.
 """
 
 from shardbench.settings.common import Settings
-from shardbench.specs import costs, memory, passes
+from shardbench.specs import costs, long_context, memory, passes
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.architectures.interface import OWN_BLOCK_CALLS
 from shardbench.specs.constants import FITTED
@@ -57,13 +57,14 @@ def _matmul_flops(settings: Settings, rates: Rates, split: Split, recomputed: fl
     assert flops is not None
     assert block_flops is not None
     context = passes.computed(settings).context
-    matmuls = flops - (3 + recomputed) * costs.attention_flops(settings, context)
+    attentions = 3 + recomputed * (not long_context.keeps_attention(settings))
+    matmuls = flops - attentions * costs.attention_flops(settings, context)
     in_fp8 = (3 + recomputed) * (block_flops - costs.attention_flops(settings, 1))
     matmuls -= in_fp8 * memory.fp8_share(settings, rates.machine) * (1 - 1 / FITTED.fp8_matmuls)
     in_head = min(matmuls, costs.head_flops(settings))
     # A flat row always gets the flash kernel, which is slower than cuDNN's.
     is_flash = settings.unpadded or settings.attention in ("flash", "efficient")
-    attention = (3 + recomputed) * _executed_attention(settings)
+    attention = attentions * _executed_attention(settings)
     attention /= FITTED.attention * (FITTED.flash_attention if is_flash else 1)
     in_blocks = (matmuls - in_head) * matmul_share(settings, split)
     in_blocks += attention * attention_share(settings, split)

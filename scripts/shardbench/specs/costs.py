@@ -3,8 +3,8 @@
 from shardbench.data.sampling import Task, predictions_per_sample
 from shardbench.settings.common import Settings
 from shardbench.settings.shapes import Shape
-from shardbench.specs import passes
-from shardbench.specs.architectures import ARCHITECTURES
+from shardbench.specs import long_context, passes
+from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 
 
 def parameters(shape: Shape, task: Task = "lm") -> int:
@@ -115,12 +115,22 @@ def recomputed_share(settings: Settings) -> float:
     return float(settings.recompute not in (False, "selective"))
 
 
-def hardware_flops(settings: Settings, recomputed: float) -> float | None:
+def hardware_flops(
+    settings: Settings,
+    recomputed: float,
+    kept_attention: float | None = None,
+    tiled: float | None = None,
+) -> float | None:
     """What the device runs for a position that it computes, be it a token or padding.
 
     That includes a second forward pass for the share of blocks that is recomputed, and for the
-    logits that a fused head does not keep.
+    logits that a fused head does not keep. The other two shares are predicted unless given: blocks
+    whose attention runs only once, and those whose MLP runs a third time, in tiles.
     """
+    if kept_attention is None:
+        kept_attention = recomputed * long_context.keeps_attention(settings)
+    if tiled is None:
+        tiled = long_context.is_tiled(settings)
     computed = passes.computed(settings)
     context, with_logits = computed.context, computed.with_logits
     once = _training_flops(settings, context, with_logits)
@@ -132,7 +142,10 @@ def hardware_flops(settings: Settings, recomputed: float) -> float | None:
     logits = rows * settings.model.vocab / settings.tensor_parallel  # on one rank
     held = passes.logits_held(settings, logits, settings.tensor_parallel)
     made_again = with_logits * (logits - held) / max(1, logits)
-    return once + recomputed * again + _spared_head(settings, 1 - made_again)
+    shape = settings.model
+    mlps = 2 * shape.layers * long_context.mlp_matrices(settings) * shape.hidden * mlp_width(shape)
+    beyond = tiled * mlps - kept_attention * attention_flops(settings, context)
+    return once + recomputed * again + beyond + _spared_head(settings, 1 - made_again)
 
 
 def head_flops(settings: Settings) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardbench.data.sampling import predictions_per_sample
 from shardbench.settings.common import Settings
-from shardbench.specs import costs, passes
+from shardbench.specs import costs, long_context, passes
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.specs.constants import FITTED
@@ -20,7 +20,7 @@ from shardbench.specs.split import (
     parameter_share,
     token_share,
 )
-from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
+from shardbench.training.unit_sizes import MLP_TILES, MOST_REPLAYED_FLOPS
 
 GIB = 2**30
 CPU_PROCESS_BYTES = 0.6 * GIB  # Python and the libraries
@@ -129,10 +129,24 @@ def saved_by_blocks(settings: Settings, machine: Machine, split: Split = UNSPLIT
         inner = ARCHITECTURES[shape.arch].dear_activations(shape) - 3 * shape.hidden
         each *= 2 + token_share(split) + own_activations(inner, settings, split) / shape.hidden
     elif settings.recompute:
-        each *= token_share(split)
+        each = _kept_bytes(settings, split)
+        if settings.recompute == "offload" and machine.device == "cuda":
+            return each  # the next block's, which are on their way back
     else:
         each = block_bytes(settings, machine, split)
     return each * settings.model.layers * split.blocks
+
+
+def _kept_bytes(settings: Settings, split: Split) -> float:
+    """What a recomputed block keeps. Attention's output is taken to be as wide as its input."""
+    attention = long_context.keeps_attention(settings) * attention_share(settings, split)
+    return hidden_bytes(settings) * (token_share(split) + attention)
+
+
+def offloaded_activation_bytes(settings: Settings, machine: Machine, split: Split) -> float:
+    """What a rank's blocks have in pinned host memory at the end of a forward pass."""
+    is_offloaded = settings.recompute == "offload" and machine.device == "cuda"
+    return is_offloaded * _kept_bytes(settings, split) * settings.model.layers
 
 
 def activation_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) -> int:
@@ -158,6 +172,11 @@ def pass_bytes(
     if settings.fused_head:
         loss = _fused_head_bytes(settings, split)
     block = hidden_bytes(settings) * mlp_width(settings.model) / settings.model.hidden
+    if long_context.is_tiled(settings):
+        # Without a compiler the activation function's output is saved too.
+        matrices = long_context.mlp_matrices(settings)
+        wide_values = matrices + (matrices == 3 and not settings.compiles(machine.device == "cuda"))
+        block -= block * wide_values * (1 - 1 / MLP_TILES)
     if settings.recompute:
         block += block_bytes(settings, machine, split)
     return activation_bytes(settings, machine, split) + max(loss, block)
@@ -296,9 +315,12 @@ def _least_activations(settings: Settings, machine: Machine, split: Split) -> fl
     # A run of padded batches need not meet the longest record, and a py: model may have any blocks.
     if settings.batching != "packed" or (model and (model.function or model.has_encoder)):
         return 0
+    if machine.device == "cuda" and long_context.may_offload(settings):
+        return 0
     # A frozen layer does not keep its input. And on a GPU, a family with layers of its own may
     # have kernels that keep far less than the traced code. Any block keeps its own input.
-    if settings.lora_rank or (model and (not model.trace or model.keeps_padding)):
+    is_unknown = model and (not model.trace or model.keeps_padding)
+    if settings.lora_rank or is_unknown or settings.recompute in ("auto", "offload"):
         settings = settings.model_copy(update={"recompute": True})
     in_flight = (split.in_flight + 1) / 2  # the last stage has one
     saved = saved_by_blocks(settings, machine) / (split.tensor * split.stages)

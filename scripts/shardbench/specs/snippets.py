@@ -27,6 +27,8 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
             lines.append(
                 "# That recomputes every block. Only shardbench.tuned keeps those that fit."
             )
+        if row["recompute"] == "offload" and not row["tuned"]:
+            lines.append("# That keeps the blocks' inputs. Only shardbench.tuned offloads them.")
     if row["lora_rank"]:
         targets = row["adapted_layers"].split(",")
         arguments = f"r={row['lora_rank']}, lora_alpha={row['lora_alpha']}"
@@ -54,6 +56,8 @@ def switches(row: Mapping[str, Any]) -> list[str]:
     arguments = [f"compile={bool(row['compile'])}"]
     if row["recompute"] is True:
         arguments.append("auto_recompute=False")
+    if row["recompute"] == "offload":
+        arguments.append('auto_recompute="offload"')
     if row["attention"] != "auto" or (row["precision"], row["batching"]) == ("fp8", "padded"):
         arguments.append("unpad=False")
     return arguments

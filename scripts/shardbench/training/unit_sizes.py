@@ -5,6 +5,13 @@ MOST_PARAMETERS = 400_000_000
 MOST_REPLAYED_FLOPS = 2.5e12
 """A larger block keeps a GPU busy for as long as Python needs, and so gets no CUDA graph."""
 FEWEST_LOGITS, MOST_LOGITS = 1 << 22, 1 << 29
+LONG_TOKENS = 1 << 13
+"""From this length of a record on, attention's output is dearer for its bytes than the rest of a
+block. A micro-batch of fewer tokens gains too little by tiles or offload."""
+VERY_LONG_TOKENS = 1 << 15
+"""From here on, a dense mask or an MLP's activations take gigabytes."""
+MLP_TILES = 8
+"""Enough for attention to set a block's peak, and few, since their gradients add up in 16 bits."""
 _MOST_BLOCKS = 4
 _FEWEST_UNITS = 8
 

@@ -85,8 +85,8 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
             return "mobius plans from what all its ranks measure, so one cannot be rehearsed alone"
         if settings.uses_nvme:
             return "mobius offloads to host memory only"
-        if settings.recompute == "selective":
-            return "mobius recomputes whole stages, so it has no recompute: selective"
+        if settings.recompute in ("selective", "offload"):
+            return f"mobius recomputes whole stages, so it has no recompute: {settings.recompute}"
         states = settings.optimizer_spec.under_mobius
         if not states:
             return f"mobius has its own updates on the host, and none for {settings.optimizer}"

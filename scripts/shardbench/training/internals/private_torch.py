@@ -64,6 +64,11 @@ def gradients_below_autograd(
         return torch.autograd.grad(function(*leaves), leaves, gradient)
 
 
+def only_returns(operator: Any) -> bool:
+    """Whether it is a plain operator of the dispatcher that changes none of its arguments."""
+    return isinstance(operator, torch._ops.OpOverload) and not operator._schema.is_mutable
+
+
 def tensor_without_storage(kind: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """Of a subclass whose `__torch_dispatch__` does all the work."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)

@@ -27,6 +27,7 @@ from shardbench.training.tuning.model import Parts, tune_blocks, tune_head
 from shardbench.training.tuning.unsharded import prepare
 
 _SWITCHES = ("compile", "cuda_graphs", "unpad", "fuse_head", "auto_recompute", "merge")
+_WORDS = (("unpad", "always"), ("auto_recompute", "offload"))
 # Their steps call the model once for each micro-batch, as it came, and leave the gradients alone.
 _PLAIN_STEPS = (
     "shardbench.",
@@ -53,7 +54,7 @@ class TuningTrainer(transformers.Trainer):  # type: ignore[misc]
     def _switches(self, *without: str) -> dict[str, Any]:
         switches = {} if isinstance(self.tuning, bool) else self.tuning
         is_valid = isinstance(switches, Mapping) and all(
-            type(on) is bool or (name, on) == ("unpad", "always") for name, on in switches.items()
+            type(on) is bool or (name, on) in _WORDS for name, on in switches.items()
         )
         if not is_valid or switches.keys() - _SWITCHES:
             raise TuningError(

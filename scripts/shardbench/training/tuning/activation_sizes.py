@@ -1,14 +1,16 @@
 """How much memory a block saves for its backward pass, and how much a device has free."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardbench.system import host
+from shardbench.training.contract import structure
 
 _MARGIN = 0.08  # of the memory, for the allocator's rounding and for libraries with their own
 
@@ -27,6 +29,19 @@ def free_memory(device: torch.device) -> int:
     )
     limit = min(unused + reserved, torch.cuda.get_per_process_memory_fraction(device) * total)
     return int(limit * (1 - _MARGIN) - allocated - fragments)
+
+
+def margin(device: torch.device) -> int:
+    """About what `free_memory` leaves aside."""
+    if device.type != "cuda":
+        return 0
+    total = torch.cuda.get_device_properties(device).total_memory
+    return int(_MARGIN * torch.cuda.get_per_process_memory_fraction(device) * total)
+
+
+def free_host_memory(device: torch.device, pinned: float) -> float:
+    """What a GPU may offload: half of the host's room, with what it has `pinned` and will reuse."""
+    return free_memory(torch.device("cpu")) + pinned / 2 if device.type == "cuda" else 0
 
 
 def allocated(device: torch.device) -> tuple[int, int]:
@@ -71,6 +86,23 @@ class SavedBytes:
                 by_token += size
         self.fixed, self.widest = max(self.fixed, fixed), max(self.widest, width)
         self.per_token = max(self.per_token, by_token / tokens)
+
+
+def itemsize(hidden: Tensor) -> int:
+    """Of the values inside a block that gets such hidden states."""
+    device = hidden.device.type
+    is_cast = torch.is_autocast_enabled(device)
+    return (torch.get_autocast_dtype(device) if is_cast else hidden.dtype).itemsize
+
+
+def guess(block: nn.Module, hidden: Tensor) -> SavedBytes:
+    """Before any measurement: an input and an output for each matrix, but for narrow adapters."""
+    values = 0
+    for parameter in block.parameters():
+        sides = structure.shape_in_passes(parameter)[-2:]
+        if len(sides) == 2 and 8 * min(sides) >= hidden.shape[-1]:
+            values += sum(sides)
+    return SavedBytes(per_token=values * itemsize(hidden), widest=sys.maxsize)
 
 
 def _address(tensor: Tensor) -> int:

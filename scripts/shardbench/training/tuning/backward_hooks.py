@@ -63,12 +63,17 @@ def before_nodes(output: object, hooks: Mapping[int, Callable[[Any], None]]) -> 
         waiting += [earlier for earlier, _ in node.next_functions]
 
 
+def in_force() -> private_torch.SavedTensorsHooks:
+    """The hooks for saved tensors that a new pair would hide, and so must call."""
+    return private_torch.saved_tensors_hooks_in_force() or (_pack, _unpack)
+
+
 def around_saved_tensors(function: Callable[[], None]) -> AbstractContextManager[None]:
     """Calls the function whenever the backward pass reads a tensor that was saved inside.
 
     Unlike a hook on the output, this also notices a loss on a value from within the module.
     """
-    pack, unpack = private_torch.saved_tensors_hooks_in_force() or (_pack, _unpack)
+    pack, unpack = in_force()
 
     def unpack_in_place(packed: Any) -> Tensor:
         function()
@@ -81,7 +86,7 @@ def around_saved_tensors(function: Callable[[], None]) -> AbstractContextManager
 
 def seeing_saved_tensors(function: Callable[[Tensor], None]) -> AbstractContextManager[None]:
     """Calls the function with each tensor that autograd saves inside."""
-    pack, unpack = private_torch.saved_tensors_hooks_in_force() or (_pack, _unpack)
+    pack, unpack = in_force()
 
     def look_and_pack(tensor: Tensor) -> Any:
         function(tensor)

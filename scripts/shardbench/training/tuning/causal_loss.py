@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardbench.system.errors import TuningError
+from shardbench.training import unit_sizes
 from shardbench.training.internals import private_transformers, private_trl
 from shardbench.training.parallel.layers import LogitsLinear
 from shardbench.training.tuning import causal_lm, deferred_logits, head, passes, patches
@@ -103,7 +104,10 @@ class _CausalLoss:
                 is_small = not only_loss and self._are_few(labels.numel())
                 if self._fuses and not is_small and self._defers(only_loss):
                     stack.enter_context(self._deferring(only_loss))
-                    per_logit = 0 if only_loss else _BYTES_IF_READ
+                    # Room for a long sample's logits, which nobody has read, would cost the most.
+                    is_long = labels.shape[-1] >= unit_sizes.VERY_LONG_TOKENS
+                    is_unread = only_loss or (is_long and not self._has_had_a_reader)
+                    per_logit = 0 if is_unread else _BYTES_IF_READ
                     if is_stock and not only_loss and not self._has_had_a_reader:
                         reader = Reader.HEAD  # so far, the program has taken only the loss
             logit_bytes = per_logit * self._vocabulary

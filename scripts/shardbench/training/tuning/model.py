@@ -14,6 +14,7 @@ from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.recompute import AutoRecompute
 
 Unpad = bool | Literal["always"]
+Recompute = bool | Literal["offload"]
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,20 @@ class Parts:
     """Only where each block's weights are at the same address in every pass."""
     unpad: Unpad = True
     fuse_head: bool = True
-    auto_recompute: bool = True
+    auto_recompute: Recompute = True
     merge: bool = False
     """Only where a backward pass may leave out all the blocks."""
     group: Any = None
     """The ranks that run each pass together, and so must choose alike how to run it."""
 
 
-def check_unpad(unpad: object) -> None:
+def check_switches(unpad: object, auto_recompute: object) -> None:
     if unpad not in (True, False, "always"):
         raise TuningError(f'unpad must be True, False or "always", not {unpad!r}')
+    if auto_recompute not in (True, False, "offload"):
+        raise TuningError(
+            f'auto_recompute must be True, False or "offload", not {auto_recompute!r}'
+        )
 
 
 def tune_head(model: nn.Module, parts: Parts) -> None:
@@ -51,7 +56,8 @@ def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> 
     merger, merges = None, parts.merge and bool(parts.unpad)
     if parts.auto_recompute or merges:
         recompute = AutoRecompute(model, blocks)
-        recompute.keeps, recompute.group = parts.auto_recompute, parts.group
+        recompute.keeps = parts.auto_recompute
+        recompute.groups = [] if parts.group is None else [parts.group]
         merger = Merger(model, recompute) if merges else None
     if parts.unpad:
         FlatDecoder(

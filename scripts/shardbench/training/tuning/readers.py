@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardbench.system.errors import TuningError
+from shardbench.training import unit_sizes
 from shardbench.training.internals import private_torch
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.fallbacks import Fallbacks
@@ -41,7 +42,9 @@ class PaddingReaders:
             reason = 'the program reads the outputs. If it masks them, pass unpad="always"'
             self._fallbacks.add("padding", reason)
             return True
-        return self._is_read.get(self._manner(tokens, extra_outputs))
+        # To watch a pass with its padding would take a mask of the width's square.
+        unknown = False if tokens.shape[1] >= unit_sizes.VERY_LONG_TOKENS else None
+        return self._is_read.get(self._manner(tokens, extra_outputs), unknown)
 
     def _is_exposed(self, tokens: Tokens, extra_outputs: Sequence[str]) -> bool:
         is_closed = passes.current.reader is Reader.LOSS and not extra_outputs
@@ -74,8 +77,8 @@ class PaddingReaders:
                 self._keep(manner, "the loss depends on outputs at padded positions")
                 if not was_computed:
                     raise TuningError(
-                        "this loss depends on outputs at padded positions, which the earlier "
-                        "losses did not, so they were not computed. Mask them, or tune with "
+                        "this loss depends on outputs at padded positions, which no earlier "
+                        "loss did, so they were not computed. Mask them, or tune with "
                         "unpad=False"
                     )
             elif is_reached.any():

@@ -11,7 +11,14 @@ from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
+from shardbench.training.tuning.model import (
+    Parts,
+    Recompute,
+    Unpad,
+    check_switches,
+    tune_blocks,
+    tune_head,
+)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
@@ -24,7 +31,7 @@ def prepare(
     compile: bool | None = None,
     unpad: Unpad = True,
     fuse_head: bool = True,
-    auto_recompute: bool = True,
+    auto_recompute: Recompute = True,
     fuse_update: bool = True,
 ) -> tuple[_Model, _Optimizer]:
     """Tunes the model in place, inside DDP or before it, and returns both as they were given.
@@ -33,7 +40,7 @@ def prepare(
     is not trained takes None for its optimizer. Raises `TuningError`, before anything is changed,
     for what cannot be tuned safely.
     """
-    check_unpad(unpad)
+    check_switches(unpad, auto_recompute)
     device = _check(model, optimizer)
     module = model.module if isinstance(model, DistributedDataParallel) else model
     of_transformers = bool(causal_lm.pretrained_models(module))

@@ -24,7 +24,14 @@ from shardbench.training.tuning.fsdp.optimizer import ShardedOptimizer
 from shardbench.training.tuning.fsdp.parameters import Values
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, Ranks, device_of
-from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
+from shardbench.training.tuning.model import (
+    Parts,
+    Recompute,
+    Unpad,
+    check_switches,
+    tune_blocks,
+    tune_head,
+)
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -44,7 +51,7 @@ def fully_shard(
     cuda_graphs: bool = True,
     unpad: Unpad = True,
     fuse_head: bool = True,
-    auto_recompute: bool = True,
+    auto_recompute: Recompute = True,
     values: Callable[[nn.Parameter], Tensor] | None = None,
     tensor_parallel: int = 1,
     replicas: int = 1,
@@ -63,7 +70,7 @@ def fully_shard(
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
     check_arguments(optimizer, clip)
-    check_unpad(unpad)
+    check_switches(unpad, auto_recompute)
     options: dict[str, Any] = {
         "dtype": dtype,
         "reduce_dtype": reduce_dtype,

@@ -14,7 +14,14 @@ from shardbench.training.internals import private_deepspeed, private_zero
 from shardbench.training.optim import adam
 from shardbench.training.optim.clipping import global_norm, squared_norms
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
-from shardbench.training.tuning.model import Parts, Unpad, check_unpad, tune_blocks, tune_head
+from shardbench.training.tuning.model import (
+    Parts,
+    Recompute,
+    Unpad,
+    check_switches,
+    tune_blocks,
+    tune_head,
+)
 
 
 def initialize(
@@ -36,7 +43,7 @@ def initialize(
     cuda_graphs: bool = True,
     unpad: Unpad = True,
     fuse_head: bool = True,
-    auto_recompute: bool = True,
+    auto_recompute: Recompute = True,
 ) -> tuple[Any, Any, Any, Any]:
     """Takes and returns what `deepspeed.initialize` does: engine, optimizer, loader and scheduler.
 
@@ -46,7 +53,7 @@ def initialize(
     import deepspeed
     from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
-    check_unpad(unpad)
+    check_switches(unpad, auto_recompute)
     checks.check_model(model)
     assert model is not None
     if config is None:
