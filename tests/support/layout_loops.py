@@ -35,14 +35,14 @@ def case(function):
     return function
 
 
-def run(names):
+def run(names, cases=CASES):
     """Each case's failure, or None."""
     warnings.simplefilter("ignore", tuned.TuningWarning)
     transformers.logging.disable_progress_bar()
     failures = {}
     for name in names:
         try:
-            failures[name] = CASES[name]()
+            failures[name] = cases[name]()
         except BaseException:
             return failures | {name: traceback.format_exc()}  # the ranks may be out of step now
     return failures

@@ -14,6 +14,8 @@ from shardbench.training.contract.balancing import Balancing
 from shardbench.training.contract.carrying import CarryingChain
 from shardbench.training.contract.chain import Chain
 from shardbench.training.contract.records import RecordsApart
+from shardbench.training.parallel import collectives
+from shardbench.training.parallel.context_attention import ContextGroup
 from shardbench.training.step import Arguments
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.tuning.loss import IGNORED, ChunkedLoss
@@ -70,6 +72,8 @@ class Network(nn.Module):
     head: Head
     balancing: Balancing | None = None
     records: RecordsApart | None = None
+    context: ContextGroup | None = None
+    """The ranks that share a sample's tokens."""
     rotates_by_record = False
     """Whether it must be told where the records of a padded batch end, as for LongRoPE."""
     makes_own_loss = False
@@ -87,11 +91,24 @@ class Network(nn.Module):
 
     def loss_or_scores(self, inputs: Inputs, labels: Tensor, positions: Tensor | None) -> Tensor:
         """What the head returns."""
+        if self.context and positions is None:
+            return self._over_the_context(self.context, inputs, labels)
         outputs = self.outputs(inputs)
         if positions is None:  # an encoder takes the first positions, and predicts nothing
             labels = labels[:, -outputs.shape[1] :]
         result: Tensor = self.head(outputs, labels, positions)
         return result
+
+    def _over_the_context(self, ranks: ContextGroup, inputs: Inputs, labels: Tensor) -> Tensor:
+        """Each rank makes the logits of its own tokens."""
+        layer = self.body.get_output_embeddings()
+        with layer.register_forward_pre_hook(lambda _, args: ranks.own_part(args[0], 1)):
+            logits = self.outputs(inputs)
+        filled = F.pad(labels, (0, -labels.shape[1] % ranks.size), value=IGNORED)
+        own = self.head(logits, ranks.own_part(filled, 1), None)
+        if ranks.index and not self.training:  # the last score is the sample's first label
+            own[:, -1] = 0
+        return collectives.add_up_to_share(own, ranks.group)
 
     def forward(
         self,

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardbench.engines.protocol import Setup
 from shardbench.models.network import Network
 from shardbench.settings.common import Settings
 from shardbench.training.contract import Call
-from shardbench.training.parallel import tensor_parallel, trials
+from shardbench.training.parallel import layouts, tensor_parallel, trials
+from shardbench.training.parallel.context_attention import ContextGroup
 from shardbench.training.parallel.partition import Division
 
 
@@ -48,6 +50,14 @@ def _divide_tensors(network: Network, setup: Setup[Settings], group: Any) -> Div
             layer.gathers, head.loss.shard, head.is_stock = False, layer.shard, False
 
     return division._replace(apply=apply)
+
+
+def divide_tokens(network: Network, setup: Setup[Settings], mesh: DeviceMesh) -> Division:
+    """Context parallelism, whose groups lie within `shard`."""
+    size, balancing = setup.settings.context_parallel, network.balancing
+    division = layouts.by_context(network, mesh, setup.device, size, balancing)["context"]
+    network.context = ContextGroup(division.group)
+    return division
 
 
 DIVIDERS: dict[str, Callable[[Network, Setup[Settings], Any], Division]] = {

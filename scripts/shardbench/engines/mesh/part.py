@@ -6,7 +6,7 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardbench.engines.mesh.axes import DIVIDERS
+from shardbench.engines.mesh.axes import DIVIDERS, divide_tokens
 from shardbench.engines.protocol import Setup
 from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
@@ -49,6 +49,8 @@ class Part:
         for axis, divide in DIVIDERS.items():
             if mesh[axis].size() > 1:
                 divisions[axis] = divide(network, setup, mesh.get_group(axis))
+        if settings.context_parallel > 1:
+            divisions["context"] = divide_tokens(network, setup, mesh)
         self.partition = partition = Partition(network, mesh, divisions, stages)
 
         self.optimizer: MasterOptimizer | None = None

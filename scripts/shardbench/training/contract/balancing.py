@@ -7,6 +7,7 @@ all routers. So each router leaves two small vectors, and the head makes the los
 
 import inspect
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,8 @@ class Balancing:
         """Of each router that has run since the last `collect`."""
         self.carried: Tensor | None = None
         """The statistics of routers that ran in earlier stages."""
+        self.of_all_tokens: Callable[[Tensor], Tensor] = lambda logits: logits
+        """Under context parallelism a router has seen only this rank's."""
         self._hooks: list[RemovableHandle] = []
         self.watch_routers()
 
@@ -100,7 +103,8 @@ class Balancing:
         nothing = torch.zeros(self.shape[1:], dtype=torch.float32, device=device)
         rows = []
         for logits in self._logits:
-            rows.append(nothing if logits is None else self._statistics(logits, is_token))
+            whole = None if logits is None else self.of_all_tokens(logits)
+            rows.append(nothing if whole is None else self._statistics(whole, is_token))
             if logits is not None and logits.requires_grad:
                 # A recomputed block records its logits again, which would keep its activations.
                 logits.register_hook(self.forget)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardbench.system.patching import replaced
+from shardbench.system.patching import Overridden, replaced
 
 
 def attention_implementation(config: Any) -> str:
@@ -45,6 +46,17 @@ def norm_experts(experts: Any, rows: Tensor, of_rows: Tensor) -> Tensor:
     """The interface's step behind the second matmul, given each row's expert."""
     output: Tensor = experts._apply_post_expert_norm(rows, of_rows)
     return output
+
+
+def with_attention(config: Any, implementation: str) -> Overridden:
+    """For one layer. The others, and the code that makes the masks, go on sharing `config`."""
+    return Overridden(config, {"_attn_implementation": implementation})
+
+
+def attention_function(config: Any, eager: Any) -> Any:
+    """The one that a layer with this configuration calls. Each family has its own `eager` one."""
+    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    return functions.get_interface(config._attn_implementation, eager)
 
 
 def plain_checkpointing(block: Any) -> Callable[..., Any] | None:

@@ -79,11 +79,11 @@ class StartingWeights:
 
 
 def require_the_same_batch(
-    batch: object, groups: Sequence[Any], tensor_group: Any, device: torch.device
+    batch: object, groups: Sequence[Any], sharing: Any, device: torch.device
 ) -> None:
     """Raises on all ranks of the groups. It waits for the device.
 
-    It also gives a tensor-parallel group its first rank's random state, if a program has seeded
+    It also gives the group `sharing` its first rank's random state, if a program has seeded
     them apart. They must drop the same of the hidden states, and sample the same tokens.
     """
     tensors = list(tensors_in(batch))
@@ -96,12 +96,12 @@ def require_the_same_batch(
     for group in groups:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
         has_other_batches, has_other_state = (extremes[0] != ~extremes[1]).tolist()
-        draws_apart |= has_other_state and group is tensor_group
+        draws_apart |= has_other_state and group is sharing
     if has_other_batches:
         raise TuningError(_OTHER_BATCHES)
     if draws_apart:
         state = state.to(device)
-        dist.broadcast(state, group=tensor_group, group_src=0)
+        dist.broadcast(state, group=sharing, group_src=0)
         generator.set_state(state.cpu())
 
 

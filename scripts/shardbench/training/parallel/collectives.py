@@ -1,4 +1,4 @@
-"""Tensor parallelism's collectives as steps of autograd. Each one's backward is its counterpart.
+"""Collectives as steps of autograd, for tensor and context parallelism.
 
 They take plain tensors, so that FSDP2 shards plain weights and the compiler can trace a block.
 """
@@ -44,6 +44,22 @@ def _own_part_of_sum(tensor: Tensor, group: Any, dim: int) -> Tensor:
     return own
 
 
+def _gathered_mean(tensor: Tensor, group: Any, dim: int) -> Tensor:
+    return _gathered(tensor / dist.get_world_size(group), group, dim)
+
+
+def _exchanged(tensor: Tensor, group: Any, _dim: int) -> Tensor:
+    """From (row, all of a, own b, ...) to (row, own a, all of b, ...)."""
+    sent = tensor.unflatten(1, (dist.get_world_size(group), -1)).movedim(1, 0).contiguous()
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    return received.movedim(0, 2).flatten(2, 3).detach()  # as in `_gathered`
+
+
+def _exchanged_back(tensor: Tensor, group: Any, dim: int) -> Tensor:
+    return _exchanged(tensor.transpose(1, 2), group, dim).transpose(1, 2)
+
+
 def _unchanged(tensor: Tensor, _group: Any, _dim: int) -> Tensor:
     return tensor.view_as(tensor)
 
@@ -76,6 +92,10 @@ scatter = _step(_own_part, _gathered)
 gather_to_share = _step(_gathered, _own_part_of_sum)
 """`gather` and then `share`, with half the traffic."""
 add_up_and_scatter = _step(_own_part_of_sum, _gathered)
+# For ranks whose gradients are averaged afterwards.
+add_up_to_share = _step(_summed, _summed)
+scatter_and_average = _step(_own_part, _gathered_mean)
+exchange = _step(_exchanged, _exchanged_back)
 
 
 def padded(tensor: Tensor, length: int, dim: int) -> Tensor:

@@ -13,13 +13,22 @@ from torch.distributed.tensor import DTensor
 
 from shardbench.system.errors import RunError, TuningError
 from shardbench.training.contract import Call, structure
+from shardbench.training.contract.balancing import Balancing
 from shardbench.training.internals import private_fsdp
-from shardbench.training.parallel import partition, sequence, tensor_parallel, tensor_plan, trials
+from shardbench.training.parallel import (
+    context_trial,
+    partition,
+    sequence,
+    tensor_parallel,
+    tensor_plan,
+    trials,
+)
 from shardbench.training.parallel.partition import Division
 from shardbench.training.tuning import causal_lm, patches
 
 _AXES = {"pipeline_parallel": "stage", "replicas": "replica", "tensor_parallel": "tensor"}
-"""By their keywords, in the mesh's order. `shard` comes after `replica`."""
+_AXES["context_parallel"] = "context"
+"""By their keywords. `shard` comes after `replica`, and has `context` within it."""
 _LABELS = {"labels", "label", "targets", "target", "y"}
 
 
@@ -33,7 +42,8 @@ class DataShare(NamedTuple):
 def data_share(model: nn.Module) -> DataShare:
     """For a sharded model or a pipeline: into how many shares the data goes, and this rank's."""
     if own := partition.find(model):
-        return DataShare(*reversed(own.place_among(["replica", "shard"])))
+        (index, count), sharing = own.place_among(["replica", "shard"]), own.degree("context")
+        return DataShare(count // sharing, index // sharing)
     sharded = next((p for p in model.parameters() if isinstance(p, DTensor)), None)
     if sharded is None:
         raise ValueError("this model has not been through fully_shard or pipeline")
@@ -58,6 +68,7 @@ def mesh_of(**degrees: int) -> DeviceMesh:
             asked = " x ".join(f"{name}={size}" for name, size in degrees.items() if size != 1)
             raise TuningError(f"{asked} does not divide the {dist.get_world_size()} rank(s)")
         sizes["shard"] //= degree
+    sizes["shard"] *= sizes.pop("context")
     return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
@@ -135,6 +146,19 @@ def divisions(
             f"tensor parallelism first tries the model, which failed ({type(error).__name__}: "
             f"{error}). Pass `example`, a small micro-batch for which it returns a loss or logits"
         ) from error
+
+
+def by_context(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    device: torch.device,
+    size: int,
+    balancing: Balancing | None = None,
+) -> dict[str, Division]:
+    if size == 1:
+        return {}
+    group, tensor = partition.neighbours(mesh, size), mesh["tensor"].size()
+    return {"context": context_trial.divide(model, group, device, tensor, balancing)}
 
 
 def _some_tokens(model: nn.Module, lm: Any, stride: int, device: torch.device) -> Call:

@@ -32,6 +32,7 @@ def pipeline(
     pipeline_parallel: int,
     pipeline_schedule: str = "1f1b",
     tensor_parallel: int = 1,
+    context_parallel: int = 1,
     replicas: int = 1,
     sequence_parallel: sequence.Wanted = True,
     dtype: torch.dtype | None = None,
@@ -54,6 +55,7 @@ def pipeline(
     if pipeline_parallel == 1:
         raise TuningError("pipeline_parallel must be 2 or more. Without stages, use fully_shard")
     degrees = {"tensor_parallel": tensor_parallel, "replicas": replicas}
+    degrees["context_parallel"] = context_parallel
     mesh = layouts.mesh_of(pipeline_parallel=pipeline_parallel, **degrees)
     device = device_of(mesh)
 
@@ -78,6 +80,7 @@ def pipeline(
         chain = CarryingChain(parts, balancing, None) if balancing else parts
         own = stages.own_stages(parts, chain, by_stage, mesh, passes_in)
         divisions = layouts.divisions(model, mesh, device, example, sequence_parallel)
+        divisions |= layouts.by_context(model, mesh, device, context_parallel, balancing)
         return Partition(model, mesh, divisions, own)
 
     options: dict[str, Any] = {"dtype": dtype, "reduce_dtype": reduce_dtype, "masters": masters}
@@ -218,10 +221,8 @@ class Pipeline(nn.Module):
         calls = [
             layouts.as_call(partition.model, own, self._device, dtype) for own in micro_batches
         ]
-        groups = [*partition.groups.values(), self._group]
-        agreement.require_the_same_batch(
-            calls, groups, partition.groups.get("tensor"), self._device
-        )
+        groups = [group for group in (partition.sharing, self._group) if group is not None]
+        agreement.require_the_same_batch(calls, groups, partition.sharing, self._device)
         if not calls:
             raise TuningError("a pipeline takes a list of micro-batches, and this is empty")
         for call in calls:

@@ -32,7 +32,7 @@ _Change = Callable[[Tensor], Tensor]
 Wanted = bool | Literal["always"]
 _STYLES = {tensor_plan.COLUMNS, tensor_plan.ROWS, tensor_plan.ON_OWN_HEADS}
 # With any other argument, such as an image's features, a decoder may work between its blocks.
-_PLAIN_ARGUMENTS = {
+PLAIN_ARGUMENTS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"),
     *("num_items_in_batch", "logits_to_keep", "return_dict", "output_router_logits"),
     *("label_positions", "is_token", "use_cache", "cache_position", "ignore_index", "seq_idx"),
@@ -70,7 +70,7 @@ def why_not(plan: TensorPlan, trial: trials.TensorTrial, trusts_the_program: boo
         is_a_norms = parameter.dim() <= 1 and all(in_blocks)
         if any(in_blocks) and parameter not in planned and not is_a_norms:
             return f"{name} is neither split nor a norm's"
-    if _is_watched(module for block in blocks for module in structure.descendants(block)):
+    if is_watched(module for block in blocks for module in structure.descendants(block)):
         return "your hooks inside the blocks would see only some of the tokens"
     for module in _around(model, blocks).modules():
         is_replaced = "forward" in vars(module) and not patches.is_library_code(module.forward)
@@ -116,7 +116,7 @@ def _try_half_of_the_tokens(plan: TensorPlan, trial: trials.TensorTrial) -> None
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             rows = [(own, at_scatters) for own in plan if plan[own].name == tensor_plan.ROWS]
             for module, change in [*rows, (blocks[-1], at_gathers)]:
-                after = partial(_change_output, change)
+                after = partial(change_output, change)
                 hooks.enter_context(module.register_forward_hook(after, prepend=True))
             for block in blocks:
                 look = block.register_forward_pre_hook(has_other_gradients, with_kwargs=True)
@@ -133,7 +133,7 @@ def _change_input(change: _Change, _module: object, args: Any, kwargs: Any) -> A
     return tuple(call.with_first(change(call.values[0])))
 
 
-def _change_output(change: _Change, _module: object, _args: object, output: Any) -> Any:
+def change_output(change: _Change, _module: object, _args: object, output: Any) -> Any:
     return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
 
@@ -146,7 +146,7 @@ def _around(root: nn.Module, blocks: Sequence[nn.Module]) -> nn.Module:
     return root if isinstance(root, PipelineStage) else causal_lm.decoder_of(root, blocks) or root
 
 
-def _is_watched(modules: Iterable[nn.Module]) -> bool:
+def is_watched(modules: Iterable[nn.Module]) -> bool:
     """By a hook of the program's."""
     for module in modules:
         for table in filter(None, private_torch.hook_tables(module)):
@@ -182,16 +182,16 @@ class SplitTokens:
 
     @never_compiled
     def _pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and _is_watched(self._inner):
+        if torch.is_grad_enabled() and is_watched(self._inner):
             raise TuningError(
                 "a hook inside a block would see only this rank's tokens. Add it before you shard "
                 "the model, or pass sequence_parallel=False"
             )
         given = {name for name, own in kwargs.items() if own is not None and own is not False}
         config = getattr(self._around, "config", None)
-        is_read = getattr(config, "output_hidden_states", False) or _is_watched(self._blocks)
+        is_read = getattr(config, "output_hidden_states", False) or is_watched(self._blocks)
         # The trial of a flat row is a pass within a pass.
-        with replaced(self, "_is_chained", given <= _PLAIN_ARGUMENTS and not is_read):
+        with replaced(self, "_is_chained", given <= PLAIN_ARGUMENTS and not is_read):
             self._split = None
             output = forward(*args, **kwargs)
         if self._split:
@@ -232,7 +232,7 @@ class SplitTokens:
             args, kwargs = call.with_first(own)
             output = forward(*args, **kwargs)
             if not run.stays_split:
-                output = _change_output(ranks.whole_tokens, block, args, output)
+                output = change_output(ranks.whole_tokens, block, args, output)
         result = output if isinstance(output, Tensor) else output[0]
         if stays_split:
             self._split = result, run.padding

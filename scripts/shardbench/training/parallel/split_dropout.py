@@ -5,14 +5,27 @@ which they all hold. Between a layer that splits its outputs and the one that su
 rank has other heads or channels. There it draws from a stream of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from shardbench.training.tuning import patches, survey
 from shardbench.training.tuning.compiling import never_compiled
 
 _SEEDS = 2**31  # the CPU's generator takes only 32 bits of a seed
+
+
+def may_drop(blocks: Iterable[nn.Module]) -> bool:
+    """A person's own code may draw numbers without any sign of it."""
+    modules = list(nn.ModuleList(blocks).modules())
+    if not all(patches.is_of_a_library(type(module).__module__) for module in modules):
+        return True
+    return any(attributes[name] for attributes, name in survey.noise_rates(modules))
+
+
+def shared_seed() -> int:
+    return int(torch.randint(_SEEDS, (), device="cpu"))
 
 
 def install(
@@ -51,7 +64,7 @@ class _OwnStream:
     @never_compiled
     def enter(self, layer: nn.Module, *_: object) -> None:
         if layer.training and self._shared_state is None:
-            seed = int(torch.randint(_SEEDS, (), device="cpu"))
+            seed = shared_seed()
             self._shared_state = self._generator.get_state()
             self._generator.manual_seed(seed + self._index)
 

@@ -1,6 +1,6 @@
 """Gives each rank a share of the blocks' matrices and of the vocabulary, as in Megatron-LM."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from shardbench.training.parallel import layers, sequence, split_dropout, tensor
 from shardbench.training.parallel.layers import TensorGroup, VocabularyShard
 from shardbench.training.parallel.partition import Division
 from shardbench.training.parallel.trials import TensorTrial
-from shardbench.training.tuning import fallbacks, patches, survey
+from shardbench.training.tuning import fallbacks
 
 _CLASSES = {
     tensor_plan.COLUMNS: layers.ColumnLinear,
@@ -120,7 +120,7 @@ def divide(
                     layer.gets_all_tokens = True
         for part, reason in reasons.items():
             fallbacks.attach(model).add(part, reason)
-        if _may_drop(structure.find_blocks(model)):
+        if split_dropout.may_drop(structure.find_blocks(model)):
             splits, sums = _is_a(layers.ColumnLinear), _is_a(layers.RowLinear)
             split_dropout.install(model, splits, sums, ranks.index, device)
 
@@ -130,14 +130,6 @@ def divide(
 
 def _is_a(kind: type) -> Callable[[nn.Module], bool]:
     return lambda layer: isinstance(layer, kind)
-
-
-def _may_drop(blocks: Iterable[nn.Module]) -> bool:
-    """A person's own code may draw numbers without any sign of it."""
-    modules = list(nn.ModuleList(blocks).modules())
-    if not all(patches.is_of_a_library(type(module).__module__) for module in modules):
-        return True
-    return any(attributes[name] for attributes, name in survey.noise_rates(modules))
 
 
 def _changed(changes: dict[nn.Module, dict[str, Any]]) -> ExitStack:

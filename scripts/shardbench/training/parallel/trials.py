@@ -55,6 +55,11 @@ class TensorTrial:
                     )
             yield
 
+    @contextmanager
+    def in_evaluation(self) -> Iterator[None]:
+        with self._on_stand_ins(self._stand_ins.of(self.model), training=False), torch.no_grad():
+            yield
+
     def _run(self, weights: Mapping[str, Tensor], training: bool = False) -> Tensor:
         with self._on_stand_ins(weights, training):
             return result_of(self.model(*self._example.args, **self._example.kwargs))

@@ -47,10 +47,13 @@ class _NoCache:
         raise _NoCacheError("a tuned training pass fills no cache, unless you pass use_cache=True")
 
 
-def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+def train_without_cache(
+    model: nn.Module, blocks: Sequence[nn.Module], also_in_evaluation: bool = False
+) -> None:
     """By default a training pass fills a key-value cache that nothing reads.
 
-    Each block writes to its own place in it, so each would be compiled apart.
+    Each block writes to its own place in it, so each would be compiled apart. A pass that is
+    given labels counts as an evaluation.
     """
     decoder = decoder_of(model, blocks)
     if decoder is None:
@@ -58,6 +61,7 @@ def train_without_cache(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
 
     def without_cache(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_training = decoder.training and torch.is_grad_enabled()
+        is_training |= also_in_evaluation and passes.current.targets is not None
         is_given = len(args) > 1 or any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS)
         # Without a cache or a mask, transformers reads position_ids as packed sequences.
         is_packed = kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None

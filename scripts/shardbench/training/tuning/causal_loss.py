@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shardbench.system.errors import TuningError
 from shardbench.training import unit_sizes
 from shardbench.training.internals import private_transformers, private_trl
+from shardbench.training.parallel import collectives
 from shardbench.training.parallel.layers import LogitsLinear
 from shardbench.training.tuning import causal_lm, deferred_logits, head, passes, patches
 from shardbench.training.tuning.compiling import never_compiled
@@ -40,13 +41,18 @@ def only_the_loss() -> AbstractContextManager[None]:
 
 
 def tune(
-    model: nn.Module, compiled: bool, fallbacks: Fallbacks, fuses: bool, group: Any = None
+    model: nn.Module,
+    compiled: bool,
+    fallbacks: Fallbacks,
+    fuses: bool,
+    group: Any = None,
+    context: Any = None,
 ) -> None:
-    """The ranks of `group` run each pass together."""
+    """The ranks of `group` run each pass together. Those of `context` share out the labels."""
     models = [inner for inner in causal_lm.pretrained_models(model) if inner.can_generate()]
     if models:
         loss = _CausalLoss(model, models[0], ChunkedLoss(compiled, fallbacks), fallbacks, fuses)
-        loss.group = group
+        loss.group, loss.context = group, context
 
 
 class _CausalLoss:
@@ -61,6 +67,7 @@ class _CausalLoss:
         """With and without gradient: how many passes in a row have had their logits read."""
         self._was_called = self._has_had_a_reader = False
         self.group: Any = None
+        self.context: Any = None
         self._is_causal()
         patches.of(model).wrap_forward(lm, self._forward)
 
@@ -230,10 +237,17 @@ class _CausalLoss:
         wanted = by_slot[labelled]
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < vocab_size:
             raise IndexError(f"a label is outside the vocabulary of {vocab_size} tokens")
-        slots, wanted = passes.to_device(np.stack([labelled, wanted]), hidden.device)
+        own = np.stack([labelled, wanted])
+        ranks = 1 if self.context is None else dist.get_world_size(self.context)
+        if is_shared_out := 1 < ranks <= len(labelled):
+            own = own[:, dist.get_rank(self.context) :: ranks]
+        slots, wanted = passes.to_device(np.ascontiguousarray(own), hidden.device)
         hidden, shard = hidden.index_select(0, slots), logits.recipe.shard
         scores = head.scores(hidden, weight, bias, wanted, squash, self._loss.kernels, (), shard)
-        return averaged(-scores["log_probs"].sum(), num_items_in_batch, len(labelled))
+        total = -scores["log_probs"].sum()
+        if is_shared_out:
+            total = collectives.add_up_to_share(total, self.context)
+        return averaged(total, num_items_in_batch, len(labelled))
 
     def _for_trl(
         self,

@@ -31,6 +31,8 @@ class Parts:
     """Only where a backward pass may leave out all the blocks."""
     group: Any = None
     """The ranks that run each pass together, and so must choose alike how to run it."""
+    context: Any = None
+    """Those among them that share a sample's tokens."""
 
 
 def check_switches(unpad: object, auto_recompute: object) -> None:
@@ -43,7 +45,8 @@ def check_switches(unpad: object, auto_recompute: object) -> None:
 
 
 def tune_head(model: nn.Module, parts: Parts) -> None:
-    causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head, parts.group)
+    groups = parts.group, parts.context
+    causal_loss.tune(model, parts.compile, fallbacks.attach(model), parts.fuse_head, *groups)
 
 
 def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> None:

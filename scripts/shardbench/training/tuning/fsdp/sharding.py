@@ -54,6 +54,7 @@ def fully_shard(
     auto_recompute: Recompute = True,
     values: Callable[[nn.Parameter], Tensor] | None = None,
     tensor_parallel: int = 1,
+    context_parallel: int = 1,
     replicas: int = 1,
     sequence_parallel: sequence.Wanted = True,
     example: Mapping[str, Any] | None = None,
@@ -65,8 +66,9 @@ def fully_shard(
     `dtype`. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
     `compile` defaults to compiling on a GPU only. The next four switch off a part each.
     `values` gives each parameter's starting value, for a model on the meta device.
-    `tensor_parallel` and `replicas` give a layout of all ranks, in place of `mesh`. `example` is a
-    micro-batch for tensor parallelism's trial, if the model takes more than tokens.
+    `tensor_parallel`, `context_parallel` and `replicas` give a layout of all ranks, in place of
+    `mesh`. `example` is a micro-batch for tensor parallelism's trial, if the model takes more than
+    tokens.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
     check_arguments(optimizer, clip)
@@ -83,20 +85,26 @@ def fully_shard(
         "fuse_head": fuse_head,
         "auto_recompute": auto_recompute,
     }
-    if (tensor_parallel, replicas) == (1, 1):
+    degrees = {
+        "tensor_parallel": tensor_parallel,
+        "context_parallel": context_parallel,
+        "replicas": replicas,
+    }
+    if all(degree == 1 for degree in degrees.values()):
         return model, shard(model, optimizer, clip, mesh=mesh, values=values, **options)
     if mesh is not None:
-        raise TuningError("tensor_parallel and replicas make the mesh. Pass them, or `mesh`")
-    layout = layouts.mesh_of(tensor_parallel=tensor_parallel, replicas=replicas)
+        raise TuningError(f"{', '.join(degrees)} make the mesh. Pass them, or `mesh`")
+    layout = layouts.mesh_of(**degrees)
     device = device_of(layout)
 
     def partition_of() -> Partition:
         divisions = layouts.divisions(model, layout, device, example, sequence_parallel)
+        divisions |= layouts.by_context(model, layout, device, context_parallel)
         return Partition(model, layout, divisions)
 
     partition, sharded = shard_checked(model, optimizer, partition_of, values, clip, **options)
-    if tensor_parallel > 1:
-        agreement.check_every_pass(model, partition.groups["tensor"], device)
+    if partition.sharing is not None:
+        agreement.check_every_pass(model, partition.sharing, device)
     return model, sharded
 
 
@@ -193,7 +201,7 @@ def shard_model(
         refusal=TuningError,
     )
     if why_stock and ranks.layout is not None:
-        raise TuningError(f"tensor and pipeline parallelism have no stock path, and {why_stock}")
+        raise TuningError(f"a layout that splits the model has no stock path, and {why_stock}")
     if why_stock and not all(parameter.dim() for parameter in model.parameters()):
         raise TuningError(f"torch's own fully_shard takes no scalar parameter, and {why_stock}")
 
@@ -211,7 +219,8 @@ def shard_model(
     if partition:
         partition.apply(is_sharded=True, optimizer=optimizer)
         if partition.splits_model:  # a replay holds one pass's activations, and no collective
-            parts = replace(parts, cuda_graphs=False, merge=False, group=partition.sharing)
+            groups = {"group": partition.sharing, "context": partition.groups.get("context")}
+            parts = replace(parts, cuda_graphs=False, merge=False, **groups)
         if partition.stages:  # they run many micro-batches in a row, and so stay gathered
             reshard_after_forward = False
     for root, blocks in roots.items():
