@@ -62,7 +62,7 @@ def test_the_arms_of_a_case_train_on_the_same_tokens_and_a_missing_one_says_so()
     experiment["defaults"] |= {"device": "cpu", "steps": STEPS, "warmup_steps": 1}
     headline, stock = (experiment["studies"][name]["include"] for name in ("headline", "trl"))
     stock[1]["arguments.--library"] = ["trl", "--keep", "--flat"]
-    rows = [*headline[::3], *stock[:3]]
+    rows = [*headline[:9:3], *stock[:3]]
     if not importlib.util.find_spec("unsloth"):
         rows.insert(1, headline[2])
     experiment["studies"]["headline"]["include"] = rows

@@ -20,7 +20,7 @@ studies:
         label: SFT, Liger
         arguments: *sft
         arguments.--library: &flat-liger [liger, --keep, --flat, --no-cudnn]
-      - {label: "SFT, Unsloth", arguments: *sft, arguments.--library: &unsloth [unsloth, --keep]}
+      - {label: "SFT, Unsloth", arguments: *sft, arguments.--library: &unsloth [unsloth, --keep, --no-cudnn]}
       - label: LoRA, shardbench
         arguments: &lora [data/rivals/qwen3-1.7b, data/rivals/sft.json, --lora]
         arguments.--library: shardbench
@@ -31,6 +31,7 @@ studies:
         arguments.--library: shardbench
       - {label: "DPO, Liger", arguments: *dpo, arguments.--library: &padded-liger [liger, --keep, --no-cudnn]}
       - {label: "DPO, Unsloth", arguments: *dpo, arguments.--library: *unsloth}
+      - {label: "DPO, TRL at its best", arguments: *dpo, arguments.--library: [trl, --keep, --no-cudnn]}
   cache:
     job: script
     include:
@@ -60,20 +61,20 @@ studies:
         arguments: &gemma [data/rivals/gemma3-1b, data/rivals/gemma.json, --batch, 16]
         arguments.--library: shardbench
       - {label: "Gemma, Liger", arguments: *gemma, arguments.--library: *flat-liger}
+      - {label: "Gemma, Liger padded", arguments: *gemma, arguments.--library: *padded-liger}
       - {label: "Gemma, Unsloth", arguments: *gemma, arguments.--library: *unsloth}
-  variants:  # other flags that could be a rival's best
+  cudnn:  # the rivals with torch's default attention, which builds a plan for each new shape
     job: script
     include:
-      - {label: "SFT, Unsloth without cuDNN", arguments: *sft, arguments.--library: &no-cudnn [unsloth, --keep, --no-cudnn]}
-      - {label: "LoRA, Unsloth without cuDNN", arguments: *lora, arguments.--library: *no-cudnn}
-      - {label: "DPO, Unsloth without cuDNN", arguments: *dpo, arguments.--library: *no-cudnn}
-      - {label: "Llama, Unsloth without cuDNN", arguments: *llama, arguments.--library: *no-cudnn}
-      - {label: "Gemma, Unsloth without cuDNN", arguments: *gemma, arguments.--library: *no-cudnn}
+      - {label: "SFT, Unsloth with cuDNN", arguments: *sft, arguments.--library: &unsloth-cudnn [unsloth, --keep]}
+      - {label: "LoRA, Unsloth with cuDNN", arguments: *lora, arguments.--library: *unsloth-cudnn}
+      - {label: "DPO, Unsloth with cuDNN", arguments: *dpo, arguments.--library: *unsloth-cudnn}
+      - {label: "Llama, Unsloth with cuDNN", arguments: *llama, arguments.--library: *unsloth-cudnn}
+      - {label: "Gemma, Unsloth with cuDNN", arguments: *gemma, arguments.--library: *unsloth-cudnn}
       - {label: "SFT, Liger with cuDNN", arguments: *sft, arguments.--library: &cudnn [liger, --keep, --flat]}
       - {label: "LoRA, Liger with cuDNN", arguments: *lora, arguments.--library: *cudnn}
       - {label: "DPO, Liger with cuDNN", arguments: *dpo, arguments.--library: [liger, --keep]}
       - {label: "Gemma, Liger with cuDNN", arguments: *gemma, arguments.--library: *cudnn}
-      - {label: "Gemma, Liger padded", arguments: *gemma, arguments.--library: *padded-liger}
   trl:  # on its defaults, as shardbench is
     job: script
     include:
