@@ -18,13 +18,15 @@ studies:
   8b-on-8:
     job: rehearsal
     set: {model: llama3-8b, nodes: 1}
-    grid: {tuned: [true, false]}
-    include: [{tuned: false, recompute: selective}] # without it, stock may not fit in 80 GB
+    include:
+      - &tuned {tuned: true, profile_steps: 1}
+      - {tuned: false}
+      - {tuned: false, recompute: selective} # without it, stock may not fit in 80 GB
   8b-on-64:
     job: rehearsal
     set: {model: llama3-8b, nodes: 8}
-    grid: {tuned: [true, false]}
+    include: [*tuned, {tuned: false}]
   70b-on-64: # tensor parallelism within each node, and sharding across them
     job: rehearsal
     set: {model: llama3-70b, nodes: 8, tensor_parallel: 8, recompute: true, micro_batch: 2}
-    grid: {tuned: [true, false]}
+    include: [*tuned, {tuned: false}]
