@@ -17,7 +17,10 @@ from support.experiments import ROOT
 PACKAGE = ROOT / "scripts" / "shardbench"
 # Each of our modules, and the files of the library in which its names must be defined.
 DEFINED_IN = {
-    "training/internals/private_compiler.py": ("torch", ["nn/modules/module.py"]),
+    "training/internals/private_compiler.py": (
+        "torch",
+        ["nn/modules/module.py", "_dynamo/variables/higher_order_ops.py"],
+    ),
     "training/internals/private_deepspeed.py": ("deepspeed", ["runtime/**/*.py", "io/*.py"]),
     "training/internals/private_fsdp.py": (
         "torch",

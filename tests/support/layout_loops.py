@@ -228,12 +228,20 @@ def saved_bytes(model, batch):
 
 
 @case
+def compiled_blocks_get_their_gradients_through_the_collectives():
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        for split in (False, True):
+            compare(model_of("llama"), TENSOR, steps=1, compile=True, sequence_parallel=split)
+
+
+@case
 def sequence_parallelism_saves_less_and_hides_from_the_program():
     sizes = []
     for wanted in (False, True):
         model = model_of("llama", layers=16)
         model.gradient_checkpointing_enable()
-        model, _ = laid_out(model, sgd(model), {"tensor_parallel": 4}, sequence_parallel=wanted)
+        options = {"sequence_parallel": wanted, "auto_recompute": False}  # a GPU would keep all
+        model, _ = laid_out(model, sgd(model), {"tensor_parallel": 4}, **options)
         sizes.append(saved_bytes(model, batch_of(0)))
     assert sizes[0] - sizes[1] == 16 * (2 * 12 * 32 * 4) * 3 // 4  # of each block's input
 

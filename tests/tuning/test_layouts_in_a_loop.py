@@ -27,4 +27,5 @@ def test_a_loop_under_a_layout(failures, name):
 
 @pytest.mark.needs("gpu")
 def test_so_they_do_with_nccl(tmp_path):
-    assert failures_on("cuda", tmp_path) == [dict.fromkeys(layout_loops.CASES)] * 4
+    for of_a_rank in failures_on("cuda", tmp_path):
+        assert not any(of_a_rank.values()), "".join(filter(None, of_a_rank.values()))

@@ -6,12 +6,32 @@ from typing import Any
 import torch._dynamo
 import torch._functorch.config
 from torch import Tensor, nn
+from torch._dynamo.variables import higher_order_ops
 
 CompilerError = torch._dynamo.exc.TorchDynamoException
 RecompileLimitError = torch._dynamo.exc.FailOnRecompileLimitHit
 _RECOMPILE_LIMIT = 32
 # A norm's two gradients are fused only above some sizes, so crossing one would compile again.
 WITHOUT_SIZE_GUARDS = {"triton.mix_order_reduction_non_strict_mode": True}
+
+
+def _mend_custom_gradients() -> None:
+    """Before torch 2.13, a traced `autograd.Function` returns all that its `forward` has made. If
+    its result is there twice, as after a write in place or a cast that changes nothing, the
+    gradient goes to the other one, and `backward` silently gets zeros."""
+    tracing: Any = higher_order_ops
+    stock = tracing.speculate_subgraph_with_auto_output_flattening
+
+    def trace(*args: Any, **options: Any) -> Any:
+        if tracing.AutogradFunctionApplyVariable._HOP_NAME in args[4:5]:
+            options["filter_aliased_intermediates"] = True
+        return stock(*args, **options)
+
+    tracing.speculate_subgraph_with_auto_output_flattening = trace
+
+
+if torch.__version__ < "2.13":  # at once, since a program may compile our layers itself
+    _mend_custom_gradients()
 
 
 def is_compiled(module: nn.Module) -> bool:
