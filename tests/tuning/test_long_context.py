@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardbench import tuned
 from shardbench.training import unit_sizes
+from shardbench.training.internals import private_compiler
 from shardbench.training.tuning import activation_sizes, offload, recompute_plan
 from shardbench.training.tuning.recompute_plan import BlockBytes, Room
 from support import long_context, ranks
@@ -139,6 +140,20 @@ def test_offloaded_inputs_leave_the_device_and_attention_runs_once(shortened):
         assert [own() for own in inputs] == [None] * 3
         loss.backward()
     assert watch.attended == 4 or DEVICE == "cuda"  # in fp32 a GPU has no fused kernel for GQA
+
+
+def test_tiled_blocks_share_one_compilation_and_keep_their_attention(shortened, monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda own, options, **k: real(own, backend="eager", **k))
+    pair = checkpointed(model_of(), compile=True, auto_recompute="offload")
+    whole, compilations = {name: LONG[name] for name in ("input_ids", "labels")}, []
+    for _ in range(2):
+        counts = counts_of(lambda: assert_same(pair, [whole]))[1]
+        compilations.append(private_compiler.compilations())
+    torch.compiler.reset()
+    assert compilations[0] == compilations[1]
+    assert counts["tiled"] == 2
+    assert counts.get("kept_attention") == 2 or DEVICE == "cuda"
 
 
 @pytest.mark.parametrize("kind", ["whole", "padded", "packed"])

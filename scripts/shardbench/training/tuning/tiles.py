@@ -4,9 +4,10 @@ The MLP's activations are most of a block's. In tiles it saves only its input, a
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,15 +88,18 @@ def tiled(mlps: Sequence[nn.Module]) -> Iterator[None]:
     """A compiled block is compiled once more, with the tiles in its graph."""
     with ExitStack() as stack:
         for mlp in mlps:
-            stack.enter_context(replaced(mlp, "forward", partial(_in_tiles, mlp.forward)))
+            vars(mlp)["untiled_forward"] = mlp.forward
+            stack.callback(vars(mlp).pop, "untiled_forward")
+            # The compiler knows a method by its code. A `partial` would be new to it each time.
+            stack.enter_context(replaced(mlp, "forward", MethodType(_in_tiles, mlp)))
         yield
 
 
-def _in_tiles(forward: Callable[[Tensor], Tensor], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+def _in_tiles(mlp: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
     (hidden,) = *args, *kwargs.values()
     row = hidden.reshape(1, -1, hidden.shape[-1])  # (1, token, width)
     # `chunk` would compile again for each remainder.
     sizes = [row.shape[1] // unit_sizes.MLP_TILES] * (unit_sizes.MLP_TILES - 1)
     tiles = row.split([*sizes, row.shape[1] - sum(sizes)], 1)
-    outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in tiles]
+    outputs = [checkpoint(mlp.untiled_forward, tile, use_reentrant=False) for tile in tiles]
     return torch.cat(outputs, 1).view(hidden.shape)
