@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from shardbench.system import model_folder
 from shardbench.system.errors import CheckpointError, TuningError
 from shardbench.training import export
+from shardbench.training.optim.combined import Combined, Muon
 from shardbench.training.parallel import partition
 from shardbench.training.parallel.layouts import data_share
 from shardbench.training.parallel.pipeline import Pipeline, pipeline
@@ -30,6 +31,8 @@ from shardbench.training.tuning.unsharded import prepare
 from shardbench.training.tuning.zero.initialize import initialize
 
 __all__ = [
+    "Combined",
+    "Muon",
     "Pipeline",
     "TuningError",
     "TuningWarning",

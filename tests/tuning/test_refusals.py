@@ -60,7 +60,7 @@ BOTH = [
 ]
 ZERO = [
     (adafactor, "Adafactor updates each matrix as a whole"),
-    (muon, "Muon updates each matrix as a whole"),
+    (muon, r"norm.weight is not in the optimizer.*\[muon, adamw\]"),
 ]
 FSDP2 = [
     (tied_by_memory, "two parameters in the same memory"),

@@ -63,7 +63,8 @@ def training_arguments(run: Row, file: str) -> str:
         arguments["fp16" if run["precision"] == "fp16" else "bf16"] = True
     if run["recompute"]:
         arguments["gradient_checkpointing"] = True
-    if not OPTIMIZERS[run["optimizer"]].is_adam:
+    spec = OPTIMIZERS[run["optimizer"]]
+    if not spec.is_adam and not spec.matrix_moments:  # Trainer is given that one as an object
         arguments["optim"] = run["optimizer"]
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 

@@ -2,7 +2,7 @@
 
 import json
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import torch
@@ -13,21 +13,31 @@ from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.models.factory import DTYPES, compiles
 from shardbench.settings.common import Settings
 from shardbench.settings.optimizers import OPTIMIZERS
+from shardbench.training.optim import muon
 from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.step import Update
 from shardbench.training.tuning.fallbacks import Fallbacks
 
 
-def torch_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    constructor = pkgutil.resolve_name(settings.optimizer_spec.constructor)
-    optimizer: torch.optim.Optimizer = constructor(parameters, **settings.optimizer_arguments)
+def torch_optimizer(
+    model: nn.Module, settings: Settings, held: Collection[nn.Parameter] | None = None
+) -> torch.optim.Optimizer:
+    """For the model's trained parameters, or those of them that this rank has `held`."""
+    spec, own = settings.optimizer_spec, model.parameters() if held is None else held
+    trained = [parameter for parameter in own if parameter.requires_grad]
+    constructor = pkgutil.resolve_name(spec.constructor)
+    given = model if spec.matrix_moments else trained
+    optimizer: torch.optim.Optimizer = constructor(given, **settings.optimizer_arguments)
+    for group in optimizer.param_groups if held is not None else ():
+        group["params"] = [parameter for parameter in group["params"] if parameter in (held or ())]
     return optimizer
 
 
 def optimizer_in_force(optimizer: torch.optim.Optimizer) -> dict[str, object]:
     """Columns of the run's row, read back from the optimizer that the engine really has."""
-    kind, group = type(optimizer), optimizer.param_groups[0]
+    kind, first = type(optimizer), muon.members_of(optimizer)[0]
+    # Under LoRA the AdamW beside Muon has no parameters, and DeepSpeed drops its group.
+    group = next(iter(first.param_groups), first.defaults)
     is_deepspeeds_adam = kind.__module__.startswith("deepspeed.") and "Adam" in kind.__name__
     matches = {}  # entries may share a class, as SGD with and without momentum would
     for name, spec in OPTIMIZERS.items():
@@ -52,11 +62,17 @@ class Updater:
 
     @classmethod
     def of(
-        cls, setup: Setup[Settings], copies: Mapping[nn.Parameter, int], fallbacks: Fallbacks
+        cls,
+        setup: Setup[Settings],
+        model: nn.Module,
+        copies: Mapping[nn.Parameter, int],
+        fallbacks: Fallbacks,
     ) -> Self:
         settings, device = setup.settings, setup.device
-        inner, dtype = torch_optimizer(copies, settings), DTYPES[settings.precision]
+        inner, dtype = torch_optimizer(model, settings, copies), DTYPES[settings.precision]
         optimizer = MasterOptimizer(inner, device, dtype, settings.clip, copies)
+        parameter_of = {master: parameter for parameter, master, _ in optimizer.masters()}
+        muon.shard(inner, lambda master: muon.held_in(parameter_of[master]))
         if settings.tuned and compiles(settings, device):
             optimizer.fuse(fallbacks)
         return cls(optimizer, copies)
@@ -88,8 +104,8 @@ class Updater:
         for function in self.before_update:
             function()
         optimizer = self.optimizer
-        group = optimizer.param_groups[0]
-        group["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         scale = optimizer.loss_scale.value  # before the step, which may change it
         optimizer.step()
         optimizer.zero_grad()

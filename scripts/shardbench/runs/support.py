@@ -37,6 +37,7 @@ def why_unsupported(job: Job, settings: Settings) -> str | None:
         or _why_not_offered(settings)
         or why_layout_is_impossible(settings)
         or why_layout_is_impossible(resumed(settings))
+        or _why_matrices_stay_apart(job, settings)
         or engine.why_unsupported(job, settings)
         or engine.why_unsupported(job, resumed(settings))
     )
@@ -48,6 +49,24 @@ def why_unsupported(job: Job, settings: Settings) -> str | None:
         return reason
     if settings.resume_ranks_per_node and not engine.resumes_on_other_ranks:
         return f"the engine {engine.name} resumes only on as many ranks as it saved on"
+    return None
+
+
+def _why_matrices_stay_apart(job: Job, settings: Settings) -> str | None:
+    """For an optimizer that needs whole ones."""
+    if not settings.optimizer_spec.matrix_moments:
+        return None
+    if job == "storage":
+        return (
+            f"a storage job gives every weight the same state, which {settings.optimizer} does not"
+        )
+    if settings.offload_optimizer == "nvme":
+        return f"DeepSpeed swaps only Adam's state to NVMe, and not {settings.optimizer}'s"
+    if cause := ENGINES[settings.engine].what_hides_matrices(settings):
+        return (
+            f"{settings.optimizer} needs whole matrices, and cannot find their parts under "
+            f"{cause}. Use engine: fsdp2 with tuned: true"
+        )
     return None
 
 

@@ -301,7 +301,7 @@ class Settings(BaseModel):
     )
     weight_decay: Annotated[Real, OFF_IS_ZERO] = setting(
         0.01,
-        "AdamW's weight decay, applied to all weights",
+        "AdamW's and Muon's weight decay, applied to all weights",
         used_if=_optimizer_takes("weight_decay"),
     )
     betas: Betas = setting("[0.9, 0.999]", "AdamW's betas", used_if=_optimizer_takes("betas"))

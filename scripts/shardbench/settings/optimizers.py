@@ -5,11 +5,8 @@ from typing import NamedTuple
 
 
 class OptimizerSpec(NamedTuple):
-    """An optimizer that updates each weight from that weight's own gradient and state.
-
-    Engines hand it shards and flat buffers. One that needs whole matrices, such as Muon, must
-    gather them in its own step.
-    """
+    """Engines hand an optimizer shards and flat buffers. So it must update each weight from that
+    weight's own gradient and state, unless it is Muon, which each engine tells where they lie."""
 
     constructor: str
     """A `torch.optim.Optimizer`, as `module:class`. Only a rank may load it."""
@@ -24,6 +21,9 @@ class OptimizerSpec(NamedTuple):
     """Whether our fused update, DeepSpeed's compiled ones and its conversions can stand for it."""
     under_mobius: Mapping[str, str] = {}
     """Mobius has updates of its own. Their classes, by the value of `optimizer_state`."""
+    matrix_moments: tuple[str, ...] = ()
+    """Those of the blocks' matrices, if it orthogonalises their updates. It then takes the model
+    in place of its parameters."""
 
     @property
     def class_name(self) -> str:
@@ -48,5 +48,12 @@ OPTIMIZERS = {
         "sgd without momentum or decay",
         moments=(),
         under_mobius={"full": "shardbench.training.mobius.updates:SlabSgd"},
+    ),
+    "muon": OptimizerSpec(
+        "shardbench.tuned:Muon",
+        "[muon](tuned.md#muon) for the blocks' matrices with adamw for the rest",
+        moments=("exp_avg", "exp_avg_sq"),
+        settings=("betas", "eps", "weight_decay"),
+        matrix_moments=("momentum_buffer",),
     ),
 }

@@ -166,12 +166,39 @@ def weight_bytes(settings: Settings) -> int:
     return 4 if settings.precision == "fp32" else 2
 
 
-def moment_bytes(settings: Settings) -> int:
-    return 4 * len(settings.optimizer_spec.moments)
+def orthogonalised_parameters(settings: Settings) -> int:
+    """Those of the blocks' trained matrices, under Muon."""
+    shape = settings.model
+    if not settings.optimizer_spec.matrix_moments:
+        return 0
+    if shape.hf:  # GPT-2's layers are not torch's linear ones
+        in_matrices = shape.hf.linear_parameters + sum(count for _, count in shape.hf.stacks)
+        in_matrices = in_matrices or shape.layers * shape.hf.block_parameters
+    else:
+        widths = ARCHITECTURES[shape.arch].linear_widths(shape).values()
+        in_matrices = sum(width - shape.layers * shape.hidden for width in widths) * shape.hidden
+    return adapter_parameters(settings) or in_matrices
 
 
-def optimizer_bytes(settings: Settings) -> int:
-    """For one weight: its moments and, in 16 bits, its fp32 master."""
+def orthogonalising_flops(settings: Settings) -> float:
+    """Of a step, over all ranks. A matrix's shorter side is taken to be the model's width, or an
+    adapter's rank. Each of five iterations has two matmuls with it, and a smaller one."""
+    return (
+        5 * 5 * (settings.lora_rank or settings.model.hidden) * orthogonalised_parameters(settings)
+    )
+
+
+def moment_bytes(settings: Settings) -> float:
+    """For the average trained weight."""
+    spec = settings.optimizer_spec
+    if not spec.matrix_moments:
+        return 4 * len(spec.moments)
+    share = orthogonalised_parameters(settings) / trained_parameters(settings)
+    return 4 * (share * len(spec.matrix_moments) + (1 - share) * len(spec.moments))
+
+
+def optimizer_bytes(settings: Settings) -> float:
+    """For the average weight: its moments and, in 16 bits, its fp32 master."""
     master = 0 if settings.precision == "fp32" else 4
     return master + moment_bytes(settings)
 
@@ -186,4 +213,4 @@ def saved_state_bytes(settings: Settings) -> int:
 
 def fp32_state_bytes(settings: Settings) -> int:
     """The trained weights in fp32 and their moments: the least from which a run resumes exactly."""
-    return trained_parameters(settings) * (4 + moment_bytes(settings))
+    return round(trained_parameters(settings) * (4 + moment_bytes(settings)))

@@ -229,7 +229,7 @@ def state_bytes(parameters: int, settings: Settings, stage: int, split: Split = 
         weights = parameters * costs.weight_bytes(settings)
         total += _on_a_rank(weights, settings, is_sharded=stage >= 3)
     if settings.offload_optimizer == "none":
-        optimizer = trained * costs.optimizer_bytes(settings)
+        optimizer = round(trained * costs.optimizer_bytes(settings))
         total += _on_a_rank(optimizer, settings, is_sharded=stage >= 1)
     # So far all parts were taken to be equal.
     return round(total * parameter_share(settings, split) * split.tensor * split.stages)
@@ -253,7 +253,7 @@ def offloaded_bytes(settings: Settings, place: str) -> int:
     if settings.offload_param == place:
         total += costs.weight_bytes(settings) * costs.parameters_of(settings)
     if settings.offload_optimizer == place:
-        total += costs.optimizer_bytes(settings) * costs.trained_parameters(settings)
+        total += round(costs.optimizer_bytes(settings) * costs.trained_parameters(settings))
     return total * settings.replicas
 
 

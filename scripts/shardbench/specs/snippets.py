@@ -13,7 +13,8 @@ COMPILE_BLOCKS = [
 
 
 def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
-    lines = []
+    module = OPTIMIZERS[row["optimizer"]].constructor.partition(":")[0]
+    lines = [] if module.startswith("torch") else [f"import {module}"]
     if row["recompute"] == "selective":
         lines += [
             "from shardbench.tuned import recompute_selectively",
@@ -89,7 +90,8 @@ def optimizer(row: Mapping[str, Any]) -> str:
     spec = OPTIMIZERS[row["optimizer"]]
     arguments = [f"{name}={value!r}" for name, value in _optimizer_arguments(row).items()]
     constructor = spec.constructor.replace(":", ".")
-    return f"optimizer = {constructor}(model.parameters(), {', '.join(arguments)})"
+    given = "model" if spec.matrix_moments else "model.parameters()"
+    return f"optimizer = {constructor}({given}, {', '.join(arguments)})"
 
 
 def _optimizer_arguments(row: Mapping[str, Any]) -> dict[str, Any]:

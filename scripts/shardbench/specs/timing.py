@@ -75,10 +75,11 @@ def step_seconds(settings: Settings, rates: Rates, work: Work) -> float | None:
     if passes is None or link is None or disk is None:
         return None
     on_host = host_update_seconds(settings, rates, work)
+    orthogonalising = costs.orthogonalising_flops(settings) / settings.ranks / rates.matmul
     if rates.machine.device == "cpu":
-        return passes + on_host + disk
+        return passes + orthogonalising + on_host + disk
 
-    passes = max(passes, link) + FITTED.copies_not_hidden * min(passes, link)
+    passes = max(passes, link) + FITTED.copies_not_hidden * min(passes, link) + orthogonalising
     if settings.offload_optimizer == "none":
         return passes + device_update_seconds(settings, rates, work)
     if work.hides_host_update:

@@ -26,6 +26,7 @@ from shardbench.training.checkpointing.state import Source
 from shardbench.training.contract import records
 from shardbench.training.internals import deepspeed_workarounds as workarounds
 from shardbench.training.internals import private_deepspeed, private_transformers
+from shardbench.training.optim import zero_muon
 from shardbench.training.step import Arguments, Mark, Step, Update
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.zero.initialize import initialize as tuned_initialize
@@ -61,13 +62,15 @@ class DeepSpeedEngine:
             initialize = partial(tuned_initialize, **factory.switches(settings, setup.device))
         optimizer = None  # DeepSpeed then makes the one that its configuration names
         if not config.uses_deepspeed_adam(setup):
-            optimizer = torch_optimizer(model.parameters(), settings)
+            optimizer = torch_optimizer(model, settings)
         self.inner, *_ = initialize(
             model=model,
             model_parameters=[p for p in model.parameters() if p.requires_grad],
             optimizer=optimizer,
             config=config.nest(keys),
         )
+        if not settings.tuned:
+            zero_muon.follow(self.inner)
         if settings.has_split_dropout:
             auto_tp.split_the_dropout(self.inner)
         config.check_users_keys(settings, readback.configuration(self.inner))

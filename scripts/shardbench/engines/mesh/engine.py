@@ -46,7 +46,7 @@ class MeshEngine:
         if part.optimizer:
             self._updater = Updater(part.optimizer, copies)
         else:
-            self._updater = Updater.of(setup, copies, self.fallbacks)
+            self._updater = Updater.of(setup, part.network, copies, self.fallbacks)
         self._pipeline = None
         if partition.stages:
             name, group = settings.pipeline_schedule, mesh.get_group("stage")

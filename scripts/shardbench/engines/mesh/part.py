@@ -58,7 +58,7 @@ class Part:
         if is_tuned:  # as for a person's own loop
             self.optimizer = sharding.shard(
                 network,
-                torch_optimizer(network.parameters(), settings),
+                torch_optimizer(network, settings),
                 settings.clip,
                 partition=partition,
                 values=weights.starting_value,

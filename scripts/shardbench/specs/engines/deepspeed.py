@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 
 from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, setting
+from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Natural, spelled
 from shardbench.specs import costs, memory, snippets, timing, traffic
 from shardbench.specs.communication import Collective
@@ -267,7 +268,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return [*lines, f"engine, *_ = tuned.initialize({', '.join(arguments)})"]
         if row["compile"]:
             lines += snippets.COMPILE_BLOCKS
-        return [*lines, f"engine, *_ = deepspeed.initialize({', '.join(arguments)})"]
+        lines.append(f"engine, *_ = deepspeed.initialize({', '.join(arguments)})")
+        if OPTIMIZERS[row["optimizer"]].matrix_moments:
+            lines.append("optimizer.follow(engine)")
+        return lines
 
 
 def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:

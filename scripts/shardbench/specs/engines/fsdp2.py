@@ -41,6 +41,10 @@ class Fsdp2(EngineSpec[PipelineSettings]):
             return "tensor_parallel splits plain linear layers, and not those of LoRA or fp8"
         return layouts.why_model_is_not_split(settings, layout)
 
+    def what_hides_matrices(self, settings: PipelineSettings) -> str | None:
+        is_cut = settings.layout.tensor > 1 and not settings.tuned
+        return "untuned tensor parallelism" if is_cut else None
+
     def is_exact(self, settings: PipelineSettings) -> bool:
         return settings.precision != "fp8"
 

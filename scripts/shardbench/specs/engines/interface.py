@@ -91,6 +91,11 @@ class EngineSpec(Spec, Generic[Own]):
         """The predicted peak of the leanest plan, for an engine that `fits_itself`."""
         return self.device_bytes(settings, machine)
 
+    def what_hides_matrices(self, settings: Own) -> str | None:
+        """A way of cutting the weights after which a rank's part passes for a whole matrix."""
+        is_cut = self.layout(settings).tensor > 1
+        return f"the tensor parallelism of the engine {self.name}" if is_cut else None
+
     def cycle(self, settings: Own) -> int:
         """After how many steps its work repeats."""
         return 1

@@ -41,7 +41,7 @@ class MobiusSettings(Settings):
     )
 
     @property
-    def optimizer_bytes(self) -> int:
+    def optimizer_bytes(self) -> float:
         """For each trained weight, beside the weight and its gradient."""
         if self.optimizer_state == "full":
             return costs.optimizer_bytes(self)

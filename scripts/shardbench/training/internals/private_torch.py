@@ -144,6 +144,22 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def update_muon_groups_with(
+    muon: torch.optim.Optimizer, update: Callable[[dict[str, Any], Any], None]
+) -> None:
+    """`update` gets each group and the state, in place of torch's own update.
+
+    A scheduler may have wrapped `step` already. So we stand in for the method with which that
+    collects a group's tensors, and give it none.
+    """
+
+    def collect(group: dict[str, Any], *_lists: object) -> bool:
+        update(group, muon.state)
+        return False
+
+    muon._init_group = collect  # type: ignore[attr-defined]
+
+
 def share_state_dict_hooks(inner: torch.optim.Optimizer, wrapper: torch.optim.Optimizer) -> None:
     """Hooks that the wrapper is given then run in the inner optimizer's saves and loads."""
     wrapper._optimizer_state_dict_pre_hooks = inner._optimizer_state_dict_pre_hooks

@@ -6,6 +6,7 @@ load and count the state where it lies, we need each optimizer's own names.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Literal
 
 from torch import Tensor
@@ -26,7 +27,51 @@ _GRADIENT_BUFFERS = (
     "_cpu_grad_double_buffers",
 )
 
+# The classes in which DeepSpeed wraps the basic optimizer, by name.
+STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
+PARTITIONED = ("DeepSpeedZeroOptimizer", "BF16_Optimizer")  # each rank has a part of the masters
+REPLICATED = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # each rank has all of them
+UNWRAPPED = ""  # as in fp32 at stage 0, where the parameters are their own masters
+# Where a master is flat: the attributes with the masters, and with the parameters of each.
+_FLAT = {
+    STAGE_3: ("fp32_partitioned_groups_flat", "fp16_groups"),
+    "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups", "bit16_groups"),
+    "BF16_Optimizer": ("fp32_groups_flat_partition", "bf16_groups"),
+    "FP16_Optimizer": ("fp32_groups_flat", "fp16_groups"),
+}
+
 Place = Literal["none", "cpu", "nvme"]
+
+
+def kind_of(engine: Any) -> str:
+    is_wrapped = engine.optimizer is not engine.basic_optimizer
+    return type(engine.optimizer).__name__ if is_wrapped else UNWRAPPED
+
+
+def why_masters_are_unknown(engine: Any) -> str | None:
+    kind = kind_of(engine)
+    if engine.basic_optimizer is None:
+        return "an engine without an optimizer"
+    if engine.mp_world_size > 1 or engine.pipeline_parallelism or engine.has_moe_layers:
+        return "DeepSpeed's pipeline, tensor or expert parallelism"
+    if engine.zenflow:
+        return "the state of ZenFlow"
+    if kind not in (UNWRAPPED, STAGE_3, *PARTITIONED, *REPLICATED):
+        return f"the state of {kind}"
+    if has_second_optimizer(engine.optimizer):
+        return "an optimizer that is offloaded in part, or DeepSpeed's own Muon"
+    return None
+
+
+def masters(engine: Any) -> list[tuple[Tensor, list[Any]]]:
+    """This rank's master tensors, each with the parameters that it holds a fragment of."""
+    zero, kind = engine.optimizer, kind_of(engine)
+    if kind in _FLAT:
+        masters_name, groups_name = _FLAT[kind]
+        return list(zip(getattr(zero, masters_name), getattr(zero, groups_name), strict=True))
+    found = [master for group in engine.basic_optimizer.param_groups for master in group["params"]]
+    weights = found if kind == UNWRAPPED else chain.from_iterable(zero.fp16_groups)
+    return [(master, [weight]) for master, weight in zip(found, weights, strict=True)]
 
 
 def master_weights(zero: Any) -> list[object]:

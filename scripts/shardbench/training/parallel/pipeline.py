@@ -13,6 +13,7 @@ from shardbench.training.checkpointing import state
 from shardbench.training.contract import Call, split, structure
 from shardbench.training.contract.balancing import Balancing, is_offered
 from shardbench.training.contract.carrying import CarryingChain
+from shardbench.training.optim.combined import Optimizers
 from shardbench.training.parallel import agreement, layouts, sequence, stages
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.parallel.schedule import SCHEDULES, Schedule
@@ -26,7 +27,7 @@ MicroBatches = Iterable[Mapping[str, Any]]
 
 def pipeline(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     example: Mapping[str, Any],
     *,
     pipeline_parallel: int,
@@ -48,7 +49,7 @@ def pipeline(
     `example` is a micro-batch, for which the model returns its loss. The keywords after the first
     two are those of `fully_shard`.
     """
-    sharding.check_arguments(optimizer, clip)
+    optimizer = sharding.checked_optimizer(optimizer, clip)
     if pipeline_schedule not in SCHEDULES:
         known = ", ".join(SCHEDULES)
         raise TuningError(f"pipeline_schedule must be one of {known}, not {pipeline_schedule!r}")

@@ -26,7 +26,7 @@ from shardbench.system.errors import TuningError
 from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.optim import adam, clipping
+from shardbench.training.optim import adam, clipping, muon
 from shardbench.training.tuning import causal_lm, fallbacks
 from shardbench.training.tuning.fsdp.optimizer import follow_parameters
 from shardbench.training.tuning.fsdp.parameters import check
@@ -181,6 +181,7 @@ def _replace_step(optimizer: torch.optim.Optimizer, model: nn.Module, fuses: boo
     """Under a loss scale the step stays torch's, which knows how to skip an overflow."""
     if _ATTRIBUTE in vars(optimizer):
         return
+    muon.shard(optimizer)
     stock, units = optimizer.step, vars(model)[_ATTRIBUTE].units[0]
     if reason := adam.why_not_fused(optimizer):
         fallbacks.attach(model).add("update", reason)

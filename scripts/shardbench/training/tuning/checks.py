@@ -35,12 +35,12 @@ def check_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
 
 
 def refuse_matrix_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """One whose update of a weight depends on the matrix around it, as Adafactor's and Muon's do.
+    """One whose update of a weight depends on the matrix around it, as Adafactor's does.
 
     ZeRO's shards are pieces of vectors, so it would train otherwise than it is meant to. To find
     out, a new optimizer of its kind updates a small matrix, whole and in two pieces.
     """
-    first = next(p for group in optimizer.param_groups for p in group["params"])
+    first = next((p for group in optimizer.param_groups for p in group["params"]), torch.empty(0))
     values = torch.linspace(-1, 2, 24, device="cpu" if first.is_meta else first.device)
     for group in optimizer.param_groups:
         try:

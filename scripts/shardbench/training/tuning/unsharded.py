@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
+from shardbench.training.optim import muon
+from shardbench.training.optim.combined import Optimizers
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.model import (
     Parts,
@@ -21,7 +23,7 @@ from shardbench.training.tuning.model import (
 )
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizers | None)
 
 
 def prepare(
@@ -37,11 +39,14 @@ def prepare(
     """Tunes the model in place, inside DDP or before it, and returns both as they were given.
 
     Put the model on its device first. `compile` defaults to compiling on a GPU only. A model that
-    is not trained takes None for its optimizer. Raises `TuningError`, before anything is changed,
+    is not trained takes None for its optimizer, and several go in a list.
+    Raises `TuningError`, before anything is changed,
     for what cannot be tuned safely.
     """
     check_switches(unpad, auto_recompute)
-    device = _check(model, optimizer)
+    several = optimizer if isinstance(optimizer, list | tuple) else muon.members_of(optimizer)
+    optimizers = [own for own in several if own is not None]
+    device = _check(model, optimizers)
     module = model.module if isinstance(model, DistributedDataParallel) else model
     of_transformers = bool(causal_lm.pretrained_models(module))
     why_stock = versions.why_fall_back(
@@ -55,8 +60,8 @@ def prepare(
     if why_stock:
         model_fallbacks.add("all", why_stock)
         return model, optimizer
-    if isinstance(optimizer, torch.optim.Optimizer) and fuse_update:
-        _use_fused_kernel(optimizer)
+    for own in optimizers if fuse_update else []:
+        _use_fused_kernel(own)
     compiled = device.type == "cuda" if compile is None else compile
     parts = Parts(compiled, False, unpad, fuse_head, auto_recompute, merge=True)
     tune_head(module, parts)
@@ -67,10 +72,11 @@ def prepare(
     return model, optimizer
 
 
-def _check(model: nn.Module, optimizer: object) -> torch.device:
+def _check(model: nn.Module, optimizers: list[object]) -> torch.device:
     checks.check_model(model)
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
     if isinstance(model, nn.DataParallel):
         raise TuningError(
             "DataParallel copies the model in every pass. Start one process for each GPU"

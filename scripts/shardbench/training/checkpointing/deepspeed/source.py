@@ -14,24 +14,17 @@ from shardbench.training.checkpointing.state import Names, Unit, persistent_buff
 from shardbench.training.contract.structure import full_size
 from shardbench.training.internals import deepspeed_workarounds as workarounds
 from shardbench.training.internals import private_zero_state
+from shardbench.training.internals.private_zero_state import (
+    PARTITIONED,
+    REPLICATED,
+    STAGE_3,
+    UNWRAPPED,
+)
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _SCALAR_TYPES = (bool, int, float, str)
 _COMPARED_AT_ONCE = 1 << 24  # elements
-
-# The classes in which DeepSpeed wraps the basic optimizer, by name.
-_STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
-_PARTITIONED = ("DeepSpeedZeroOptimizer", "BF16_Optimizer")  # each rank has a part of the masters
-_REPLICATED = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # each rank has all of them
-_UNWRAPPED = ""  # as in fp32 at stage 0, where the parameters are their own masters
-# Where a master is flat: the attributes with the masters, and with the parameters of each.
-_FLAT = {
-    _STAGE_3: ("fp32_partitioned_groups_flat", "fp16_groups"),
-    "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups", "bit16_groups"),
-    "BF16_Optimizer": ("fp32_groups_flat_partition", "bf16_groups"),
-    "FP16_Optimizer": ("fp32_groups_flat", "fp16_groups"),
-}
 
 
 def _is_dynamic(scaler: Mapping[str, Any]) -> bool:
@@ -42,10 +35,8 @@ class DeepSpeedSource:
     def __init__(self, engine: Any, with_frozen: bool = True) -> None:
         self._engine, self._zero = engine, engine.optimizer
         self._with_frozen = with_frozen
-        self._kind = type(self._zero).__name__
-        if engine.optimizer is engine.basic_optimizer:
-            self._kind = _UNWRAPPED
-        if reason := self._why_unsupported():
+        self._kind = private_zero_state.kind_of(engine)
+        if reason := private_zero_state.why_masters_are_unknown(engine):
             raise CheckpointError(f"this writer cannot save {reason}")
         self._names = Names(engine.module)
         self._model = {
@@ -54,27 +45,13 @@ class DeepSpeedSource:
         }
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self.device = torch.device(engine.device)
-        self.transient = self._kind == _STAGE_3 and bool(
+        self.transient = self._kind == STAGE_3 and bool(
             self._zero.swap_optimizer or self._zero.params_in_nvme_and_cpu
         )
 
-    def _why_unsupported(self) -> str | None:
-        engine, zero = self._engine, self._zero
-        if engine.basic_optimizer is None:
-            return "an engine without an optimizer"
-        if engine.mp_world_size > 1 or engine.pipeline_parallelism or engine.has_moe_layers:
-            return "DeepSpeed's pipeline, tensor or expert parallelism"
-        if engine.zenflow:
-            return "the state of ZenFlow"
-        if self._kind not in (_UNWRAPPED, _STAGE_3, *_PARTITIONED, *_REPLICATED):
-            return f"the state of {self._kind}"
-        if private_zero_state.has_second_optimizer(zero):
-            return "an optimizer that is offloaded in part, or Muon"
-        return None
-
     def _stepping(self) -> Any:
         """The one with the state. ZeRO makes an Adagrad anew, and the engine keeps the old."""
-        return self._zero if self._kind == _UNWRAPPED else self._zero.optimizer
+        return self._zero if self._kind == UNWRAPPED else self._zero.optimizer
 
     def why_stock(self) -> str | None:
         """Why this rank's state cannot be saved in pieces, as it is now."""
@@ -82,11 +59,11 @@ class DeepSpeedSource:
         for name, tensor in (*module.named_parameters(), *self.buffers().items()):
             if not state.is_plain(tensor):
                 return f"{name} is no plain tensor ({type(tensor).__name__})"
-        if self._kind != _UNWRAPPED and optimizers.writes_outside_its_step(optimizer):
+        if self._kind != UNWRAPPED and optimizers.writes_outside_its_step(optimizer):
             # The model's weights then differ from the masters, and a load makes them from those.
             return f"{type(optimizer).__name__} changes its weights between steps"
         try:
-            list(self._frozen() if self._kind == _STAGE_3 else self.units())
+            list(self._frozen() if self._kind == STAGE_3 else self.units())
         except CheckpointError as error:
             return str(error)
         # State that is swapped out has no shapes, and DeepSpeed swaps only that of its own Adam.
@@ -98,10 +75,10 @@ class DeepSpeedSource:
 
         DeepSpeed saves both below stage 3. At stage 3 it saves only the masters, as we do.
         """
-        if self._kind in (_UNWRAPPED, _STAGE_3):
+        if self._kind in (UNWRAPPED, STAGE_3):
             return False
         differs = torch.zeros((), dtype=torch.bool, device=self.device)
-        for master, parameters in self._masters():
+        for master, parameters in private_zero_state.masters(self._engine):
             spans = self._unit(master, parameters).spans
             for parameter, (_, _, start, length, offset) in zip(parameters, spans, strict=True):
                 weights = parameter.reshape(-1)[start : start + length]
@@ -112,40 +89,26 @@ class DeepSpeedSource:
                     differs |= (weights[part] != rounded).any()
         return bool(differs)  # the only wait for the device
 
-    def _masters(self) -> list[tuple[Tensor, list[Any]]]:
-        """This rank's master tensors, each with the parameters that it holds a fragment of."""
-        zero = self._zero
-        if self._kind in _FLAT:
-            masters_name, groups_name = _FLAT[self._kind]
-            return list(zip(getattr(zero, masters_name), getattr(zero, groups_name), strict=True))
-        masters = []
-        for group in self._engine.basic_optimizer.param_groups:
-            masters += group["params"]
-        weights = masters
-        if self._kind != _UNWRAPPED:
-            weights = list(chain.from_iterable(zero.fp16_groups))
-        return [(master, [weight]) for master, weight in zip(masters, weights, strict=True)]
-
     def _unit(self, master: Tensor, parameters: list[Any]) -> Unit:
         spans, offset = [], 0
         for parameter in parameters:
-            if self._kind == _STAGE_3:  # this rank's shards, end to end
+            if self._kind == STAGE_3:  # this rank's shards, end to end
                 length = parameter.partition_numel()
                 start = self._rank * length
-            elif self._kind in _PARTITIONED:
+            elif self._kind in PARTITIONED:
                 start, length, offset = private_zero_state.own_fragment(parameter)
             else:  # whole parameters, end to end
                 start, length = 0, parameter.numel()
             spans.append(self._names.span(parameter, start, length, offset))
             offset += length
-        unit = Unit(master, spans, self._stepping(), is_exposed=self._kind == _UNWRAPPED)
-        if self._kind in (_STAGE_3, *_PARTITIONED):
+        unit = Unit(master, spans, self._stepping(), is_exposed=self._kind == UNWRAPPED)
+        if self._kind in (STAGE_3, *PARTITIONED):
             return unit
         return unit._replace(copy=(self._rank, self._ranks))
 
     def units(self) -> Iterator[Unit]:
-        for index, (master, parameters) in enumerate(self._masters()):
-            if self._kind == _STAGE_3:
+        for index, (master, parameters) in enumerate(private_zero_state.masters(self._engine)):
+            if self._kind == STAGE_3:
                 with private_zero_state.subgroup_readable(self._zero, index):
                     yield self._unit(master, parameters)
             else:
@@ -155,9 +118,9 @@ class DeepSpeedSource:
     def units_to_fill(self) -> Iterator[list[Unit]]:
         """After each list, the model's weights follow the masters that were just loaded."""
         zero = self._zero
-        if self._kind == _STAGE_3:
+        if self._kind == STAGE_3:
             zero.checkpoint_event_prologue()
-            units = [self._unit(*pair) for pair in self._masters()]
+            units = [self._unit(*pair) for pair in private_zero_state.masters(self._engine)]
             swapped = [i for i in range(len(units)) if private_zero_state.is_on_nvme(zero, i)]
             resident = [i for i in range(len(units)) if i not in swapped]
             yield [*(units[index] for index in resident), *self._frozen()]
@@ -170,10 +133,10 @@ class DeepSpeedSource:
         else:
             yield list(self.units())
             with torch.no_grad():
-                if self._kind in _PARTITIONED:
+                if self._kind in PARTITIONED:
                     private_zero_state.publish_partitions(zero)
-                elif self._kind in _REPLICATED:
-                    for master, weights in self._masters():
+                elif self._kind in REPLICATED:
+                    for master, weights in private_zero_state.masters(self._engine):
                         parts = master.reshape(-1).split([weight.numel() for weight in weights])
                         for weight, part in zip(weights, parts, strict=True):
                             weight.copy_(part.view_as(weight))
@@ -182,11 +145,11 @@ class DeepSpeedSource:
     def _groups(self) -> list[list[Tensor]]:
         """The model's parameters in each of the optimizer's groups."""
         zero, own = self._zero, self._engine.basic_optimizer.param_groups
-        if self._kind == _UNWRAPPED:
+        if self._kind == UNWRAPPED:
             return [group["params"] for group in own]
-        if self._kind in _PARTITIONED:
-            return [parameters for _, parameters in self._masters()]
-        if self._kind != _STAGE_3:
+        if self._kind in PARTITIONED:
+            return [parameters for _, parameters in private_zero_state.masters(self._engine)]
+        if self._kind != STAGE_3:
             return list(zero.fp16_groups)
         groups: list[list[Tensor]] = [[] for _ in own]
         for index, parameters in enumerate(zero.fp16_groups):

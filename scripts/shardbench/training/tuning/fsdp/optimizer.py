@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardbench.system.errors import CheckpointError
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.optim import adam
+from shardbench.training.optim import adam, muon
 from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.parallel import placement
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
+
+_SHARDED_AS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 class ShardedOptimizer(MasterOptimizer):
@@ -228,6 +232,27 @@ def follow_parameters(
                     value = value.to(sharded.dtype) if value.is_floating_point() else value  # noqa: PLW2901
                     state[name] = shard_like(sharded, value)  # type: ignore[arg-type]
     _replace_within(optimizer, replacements, set())
+
+
+def leave_for_other_optimizers(replacements: Mapping[Tensor, nn.Parameter]) -> None:
+    """A second optimizer that was made before the sharding, as AdamW beside Muon may be, has the
+    former parameters and would train nothing. It gets the sharded ones at its first step."""
+    for former, sharded in replacements.items():
+        _SHARDED_AS[former] = sharded
+    if not replacements:
+        return
+    seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def before_step(optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
+        if optimizer not in seen:
+            seen.add(optimizer)
+            own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            if found := {p: _SHARDED_AS[p] for p in own if p in _SHARDED_AS}:
+                follow_parameters(optimizer, found)
+                muon.shard(optimizer)
+
+    hook = register_optimizer_step_pre_hook(before_step)
+    weakref.finalize(next(iter(replacements.values())), hook.remove)
 
 
 def is_per_weight(name: str, value: object, parameter: Tensor) -> bool:

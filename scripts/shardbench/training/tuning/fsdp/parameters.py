@@ -15,7 +15,11 @@ from shardbench.training.contract import structure
 from shardbench.training.internals import private_torch, private_transformers
 from shardbench.training.parallel import placement
 from shardbench.training.tuning import causal_lm, checks
-from shardbench.training.tuning.fsdp.optimizer import follow_parameters, is_per_weight
+from shardbench.training.tuning.fsdp.optimizer import (
+    follow_parameters,
+    is_per_weight,
+    leave_for_other_optimizers,
+)
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
 
 Values = Callable[[nn.Parameter], Tensor]
@@ -83,6 +87,14 @@ def shard_parameters(
             )
     if optimizer:
         follow_parameters(optimizer, replacements)
+        given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        leave_for_other_optimizers(
+            {
+                old: new
+                for old, new in replacements.items()
+                if new.requires_grad and new not in given
+            }
+        )
 
 
 def check(model: nn.Module, optimizer: torch.optim.Optimizer | None, has_values: bool) -> None:

@@ -15,6 +15,8 @@ from shardbench.system.errors import TuningError
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp
+from shardbench.training.optim import muon
+from shardbench.training.optim.combined import Optimizers, as_one
 from shardbench.training.parallel import agreement, layouts, sequence
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.tuning import causal_lm, fallbacks
@@ -38,7 +40,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def fully_shard(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     *,
     dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
@@ -61,6 +63,7 @@ def fully_shard(
 ) -> tuple[nn.Module, ShardedOptimizer]:
     """Shards the model in place with FSDP2. Returns it, and the optimizer to use from now on.
 
+    Several optimizers in a list become one.
     The passes run in `dtype`, by default each weight's own, and the trained parameters become fp32
     masters, unless `masters` is false. The gradients are reduced in `reduce_dtype`, by default
     `dtype`. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
@@ -71,7 +74,7 @@ def fully_shard(
     tokens.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
-    check_arguments(optimizer, clip)
+    optimizer = checked_optimizer(optimizer, clip)
     check_switches(unpad, auto_recompute)
     options: dict[str, Any] = {
         "dtype": dtype,
@@ -108,11 +111,13 @@ def fully_shard(
     return model, sharded
 
 
-def check_arguments(optimizer: object, clip: float) -> None:
+def checked_optimizer(given: object, clip: float) -> torch.optim.Optimizer:
+    optimizer = as_one(given)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TuningError(f"expected a torch optimizer, not {type(optimizer).__name__}")
     if clip < 0:
         raise TuningError(f"clip must be 0 or more, not {clip}")
+    return optimizer
 
 
 def shard_checked(
@@ -143,6 +148,7 @@ def shard(
 ) -> ShardedOptimizer:
     """`options` are those of `shard_model`."""
     units, ranks, in_fp16, is_compiled = shard_model(model, optimizer, **options)
+    muon.shard(optimizer)
     flat_state = None
     if ranks.layout is None:
         flat_state = FlatState(model, structure.find_blocks(model), optimizer, ranks)

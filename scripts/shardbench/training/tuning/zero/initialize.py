@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from shardbench.training import self_checks, versions
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_deepspeed, private_zero
-from shardbench.training.optim import adam
+from shardbench.training.optim import adam, muon, zero_muon
 from shardbench.training.optim.clipping import global_norm, squared_norms
+from shardbench.training.optim.combined import Combined, Optimizers, as_one
 from shardbench.training.tuning import causal_lm, checks, fallbacks, patches
 from shardbench.training.tuning.model import (
     Parts,
@@ -27,7 +28,7 @@ from shardbench.training.tuning.model import (
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | None = None,
+    optimizer: Optimizers | Callable[..., torch.optim.Optimizer] | None = None,
     model_parameters: Any = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
@@ -47,6 +48,7 @@ def initialize(
 ) -> tuple[Any, Any, Any, Any]:
     """Takes and returns what `deepspeed.initialize` does: engine, optimizer, loader and scheduler.
 
+    Several optimizers in a list become one.
     `compile` defaults to compiling on a GPU only. The other keywords switch off a part each.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
@@ -56,6 +58,7 @@ def initialize(
     check_switches(unpad, auto_recompute)
     checks.check_model(model)
     assert model is not None
+    optimizer = as_one(optimizer)
     if config is None:
         config = config_params
     # DeepSpeed refuses a configuration in two places, and says so itself.
@@ -72,8 +75,14 @@ def initialize(
         if isinstance(optimizer, torch.optim.Optimizer):
             if kind.stage == 3:
                 checks.check_parameters(model, optimizer)
-            if kind.stage and not type(optimizer).__module__.startswith("deepspeed."):
-                checks.refuse_matrix_optimizer(optimizer)
+            if muon.among(optimizer):
+                zero_muon.check(model, optimizer, parsed)
+            if muon.among(optimizer) or isinstance(optimizer, Combined):
+                parsed.setdefault("zero_allow_untested_optimizer", True)
+                parsed.setdefault("zero_force_ds_cpu_optimizer", False)
+            for member in muon.members_of(optimizer) if kind.stage else []:
+                if not (muon.among(member) or type(member).__module__.startswith("deepspeed.")):
+                    checks.refuse_matrix_optimizer(member)
         deepspeed.init_distributed(
             distributed_port=distributed_port, dist_init_required=dist_init_required
         )
@@ -97,6 +106,7 @@ def initialize(
         mesh_param=mesh_param,
     )
     engine = results[0]
+    zero_muon.follow(engine)
     if why_stock:
         fallbacks.attach(model).add("all", why_stock)
         return results
