@@ -1,7 +1,8 @@
 """examples/own_loop.py as a script row, beside its own clock and beside itself unwatched.
 
 python benchmarks/script_row.py MODEL TEXT [own_loop's options], from an empty folder. It needs
-neither Snakemake nor a network. The runs alternate, so that drift favours neither kind.
+neither Snakemake nor a network. The runs alternate, so that drift favours neither kind, and a first
+one only fills the compiler's cache, so that neither kind compiles alone.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def own_clock(log: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--order", default="wb", help="w is a watched run, and b a bare one")
+    parser.add_argument("--order", default="wbbw", help="w is a watched run, and b a bare one")
     parser.add_argument("--steps", type=int, default=43)
     parser.add_argument("--script", type=Path, default=EXAMPLE)
     args, rest = parser.parse_known_args()
@@ -48,7 +49,7 @@ def main() -> None:
 
     clocks: dict[str, list[float]] = {"w": [], "b": []}
     errors = []
-    for kind in args.order:
+    for number, kind in enumerate("b" + args.order):
         with node.rendezvous(1, 1, cores) as meeting, folder.log.open("w") as log:
             command = [sys.executable, "-m", "shardbench.launch", str(folder.settings), str(cores)]
             variables = dict(os.environ)
@@ -57,6 +58,8 @@ def main() -> None:
                 variables = node.rank_environment(run.settings, 0, meeting, meeting.ports[0])
                 variables |= {"RANK": "0", "LOCAL_RANK": "0"}
             subprocess.run(command, env=variables, stdout=log, stderr=log, check=False)
+        if not number:
+            continue
         clocks[kind].append(own_clock(folder.log.read_text()))
         print(f"{'watched' if kind == 'w' else 'bare'}: {clocks[kind][-1]:.4f} s by its own clock")
         if kind == "w":

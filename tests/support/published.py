@@ -7,8 +7,6 @@ import json
 from functools import cache
 from statistics import median
 
-import pandas as pd
-
 from shardbench.analysis import ceilings as limits
 from shardbench.analysis import diagnosis, rows, tables
 from shardbench.analysis.cells import cells
@@ -49,24 +47,34 @@ def speeds(run):
 
 @cache
 def arms():
-    """The stored runs beside the rivals that ended, in the cases where ours did."""
-    runs = pd.read_parquet(ROOT / "benchmarks/fine_tuning_results/runs.parquet")
-    runs = runs[runs["error"].isna()].set_index(["case", "arm"])
-    return runs.loc[[case for case, arm in runs.index if arm == "ours"]]
+    """The runs beside the rivals, by case and arm."""
+    runs = (run for run in reference("rivals").runs if run["status"] == "ok")
+    return {tuple(run["label"].split(", ")): run for run in runs}
 
 
-def over_the_best_rival(case, arm="ours"):
-    runs = arms().loc[case]
-    best = runs.loc[runs["library"] != "ours", "median_rate"].max()
-    return f"{runs['median_rate'][arm] / best:.2f}{TIMES}"
+def over_the_best_rival(case, arm="shardbench"):
+    rates = {own: run["tokens_per_second"] for (of, own), run in arms().items() if of == case}
+    best = max(rate for own, rate in rates.items() if not own.startswith("shardbench"))
+    return f"{rates[arm] / best:.2f}{TIMES}"
 
 
 def beside_rivals():
-    for (case, arm), run in arms().iterrows():
-        ratio = over_the_best_rival(case, arm) if arm in ("ours", "ours-held") else ""
-        rates = (f"{run[name]:,.0f}" for name in ("median_rate", "overall_rate"))
-        others = (f"{run[name]:.1f}" for name in ("first_step_s", "reserved_gib"))
-        yield row(case, f"`{arm}`", *rates, *others, f"{run['losses'][-1]:.3f}", ratio)
+    for (case, arm), run in arms().items():
+        ratio = over_the_best_rival(case, arm) if arm == "shardbench" else ""
+        rates = ("{tokens_per_second:,.0f}", "{sustained_tokens_per_second:,.0f}")
+        texts = [text.format(**run) for text in (*rates, "{startup_seconds:.1f}")]
+        reserved, loss = gib(run["peak_device_reserved_bytes"]), f"{run['final_loss']:.3f}"
+        yield row(case, arm, *texts, reserved, loss, ratio)
+
+
+def rehearsed():
+    for runs in reference("rehearsals").studies().values():
+        runs = [run for run in runs if run["status"] == "ok"]
+        for run in runs:
+            gain = runs[-1]["compute_seconds"] / run["compute_seconds"]
+            texts = [f"{run['compute_seconds']:.3f}", gib(run["peak_device_bytes"])]
+            texts.append(f"{run['predicted_step_seconds']:.2f}")
+            yield row(*texts, f"{gain:.2f}{TIMES}" if run["tuned"] else "")
 
 
 def shape_q():
@@ -254,12 +262,12 @@ def median_and_worst(errors):
 
 def lines():
     parts = (beside_rivals, shape_a, ceilings, shape_b, writers, storage_share, workloads, network)
-    parts += (hugging_face, lora_and_fp8, fine_tuning, gpu_causes, blind)
+    parts += (hugging_face, lora_and_fp8, fine_tuning, gpu_causes, blind, rehearsed)
     return [line for part in parts for line in part()]
 
 
 def headlines():
-    ratios = [over_the_best_rival(case) for case in ("sft", "lora", "dpo")]
+    ratios = [over_the_best_rival(case) for case in ("SFT", "LoRA", "DPO")]
     exact, _, offloaded, _ = study("shape-b", "shape-b")
     ratios += [speed_up(offloaded, exact), f"{study('fine-tuning', 'large')[0]['mfu']:.0%} MFU"]
     for part, writer in (

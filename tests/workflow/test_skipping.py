@@ -128,7 +128,7 @@ def test_the_bound_is_below_every_stored_gpu_runs_peak_and_near_most():
     shares = []
     for report in sorted((ROOT / "results/reference").iterdir()):
         for row in tables.read(report).runs:
-            if row["job"] == "probe" or not row["peak_device_bytes"]:
+            if row["job"] in ("probe", "script") or not row["peak_device_bytes"]:
                 continue
             settings = rows.settings_of(row)
             if not settings:

@@ -21,7 +21,7 @@ studies:
     include:
       - &tuned {tuned: true, profile_steps: 1}
       - {tuned: false}
-      - {tuned: false, recompute: selective} # without it, stock may not fit in 80 GB
+      - {tuned: false, recompute: selective} # without it, stock does not fit in 80 GB
   8b-on-64:
     job: rehearsal
     set: {model: llama3-8b, nodes: 8}
