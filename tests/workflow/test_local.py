@@ -257,11 +257,12 @@ def test_sigterm_ends_the_runs_too_and_a_second_night_leaves_a_running_one_alone
     assert not any(process.is_running() for process in started)
 
 
-def test_a_deadline_fails_the_sweep_and_fresh_forgets_an_earlier_nights_save(here):
+@pytest.mark.parametrize("deadline", ["0.1s", "5s"])  # the first passes as Snakemake starts
+def test_a_deadline_fails_the_sweep_and_fresh_forgets_an_earlier_nights_save(here, deadline):
     path = write("studies: {a: {set: {steps: 1e6, engine: fsdp2}}}")
     ((run_id, run),) = plan.load(path).runs.items()
     save = RunFolder.of(Path("results"), run_id).restart_folder(run.settings) / "earlier"
     save.mkdir(parents=True)
-    output = call(SHARDBENCH, "run", path, "--fresh", "--deadline=4s", expect=1)
+    output = call(SHARDBENCH, "run", path, "--fresh", "--deadline", deadline, expect=1)
     assert "Stopped at the deadline, with 1 of 1 run(s) left" in output
     assert (list(table("runs")["status"]), save.exists()) == (["failed"], False)

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 
@@ -28,21 +29,22 @@ class Stopper:
         signal.signal(signal.SIGTERM, self._interrupt)
         if DEADLINE not in os.environ:
             return
-        main_thread = threading.get_ident()
 
         def at_the_deadline() -> None:
             if not self._jobs_are_over.is_set() and has_runs_left():  # a report may be finished
                 self.met_deadline = True
-                signal.pthread_kill(main_thread, signal.SIGTERM)
+                _terminate()
 
-        timer = threading.Timer(float(os.environ.pop(DEADLINE)) - time.time(), at_the_deadline)
-        timer.daemon = True
-        timer.start()
+        _after(float(os.environ.pop(DEADLINE)) - time.time(), at_the_deadline)
 
     def note_that_jobs_are_over(self) -> None:
         self._jobs_are_over.set()
 
-    def _interrupt(self, _number: int, _frame: FrameType | None) -> None:
+    def _interrupt(self, _number: int, frame: FrameType | None) -> None:
+        if all(own.f_code.co_name != "schedule" for own, _ in traceback.walk_stack(frame)):
+            # Only Snakemake's scheduler answers Ctrl-C without a traceback, and it is yet to begin.
+            _after(_SECONDS_BETWEEN_ROUNDS, _terminate)
+            return
         # `timeout` signals twice, and the second must not cut the clean-up short. Children would
         # inherit SIG_IGN.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -62,6 +64,16 @@ class Stopper:
                     if os.getpgid(process.pid) == os.getpgrp() and _is_a_job(process):
                         process.terminate()
             self._jobs_are_over.wait(_SECONDS_BETWEEN_ROUNDS)
+
+
+def _after(seconds: float, function: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, function)
+    timer.daemon = True
+    timer.start()
+
+
+def _terminate() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def _is_a_job(process: psutil.Process) -> bool:
