@@ -1,12 +1,14 @@
 """Every pair of kinds of parallelism on every model, and all kinds at once, against one rank.
 
 The tests take only some of these cases. Any difference beyond 1e-5 ends it with an error.
+With an argument, it takes only the layouts whose names contain that.
 """
 
 import os
+import sys
 
 from support import data, layouts, needs, plain
-from support.layouts import INTERLEAVED, PAIRS, REPLICAS, TENSOR
+from support.layouts import INTERLEAVED, PAIRS, REPLICAS, TENSOR, WITH_EXPERTS
 
 MODELS = ("own gpt2", "qwen3", "gemma2")
 EIGHT = {"ranks_per_node": 8}
@@ -14,6 +16,10 @@ LAYOUTS = PAIRS | {
     "tensor-pipeline-shards": EIGHT | TENSOR | INTERLEAVED,
     "tensor-pipeline-replicas": EIGHT | PAIRS["tensor-pipeline"] | REPLICAS,
 }
+CASES = [(name, model, settings) for name, settings in LAYOUTS.items() for model in MODELS]
+for name, settings in WITH_EXPERTS.items():  # DeepSeek has shared experts, and a dense block
+    CASES += [(name, "qwen3_moe", settings), (name, "deepseek_v3", settings)]
+    CASES += [(f"{name}, stock", "mixtral", settings | {"tuned": False})]
 COMPILED = {"compile": True, "optimizer": "adamw", "lr": 1e-5}
 
 
@@ -30,10 +36,14 @@ if __name__ == "__main__":
     os.environ["DS_ACCELERATOR"] = "cpu"
     needs.ranks_are_allowed = True
     with data.described_here():
-        for name, settings in LAYOUTS.items():
-            for model in MODELS:
+        wanted = "".join(sys.argv[1:2])
+        for name, model, settings in CASES:
+            if wanted in name:
                 compare(name, model, settings)
                 layouts.assert_resumes_exactly(model, settings)
-        row = compare("tensor-pipeline, compiled", "qwen3", PAIRS["tensor-pipeline"] | COMPILED)
-        assert (row["not_tuned"], row["graph_breaks"], row["recompilations"]) == (None, 0, 0), row
+        if wanted in (name := "tensor-pipeline, compiled"):
+            row = compare(name, "qwen3", PAIRS["tensor-pipeline"] | COMPILED)
+            assert (row["not_tuned"], row["graph_breaks"], row["recompilations"]) == (None, 0, 0), (
+                row
+            )
     print("RESULT all agree, and resume bit for bit")

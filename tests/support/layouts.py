@@ -22,6 +22,14 @@ PAIRS = {
     "tensor-replicas": TENSOR | REPLICAS,
     "pipeline-replicas": PIPELINE | REPLICAS,
 }
+EXPERTS = {"expert_parallel": 2}
+WITH_EXPERTS = {
+    "experts": {"expert_parallel": 4},
+    "experts-shards": EXPERTS,
+    "experts-replicas": EXPERTS | REPLICAS,
+    "experts-tensor": EXPERTS | TENSOR,
+    "experts-pipeline": EXPERTS | PIPELINE,
+}
 
 
 def model_of(family):
@@ -36,6 +44,8 @@ def model_of(family):
         | sizes
         | {"vocab_size": 257, "pad_token_id": 32}
     )
+    if "kv_lora_rank" in config:  # latent attention has keys for every head
+        config["num_key_value_heads"] = 4
     if "layer_types" in config:
         config["layer_types"] = 2 * config["layer_types"]
     return data.hf_folder(family, True, **config)

@@ -33,6 +33,7 @@ _KIND = (
     "batching",
     "tensor_parallel",
     "context_parallel",
+    "expert_parallel",
     "pipeline_parallel",
 )
 _MOST_RUNS = 300  # the latest

@@ -16,6 +16,7 @@ _PLACEMENT = (
     "engine",
     "tensor_parallel",
     "context_parallel",
+    "expert_parallel",
     "pipeline_parallel",
     "replicas",
     "zero_stage",

@@ -22,7 +22,7 @@ _SHOWN_SETTINGS = (
     "compile micro_batch accumulation nodes ranks_per_node device_memory_limit"
 )
 _SHOWN_IF_SET = (
-    "tensor_parallel context_parallel pipeline_parallel replicas pipeline_schedule "
+    "tensor_parallel context_parallel expert_parallel pipeline_parallel replicas pipeline_schedule "
     "lora_rank attention batching env"
 )
 
@@ -190,7 +190,7 @@ def _how_to_reproduce(entries: list[RankedCell], output: Path | None) -> Iterato
 
 def _splits_the_model(run: Row) -> bool:
     layout = from_columns(run).layout
-    return layout.sharing * layout.pipeline > 1
+    return layout.sharing * layout.pipeline * layout.expert > 1
 
 
 def _code_lines(run: Row, ds_config: Path) -> list[str]:

@@ -36,12 +36,7 @@ def layouts(given: Overlay) -> Iterator[tuple[str, Layout]]:
         for axis, name in AXES.items():
             if name in given or name not in ENGINES[engine].offers or not found[0].divides_ranks:
                 continue
-            wider = [
-                Layout(ranks, {**layout.degrees, axis: size})
-                for layout in found
-                for size in divisors(ranks)
-            ]
-            found = [layout for layout in wider if layout.divides_ranks]
+            found = [wider for layout in found for wider in layout.with_each_size(axis)]
         for layout in found:
             yield engine, layout
 

@@ -45,6 +45,7 @@ _IN_A_CAPTION_IF_SET = (
     "offload_method",
     "tensor_parallel",
     "context_parallel",
+    "expert_parallel",
     "pipeline_parallel",
     "replicas",
     "device_memory_limit",

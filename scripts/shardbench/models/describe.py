@@ -23,9 +23,10 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from shardbench.models import flops, from_file, hf, lora
 from shardbench.system.errors import InputError
 from shardbench.training.contract import balancing, records
-from shardbench.training.contract.structure import find_blocks, parameter_count
+from shardbench.training.contract.structure import find_blocks, parameter_count, stacks_of
 from shardbench.training.internals import private_torch
-from shardbench.training.parallel import tensor_plan
+from shardbench.training.parallel import expert_parallel, tensor_plan
+from shardbench.training.tuning.experts import stack
 
 _NO_LIMIT = 2**31 - 1
 
@@ -39,11 +40,11 @@ def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> di
     blocks, total = nn.ModuleList(find_blocks(model)), parameter_count(model)
     linear = [layer.weight for layer in blocks.modules() if isinstance(layer, nn.Linear)]
     stacks: Counter[int] = Counter()
-    for parameter in blocks.parameters():
-        if parameter.dim() > 2:
-            stacks[len(parameter)] += parameter.numel()
+    for parameter in stacks_of([blocks]):
+        stacks[len(parameter)] += parameter.numel()
     counts = {
-        "stacks": list(stacks.items()),
+        "stacks": sorted(stacks.items()),
+        "stack_rows": math.gcd(*(own.shape[1] for own in stacks_of([blocks]) if own.shape[1] > 1)),
         "linear_parameters": sum(weight.numel() for weight in linear),
         "linear_multiple": math.gcd(*(side for weight in linear for side in weight.shape)),
         "parameters": total,
@@ -60,7 +61,7 @@ def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> di
         "vocab": len(table),
         "positions": _NO_LIMIT,
         "tied": uses > 1,
-        "hf": counts | tensor_plan.describe(model, heads),
+        "hf": counts | tensor_plan.describe(model, heads) | expert_parallel.describe(model),
     }
 
 
@@ -71,6 +72,19 @@ def _flops(counted: flops.Count, seq_len: int, head_flops: int = 0) -> dict[str,
         "attention_flops": counted.attention // seq_len,
         "other_flops": (counted.total - counted.blocks) // seq_len - head_flops,
     }
+
+
+def _watch_experts(model: nn.Module, seq_len: int) -> Counter[str]:
+    """Has the field `routed_values` after a pass. Families differ in what they call their top k."""
+    found: Counter[str] = Counter()
+
+    def add(_module: nn.Module, args: Any, kwargs: Any) -> None:
+        hidden, chosen, *_ = *args, *kwargs.values()
+        found["routed_values"] += chosen.numel() * hidden.shape[-1] // seq_len
+
+    for module in filter(stack.is_experts, model.modules()):
+        module.register_forward_pre_hook(add, with_kwargs=True)
+    return found
 
 
 class _LossSpy:
@@ -112,13 +126,13 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         try:
             model.set_experts_implementation("batched_mm")  # far fewer operators than a loop
             # In 16 bits, so that the trace shows what the family computes in fp32 regardless.
-            spy = _LossSpy(model, seq_len)
+            spy, routed = _LossSpy(model, seq_len), _watch_experts(model, seq_len)
             counted, output = flops.count(model.bfloat16(), seq_len, **spy.arguments)
         except Exception as error:  # an answer too, since it may well run on real tensors
             return {"why_no_flops": f"its pass fails on fake tensors ({_one_line(error)})"}
         trace = counted.traced if counted.traced["compiled_values"] else None
         found = {"trace": trace, "takes_shifted_labels": spy.made_the_loss(output)}
-        return _flops(counted, seq_len, 2 * head.weight.numel()) | found
+        return _flops(counted, seq_len, 2 * head.weight.numel()) | found | dict(routed)
 
     config = model.config.get_text_config()
     # From the dictionary: a configuration refuses to give a value that differs between layers.
@@ -162,6 +176,7 @@ def _of_a_function(file: Path, function: str, seq_len: int | None) -> dict[str, 
     with torch.device("meta"):
         model = from_file.make(file, function)
     if seq_len:
+        routed = _watch_experts(model, seq_len)
         try:
             counted, output = flops.count_plain(model, seq_len)
         except Exception as error:
@@ -169,7 +184,7 @@ def _of_a_function(file: Path, function: str, seq_len: int | None) -> dict[str, 
         _, positions, tokens = from_file.logits_of(output).shape
         if positions != seq_len:
             raise InputError("its forward pass must return logits for every position")
-        return _flops(counted, seq_len) | {"scored_tokens": tokens}
+        return _flops(counted, seq_len) | {"scored_tokens": tokens} | dict(routed)
 
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     if not tables:

@@ -69,7 +69,10 @@ class Weights:
                     value = own.own_part(value)
                 if parameter.requires_grad:  # a frozen weight needs no master
                     value = value.to(dtype)
-                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+                filled = nn.Parameter(value, parameter.requires_grad)
+                if own:
+                    vars(filled)[placement.ATTRIBUTE] = own
+                torch.utils.swap_tensors(parameter, filled)
 
     def fill_buffers(self) -> None:
         """Buffers keep their precision: rotary frequencies must not be rounded to 16 bits."""

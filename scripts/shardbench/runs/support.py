@@ -110,7 +110,7 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
     if settings.lora_rank and settings.precision == "fp8":
         return "LoRA is not measured in fp8"
     if settings.save_model and not ENGINES[settings.engine].can_restart(settings):
-        return "save_model cannot read the weights under an offload_method or AutoTP"
+        return "save_model cannot read the weights under an offload_method, AutoTP or AutoEP"
     return None
 
 

@@ -348,6 +348,13 @@ class Settings(BaseModel):
         label=_labelled("context \N{MULTIPLICATION SIGN}{}", unless=1),
         always_labelled=True,
     )
+    expert_parallel: Count = setting(
+        1,
+        "ranks that share each block's experts; see [Expert parallelism](expert-parallelism.md)",
+        engine_must_offer=True,
+        label=_labelled("experts \N{MULTIPLICATION SIGN}{}", unless=1),
+        always_labelled=True,
+    )
     pipeline_parallel: Count = setting(
         1,
         "pipeline stages: ranks that each hold some of the blocks",

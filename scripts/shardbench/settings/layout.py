@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 INNER_AXES = {"tensor": "tensor_parallel"}
 """The axes whose ranks work on the same samples, each with the setting that gives its size."""
-WITHIN_SHARD = {"context": "context_parallel"}
+WITHIN_SHARD = {"context": "context_parallel", "expert": "expert_parallel"}
 """These are no dimensions of the mesh. Their groups are among the ranks that shard the state."""
 AXES = {"stage": "pipeline_parallel", "replica": "replicas"} | INNER_AXES | WITHIN_SHARD
 """The ranks that these leave over are the axis `shard`."""
@@ -43,13 +43,19 @@ class Layout(NamedTuple):
         return self.degree("replica")
 
     @property
+    def expert(self) -> int:
+        return self.degree("expert")
+
+    @property
     def sharing(self) -> int:
         """The ranks of a stage that work on the same samples. They are neighbours."""
         return self.context * math.prod(map(self.degree, INNER_AXES))
 
     @property
     def divides_ranks(self) -> bool:
-        return self.ranks % math.prod(self.degrees.values()) == 0
+        """The axes within `shard` each divide it by themselves, so their groups may overlap."""
+        others = math.prod(size for axis, size in self.degrees.items() if axis not in WITHIN_SHARD)
+        return all(self.ranks % (others * self.degree(axis)) == 0 for axis in WITHIN_SHARD)
 
     @property
     def data(self) -> int:
@@ -70,6 +76,11 @@ class Layout(NamedTuple):
         """Of the mesh's dimensions, in their order."""
         outer = {"stage": self.pipeline, "replica": self.replicas, "shard": self.shards}
         return outer | {axis: self.degree(axis) for axis in INNER_AXES}
+
+    def with_each_size(self, axis: str) -> list["Layout"]:
+        """Those that divide the ranks, of the layouts that differ from it only in this axis."""
+        found = [Layout(self.ranks, {**self.degrees, axis: size}) for size in divisors(self.ranks)]
+        return [layout for layout in found if layout.divides_ranks]
 
     def data_index(self, rank: int) -> int:
         """Which share of the batch the rank gets."""

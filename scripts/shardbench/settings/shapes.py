@@ -85,6 +85,15 @@ class HfModel(BaseModel, frozen=True):
     """The others, such as stacked experts."""
     stacks: tuple[tuple[int, int], ...] = ()
     """For each length of a stack of matrices, such as a layer's experts: their parameters."""
+    stack_rows: int = 1
+    """The largest number that divides the rows of all their matrices."""
+    experts: int = 0
+    """What `expert_parallel` must divide. 0 if it has none that can be split."""
+    why_no_expert_parallel: str | None = None
+    expert_parameters: int = 0
+    expert_layers: int = 0
+    routed_values: int = 0
+    """For each token, the inputs of all the experts that it goes to in all blocks."""
     linear_parameters: int = 0
     """Of the blocks' plain linear layers."""
     linear_multiple: int = 0

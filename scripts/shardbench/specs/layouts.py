@@ -1,14 +1,13 @@
 """Which layouts a model allows, and how one spreads the work."""
 
 import math
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
-from shardbench.settings.layout import Layout, divisors
+from shardbench.settings.layout import AXES, WITHIN_SHARD, Layout
 from shardbench.settings.values import spelled
-from shardbench.specs import memory
+from shardbench.specs import experts, memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
 from shardbench.specs.split import Split
 from shardbench.specs.stages import stage_blocks
@@ -36,7 +35,7 @@ class PipelineSettings(Settings):
 
 
 def why_layout_is_impossible(settings: Settings) -> str | None:
-    """If it does not divide the ranks, the heads or the layers. It names the nearest that do."""
+    """If it does not divide the ranks or the model. It names the nearest that do."""
     layout = settings.layout
     reason = why_it_does_not_divide(layout, settings)
     if reason is None:
@@ -48,17 +47,25 @@ def why_layout_is_impossible(settings: Settings) -> str | None:
         return round(sum(abs(math.log(ratio)) for ratio in ratios), 6), changed
 
     nearest = sorted(_possible_layouts(settings), key=distance)[:_SUGGESTIONS]
-    listed = ", ".join(f"({one.tensor}, {one.pipeline}, {one.replicas})" for one in nearest)
-    return f"{reason}. Nearest valid (tensor_parallel, pipeline_parallel, replicas): {listed}"
+    axes = _named_axes(layout)
+    listed = ", ".join(str(tuple(map(one.degree, axes))) for one in nearest)
+    return f"{reason}. Nearest valid ({', '.join(AXES[axis] for axis in axes)}): {listed}"
+
+
+def _named_axes(layout: Layout) -> list[str]:
+    """Those that suit any model, and the others if the layout has them."""
+    usual = ["tensor", "stage", "replica"]
+    return usual + [axis for axis in AXES if axis not in usual and layout.degree(axis) > 1]
 
 
 def why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
     shape = settings.model
     if not layout.divides_ranks:
-        return (
-            f"tensor_parallel {layout.tensor} x pipeline_parallel {layout.pipeline} x replicas "
-            f"{layout.replicas} does not divide the {layout.ranks} rank(s)"
-        )
+        sizes = {axis: f"{AXES[axis]} {layout.degree(axis)}" for axis in _named_axes(layout)}
+        product = " x ".join(size for axis, size in sizes.items() if axis not in WITHIN_SHARD)
+        if within := " or ".join(sizes[axis] for axis in WITHIN_SHARD if axis in sizes):
+            product += f" x {within}"
+        return f"{product} does not divide the {layout.ranks} rank(s)"
     parts = ARCHITECTURES[shape.arch].tensor_parts(shape)
     if parts % layout.tensor:
         return (
@@ -67,18 +74,14 @@ def why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
         )
     if layout.pipeline > shape.layers:
         return f"{shape.layers} layers are too few for pipeline_parallel {layout.pipeline}"
-    return None
+    return experts.why_they_do_not_divide(layout, settings)
 
 
-def _possible_layouts(settings: Settings) -> Iterator[Layout]:
-    ranks = settings.ranks
-    for tensor in divisors(ranks):
-        for pipeline in divisors(ranks // tensor):
-            for replicas in divisors(ranks // tensor // pipeline):
-                degrees = {"tensor": tensor, "stage": pipeline, "replica": replicas}
-                layout = Layout(ranks, {**settings.layout.degrees, **degrees})
-                if not why_it_does_not_divide(layout, settings):
-                    yield layout
+def _possible_layouts(settings: Settings) -> list[Layout]:
+    found = [Layout(settings.ranks, dict.fromkeys(AXES, 1))]
+    for axis in _named_axes(settings.layout):
+        found = [wider for layout in found for wider in layout.with_each_size(axis)]
+    return [layout for layout in found if not why_it_does_not_divide(layout, settings)]
 
 
 def why_model_is_not_split(settings: PipelineSettings, layout: Layout) -> str | None:
@@ -129,7 +132,11 @@ def splits(settings: Settings, layout: Layout) -> list[Split]:
     """The part of each rank along the pipeline."""
     ranks = layout.pipeline
     whole = Split(
-        layout.tensor, ranks, row_shards=layout.shards, splits_sequence=splits_sequence(settings)
+        layout.tensor,
+        ranks,
+        row_shards=layout.shards,
+        shards_by_rows=settings.tuned or layout.expert > 1,
+        splits_sequence=splits_sequence(settings),
     )
     is_runnable = isinstance(settings, PipelineSettings) and not why_model_is_not_split(
         settings, layout

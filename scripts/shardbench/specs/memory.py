@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardbench.data.sampling import predictions_per_sample
 from shardbench.settings.common import Settings
-from shardbench.specs import costs, long_context, passes
+from shardbench.specs import costs, experts, long_context, passes
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width
 from shardbench.specs.architectures.interface import CLASSES
 from shardbench.specs.constants import FITTED
@@ -91,6 +91,7 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
         values += shape.hf.trace.mask_values
     values *= 1 - (1 - FITTED.fp8_activations) * fp8_share(settings, machine)
+    values += experts.routed_values(settings)  # the rows that have come from other ranks
     scores = score_bytes(settings) * attention_share(settings, split)
     return hidden_bytes(settings) * values / shape.hidden + scores
 
@@ -177,6 +178,8 @@ def pass_bytes(
         matrices = long_context.mlp_matrices(settings)
         wide_values = matrices + (matrices == 3 and not settings.compiles(machine.device == "cuda"))
         block -= block * wide_values * (1 - 1 / MLP_TILES)
+    # The rows that are sent, those that come, their outputs, and the outputs that return.
+    block += 4 * hidden_bytes(settings) * experts.routed_values(settings) / settings.model.hidden
     if settings.recompute:
         block += block_bytes(settings, machine, split)
     return activation_bytes(settings, machine, split) + max(loss, block)
@@ -201,7 +204,7 @@ def reducing_bytes(
         return 0
     shape, saved = settings.model, split.in_flight * saved_by_blocks(settings, machine, split)
     head = costs.largest_parameter(shape) / split.tensor * max(split.table, split.head)
-    unit = unit_blocks * block_parameters(settings, split)
+    unit = unit_blocks * block_parameters(settings, split) * experts.own_share_of_a_block(settings)
     after_unit = saved * max(0, 1 - unit_blocks / (shape.layers * split.blocks))
     after_unit += for_a_weight * unit
     if not shape.tied:
@@ -238,7 +241,8 @@ def state_bytes(parameters: int, settings: Settings, stage: int, split: Split = 
 def _on_a_rank(size: int, settings: Settings, is_sharded: bool) -> int:
     if is_sharded:
         return size * settings.replicas // settings.ranks
-    return size // settings.tensor_parallel
+    own = experts.own_share(settings, costs.parameters_of(settings))
+    return int(size * own) // settings.tensor_parallel
 
 
 def gradient_bytes(parameters: int, settings: Settings, stage: int) -> int:

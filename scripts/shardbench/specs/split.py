@@ -1,10 +1,12 @@
 """The part of a model that one rank has under a layout, and its share of each kind of work."""
 
+import math
 from typing import NamedTuple
 
 from shardbench.settings.common import Settings
 from shardbench.specs import costs
 from shardbench.specs.architectures import ARCHITECTURES
+from shardbench.training.unit_sizes import is_sharded_by_rows
 
 
 class Split(NamedTuple):
@@ -25,6 +27,8 @@ class Split(NamedTuple):
     """The same for its head."""
     row_shards: int = 1
     """Ranks that shard each parameter by its first dimension, as under FSDP2."""
+    shards_by_rows: bool = False
+    """Whether they shard a stack by its matrices' rows instead, where that saves padding."""
     splits_sequence: bool = False
     """Whether the `tensor` ranks each hold some tokens of the hidden states."""
     splits_vocabulary: bool = True
@@ -63,18 +67,29 @@ def own_activations(inner: float, settings: Settings, split: Split) -> float:
     return inner - divided * (1 - attention_share(settings, split))
 
 
-def block_parameters(settings: Settings, split: Split) -> float:
-    """Those that the rank holds of its largest block, when it is gathered.
+def stack_padding(settings: Settings, split: Split) -> float:
+    """In parameters, over all blocks.
 
-    FSDP2 pads a stack to a multiple of its ranks. So with 8 experts on 64, eight ranks hold all,
-    and every collective moves eight times their bytes.
+    Stock FSDP2 pads a stack to a multiple of its ranks. So with 8 experts on 64, eight ranks hold
+    all, and every collective moves eight times their bytes.
     """
+    model, shards, padding = settings.model.hf, split.row_shards, 0.0
+    for length, parameters in model.stacks if model else ():
+        assert model is not None
+        group = math.gcd(settings.expert_parallel, length, shards)
+        own = length // group, model.stack_rows, shards // group
+        if not (split.shards_by_rows and is_sharded_by_rows(*own)):
+            padding += parameters * (-length % shards) / length
+    return padding
+
+
+def block_parameters(settings: Settings, split: Split) -> float:
+    """Those of the rank's part of its largest block, with all experts, before they are sharded."""
     model, size = settings.model.hf, costs.block_parameters(settings.model)
     whole = 0.0
     if model and model.unsplit_parameters:
         whole = model.unsplit_parameters / (model.unsplit_parameters + model.split_parameters)
-    stacks = model.stacks if model else ()
-    padding = sum(parameters * (-rows % split.row_shards) / rows for rows, parameters in stacks)
+    padding = stack_padding(settings, split)
     in_blocks = model.unsplit_parameters + model.split_parameters if model else 0
     return size * (whole + (1 - whole) / split.tensor + padding / max(1, in_blocks))
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
-from shardbench.specs import costs, layouts, memory
+from shardbench.specs import costs, experts, layouts, memory
 from shardbench.specs.communication import Collective, Kind
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import Machine
-from shardbench.specs.split import parameter_share
+from shardbench.specs.split import parameter_share, stack_padding
 from shardbench.specs.work import Traffic
 
 _BUCKET = 5 * 10**8  # the parameters that DeepSpeed reduces or gathers at once below stage 3
@@ -35,11 +35,48 @@ def group(layout: Layout, *axes: str) -> Group:
     return Group(ranks, stride)
 
 
-def _own_bytes(settings: Settings, layout: Layout) -> tuple[float, float]:
-    """The weights and the gradients of one stage and one share of the matrices."""
-    shares = [parameter_share(settings, own) for own in layouts.splits(settings, layout)]
-    each = costs.weight_bytes(settings) * fmean(shares)
-    return costs.parameters_of(settings) * each, costs.trained_parameters(settings) * each
+class _Sharded(NamedTuple):
+    """What a rank computes with, of one stage and one share of the matrices."""
+
+    weights: float
+    gradients: float
+    """Both in bytes."""
+    in_blocks: float
+    table: float
+    """Both as shares of the weights."""
+    shards: Group
+
+    def edge(self, units: float) -> float:
+        """The share that is gathered before a pass can begin and reduced after its end: the first
+        unit of blocks and the token table."""
+        return min(1, self.in_blocks / units + self.table)
+
+
+def _sharded(settings: Settings, layout: Layout) -> list[_Sharded]:
+    """Under expert parallelism a rank's own experts come second, since fewer ranks shard them."""
+    shape, splits, size = (
+        settings.model,
+        layouts.splits(settings, layout),
+        costs.weight_bytes(settings),
+    )
+    each = size * fmean(parameter_share(settings, own) for own in splits)
+    weights, gradients = (
+        costs.parameters_of(settings) * each,
+        costs.trained_parameters(settings) * each,
+    )
+    blocks, shards = shape.layers * costs.block_parameters(shape), group(layout, "shard")
+    apart = experts.parameters(settings)
+    in_blocks = min(1, (blocks - apart) / (costs.parameters(shape, settings.task) - apart))
+    table = shape.vocab * shape.hidden / (costs.parameters_of(settings) - apart)
+    if not apart:
+        return [_Sharded(weights, gradients, in_blocks, table, shards)]
+    stacks = size * (apart + stack_padding(settings, splits[0])) / layout.pipeline
+    trained, ranks = stacks * (not settings.lora_rank), layout.expert
+    alike = Group(shards.ranks // ranks, shards.stride * ranks)
+    return [
+        _Sharded(weights - stacks, gradients - trained, in_blocks, table, shards),
+        _Sharded(stacks / ranks, trained / ranks, 1, 0, alike),
+    ]
 
 
 def _reduction(machine: Machine) -> Kind:
@@ -49,18 +86,6 @@ def _reduction(machine: Machine) -> Kind:
 
 def _forward_share(settings: Settings) -> float:
     return 1 / (3 + costs.recomputed_share(settings))
-
-
-def _share_in_blocks(settings: Settings) -> float:
-    in_blocks = settings.model.layers * costs.block_parameters(settings.model)
-    return min(1, in_blocks / costs.parameters(settings.model, settings.task))
-
-
-def _edge_share(settings: Settings, units: float) -> float:
-    """Of the weights, those that are gathered before a pass can begin and reduced after its end:
-    the first unit of blocks and the token table."""
-    table = settings.model.vocab * settings.model.hidden / costs.parameters_of(settings)
-    return min(1, _share_in_blocks(settings) / units + table)
 
 
 def fully_sharded(
@@ -77,35 +102,46 @@ def fully_sharded(
     parameters. With ZeRO++'s `secondary` partition, the backward pass gathers among so many
     neighbours.
     """
-    weights, gradients = _own_bytes(settings, layout)
-    shards, passes = group(layout, "shard"), layouts.passes(settings, layout)
-    units = settings.model.layers / unit_blocks
-    edge, forward = _edge_share(settings, units), _forward_share(settings)
-    reduction = _reduction(machine)
-    in_backward = Group(secondary, 1) if secondary > 1 else shards
-    again = max(0, weights - kept * costs.weight_bytes(settings))
-    again = min(again, weights * _share_in_blocks(settings))
-    # The micro-batches are alike, so their forward passes are laid end to end, and then the others.
-    return [
-        Collective("all_gather", edge * weights, *shards, passes),
-        Collective("all_gather", (1 - edge) * weights / units, *shards, passes * units, 0, forward),
-        Collective("all_gather", again / units, *in_backward, passes * units, forward, 1),
-        Collective(reduction, (1 - edge) * gradients / units, *shards, passes * units, forward, 1),
-        Collective(reduction, edge * gradients, *shards, passes, 1, 1),
-    ]
+    passes, units = layouts.passes(settings, layout), settings.model.layers / unit_blocks
+    forward, reduction, collectives = _forward_share(settings), _reduction(machine), []
+    for own in _sharded(settings, layout):
+        weights, gradients, in_blocks, _, shards = own
+        edge, calls = own.edge(units), passes * units
+        in_backward = Group(secondary, 1) if secondary > 1 else shards
+        again = min(max(0, weights - kept * costs.weight_bytes(settings)), weights * in_blocks)
+        # The micro-batches are alike, so their forward passes are laid end to end, then the others.
+        collectives += [
+            Collective("all_gather", edge * weights, *shards, passes),
+            Collective("all_gather", (1 - edge) * weights / units, *shards, calls, 0, forward),
+            Collective("all_gather", again / units, *in_backward, calls, forward, 1),
+            Collective(reduction, (1 - edge) * gradients / units, *shards, calls, forward, 1),
+            Collective(reduction, edge * gradients, *shards, passes, 1, 1),
+        ]
+    return collectives
 
 
 def zero(settings: Settings, stage: int) -> list[Collective]:
     """Below stage 3. Unlike the ZeRO paper, DeepSpeed all-reduces whole buckets at every stage."""
-    layout = settings.layout
-    _, gradients = _own_bytes(settings, layout)
-    data = group(layout, "replica", "shard")
-    buckets = max(1, gradients / costs.weight_bytes(settings) / _BUCKET)
-    passes = settings.accumulation if stage == 2 else 1
-    collectives = [Collective("all_reduce", gradients / buckets, *data, passes * buckets, 1, 1)]
-    if stage:  # only what was updated is gathered
-        collectives.append(Collective("all_gather", gradients / buckets, *data, buckets, 1, 1))
+    passes, collectives = settings.accumulation if stage == 2 else 1, []
+    for own in _sharded(settings, settings.layout):
+        buckets = max(1, own.gradients / costs.weight_bytes(settings) / _BUCKET)
+        bucket = own.gradients / buckets
+        collectives.append(Collective("all_reduce", bucket, *own.shards, passes * buckets, 1, 1))
+        if stage:  # only what was updated is gathered
+            collectives.append(Collective("all_gather", bucket, *own.shards, buckets, 1, 1))
     return collectives
+
+
+def to_experts(settings: Settings, layout: Layout) -> list[Collective]:
+    """Under expert parallelism each token goes to its experts and comes back, in every pass."""
+    model = settings.model.hf
+    if layout.expert == 1 or not model:
+        return []
+    tokens = memory.usual_hidden_bytes(settings) / settings.model.hidden  # times a value's bytes
+    rows = tokens * model.routed_values / model.expert_layers
+    in_a_pass = 2 * model.expert_layers / layout.pipeline
+    calls = layouts.passes(settings, layout) * in_a_pass * (2 + bool(settings.recompute))
+    return [Collective("all_to_all", rows, layout.expert, group(layout, "shard").stride, calls)]
 
 
 def offloaded(settings: Settings, machine: Machine) -> Traffic:
@@ -146,7 +182,7 @@ def under_auto_tp(settings: Settings) -> list[Collective]:
 
 
 def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_blocks: int) -> Traffic:
-    weights, gradients = _own_bytes(settings, layout)
+    sharded = _sharded(settings, layout)
     passes, forward = layouts.passes(settings, layout), _forward_share(settings)
     units = settings.model.layers / unit_blocks / layout.pipeline
     in_blocks = _in_blocks(settings, layout)
@@ -157,30 +193,34 @@ def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_block
         # stage gather once more, and so does a recomputed MLP.
         more += 1 + bool(settings.recompute) * settings.model.layers / layout.pipeline / 2
     within = [in_blocks._replace(calls=in_blocks.calls + more * passes)]
+    within += to_experts(settings, layout)
     if layout.pipeline == 1:
         beside = fully_sharded(settings, layout, machine, unit_blocks)
         last_backward = 1 - (1 - forward) / passes
     else:
         # A stage is gathered in its first pass, and reduced after its last.
         assert isinstance(settings, PipelineSettings)
-        shards, last_backward = group(layout, "shard"), 1
-        beside = [
-            Collective("all_gather", weights / units, *shards, units, 0, forward / passes),
-            Collective(_reduction(machine), gradients / units, *shards, units, 1, 1),
-            *_tied_table(settings, layout),
-        ]
+        beside, last_backward = [], 1
+        for weights, gradients, _, _, shards in sharded:
+            beside += [
+                Collective("all_gather", weights / units, *shards, units, 0, forward / passes),
+                Collective(_reduction(machine), gradients / units, *shards, units, 1, 1),
+            ]
+        beside += _tied_table(settings, layout)
         # Activations go forward over each cut, and their gradients come back.
         cuts = layout.pipeline * settings.stages_per_rank - 1
         hidden, sends = memory.usual_hidden_bytes(settings), 2 * passes * cuts / layout.pipeline
         within.append(Collective("send", hidden, *group(layout, "stage"), sends))
 
     # Replicas add up their shards' gradients once in a step, behind the last reductions.
-    shard, replicas = gradients / layout.shards, group(layout, "replica")
-    edge = _edge_share(settings, units * layout.pipeline)
-    beside += [
-        Collective("all_reduce", (1 - edge) * shard / units, *replicas, units, last_backward, 1),
-        Collective("all_reduce", edge * shard, *replicas, 1, 1, 1),
-    ]
+    replicas = group(layout, "replica")
+    for own in sharded:
+        shard, edge = own.gradients / own.shards.ranks, own.edge(units * layout.pipeline)
+        of_a_unit = (1 - edge) * shard / units
+        beside += [
+            Collective("all_reduce", of_a_unit, *replicas, units, last_backward, 1),
+            Collective("all_reduce", edge * shard, *replicas, 1, 1, 1),
+        ]
     return offloaded(settings, machine)._replace(beside=beside, within=within)
 
 

@@ -26,6 +26,15 @@ def logits_in_a_chunk(head_weights: int) -> int:
     return min(MOST_LOGITS, max(FEWEST_LOGITS, 2 * head_weights))
 
 
+def is_sharded_by_rows(matrices: int, rows: int, shards: int) -> bool:
+    """Whether each shard of a stack has some rows of every matrix, in place of whole matrices.
+
+    Those would need padding: 8 experts on 64 shards would be sent as 64. A little padding stays,
+    since whole matrices are copied and saved in fewer pieces.
+    """
+    return rows % shards == 0 and -matrices % shards > matrices / 8
+
+
 def blocks_per_unit(blocks: int, block_parameters: int, limit: int) -> int:
     """Larger units cost less host time and fewer collectives. But enough of them must remain for
     one unit's computation to hide the next one's gather."""

@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from shardbench.engines.deepspeed import auto_tp, config, operators, readback
+from shardbench.engines.deepspeed import auto_ep, auto_tp, config, operators, readback
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
@@ -56,6 +56,8 @@ class DeepSpeedEngine:
 
         if settings.tensor_parallel > 1:  # DeepSpeed reads the plan from the outermost module
             private_transformers.copy_tensor_plan(model.body, model)
+        if settings.expert_parallel > 1:
+            keys |= auto_ep.show_the_experts(model)
 
         initialize = deepspeed.initialize
         if settings.tuned:

@@ -7,7 +7,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from shardbench.engines.deepspeed import auto_tp
+from shardbench.engines.deepspeed import auto_ep, auto_tp
 from shardbench.engines.protocol import HeldTensors
 from shardbench.engines.updater import optimizer_in_force
 from shardbench.models.factory import PRECISIONS, precision_of
@@ -66,6 +66,9 @@ def columns(engine: Any) -> dict[str, object]:
         count = auto_tp.parameter_count(engine)
         in_force |= {"parameters": count, "trained_parameters": count}
         in_force["global_batch"] = engine.train_batch_size() // engine.autotp_size()
+    for count_of in ("parameters", "trained_parameters"):
+        in_force[count_of] += auto_ep.parameters_elsewhere(engine.module)
+    in_force["expert_parallel"] = auto_ep.size_in_force(engine.module)
     in_force["tensor_parallel"] = max(1, engine.autotp_size())
     return in_force | _offloads(engine.optimizer) | optimizer_in_force(engine.basic_optimizer)
 

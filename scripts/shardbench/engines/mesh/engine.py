@@ -101,7 +101,7 @@ class MeshEngine:
             columns["pipeline_schedule"] = self._pipeline.name
         if not isinstance(root, FSDPModule):  # a preset, whose layout is no setting
             return columns | {"precision": factory.precision_of(root)}
-        # The last is a block, since a stage in the middle has no weights outside those.
+        # The last is in a block, since a stage in the middle has no weights outside those.
         *_, unit = (module for module in root.modules() if isinstance(module, FSDPModule))
         offload, mixed_precision = private_fsdp.ModuleSettings(unit).policies
         columns["precision"] = factory.PRECISIONS[mixed_precision.param_dtype]

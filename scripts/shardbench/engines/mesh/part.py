@@ -1,10 +1,13 @@
 """Builds a rank's part of the model: cut into stages, divided by the inner axes, then sharded."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
+from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 
 from shardbench.engines.mesh.axes import DIVIDERS, divide_tokens
 from shardbench.engines.protocol import Setup
@@ -17,6 +20,7 @@ from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.stages import stage_blocks
 from shardbench.training.checkpointing import pretrained
 from shardbench.training.optim.master import MasterOptimizer
+from shardbench.training.parallel import placement
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.parallel.stages import own_stages
 from shardbench.training.tuning.fallbacks import Fallbacks
@@ -51,7 +55,9 @@ class Part:
                 divisions[axis] = divide(network, setup, mesh.get_group(axis))
         if settings.context_parallel > 1:
             divisions["context"] = divide_tokens(network, setup, mesh)
-        self.partition = partition = Partition(network, mesh, divisions, stages)
+        self.partition = partition = Partition(
+            network, mesh, divisions, stages, settings.expert_parallel
+        )
 
         self.optimizer: MasterOptimizer | None = None
         """The tuning's own."""
@@ -67,7 +73,7 @@ class Part:
                 **factory.switches(settings, device),
             )
             return
-        partition.apply(is_sharded)
+        partition.apply(is_sharded, is_tuned=False)
         if is_sharded:
             _shard_as_torch_documents(partition, weights, setup)
         else:
@@ -88,7 +94,24 @@ def _shard_as_torch_documents(
     for root, blocks in partition.roots.items():
         for block in blocks:  # no device ever holds the whole model
             weights.fill(block, torch.float32)
+            if experts := partition.experts:
+                for module in filter(experts.modules.__contains__, block.modules()):
+                    _shard_experts(module, experts.data_mesh, not partition.stages, options)
             # A stage runs many micro-batches in a row, so it stays gathered, as in torchtitan.
             fsdp.fully_shard(block, reshard_after_forward=not partition.stages, **options)
         weights.fill(root, torch.float32)
         fsdp.fully_shard(root, **options)
+
+
+def _shard_experts(
+    module: nn.Module, mesh: DeviceMesh, reshards: bool, options: dict[str, Any]
+) -> None:
+    """As in torchtitan, a rank's own experts are a unit by themselves, on a mesh of their own."""
+
+    def along(parameter: nn.Parameter) -> Shard:
+        own = placement.of(parameter)
+        return Shard(own.shard_dim if own else 0)
+
+    policy = replace(options["mp_policy"], cast_forward_inputs=False)  # a router's may be in fp32
+    options = options | {"mesh": mesh, "mp_policy": policy, "shard_placement_fn": along}
+    fsdp.fully_shard(module, reshard_after_forward=reshards, **options)

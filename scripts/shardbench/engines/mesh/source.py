@@ -26,7 +26,7 @@ class MeshSource(TorchSource):
             if isinstance(master, DTensor):  # under `tuned.fully_shard` it is the parameter itself
                 shard = local(master.detach())
                 optimizer = Shards(optimizer, parameter, shard)
-            yield Unit(shard, [own.span(shard.numel())], optimizer, own.copy)
+            yield Unit(shard, own.spans(shard), optimizer, own.copy)
         yield from self._partition.buffer_units()
 
     def buffers(self) -> dict[str, Tensor]:

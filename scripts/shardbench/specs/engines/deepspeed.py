@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO, at any stage, with its offloads."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from shardbench.settings.common import Scalar, Settings
 from shardbench.settings.declaration import Job, setting
 from shardbench.settings.optimizers import OPTIMIZERS
 from shardbench.settings.values import Natural, spelled
-from shardbench.specs import costs, memory, snippets, timing, traffic
+from shardbench.specs import costs, experts, memory, snippets, timing, traffic
 from shardbench.specs.communication import Collective
 from shardbench.specs.constants import FITTED
 from shardbench.specs.engines.interface import EngineSpec, Row
@@ -20,6 +21,16 @@ from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.system.errors import InputError
 from shardbench.training import unit_sizes
 
+AUTO_EP_FAMILIES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "minimax_m3_vl_text",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_5_moe_text",
+    "qwen3_moe",
+)
+"""Those for which DeepSpeed's expert parallelism has a preset."""
 GPU_METHODS = ("reflow", "superoffload")
 QUANTISING_NEEDS = "ZeRO++ quantises only on a GPU, at zero_stage 3, and in bf16 or fp16"
 QUANTISING_KEYS = (
@@ -111,7 +122,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
     splits_batch = True
     fits_itself = False
     resumes_on_other_ranks = True
-    offers = ("dropout", "lora_rank", "fp8", "tensor_parallel")
+    offers = ("dropout", "lora_rank", "fp8", "tensor_parallel", "expert_parallel")
 
     def complete(self, settings: DeepSpeedSettings, given: Mapping[str, Any]) -> DeepSpeedSettings:
         if settings.offload_method != "plain" and "offload_optimizer" not in given:
@@ -132,6 +143,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return QUANTISING_NEEDS
         if settings.quantises and job == "rehearsal":
             return "ZeRO++ finds its groups by counting a node's GPUs, and a rehearsal has one"
+        if settings.expert_parallel > 1:
+            return _why_no_auto_ep(job, settings)
         if settings.tensor_parallel > 1:
             return _why_no_auto_tp(job, settings)
         method = settings.offload_method
@@ -156,7 +169,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return settings.offload_method != "zenflow" and not is_rounded
 
     def tuned_parts(self, settings: DeepSpeedSettings) -> tuple[str, ...]:
-        if not settings.tuned or settings.tensor_parallel > 1:
+        if not settings.tuned or settings.layout.is_composed:
             return ()
         # DeepSpeed's own hooks release the head's weight before the loss could use it.
         return ("unpad",) if _is_blockwise(settings) else ("unpad", "fuse_head")
@@ -168,7 +181,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         return settings.offload_method != "zenflow"
 
     def can_restart(self, settings: DeepSpeedSettings) -> bool:
-        return settings.offload_method == "plain" and settings.tensor_parallel == 1
+        return settings.offload_method == "plain" and not settings.layout.is_composed
 
     def binds_cores_itself(self, settings: DeepSpeedSettings) -> bool:
         return settings.offload_method in ("reflow", "zenflow")
@@ -206,7 +219,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
 
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         copies = traffic.offloaded(settings, machine)
-        within = traffic.under_auto_tp(settings)
+        within = traffic.under_auto_tp(settings) + traffic.to_experts(settings, settings.layout)
         if settings.zero_stage < 3:
             return copies._replace(
                 beside=traffic.zero(settings, settings.zero_stage), within=within
@@ -291,6 +304,24 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
     return None
 
 
+def _why_no_auto_ep(job: Job, settings: DeepSpeedSettings) -> str | None:
+    model = settings.model.hf
+    if not model or model.family not in AUTO_EP_FAMILIES:
+        known = ", ".join(AUTO_EP_FAMILIES)
+        return f"DeepSpeed's expert parallelism knows only {known}. Use engine: fsdp2"
+    if model.is_balanced:
+        return "AutoEP replaces the routers that the balancing loss reads. Use engine: fsdp2"
+    is_plain = not settings.lora_rank and settings.precision != "fp8" and not settings.quantises
+    is_alone = math.prod(settings.layout.degrees.values()) == settings.expert_parallel
+    is_on_device = settings.offloads == {"none"}
+    if job not in ("train", "rehearsal") or not (is_plain and is_alone and is_on_device):
+        return (
+            "DeepSpeed's expert parallelism is measured by the train job, without another axis, "
+            "offload, ZeRO++, LoRA or fp8. Use engine: fsdp2"
+        )
+    return None
+
+
 def _zero3_collectives(settings: DeepSpeedSettings, machine: Machine) -> list[Collective]:
     """ZeRO++ gathers weights in 8 bits, and reduces gradients in 4."""
     secondary = settings.zero_key("zero_hpz_partition_size")
@@ -316,7 +347,8 @@ def _split(settings: DeepSpeedSettings) -> Split:
 
 
 def _unit_parameters(settings: DeepSpeedSettings) -> int:
-    return _unit_blocks(settings) * costs.block_parameters(settings.model)
+    block = costs.block_parameters(settings.model) * experts.own_share_of_a_block(settings)
+    return _unit_blocks(settings) * int(block)
 
 
 def _unit_blocks(settings: DeepSpeedSettings) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.settings.layout import AXES, Layout
-from shardbench.specs import costs, layouts, memory, timing, traffic
+from shardbench.specs import costs, experts, layouts, memory, timing, traffic
 from shardbench.specs.constants import FITTED
 from shardbench.specs.engines import mesh_lines
 from shardbench.specs.engines.interface import EngineSpec, Row
@@ -29,7 +29,15 @@ class Fsdp2(EngineSpec[PipelineSettings]):
     splits_batch = True
     fits_itself = False
     resumes_on_other_ranks = True
-    offers = ("dropout", "lora_rank", "fp8", "tensor_parallel", "pipeline_parallel", "replicas")
+    offers = (
+        "dropout",
+        "lora_rank",
+        "fp8",
+        "tensor_parallel",
+        "expert_parallel",
+        "pipeline_parallel",
+        "replicas",
+    )
 
     def why_unsupported(self, job: Job, settings: PipelineSettings) -> str | None:
         layout = settings.layout
@@ -120,7 +128,8 @@ def _pass_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> f
 def _unit_blocks(settings: Settings) -> int:
     if not settings.tuned:
         return 1
-    size = int(block_parameters(settings, Split(settings.tensor_parallel)))
+    whole = block_parameters(settings, Split(settings.tensor_parallel))
+    size = int(whole * experts.own_share_of_a_block(settings))
     return unit_sizes.blocks_per_unit(settings.model.layers, size, unit_sizes.MOST_PARAMETERS)
 
 
@@ -128,7 +137,9 @@ def _gathered_bytes(settings: Settings, machine: Machine, split: Split) -> float
     layout, shape, size = settings.layout, settings.model, costs.weight_bytes(settings)
     if layout.pipeline > 1:  # the stage and its gradients stay gathered for the whole step
         held = costs.parameters_of(settings) + costs.trained_parameters(settings)
-        return held * size * parameter_share(settings, split)
+        share = parameter_share(settings, split)
+        in_all_stages = costs.parameters_of(settings) * share / split.blocks
+        return held * size * share * experts.own_share(settings, in_all_stages)
     in_blocks = shape.layers * costs.block_parameters(shape)
     # What is outside the blocks stays gathered from the forward pass to the backward pass.
     outside = max(0, costs.parameters(shape, settings.task) - in_blocks) / layout.tensor
@@ -136,7 +147,7 @@ def _gathered_bytes(settings: Settings, machine: Machine, split: Split) -> float
     if memory.replays_blocks(settings, machine):  # the units' place is then never freed
         units = max(units, 1)
     in_units = units * _unit_blocks(settings) * block_parameters(settings, split)
-    return (outside + in_units) * size
+    return (outside + in_units * experts.own_share_of_a_block(settings)) * size
 
 
 SPEC = Fsdp2()

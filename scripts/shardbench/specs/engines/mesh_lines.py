@@ -9,7 +9,7 @@ _DTYPES["fp8"] = _DTYPES["bf16"]
 
 
 def of(row: Row, layout: Layout) -> list[str]:
-    is_stock = not row["tuned"] and layout.data == layout.ranks
+    is_stock = not row["tuned"] and layout.data == layout.ranks and layout.expert == 1
     return _stock_lines(row) if is_stock else _tuned_lines(row, layout)
 
 

@@ -212,16 +212,17 @@ class PlainSource(TorchSource):
             elif shard is not master:
                 optimizer = Shards(inner, master, shard)
             start, copy = self._place(parameter)
-            span = self._names.span(parameter, start, shard.numel())
+            whole = self._names.span(parameter, 0, 0)
+            spans = state.spans_of(whole.name, whole.shape, start, shard)
             if (own := placement.of(parameter)) and own.cut:
-                span = own.span(shard.numel())
+                spans = own.spans(shard)
             if parameter in self._outside and not isinstance(parameter, DTensor):
                 copy = (0, 1)
                 if self._rank and self._saved_ranks in (None, self._ranks):
-                    span = span._replace(name=f"{span.name}{state.OF_RANK}{self._rank}")
+                    spans = [spans[0]._replace(name=f"{whole.name}{state.OF_RANK}{self._rank}")]
             is_own_master = master.dtype == parameter.dtype
             is_exposed = is_own_master or optimizers.writes_outside_its_step(inner)
-            yield Unit(shard, [span], optimizer, copy, is_exposed)
+            yield Unit(shard, spans, optimizer, copy, is_exposed)
         if self._partition:
             yield from self._partition.buffer_units()
 
@@ -233,7 +234,8 @@ class PlainSource(TorchSource):
             return 0, (self._rank, self._ranks)
         mesh, placements = parameter.device_mesh, parameter.placements
         sharded = [along for along in placements if along != Replicate()]
-        if mesh.size() != self._ranks or sharded not in ([], [Shard(0)]):
+        is_known = sharded in ([], [Shard(0)]) or (sharded == [Shard(1)] and parameter.dim() > 2)
+        if mesh.size() != self._ranks or not is_known:
             raise CheckpointError(
                 "this writer cannot save tensor, pipeline or expert parallelism that is not "
                 "shardbench.tuned's: a parameter has "
@@ -244,8 +246,9 @@ class PlainSource(TorchSource):
             coordinate, size = mesh.get_local_rank(dimension), mesh.size(dimension)
             if along == Replicate():
                 index, copies = index * size + coordinate, copies * size
-            else:  # by rows, as torch.chunk splits them
-                start = coordinate * math.ceil(len(parameter) / size) * parameter.shape[1:].numel()
+            else:  # as torch.chunk splits
+                length, *rest = parameter.shape[int(along == Shard(1)) :]
+                start = coordinate * math.ceil(length / size) * math.prod(rest)
         return start, (index, copies)
 
     def buffers(self) -> dict[str, Tensor]:

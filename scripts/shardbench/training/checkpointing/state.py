@@ -70,6 +70,17 @@ def chunk(tensor: Tensor, dim: int, parts: int, index: int) -> Tensor:
     return tensor.narrow(dim, start, min(size, length - start))
 
 
+def spans_of(name: str, shape: Sequence[int], start: int, shard: Tensor) -> list[Span]:
+    """Of a shard that begins at `start`. With rows of several matrices, it has one for each."""
+    if shard.shape[1:] == tuple(shape[1:]) or not shard.numel():
+        return [Span(name, tuple(shape), start if shard.numel() else 0, shard.numel(), 0)]
+    matrix, length = math.prod(shape[1:]), shard.shape[1:].numel()
+    return [
+        Span(name, tuple(shape), start + index * matrix, length, index * length)
+        for index in range(len(shard))
+    ]
+
+
 class Cut(NamedTuple):
     """How tensor parallelism has cut a tensor."""
 

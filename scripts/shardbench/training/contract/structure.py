@@ -9,11 +9,11 @@ from shardbench.training import unit_sizes
 
 NO_BLOCKS = "the model has no ModuleList or Sequential of layers, other than single matrices"
 PART_SHAPE = "part_shape"
-"""The attribute of a parameter that tensor parallelism has cut."""
+"""The attribute of a parameter of which a layout gives each rank a part to compute with."""
 
 
 def shape_in_passes(parameter: Tensor) -> Size:
-    """Also while ZeRO-3 has it in pieces. Under tensor parallelism, that of this rank's part."""
+    """Also while ZeRO-3 has it in pieces. Under a layout, that of this rank's part."""
     return Size(getattr(parameter, "ds_shape", getattr(parameter, PART_SHAPE, parameter.shape)))
 
 
@@ -35,6 +35,13 @@ def linear_layers(blocks: nn.ModuleList) -> Iterator[tuple[str, nn.Module]]:
     for path, module in blocks.named_modules():
         if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
             yield path.rpartition(".")[2], module
+
+
+def stacks_of(blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
+    """The parameters that hold several matrices, such as a block's experts."""
+    return {
+        parameter for block in blocks for parameter in block.parameters() if parameter.dim() > 2
+    }
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -27,8 +27,7 @@ from shardbench.training.parallel.partition import Division
 from shardbench.training.tuning import causal_lm, patches
 
 _AXES = {"pipeline_parallel": "stage", "replicas": "replica", "tensor_parallel": "tensor"}
-_AXES["context_parallel"] = "context"
-"""By their keywords. `shard` comes after `replica`, and has `context` within it."""
+"""The mesh's dimensions by their keywords, in its order. `shard` comes after `replica`."""
 _LABELS = {"labels", "label", "targets", "target", "y"}
 
 
@@ -60,15 +59,15 @@ def device_type() -> str:
 def mesh_of(**degrees: int) -> DeviceMesh:
     """Over all ranks. Those that the degrees leave over are the axis `shard`."""
     kind, sizes = device_type(), {"stage": 1, "replica": 1, "shard": dist.get_world_size()}
-    for keyword, axis in _AXES.items():
-        degree = sizes[axis] = degrees.get(keyword, 1)
+    for keyword, degree in (dict.fromkeys(_AXES, 1) | degrees).items():
         if type(degree) is not int or degree < 1:
             raise TuningError(f"{keyword} must be a whole number of 1 or more, not {degree!r}")
         if sizes["shard"] % degree:
             asked = " x ".join(f"{name}={size}" for name, size in degrees.items() if size != 1)
             raise TuningError(f"{asked} does not divide the {dist.get_world_size()} rank(s)")
-        sizes["shard"] //= degree
-    sizes["shard"] *= sizes.pop("context")
+        if keyword in _AXES:  # the groups of the others are made of the ranks that shard
+            sizes[_AXES[keyword]] = degree
+            sizes["shard"] //= degree
     return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 

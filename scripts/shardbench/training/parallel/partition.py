@@ -1,7 +1,7 @@
 """What one rank holds of a model: its pipeline stages, as the mesh's inner axes divide them.
 
 The mesh's axes are `stage`, `replica`, `shard`, and then the inner ones, such as `tensor`. The
-groups of `context` are no axis of it: they are neighbours within `shard`.
+groups of `context` and `expert` are no axes of it: they are neighbours within `shard`.
 """
 
 import math
@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardbench.training import unit_sizes
 from shardbench.training.checkpointing import state
 from shardbench.training.checkpointing.state import Cut, Unit
 from shardbench.training.contract import structure
 from shardbench.training.optim.master import local
 from shardbench.training.parallel import collectives, placement
+from shardbench.training.parallel.expert_parallel import ExpertGroups
 from shardbench.training.parallel.placement import Placement
 from shardbench.training.parallel.stages import PipelineStage
 from shardbench.training.tuning import fallbacks
@@ -48,6 +50,7 @@ class Partition:
         mesh: DeviceMesh,
         divisions: Mapping[str, Division],
         stages: Sequence[PipelineStage] = (),
+        expert_parallel: int = 1,
     ) -> None:
         """`divisions` are by axis. The model does not change until `apply`."""
         self.model, self.mesh, self.stages = model, mesh, stages
@@ -56,7 +59,8 @@ class Partition:
         self.roots: dict[nn.Module, list[nn.Module]] = {stage: stage.blocks for stage in stages}
         """What this rank runs, each with its blocks."""
         self.roots = self.roots or {model: structure.find_blocks(model)}
-        self.splits_model = bool(divisions or stages)
+        self.experts = ExpertGroups(model, mesh, expert_parallel) if expert_parallel > 1 else None
+        self.splits_model = bool(divisions or stages or self.experts)
         self.data_mesh = mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"]
         self.groups: dict[str, Any] = {
             axis: own.group or mesh.get_group(axis) for axis, own in divisions.items()
@@ -85,9 +89,16 @@ class Partition:
     def degree(self, axis: str) -> int:
         if axis in (self.mesh.mesh_dim_names or ()):
             return self.mesh[axis].size()
+        if axis == "expert" and self.experts:
+            return dist.get_world_size(self.experts.group)
         return dist.get_world_size(self.groups[axis]) if axis in self.groups else 1
 
-    def apply(self, is_sharded: bool, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def apply(
+        self,
+        is_sharded: bool,
+        optimizer: torch.optim.Optimizer | None = None,
+        is_tuned: bool = True,
+    ) -> None:
         """Divides the model's computation, and tells each parameter what is to be kept of it.
 
         The optimizer loses the parameters of other ranks' stages.
@@ -98,14 +109,24 @@ class Partition:
         for division in divisions.values():
             division.apply()
             self.cuts |= {names[parameter]: cut for parameter, cut in division.cuts.items()}
-        for root in self.roots:
+        if self.experts:
+            self.experts.apply(model)
+        for root, blocks in self.roots.items():
             fallbacks.attach(root, fallbacks.attach(model))
+            stacks = structure.stacks_of(blocks) if is_tuned else set()
             for path, parameter in root.named_parameters():
                 own = self._place(parameter, names[parameter], root, divisions, is_sharded)
+                if is_sharded and parameter.dim():
+                    own = self._place_shard(parameter, own, parameter in stacks)
                 self._by_path.append((root, path, own))
                 vars(parameter)[placement.ATTRIBUTE] = own
                 if own.cut:
                     vars(parameter)[structure.PART_SHAPE] = own.shape
+                elif own.experts is not None:
+                    vars(parameter)[structure.PART_SHAPE] = len(own.experts), *own.shape[1:]
+
+        if self.experts:
+            self.experts.weights.clear()  # they are about to be replaced by their shards
 
         for index, group in enumerate(optimizer.param_groups if optimizer and self.stages else ()):
             assert optimizer is not None
@@ -133,16 +154,25 @@ class Partition:
                 shape = cut.take(torch.empty(shape, device="meta"), part).shape
             elif division.group is None:
                 copied_over.append(axis)
-        start = 0
-        if "shard" not in copied_over:
-            rows = math.ceil(shape[0] / mesh["shard"].size())  # as torch.chunk splits
-            start = mesh.get_local_rank("shard") * rows * shape[1:].numel()
         index, count = self.place_among(copied_over)
         is_tied = False
         if isinstance(root, PipelineStage) and parameter in root.at_both_ends:
             index, count, is_tied = 2 * index + root.is_last, 2 * count, True
         summed = [axis for axis, own in divisions.items() if parameter in own.partial_gradients]
-        return Placement(name, cut, part, shape, start, (index, count), tuple(summed), is_tied)
+        return Placement(name, cut, part, shape, (index, count), tuple(summed), is_tied)
+
+    def _place_shard(self, parameter: nn.Parameter, own: Placement, is_a_stack: bool) -> Placement:
+        shards, index = self.mesh["shard"].size(), self.mesh.get_local_rank("shard")
+        held: Sequence[int] = range(own.shape[0])
+        if (experts := self.experts) and parameter in experts.weights:
+            shards, index, is_a_stack = experts.shards, experts.shard_index, True
+            held = experts.by_rank(len(parameter))[experts.index].tolist()
+            own = own._replace(experts=held)
+        size = math.prod(own.shape[1:])
+        if is_a_stack and unit_sizes.is_sharded_by_rows(len(held), own.shape[1], shards):
+            return own._replace(shard_dim=1, start=held[0] * size + index * size // shards)
+        first = index * math.ceil(len(held) / shards)  # as torch.chunk splits
+        return own._replace(start=held[first] * size if first < len(held) else 0)
 
     def place_among(self, axes: Sequence[str]) -> tuple[int, int]:
         """This rank's index among those that differ from it only in these axes, and their count."""
@@ -189,6 +219,10 @@ class Partition:
                 gradients.append(local(parameter.grad))
         for axis, gradients in partial.items():
             collectives.sum_in_place(gradients, self.groups[axis])
+        if self.experts and over_inner_axes:  # FSDP2 has taken the mean over too few ranks
+            for parameter, own in self.placements.items():
+                if own.experts is not None and parameter.grad is not None:
+                    local(parameter.grad).div_(self.experts.size)
         for gradient in tied:
             dist.all_reduce(gradient, group=self._ends)
 

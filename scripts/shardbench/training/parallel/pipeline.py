@@ -34,6 +34,7 @@ def pipeline(
     pipeline_schedule: str = "1f1b",
     tensor_parallel: int = 1,
     context_parallel: int = 1,
+    expert_parallel: int = 1,
     replicas: int = 1,
     sequence_parallel: sequence.Wanted = True,
     dtype: torch.dtype | None = None,
@@ -56,7 +57,7 @@ def pipeline(
     if pipeline_parallel == 1:
         raise TuningError("pipeline_parallel must be 2 or more. Without stages, use fully_shard")
     degrees = {"tensor_parallel": tensor_parallel, "replicas": replicas}
-    degrees["context_parallel"] = context_parallel
+    degrees |= {"context_parallel": context_parallel, "expert_parallel": expert_parallel}
     mesh = layouts.mesh_of(pipeline_parallel=pipeline_parallel, **degrees)
     device = device_of(mesh)
 
@@ -82,7 +83,7 @@ def pipeline(
         own = stages.own_stages(parts, chain, by_stage, mesh, passes_in)
         divisions = layouts.divisions(model, mesh, device, example, sequence_parallel)
         divisions |= layouts.by_context(model, mesh, device, context_parallel, balancing)
-        return Partition(model, mesh, divisions, own)
+        return Partition(model, mesh, divisions, own, expert_parallel)
 
     options: dict[str, Any] = {"dtype": dtype, "reduce_dtype": reduce_dtype, "masters": masters}
     options |= {"compile": compile, "fuse_head": fuse_head}

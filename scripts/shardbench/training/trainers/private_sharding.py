@@ -211,7 +211,7 @@ def _clip_grad_norm(
     parameters = list(parameters)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     sharding = vars(trainer.model).get(_ATTRIBUTE)
-    are_sharded = all(isinstance(g, DTensor) and g.placements[-1].is_shard(0) for g in gradients)
+    are_sharded = all(isinstance(g, DTensor) and g.placements[-1].is_shard() for g in gradients)
     if sharding is None or norm_type != 2 or not gradients or not are_sharded:
         return stock(parameters, max_norm, norm_type)
     trainer.accelerator.unscale_gradients()

@@ -33,6 +33,8 @@ class Parts:
     """The ranks that run each pass together, and so must choose alike how to run it."""
     context: Any = None
     """Those among them that share a sample's tokens."""
+    experts: Any = None
+    """The ranks that send each other their tokens, and so must recompute the same blocks."""
 
 
 def check_switches(unpad: object, auto_recompute: object) -> None:
@@ -60,7 +62,7 @@ def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> 
     if parts.auto_recompute or merges:
         recompute = AutoRecompute(model, blocks)
         recompute.keeps = parts.auto_recompute
-        recompute.groups = [] if parts.group is None else [parts.group]
+        recompute.groups = [own for own in (parts.group, parts.experts) if own is not None]
         merger = Merger(model, recompute) if merges else None
     if parts.unpad:
         FlatDecoder(

@@ -5,7 +5,7 @@ the passes, and those of several micro-batches are summed in the precision of th
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -55,7 +55,9 @@ class SideStream:
 
 
 class FsdpBundle:
-    def __init__(self, weights: Sequence[Weight], ranks: Ranks, stream: SideStream) -> None:
+    def __init__(self, weights: Sequence[Weight], stream: SideStream) -> None:
+        """The weights have one dtype, and the same ranks shard them in the same way."""
+        ranks = weights[0].ranks
         self.weights, self._ranks, self._stream = weights, ranks, stream
         self._dtype = weights[0].dtype
         shapes, sizes = [w.shape for w in weights], [w.shard_size for w in weights]
@@ -90,7 +92,12 @@ class FsdpBundle:
         self.start()
         assert self._by_rank is not None
         self._stream.join()
-        self.memory.copy_from(self._by_rank)
+        if self.weights[0].is_by_rows:
+            parts = self._by_rank.split(self.memory.sizes, 1)
+            for weight, whole, part in zip(self.weights, self.memory.unsharded, parts, strict=True):
+                weight.by_shard(whole).copy_(part.unflatten(1, (len(whole), -1)))
+        else:
+            self.memory.copy_from(self._by_rank)
         self._by_rank = None
 
     def forget(self) -> None:
@@ -128,15 +135,21 @@ class FsdpReducer:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._network, self._to_host = SideStream(ranks.device), SideStream(ranks.device)
-        self._pending: _Reduction | None = None
+        self._pending: list[_Reduction] = []
         self._unshared: dict[tuple[Weight, ...], _Reduction] = {}
         """Sums over this replica only, under `set_requires_all_reduce(False)`."""
 
     @torch.no_grad()
-    def reduce(self, weights: Sequence[Weight], settings: private_fsdp.ModuleSettings) -> None:
-        """The weights have one dtype. Every rank must pass the same ones."""
+    def reduce(
+        self, bundles: Iterable[Sequence[Weight]], settings: private_fsdp.ModuleSettings
+    ) -> None:
+        """With one collective for each bundle. Every rank must pass the same weights."""
         self._add_pending()
-        gradients = {}
+        for weights in bundles:
+            self._start(weights, settings)
+
+    def _start(self, weights: Sequence[Weight], settings: private_fsdp.ModuleSettings) -> None:
+        ranks, gradients = weights[0].ranks, {}
         for weight in weights:
             if (gradient := weight.take_gradient()) is not None:
                 gradients[weight] = gradient
@@ -144,10 +157,13 @@ class FsdpReducer:
             assert self._ranks.layout is not None
             parts = [own for weight, own in gradients.items() if axis in weight.summed_over]
             sum_in_place(parts, self._ranks.layout.get_group(axis))
-        if self._ranks.mesh.size() == 1 and not settings.divisor and not settings.all_reduce_hook:
+        is_alone = ranks.shards * ranks.replicas == 1
+        if is_alone and not settings.divisor and not settings.all_reduce_hook:
+            if gradients and ranks.mesh.size() > 1:  # an expert's, which has all ranks' tokens
+                private_torch.foreach_mul_(list(gradients.values()), 1 / ranks.mesh.size())
             self._add(gradients)
             return
-        ranks, by_rank = self._ranks, self._pack(weights, gradients)
+        by_rank = self._pack(weights, gradients)
         reduction = _Reduction(tuple(weights), settings, by_rank[ranks.index], set(gradients))
         earlier = self._unshared.pop(reduction.weights, None)
         divisor = settings.divisor or ranks.mesh.size()
@@ -170,7 +186,7 @@ class FsdpReducer:
 
     def _pack(self, weights: Sequence[Weight], gradients: dict[Weight, Tensor]) -> Tensor:
         """[shards, size]: row r has shard r of every gradient, and then the marks of use."""
-        shards, dtype, device = self._ranks.shards, weights[0].reduce_dtype, self._ranks.device
+        shards, dtype, device = weights[0].ranks.shards, weights[0].reduce_dtype, self._ranks.device
         size = sum(weight.shard_size for weight in weights)
         padding = -(size + len(weights)) % _ROW_ALIGNMENT
         marks = torch.ones(shards, len(weights) + padding, dtype=dtype, device=device)
@@ -182,7 +198,13 @@ class FsdpReducer:
                 marks[:, index] = 0
             parts.append(gradient.contiguous() if weight.shape else gradient.repeat(shards))
         by_rank = torch.empty(shards, size + marks.shape[1], dtype=dtype, device=device)
-        private_torch.pack_by_rank([*parts, marks], by_rank)
+        if weights[0].is_by_rows:
+            targets = by_rank[:, :size].split([weight.shard_size for weight in weights], 1)
+            for weight, target, part in zip(weights, targets, parts, strict=True):
+                target.unflatten(1, (len(part), -1)).copy_(weight.by_shard(part))
+            by_rank[:, size:] = marks
+        else:
+            private_torch.pack_by_rank([*parts, marks], by_rank)
         return by_rank
 
     def _share(self, reduction: _Reduction) -> None:
@@ -191,13 +213,15 @@ class FsdpReducer:
                 dist.all_reduce(reduction.own, group=self._ranks.replica_group)
             if hook := reduction.settings.all_reduce_hook:
                 hook(reduction.own[: sum(weight.shard_size for weight in reduction.weights)])
-        self._pending = reduction
+        self._pending.append(reduction)
 
     def _add_pending(self) -> None:
-        reduction, self._pending = self._pending, None
-        if reduction is None:
-            return
-        self._network.join()
+        pending, self._pending = self._pending, []
+        for reduction in pending:
+            self._network.join()
+            self._add(self._unpack(reduction))
+
+    def _unpack(self, reduction: _Reduction) -> dict[Weight, Tensor]:
         weights = reduction.weights
         sizes = [weight.shard_size for weight in weights]
         *pieces, marks = reduction.own.split([*sizes, len(reduction.own) - sum(sizes)])
@@ -209,7 +233,7 @@ class FsdpReducer:
             if used:
                 shard = private_fsdp.shard_of(weight.sharded)
                 gradients[weight] = piece[: shard.numel()].view(shard.shape)
-        self._add(gradients)
+        return gradients
 
     def _add(self, gradients: dict[Weight, Tensor]) -> None:
         """Each gradient has the shape of its weight's shard."""
@@ -262,5 +286,5 @@ class FsdpReducer:
     def abandon(self) -> None:
         """Drops what a backward pass that failed has left under way."""
         self._network.join()
-        self._pending = None
+        self._pending = []
         self._wait_for_the_host()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from shardbench.system.errors import CheckpointError
 from shardbench.training.contract import structure
@@ -88,10 +88,11 @@ class FlatState:
     def _split(self, shard: Tensor, is_flat: bool, members: list[Any]) -> list[Tensor]:
         first, sizes = members[0], [parameter.numel() for parameter in members]
         shape, stride = ((sum(sizes),), (1,)) if is_flat else (first.shape, first.stride())
+        placements = next((p.placements for p in members if p.dim()), first.placements)
         sharded = DTensor.from_local(
             shard.to(self._ranks.device),
             self._ranks.mesh,
-            next((p.placements for p in members if p.dim()), first.placements),
+            [Shard(0) if own.is_shard() else own for own in placements],
             shape=torch.Size(shape),
             stride=stride,
         )

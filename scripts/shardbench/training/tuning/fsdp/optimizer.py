@@ -215,9 +215,13 @@ def _fitted(value: Any, parameter: Tensor) -> Any:
             f"this is rank {own.get_rank()} of {own.size()}, and another rank saved the state"
         )
     shard = private_fsdp.shard_of(value)
-    return DTensor.from_local(
+    fitted = DTensor.from_local(
         shard, own, value.placements, shape=value.shape, stride=value.stride()
-    ).to(parameter.device)
+    )
+    if value.shape == parameter.shape and value.placements != parameter.placements:
+        # A stack that is now sharded by rows may have been saved as whole matrices.
+        return shard_like(parameter, fitted.full_tensor())
+    return fitted.to(parameter.device)
 
 
 def follow_parameters(

@@ -11,9 +11,12 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardbench.system.errors import TuningError
+from shardbench.training import unit_sizes
+from shardbench.training.checkpointing.state import chunk
 from shardbench.training.contract import structure
-from shardbench.training.internals import private_torch, private_transformers
+from shardbench.training.internals import private_fsdp, private_torch, private_transformers
 from shardbench.training.parallel import placement
+from shardbench.training.parallel.placement import Placement
 from shardbench.training.tuning import causal_lm, checks
 from shardbench.training.tuning.fsdp.optimizer import (
     follow_parameters,
@@ -37,8 +40,12 @@ def shard_parameters(
     masters: bool = True,
 ) -> None:
     """Replaces the parameters by DTensors, in the model and in the optimizer."""
+    stacks, by_rows = structure.stacks_of(blocks), set()
+    placed: set[nn.Parameter] = set()
+    """Those that are DTensors by our own doing, and that FSDP2 leaves alone."""
     options: dict[str, Any] = {
         "mesh": ranks.mesh,
+        "shard_placement_fn": lambda parameter: Shard(int(parameter in by_rows)),
         "reshard_after_forward": reshard_after_forward,
         "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype),
     }
@@ -56,12 +63,18 @@ def shard_parameters(
         value = (values(parameter) if values else parameter).detach()
         given_dtype = value.dtype
         own = placement.of(parameter)
-        value = (own.own_part(value) if own else value).to(ranks.device).contiguous()
+        # Experts that all shards divide are stored as any weight is, whoever computes them.
+        is_placed = bool(own and own.experts and len(value) % ranks.shards)
+        if own and (own.cut or is_placed):
+            value = own.own_part(value)
+        value = value.to(ranks.device).contiguous()
         if masters and parameter.requires_grad and value.itemsize < torch.float32.itemsize:
             value = value.float()
         if not value.dim():  # FSDP2 refuses scalars, so every rank keeps them
             value = DTensor.from_local(value.clone(), of_scalars, [Replicate()] * of_scalars.ndim)
-            value = value.cpu() if ranks.offloads else value
+            value, is_placed = value.cpu() if ranks.offloads else value, True
+        elif own and is_placed:
+            value = _shard_own_experts(value, own, ranks)
         elif tensor_mesh is not None and own:  # so that it keeps its shape
             by_rank = [Shard(own.cut.dim) if own.cut else Replicate()]
             whole = torch.empty(parameter.shape, device="meta")
@@ -69,6 +82,10 @@ def shard_parameters(
                 value, tensor_mesh, by_rank, shape=whole.shape, stride=whole.stride()
             )
         filled = nn.Parameter(value, parameter.requires_grad)
+        if is_placed:
+            placed.add(filled)
+        elif parameter in stacks and unit_sizes.is_sharded_by_rows(*value.shape[:2], ranks.shards):
+            by_rows.add(filled)
         for module, name in places[parameter]:
             setattr(module, name, filled)
         return given_dtype
@@ -78,8 +95,8 @@ def shard_parameters(
             continue  # a block that shares a weight is left to the root
         unsharded = [parameter for parameter in module.parameters() if parameter in places]
         given_dtypes = [fill(parameter) for parameter in unsharded]
-        scalars = {parameter for parameter in module.parameters() if not parameter.dim()}
-        fsdp.fully_shard(module, ignored_params=scalars, **options)
+        fsdp.fully_shard(module, ignored_params=placed & set(module.parameters()), **options)
+        by_rows.clear()  # it would keep their unsharded values
         for parameter, given_dtype in zip(unsharded, given_dtypes, strict=True):
             replacements[parameter] = sharded = getattr(*places.pop(parameter)[0])
             vars(sharded).update(
@@ -95,6 +112,21 @@ def shard_parameters(
                 if new.requires_grad and new not in given
             }
         )
+
+
+def _shard_own_experts(experts: Tensor, own: Placement, ranks: Ranks) -> Tensor:
+    """Among the ranks that compute them, which no placement on FSDP2's mesh describes."""
+    assert ranks.experts is not None
+    shard = chunk(experts, own.shard_dim, ranks.experts.shards, ranks.experts.shard_index).clone(
+        memory_format=torch.contiguous_format
+    )
+    mesh, whole = ranks.experts.mesh_of_weights, torch.empty(own.shape, device="meta")
+    along = {"expert": Shard(0), "expert_shard": Shard(own.shard_dim)}
+    placements = [along.get(axis, Replicate()) for axis in mesh.mesh_dim_names or ()]
+    sharded = DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return (
+        private_fsdp.sharded_like(sharded, shard.cpu().pin_memory()) if ranks.offloads else sharded
+    )
 
 
 def check(model: nn.Module, optimizer: torch.optim.Optimizer | None, has_values: bool) -> None:

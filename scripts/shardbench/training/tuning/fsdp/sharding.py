@@ -18,6 +18,7 @@ from shardbench.training.internals import private_fsdp
 from shardbench.training.optim import muon
 from shardbench.training.optim.combined import Optimizers, as_one
 from shardbench.training.parallel import agreement, layouts, sequence
+from shardbench.training.parallel.expert_parallel import IN_PIECES
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.tuning import causal_lm, fallbacks
 from shardbench.training.tuning.fsdp import parameters
@@ -57,6 +58,7 @@ def fully_shard(
     values: Callable[[nn.Parameter], Tensor] | None = None,
     tensor_parallel: int = 1,
     context_parallel: int = 1,
+    expert_parallel: int = 1,
     replicas: int = 1,
     sequence_parallel: sequence.Wanted = True,
     example: Mapping[str, Any] | None = None,
@@ -69,9 +71,9 @@ def fully_shard(
     `dtype`. `clip` limits the gradient's norm. `offload` keeps all shards in host memory.
     `compile` defaults to compiling on a GPU only. The next four switch off a part each.
     `values` gives each parameter's starting value, for a model on the meta device.
-    `tensor_parallel`, `context_parallel` and `replicas` give a layout of all ranks, in place of
-    `mesh`. `example` is a micro-batch for tensor parallelism's trial, if the model takes more than
-    tokens.
+    `tensor_parallel`, `context_parallel`, `expert_parallel` and `replicas` give a layout of all
+    ranks, in place of `mesh`. `example` is a micro-batch for tensor parallelism's trial, if the
+    model takes more than tokens.
     Raises `TuningError`, before anything is changed, for what cannot be tuned safely.
     """
     optimizer = checked_optimizer(optimizer, clip)
@@ -91,6 +93,7 @@ def fully_shard(
     degrees = {
         "tensor_parallel": tensor_parallel,
         "context_parallel": context_parallel,
+        "expert_parallel": expert_parallel,
         "replicas": replicas,
     }
     if all(degree == 1 for degree in degrees.values()):
@@ -103,7 +106,7 @@ def fully_shard(
     def partition_of() -> Partition:
         divisions = layouts.divisions(model, layout, device, example, sequence_parallel)
         divisions |= layouts.by_context(model, layout, device, context_parallel)
-        return Partition(model, layout, divisions)
+        return Partition(model, layout, divisions, expert_parallel=expert_parallel)
 
     partition, sharded = shard_checked(model, optimizer, partition_of, values, clip, **options)
     if partition.sharing is not None:
@@ -190,7 +193,9 @@ def shard_model(
         mesh = partition.data_mesh
     elif mesh is None:
         mesh = init_device_mesh(layouts.device_type(), (dist.get_world_size(),))
-    ranks = Ranks(mesh, offload, partition.mesh if partition and partition.splits_model else None)
+    ranks = Ranks(mesh, offload)
+    if partition and partition.splits_model:
+        ranks = Ranks(mesh, offload, partition.mesh, partition.experts)
     is_a_number = not isinstance(reshard_after_forward, bool)
     if is_a_number and (reshard_after_forward < 1 or ranks.shards % reshard_after_forward):
         raise TuningError(
@@ -227,6 +232,10 @@ def shard_model(
         if partition.splits_model:  # a replay holds one pass's activations, and no collective
             groups = {"group": partition.sharing, "context": partition.groups.get("context")}
             parts = replace(parts, cuda_graphs=False, merge=False, **groups)
+        if partition.experts:
+            parts = replace(parts, experts=partition.experts.group)
+            if compiled:
+                model_fallbacks.add("blocks", IN_PIECES)
         if partition.stages:  # they run many micro-batches in a row, and so stay gathered
             reshard_after_forward = False
     for root, blocks in roots.items():

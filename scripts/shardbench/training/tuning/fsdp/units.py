@@ -6,6 +6,7 @@ FSDP2 shards the parameters, and its state dicts and its setters stay. Only its 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import nn
@@ -26,16 +27,15 @@ class FsdpUnit(scheduler.GatherUnit):
         modules: Sequence[nn.Module],
         weights: Sequence[Weight],
         settings: private_fsdp.ModuleSettings,
-        ranks: Ranks,
         stream: SideStream,
         reducer: FsdpReducer,
     ) -> None:
         super().__init__(modules)
-        self._settings, self._rank, self._reducer = settings, ranks.index, reducer
-        by_dtype = defaultdict(list)
+        self._settings, self._reducer = settings, reducer
+        alike = defaultdict(list)
         for weight in weights:
-            by_dtype[weight.dtype].append(weight)
-        self._bundles = [FsdpBundle(same, ranks, stream) for same in by_dtype.values()]
+            alike[weight.dtype, weight.ranks, weight.is_by_rows].append(weight)
+        self._bundles = [FsdpBundle(same, stream) for same in alike.values()]
         self.weights = [weight for bundle in self._bundles for weight in bundle.weights]
         self.memory = [bundle.memory for bundle in self._bundles]
         self.is_unsharded = self._is_shown = False
@@ -109,7 +109,7 @@ class FsdpUnit(scheduler.GatherUnit):
                 copy = words[index].view(unsharded.dtype)[: unsharded.numel()].view(unsharded.shape)
                 lent[index] = nn.Parameter(copy, unsharded.requires_grad)
             self.release()
-        self._loan = Loan(weights, lent, words if compares_values else [], self._rank)
+        self._loan = Loan(weights, lent, words if compares_values else [])
         if as_parameters:  # `parameters()` gives them too
             for weight, tensor in zip(weights, lent, strict=True):
                 weight.put(tensor)
@@ -132,13 +132,12 @@ class FsdpUnit(scheduler.GatherUnit):
         return any(w.unsharded.grad is not None or (w.is_held and reduces) for w in self.weights)
 
     def reduce(self) -> None:
-        for bundle in self._bundles:
-            trained = [weight for weight in bundle.weights if weight.is_trained]
-            if trained and self._settings.reduces:
-                self._reducer.reduce(trained, self._settings)
-            else:
-                for weight in trained:
-                    weight.hold_gradient()
+        trained = [[own for own in bundle.weights if own.is_trained] for bundle in self._bundles]
+        if not self._settings.reduces:
+            for weight in chain(*trained):
+                weight.hold_gradient()
+        elif any(trained):
+            self._reducer.reduce(filter(None, trained), self._settings)
 
 
 class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
@@ -156,12 +155,10 @@ class FsdpScheduler(scheduler.Scheduler[FsdpUnit]):
         self._reducer: FsdpReducer = FsdpReducer(ranks)
         self.before_gradients: Callable[[], None] = lambda: None
         """Called before any pass that may lead to gradients."""
-        new_unit = partial(
-            FsdpUnit, ranks=ranks, stream=SideStream(ranks.device), reducer=self._reducer
-        )
+        new_unit = partial(FsdpUnit, stream=SideStream(ranks.device), reducer=self._reducer)
         reduce_dtype = private_fsdp.ModuleSettings(model).reduce_dtype
         weights = {
-            parameter: Weight(places, dtypes[parameter], reduce_dtype, ranks.shards)
+            parameter: Weight(places, dtypes[parameter], reduce_dtype, ranks)
             for parameter, places in places_of(model).items()
         }
         stack = []

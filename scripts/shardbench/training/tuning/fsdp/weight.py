@@ -1,5 +1,6 @@
 """This rank's place in the mesh, and each parameter of a sharded model in its two forms."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from shardbench.training.checkpointing.state import chunk
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch
 from shardbench.training.parallel import placement
+from shardbench.training.parallel.expert_parallel import ExpertGroups
 
 GIVEN_DTYPE = "given_dtype"
 """The attribute in which a parameter that has become its own fp32 master keeps its former dtype."""
@@ -32,7 +34,13 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 class Ranks:
     """FSDP2 shards along the mesh's last dimension, and replicates along one before it."""
 
-    def __init__(self, mesh: DeviceMesh, offload: bool, layout: DeviceMesh | None = None) -> None:
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        offload: bool,
+        layout: DeviceMesh | None = None,
+        experts: ExpertGroups | None = None,
+    ) -> None:
         """`layout` is the mesh of all ranks, if those of `mesh` have only a part of the model."""
         self.mesh, self.has_offload_policy, self.layout = mesh, offload, layout
         self.device = device_of(mesh)
@@ -43,12 +51,18 @@ class Ranks:
         self.shard_group = mesh.get_group(last)
         self.replicas = mesh.size() // self.shards
         self.replica_group = mesh.get_group(0)
+        self.experts, self.of_experts = experts, self
+        if experts:  # fewer ranks shard them, but their gradient is still a mean over all of `mesh`
+            self.of_experts = own = copy.copy(self)
+            own.shards, own.index = experts.shards, experts.shard_index
+            own.shard_group = experts.shard_group
 
 
 def shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
     """This rank's part of a tensor that has the parameter's shape and that all ranks have."""
     mesh, placements, own = parameter.device_mesh, parameter.placements, whole.detach()
-    for axis in reversed(range(mesh.ndim)):  # FSDP2 shards what tensor parallelism has cut
+    # Where FSDP2 shards what tensor parallelism has cut, it has a strided placement.
+    for axis in sorted(range(mesh.ndim), key=lambda axis: type(placements[axis]) is not Shard):
         if (dim := getattr(placements[axis], "dim", None)) is not None:
             own = chunk(own, dim, mesh.size(axis), mesh.get_local_rank(axis))
     # A view would keep the whole in memory.
@@ -82,7 +96,11 @@ class Weight:
     unsharded: nn.Parameter
 
     def __init__(
-        self, places: list[Place], dtype: torch.dtype, reduce_dtype: torch.dtype | None, ranks: int
+        self,
+        places: list[Place],
+        dtype: torch.dtype,
+        reduce_dtype: torch.dtype | None,
+        ranks: Ranks,
     ) -> None:
         """`dtype` is that of the passes."""
         self.places, self.dtype, self.reduce_dtype = places, dtype, reduce_dtype or dtype
@@ -93,13 +111,22 @@ class Weight:
         self.summed_over = own.summed_over if own else ()
         self.may_be_lent = self.shape == self.sharded.shape and not self.summed_over
         """A rank's part would pass for the whole weight, and a whole gradient for a part."""
-        self.shard_size = 1  # every rank has all of a scalar
+        self.ranks = ranks.of_experts if own and own.experts is not None else ranks
+        """Those that shard it."""
+        shard = private_fsdp.shard_of(self.sharded)
+        self.is_by_rows = shard.shape[1:] != self.shape[1:]
+        """Whether a shard has some rows of each matrix of a stack."""
+        self.shard_size = shard.numel()  # every rank has all of a scalar
         """With the padding that makes it the same on all ranks."""
-        if self.shape:
-            self.shard_size = math.ceil(self.shape[0] / ranks) * self.shape[1:].numel()
+        if self.shape and not self.is_by_rows:
+            self.shard_size = math.ceil(self.shape[0] / self.ranks.shards) * self.shape[1:].numel()
         self.is_held = False
         """Whether a backward pass has gone by that did not reduce its gradient."""
         self._held: Tensor | None = None
+
+    def by_shard(self, unsharded: Tensor) -> Tensor:
+        """[shards, matrices, size]: a view, for a weight that is sharded by rows."""
+        return unsharded.view(self.shape[0], self.ranks.shards, -1).transpose(0, 1)
 
     def place_in(self, memory: Tensor) -> None:
         # Through `data` it has its own count of writes, so that autograd sees no gather as one.
@@ -175,14 +202,13 @@ class Loan:
         weights: Sequence[Weight],
         lent: Sequence[nn.Parameter],
         words: Sequence[Tensor],
-        rank: int,
     ) -> None:
         """Makes the modules' attributes give `lent`. `parameters()` still gives the shards.
 
         A write through `data` leaves no trace but in the values. To find those too, pass each
         tensor's memory in `words`. That costs a wait for the device when the loan ends.
         """
-        self._weights, self._lent, self._words, self._rank = weights, lent, words, rank
+        self._weights, self._lent, self._words = weights, lent, words
         self._memory = [tensor.data for tensor in lent]
         self._writes = [private_torch.writes_to(tensor) for tensor in lent]
         self._were_trained = [tensor.requires_grad for tensor in lent]
@@ -215,8 +241,9 @@ class Loan:
                 tensor.data = memory
             if is_moved or differs[index] or private_torch.writes_to(tensor) != self._writes[index]:
                 shard = private_fsdp.shard_of(weight.sharded)
-                start = self._rank * weight.shard_size if weight.shape else 0
-                own = memory.reshape(-1)[start : start + shard.numel()]
-                own = own.view(shard.shape).to(shard.device)
+                own, ranks = memory, weight.ranks
+                if weight.shape:
+                    own = chunk(memory, int(weight.is_by_rows), ranks.shards, ranks.index)
+                own = own.to(shard.device)
                 # An element that is as it was lent keeps the digits that only its master has.
                 shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
