@@ -68,8 +68,8 @@ def beside_rivals():
 
 
 def rehearsed():
-    for runs in reference("rehearsals").studies().values():
-        runs = [run for run in runs if run["status"] == "ok"]
+    for job in reference("rehearsals").studies().values():
+        runs = [run for run in job if run["status"] == "ok"]
         for run in runs:
             gain = runs[-1]["compute_seconds"] / run["compute_seconds"]
             texts = [f"{run['compute_seconds']:.3f}", gib(run["peak_device_bytes"])]

@@ -1,4 +1,4 @@
-"""A block's own autograd functions, which torch 2.11 compiles to gradients of zero if left alone."""
+"""A block's own autograd functions, which torch 2.11 would compile to gradients of zero."""
 
 import copy
 
