@@ -4,13 +4,16 @@ import io
 import re
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
+from fontTools import subset
 from matplotlib.figure import Figure
 
 from shardbench.analysis.tables import Row
 from shardbench.report.charts import drawing
+from shardbench.system.patching import replaced
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # pandas' own escaping covers only the first ten of these characters.
@@ -52,7 +55,11 @@ def _save_pdf(figure: Figure, title: str, path: str) -> None:
     """Draws in memory, since matplotlib turns a full disk into an error about something else."""
     metadata = {"CreationDate": None, "Title": title}  # a date would change the bytes
     content = io.BytesIO()
-    figure.savefig(content, format="pdf", metadata=metadata)
+    # A PDF says where each glyph goes. To cut a font's rules for that down to the figure's glyphs,
+    # fontTools would take longer than the drawing does.
+    unused = [*subset.Options().drop_tables, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
+    with replaced(subset, "Options", partial(subset.Options, drop_tables=unused)):
+        figure.savefig(content, format="pdf", metadata=metadata)
     Path(path).write_bytes(content.getvalue())
 
 
