@@ -11,7 +11,7 @@ from support import own_trainer, plain
 
 def train(lines, folder, run):
     """The losses on the run's samples."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # slow to build
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # slow to build
     model, settings = (
         transformers.AutoModelForCausalLM.from_pretrained(folder).train(),
         run.settings,

@@ -17,7 +17,7 @@ SHARDBENCH = str(BIN / "shardbench")
 WITHOUT_SHARED_MEMORY = """
 import runpy, sys
 import deepspeed
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

@@ -103,7 +103,7 @@ def trl_with_our_trainer():
 def deepspeed():
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # a minute to build
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
     model = Model()
     config = {
@@ -128,7 +128,7 @@ def tuned_on_an_untested_version():
     from shardbench import tuned
     from shardbench.training import versions
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     versions.TESTED["torch"] = ()
     model = llama()
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}

@@ -23,7 +23,8 @@ def skip_shared_memory_operator() -> None:
     """
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Reading the table would first probe every operator, and nothing asks about the others.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
 def skip_dummy_step() -> None:
