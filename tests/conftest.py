@@ -11,6 +11,10 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 # Tests run more threads than there are cores. One that spins while it waits for another takes that
 # one's core, which makes small models five times as slow.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's spin from the moment of its import
+# Likewise gloo's thread wakes, displaces the sender, and spins for the sender's lock until its time
+# slice ends. Under this policy, which every process inherits, a thread that wakes displaces none.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -33,7 +37,8 @@ SLOWEST_FILES = (
 def pytest_configure(config):
     """Hundreds of processes import the package, and some machines forbid them to cache bytecode."""
     if not hasattr(config, "workerinput"):
-        compileall.compile_dir(config.rootpath / "scripts", quiet=1)
+        for folder in ("scripts", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=1)
         paths = [str(config.rootpath / "tests/support/startup"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

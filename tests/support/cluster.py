@@ -66,10 +66,13 @@ StorageUser=root
 
 def wait_until(condition, what, seconds=90):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-    return result
+    while True:
+        start = time.monotonic()
+        if result := condition():
+            return result
+        assert start < deadline, f"gave up waiting for {what}"
+        # A question that starts a program is asked less often, and leaves the cores to the jobs.
+        time.sleep(min(0.1 + 10 * (time.monotonic() - start), 0.5))
 
 
 class Cluster:

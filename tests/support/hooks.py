@@ -104,6 +104,9 @@ def keep_the_checkpoint(phase):
 
 def slow_last_rank(_phase):
     """Adds 0.2 s to the last rank's optimizer phase."""
+    from shardbench.jobs import profiling
+
+    profiling._STEPS_FOR_WAITING = 3  # as outside the tests
 
     def step(original, engine, batches, lr, mark):
         def slow_mark(phase):

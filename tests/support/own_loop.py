@@ -1,6 +1,7 @@
 """Somebody's own training of a model of transformers: plain, and with `shardbench.tuned`."""
 
 import contextlib
+import gc
 import tempfile
 import traceback
 from dataclasses import dataclass, field, replace
@@ -268,6 +269,9 @@ def each(function, cases):
     transformers.utils.logging.disable_progress_bar()
     results = {}
     for name, case in cases.items():
+        # DeepSpeed collects all garbage many times, and would walk all earlier cases' engines.
+        gc.collect()
+        gc.freeze()
         try:
             results[name] = function(case)
         except Exception:

@@ -120,9 +120,12 @@ def _become_a_rank(environment, index, directory):
 
 
 def _rank(folder, phase, environment, index, directory, before):
+    from shardbench.jobs import profiling
     from shardbench.jobs.__main__ import main
 
     _become_a_rank(environment, index, directory)
+    # Three steps under the profiler are half the work of a short run.
+    mock.patch.object(profiling, "_STEPS_FOR_WAITING", 1).start()
     if phase.startswith("rehearse"):
         os.environ["LOCAL_RANK"] = "0"
     if before:

@@ -24,7 +24,14 @@ for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.module_inject.auto_ep_layer",
+    "shardbench.engines.mobius",
+    "shardbench.models.built_in",
+    "shardbench.training.tuning.zero.units",
+    "torch.utils.cpp_extension",
     "pandas",
+    "pytest",
+    "support.hooks",
+    "support.ranks",
 ):
     importlib.import_module(name)
 assert importlib.import_module("deepspeed.ops").__compatible_ops__  # it probes on first use
