@@ -35,7 +35,7 @@ DEFINED_IN = {
         "torch",
         [
             *("nn/modules/module.py", "_C/__init__.pyi", "storage.py", "distributed/**/*.py"),
-            *("optim/optimizer.py", "autograd/*.py", "_tensor.py"),
+            *("optim/optimizer.py", "autograd/*.py", "_tensor.py", "_ops.py", "optim/_muon.py"),
         ],
     ),
     "training/internals/private_transformers.py": (
@@ -57,7 +57,7 @@ DEFINED_IN = {
     "watch/private_python.py": ("threading", ["threading.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
-NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile"}
+NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile", "__name__"}
 NOT_THEIRS |= {
     "top_level_context",
     "_shared_state",

@@ -4,10 +4,12 @@ import copy
 from unittest import mock
 
 import torch
+import transformers
 from torch import nn
 
 from shardbench import direct, tuned
 from shardbench.training.optim import muon, owners
+from support import sharded_trainer
 from support.padded import DEVICE, batch, model_of
 
 STEPS, CLIP = 2, 0.5
@@ -169,6 +171,26 @@ def resumed(cases, folder, saves):
         (loop.save if saves else loop.load)(f"{folder}/{name}")
         loop.train(range(2, 4))
         found[name] = loop.weights()
+    return found
+
+
+def under_trainer(folder):
+    """The losses with the same Muon, by engine."""
+    first, found = model_of(), {}
+    data = [{name: own[0] for name, own in batch((64,), seed=n).items()} for n in range(24)]
+    for engine in ("ddp", "fsdp2", "zero3"):
+        model = copy.deepcopy(first)
+        usual = sharded_trainer.on_cpus({} if engine == "fsdp2" else None, engine == "zero3")
+        given = {"optimizers": (tuned.Muon(model, 0.02), None)}
+        if engine == "fsdp2":
+            given = {"optimizer_cls_and_kwargs": (tuned.Muon, {"model": model, "lr": 0.02})}
+        if engine == "zero3":
+            usual["deepspeed"] = dict.fromkeys(ZERO, "auto") | {"zero_optimization": {"stage": 3}}
+        usual |= {"max_steps": 3, "per_device_train_batch_size": 4, "logging_steps": 1}
+        args = transformers.TrainingArguments(str(folder), save_strategy="no", **usual)
+        made = sharded_trainer.OURS(model, args, train_dataset=data, **given)
+        made.train()
+        found[engine] = [entry["loss"] for entry in made.state.log_history if "loss" in entry]
     return found
 
 

@@ -86,6 +86,7 @@ def test_a_parameter_in_both_optimizers_is_refused():
     [
         ({"engine": "tensor"}, "tensor parallelism of the engine tensor"),
         ({"engine": "fsdp2", "tuned": False, "tensor_parallel": 2}, "untuned tensor parallelism"),
+        ({"tensor_parallel": 2}, "DeepSpeed's tensor or expert parallelism"),
         ({"engine": "mobius"}, "none for muon"),
         ({"offload_optimizer": "nvme"}, "only Adam's state"),
     ],
@@ -138,6 +139,13 @@ def test_three_ranks_train_as_one_and_resume_exactly_also_on_two(tmp_path):
     on_two = ranks.call(muon_loops.trained_and_resumed, split, RESUMED, tmp_path, False, ranks=2)
     torch.testing.assert_close(on_two[0][2], saved, rtol=0, atol=1e-6)
     assert_as_one_rank([found for found, _, _ in on_two], 0.05)  # its gradients round otherwise
+
+
+@pytest.mark.ranks
+def test_trainer_trains_alike_under_each_engine(tmp_path):
+    found = ranks.call(muon_loops.under_trainer, tmp_path, ranks=2)[0]
+    assert found["fsdp2"] == pytest.approx(found["ddp"], abs=5e-4)
+    assert found["zero3"] == pytest.approx(found["ddp"], abs=5e-4)
 
 
 @pytest.mark.ranks

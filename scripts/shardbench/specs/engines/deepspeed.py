@@ -164,6 +164,10 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return "zenflow updates after every micro-batch, so it cannot accumulate"
         return None
 
+    def what_hides_matrices(self, settings: DeepSpeedSettings) -> str | None:
+        is_cut = settings.tensor_parallel * settings.expert_parallel > 1
+        return "DeepSpeed's tensor or expert parallelism" if is_cut else None
+
     def is_exact(self, settings: DeepSpeedSettings) -> bool:
         is_rounded = settings.quantises or settings.precision == "fp8"
         return settings.offload_method != "zenflow" and not is_rounded

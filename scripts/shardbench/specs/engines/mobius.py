@@ -114,7 +114,7 @@ class MobiusSpec(EngineSpec[MobiusSettings]):
         spared = costs.optimizer_bytes(settings) - settings.optimizer_bytes
         spared *= min(parameters, costs.trained_parameters(settings))
         # If nothing had to stream.
-        return memory.state_bytes(parameters, settings, stage=3) - spared // settings.ranks
+        return memory.state_bytes(parameters, settings, stage=3) - int(spared) // settings.ranks
 
     def device_bytes(self, settings: MobiusSettings, machine: Machine) -> int:
         head = memory.pass_bytes(settings, machine) - memory.saved_by_blocks(settings, machine)

@@ -27,6 +27,12 @@ def check(model: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict
         raise TuningError(
             "DeepSpeed offloads only Adam to NVMe, in part, or by a method of its own"
         )
+    sections = {"tensor_parallel": "autotp_size", "expert_parallel": "autoep_size"}
+    for section, size in sections.items():
+        if (config.get(section) or {}).get(size, 1) > 1:
+            raise TuningError(
+                f"Muon cannot find its matrices under DeepSpeed's {section}. Use tuned.fully_shard"
+            )
     given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter not in given:

@@ -26,6 +26,7 @@ from shardbench.training.checkpointing.deepspeed.attachment import attach_withou
 from shardbench.training.checkpointing.direct import placeholder, saver, store
 from shardbench.training.checkpointing.direct.checkpointer import Checkpointer, memory_in_bytes
 from shardbench.training.checkpointing.direct.saver import TorchCheckpointer
+from shardbench.training.optim import muon, zero_muon
 from shardbench.training.trainers import output_dir as folders
 from shardbench.training.trainers import saved_model
 from shardbench.training.trainers.checkpoint_folders import CheckpointFolders
@@ -53,7 +54,7 @@ class Trainer(TuningTrainer):
     """Bounds each rank's host buffers, as `memory` does for `attach`."""
 
     _writer: Checkpointer | None = None
-    _has_tried_saver = False
+    _has_tried_saver = _has_spent_muon = False
     _said_why_stock: str | None = None
     _resumed_from: Path | None = None
     _from_files: Set[str] = frozenset()
@@ -72,7 +73,12 @@ class Trainer(TuningTrainer):
         if reason and resume and any(resume.glob("*.direct")):
             raise CheckpointError(f"only the direct writer can load {resume}, and {reason}")
         self._resumed_from, self._from_files = resume, frozenset()
-        with self._tuning_for_one_run(), self._our_engine(), self._our_sharding():
+        with (
+            self._tuning_for_one_run(),
+            self._keeping_muon(),
+            self._our_engine(),
+            self._our_sharding(),
+        ):
             try:
                 return super().train(resume and str(resume), *arguments, **keywords)
             except DamagedCheckpointError as error:
@@ -159,6 +165,21 @@ class Trainer(TuningTrainer):
             if save is None or save.ended.is_set():  # or else it hangs, which was just raised
                 self._folders.wait()
 
+    def _keeping_muon(self) -> AbstractContextManager[None]:
+        """Under DeepSpeed, Trainer drops the optimizer that it was given, and makes an AdamW."""
+        given = self.optimizer
+        if self._has_spent_muon and hasattr(given, "optimizer"):  # the last engine's
+            raise TuningError("DeepSpeed has used up your Muon. Give `trainer.optimizer` a new one")
+        if not (self.is_deepspeed_enabled and muon.among(given)):
+            return nullcontext()
+        self._has_spent_muon = True
+
+        def create_optimizer() -> Any:
+            self.optimizer = given
+            return given
+
+        return replaced(self, "create_optimizer", create_optimizer)
+
     def _our_engine(self) -> AbstractContextManager[None]:
         """Accelerate calls `deepspeed.initialize` by that name, and Trainer loads right after."""
         if self._is_stock or not self.is_deepspeed_enabled:
@@ -177,6 +198,7 @@ class Trainer(TuningTrainer):
                 except TuningError as error:
                     fallbacks.attach(keywords["model"]).add("all", str(error))
                     results = stock_initialize(*arguments, **keywords)
+                zero_muon.follow(results[0])
                 self._close_writer()
                 self._open_writer(partial(attach_without_rotation, results[0]))
             return results

@@ -60,7 +60,7 @@ class KeptAttention(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         self._runs += 1
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _is_attention(func):

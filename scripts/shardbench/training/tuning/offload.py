@@ -32,7 +32,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 @cache
 def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 class Offloaded:

@@ -20,7 +20,7 @@ from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
 
-_SHARDED_AS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_SHARDED_AS: Any = WeakIdKeyDictionary()
 
 
 class ShardedOptimizer(MasterOptimizer):
