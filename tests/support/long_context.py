@@ -30,6 +30,9 @@ def _trained(model, engine, auto_recompute, batches):
     model.gradient_checkpointing_enable()
     options = {"compile": False, "auto_recompute": auto_recompute}
     if engine == "zero3":
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled
         zero = {"stage": 3, "stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True}
         config["zero_optimization"] = zero | {"stage3_param_persistence_threshold": 0}
@@ -54,6 +57,7 @@ def sharded_losses():
         mock.patch.multiple(unit_sizes, **SHORTENED),
         mock.patch.object(activation_sizes, "free_memory", return_value=rank << 40),
         mock.patch.object(activation_sizes, "free_host_memory", return_value=1 << 40),
+        mock.patch.object(activation_sizes, "margin", return_value=0),
     ):
         found = {}
         for engine in ("fsdp2", "zero3"):

@@ -73,6 +73,9 @@ class Loop:
     def __init__(self, model, make, engine, **options):
         self.model, self.engine, self.optimizers = model, engine, make(model)
         if engine == "zero":
+            import deepspeed
+
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled
             config = ZERO | {"zero_optimization": options.pop("zero")} | options
             self.run = tuned.initialize(
                 model=model, optimizer=self.optimizers, config=config, compile=False
