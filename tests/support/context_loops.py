@@ -233,4 +233,6 @@ def compiled_in_bf16(layout):
     plain, breaks = model_of("qwen3", **wide), private_compiler.graph_breaks()
     options = {"dtype": torch.bfloat16, "compile": True, "prepare": recompute, "steps": 3}
     model, _ = compare(plain, layout, batch=batch, **options)
-    return tuned.not_tuned(model), private_compiler.graph_breaks() - breaks
+    reasons = tuned.not_tuned(model)
+    del reasons["update"]  # SGD has no fused one
+    return reasons, private_compiler.graph_breaks() - breaks
