@@ -13,6 +13,7 @@ from support.ranks import measure
 CLIPPED = {"optimizer": "sgd", "lr": 0.5, "clip": 0.5}
 FOUR = {"engine": "fsdp2", "ranks_per_node": 4, "micro_batch": 1, "global_batch": 8, "steps": 3}
 TENSOR, PIPELINE, REPLICAS = {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"replicas": 2}
+CONTEXT = {"context_parallel": 2}
 INTERLEAVED = PIPELINE | {"pipeline_schedule": "interleaved"}
 PAIRS = {
     "tensor-shards": TENSOR,

@@ -31,6 +31,8 @@ def of(run: Row) -> dict[str, Any]:
             zero[name]["nvme_path"] = run["nvme_dir"]
     if run["tensor_parallel"] > 1:
         config["tensor_parallel"] = {"autotp_size": run["tensor_parallel"]}
+    if (run["context_parallel"] or 1) > 1:
+        config["sequence_parallel_size"] = run["context_parallel"]
     if (run["expert_parallel"] or 1) > 1:
         config["expert_parallel"] = {"enabled": True, "autoep_size": run["expert_parallel"]}
     method = run["offload_method"]

@@ -27,6 +27,7 @@ class PassMeter:
         )
         if rank.settings.recompute in ("auto", "offload"):
             self._recompute = AutoRecompute(network, list(network.blocks), all_blocks=True)
+            self._recompute.token_ranks = rank.layout.context
             if rank.settings.recompute == "offload":
                 self._recompute.keeps = "offload"
             if rank.settings.ranks > 1:  # a block that runs again may gather or all-reduce again

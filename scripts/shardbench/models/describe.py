@@ -155,10 +155,13 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         "notes": hf.notes_on(file),
         "has_dropout": hf.has_dropout(model.config),
         "is_eager": hf.has_eager_attention(model.config, find_blocks(model)),
+        "is_recurrent": bool(records.recurrent_layers(find_blocks(model))),
+        "key_heads": positive("num_key_value_heads"),
+        "head_size": positive("head_dim"),
         "is_balanced": hf.asks_for_router_logits(file) and balancing.is_offered(model),
     }
     has_own_attention = any(map(values.get, ["attn_logit_softcapping", "attention_chunk_size"]))
-    is_recurrent = bool(records.recurrent_layers(find_blocks(model)))
+    is_recurrent = sizes["hf"]["is_recurrent"]
     sizes["hf"]["keeps_padding"] = sizes["hf"]["is_eager"] or has_own_attention or is_recurrent
     if sizes["hf"]["is_balanced"]:
         try:

@@ -7,6 +7,7 @@ import torch
 from shardbench.models import factory
 from shardbench.models.weights import Weights
 from shardbench.settings.common import Settings
+from shardbench.specs.engines import ENGINES
 from shardbench.training.contract import records
 
 
@@ -16,6 +17,8 @@ def why_not_packed(settings: Settings, device: torch.device) -> str | None:
     # A model that looks both ways needs the mask for its padding too.
     if settings.attention == "flash" and device.type == "cuda" and settings.task == "lm":
         return "flash attention takes no mask"
+    if reason := ENGINES[settings.engine].why_not_packed(settings):
+        return reason
     if model is None or settings.seq_len < 2:
         return None
     with torch.device("meta"):

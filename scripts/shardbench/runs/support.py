@@ -7,6 +7,7 @@ from shardbench.runs.variants import FP8_MULTIPLE, resumed
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import SAVING_JOBS, Job
 from shardbench.settings.shapes import Shape
+from shardbench.specs import context
 from shardbench.specs.architectures import ARCHITECTURES, mlp_width, model_label
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import why_layout_is_impossible
@@ -35,6 +36,7 @@ def why_unsupported(job: Job, settings: Settings) -> str | None:
         or _why_workload_unsupported(settings)
         or _why_encoder_unsupported(job, settings)
         or _why_not_offered(settings)
+        or context.why_unsupported(settings)
         or why_layout_is_impossible(settings)
         or why_layout_is_impossible(resumed(settings))
         or _why_matrices_stay_apart(job, settings)
@@ -110,7 +112,9 @@ def _why_workload_unsupported(settings: Settings) -> str | None:
     if settings.lora_rank and settings.precision == "fp8":
         return "LoRA is not measured in fp8"
     if settings.save_model and not ENGINES[settings.engine].can_restart(settings):
-        return "save_model cannot read the weights under an offload_method, AutoTP or AutoEP"
+        return (
+            "save_model cannot read the weights under an offload_method, AutoTP, AutoEP or Ulysses"
+        )
     return None
 
 

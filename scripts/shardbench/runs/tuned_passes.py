@@ -10,7 +10,7 @@ def why_padding_stays(settings: Settings) -> str | None:
     if not model or model.function:
         return "a model that is not transformers' computes it"
     if "unpad" not in ENGINES[settings.engine].tuned_parts(settings):
-        return "Mobius, a pipeline, AutoTP and the engine tensor compute it"
+        return "Mobius, a pipeline, AutoTP, Ulysses and the engine tensor compute it"
     if settings.attention != "auto":
         return f"the kernel of attention: {settings.attention} does not take variable lengths"
     if settings.precision == "fp8" and settings.batching == "padded":

@@ -108,6 +108,11 @@ class HfModel(BaseModel, frozen=True):
     """Whether its loss is transformers' causal one, and heeds `shift_labels` and a given count."""
     keeps_padding: bool = False
     """Whether its layers are of a kind that cannot run on a flat row. A run's trial decides."""
+    is_recurrent: bool = False
+    """Whether it has state-space, linear-attention or convolutional layers."""
+    key_heads: int = 0
+    head_size: int = 0
+    """Both of its attention. 0 if its configuration does not name them."""
     trace: BlockTrace | None = None
     is_eager: bool = False
     """Whether transformers gives it its own attention code, and no fused kernel."""

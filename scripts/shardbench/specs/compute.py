@@ -70,7 +70,7 @@ def _matmul_flops(settings: Settings, rates: Rates, split: Split, recomputed: fl
     in_blocks += attention * attention_share(settings, split)
     for_a_token = in_blocks * split.blocks + in_head * split.head / split.tensor
     positions = settings.micro_batch * settings.seq_len * passes.computed(settings).positions
-    return for_a_token * positions
+    return for_a_token * positions / settings.context_parallel
 
 
 def _executed_attention(settings: Settings) -> float:

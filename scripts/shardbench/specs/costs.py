@@ -139,7 +139,7 @@ def hardware_flops(
         return None
     again = blocks - _spared_attention(settings, context) + 2 * adapter_parameters(settings)
     rows = settings.micro_batch * settings.seq_len * computed.positions * with_logits
-    logits = rows * settings.model.vocab / settings.tensor_parallel  # on one rank
+    logits = rows * settings.model.vocab / settings.layout.sharing  # on one rank
     held = passes.logits_held(settings, logits, settings.tensor_parallel)
     made_again = with_logits * (logits - held) / max(1, logits)
     shape = settings.model

@@ -7,7 +7,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.declaration import setting
 from shardbench.settings.layout import AXES, WITHIN_SHARD, Layout
 from shardbench.settings.values import spelled
-from shardbench.specs import experts, memory
+from shardbench.specs import context, experts, memory
 from shardbench.specs.architectures import ARCHITECTURES, model_label
 from shardbench.specs.split import Split
 from shardbench.specs.stages import stage_blocks
@@ -74,7 +74,8 @@ def why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
         )
     if layout.pipeline > shape.layers:
         return f"{shape.layers} layers are too few for pipeline_parallel {layout.pipeline}"
-    return experts.why_they_do_not_divide(layout, settings)
+    reason = context.why_it_does_not_divide(layout, settings)
+    return reason or experts.why_they_do_not_divide(layout, settings)
 
 
 def _possible_layouts(settings: Settings) -> list[Layout]:

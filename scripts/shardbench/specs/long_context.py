@@ -10,8 +10,9 @@ from shardbench.training.unit_sizes import LONG_TOKENS, VERY_LONG_TOKENS
 
 
 def _tokens(settings: Settings) -> float:
-    """Of the largest micro-batch."""
-    return settings.micro_batch * settings.seq_len * passes.computed(settings).most_positions
+    """A rank's, of the largest micro-batch."""
+    own = settings.seq_len / settings.context_parallel
+    return settings.micro_batch * own * passes.computed(settings).most_positions
 
 
 def may_offload(settings: Settings) -> bool:

@@ -59,9 +59,9 @@ def usual_share(settings: Settings) -> float:
 
 
 def hidden_bytes(settings: Settings) -> int:
-    """What one block hands to the next: (micro_batch, position, hidden)."""
+    """What one block hands to the next on a rank: (micro_batch, own position, hidden)."""
     values = settings.micro_batch * _width(settings) * settings.model.hidden
-    return values * costs.weight_bytes(settings)
+    return values * costs.weight_bytes(settings) // settings.context_parallel
 
 
 def usual_hidden_bytes(settings: Settings) -> float:
@@ -89,7 +89,7 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     if not compiled and costs.weight_bytes(settings) == 2:
         values += architecture.wide_activations(shape) * token_share(split)  # of twice the bytes
     if shape.hf and shape.hf.trace and not score_bytes(settings) and not settings.unpadded:
-        values += shape.hf.trace.mask_values
+        values += shape.hf.trace.mask_values * settings.context_parallel  # of all tokens
     values *= 1 - (1 - FITTED.fp8_activations) * fp8_share(settings, machine)
     values += experts.routed_values(settings)  # the rows that have come from other ranks
     scores = score_bytes(settings) * attention_share(settings, split)
@@ -110,7 +110,8 @@ def score_bytes(settings: Settings) -> int:
         each = 4 * (trace.scores if trace else shape.heads * settings.seq_len)
     else:
         return 0
-    return each * settings.micro_batch * _width(settings) ** 2 // settings.seq_len
+    of_all_heads = each * settings.micro_batch * _width(settings) ** 2 // settings.seq_len
+    return of_all_heads // settings.context_parallel
 
 
 def logits(settings: Settings, split: Split = UNSPLIT) -> int:
@@ -118,6 +119,7 @@ def logits(settings: Settings, split: Split = UNSPLIT) -> int:
     targets = settings.micro_batch * predictions_per_sample(settings.task, _width(settings))
     width = CLASSES if settings.task == "qqp" else settings.model.vocab
     own = width // (split.tensor if split.splits_vocabulary else 1)
+    targets //= settings.context_parallel
     return round(targets * passes.computed(settings).with_logits * split.head) * own
 
 
@@ -220,7 +222,7 @@ def replays_blocks(settings: Settings, machine: Machine) -> bool:
     is_small = 6 * costs.block_parameters(settings.model) * tokens <= MOST_REPLAYED_FLOPS
     is_tuned = machine.device == "cuda" and settings.tuned and settings.compiles(True)
     is_regular = settings.recompute in (False, "selective") and usual_share(settings) == 1
-    is_regular = is_regular and not settings.unpadded
+    is_regular = is_regular and not settings.unpadded and settings.context_parallel == 1
     return is_tuned and is_small and is_regular and settings.offload_param == "none"
 
 

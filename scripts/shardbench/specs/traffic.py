@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
-from shardbench.specs import costs, experts, layouts, memory
+from shardbench.specs import context, costs, experts, layouts, memory
 from shardbench.specs.communication import Collective, Kind
 from shardbench.specs.layouts import PipelineSettings
 from shardbench.specs.memory import Machine
@@ -144,6 +144,30 @@ def to_experts(settings: Settings, layout: Layout) -> list[Collective]:
     return [Collective("all_to_all", rows, layout.expert, group(layout, "shard").stride, calls)]
 
 
+def between_heads(settings: Settings, layout: Layout) -> list[Collective]:
+    """Under context parallelism, four all-to-alls go with each pass through a block's attention."""
+    if layout.context == 1:
+        return []
+    tokens = memory.usual_hidden_bytes(settings) / settings.model.hidden  # times a value's bytes
+    each = tokens * context.exchanged_values(settings, layout) / 4
+    blocks = layouts.passes(settings, layout) * settings.model.layers / layout.pipeline
+    calls = 4 * blocks * (2 + bool(settings.recompute))
+    return [Collective("all_to_all", each, layout.context, group(layout, "shard").stride, calls)]
+
+
+def _around_the_blocks(settings: Settings, layout: Layout, machine: Machine) -> list[Collective]:
+    """The mesh's context parallelism gathers what leaves the blocks, and their input's gradient."""
+    if layout.context == 1:
+        return []
+    whole = memory.usual_hidden_bytes(settings) * layout.context
+    ranks = Group(layout.context, group(layout, "shard").stride)
+    passes = layouts.passes(settings, layout)
+    return [
+        Collective("all_gather", whole, *ranks, 2 * passes),
+        Collective(_reduction(machine), whole, *ranks, passes),
+    ]
+
+
 def offloaded(settings: Settings, machine: Machine) -> Traffic:
     """The copies between a rank's device and its host."""
     share = settings.replicas / settings.ranks
@@ -193,7 +217,8 @@ def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_block
         # stage gather once more, and so does a recomputed MLP.
         more += 1 + bool(settings.recompute) * settings.model.layers / layout.pipeline / 2
     within = [in_blocks._replace(calls=in_blocks.calls + more * passes)]
-    within += to_experts(settings, layout)
+    within += to_experts(settings, layout) + between_heads(settings, layout)
+    within += _around_the_blocks(settings, layout, machine)
     if layout.pipeline == 1:
         beside = fully_sharded(settings, layout, machine, unit_blocks)
         last_backward = 1 - (1 - forward) / passes
@@ -210,7 +235,7 @@ def of_the_mesh(settings: Settings, layout: Layout, machine: Machine, unit_block
         # Activations go forward over each cut, and their gradients come back.
         cuts = layout.pipeline * settings.stages_per_rank - 1
         hidden, sends = memory.usual_hidden_bytes(settings), 2 * passes * cuts / layout.pipeline
-        within.append(Collective("send", hidden, *group(layout, "stage"), sends))
+        within.append(Collective("send", hidden * layout.context, *group(layout, "stage"), sends))
 
     # Replicas add up their shards' gradients once in a step, behind the last reductions.
     replicas = group(layout, "replica")

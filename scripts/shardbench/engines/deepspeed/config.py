@@ -44,6 +44,8 @@ def flat_config(setup: Setup[DeepSpeedSettings]) -> dict[str, Any]:
     if settings.tensor_parallel > 1:
         keys["tensor_parallel.autotp_size"] = settings.tensor_parallel
         del keys["train_batch_size"]  # DeepSpeed checks it as if all ranks split the batch
+    if settings.context_parallel > 1:
+        keys["sequence_parallel_size"] = settings.context_parallel
     if settings.expert_parallel > 1:
         keys["expert_parallel.enabled"] = True
         keys["expert_parallel.autoep_size"] = settings.expert_parallel

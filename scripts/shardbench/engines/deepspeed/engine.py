@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from shardbench.engines.deepspeed import auto_ep, auto_tp, config, operators, readback
+from shardbench.engines.deepspeed import auto_ep, auto_tp, config, operators, readback, ulysses
 from shardbench.engines.protocol import HeldTensors, Setup
 from shardbench.engines.updater import torch_optimizer
 from shardbench.models import factory
@@ -58,6 +58,7 @@ class DeepSpeedEngine:
             private_transformers.copy_tensor_plan(model.body, model)
         if settings.expert_parallel > 1:
             keys |= auto_ep.show_the_experts(model)
+        mpu = ulysses.split_tokens(model, setup) if settings.context_parallel > 1 else None
 
         initialize = deepspeed.initialize
         if settings.tuned:
@@ -69,6 +70,7 @@ class DeepSpeedEngine:
             model=model,
             model_parameters=[p for p in model.parameters() if p.requires_grad],
             optimizer=optimizer,
+            mpu=mpu,
             config=config.nest(keys),
         )
         if not settings.tuned:

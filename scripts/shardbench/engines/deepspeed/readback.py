@@ -69,6 +69,7 @@ def columns(engine: Any) -> dict[str, object]:
     for count_of in ("parameters", "trained_parameters"):
         in_force[count_of] += auto_ep.parameters_elsewhere(engine.module)
     in_force["expert_parallel"] = auto_ep.size_in_force(engine.module)
+    in_force["context_parallel"] = engine.sequence_parallel_size
     in_force["tensor_parallel"] = max(1, engine.autotp_size())
     return in_force | _offloads(engine.optimizer) | optimizer_in_force(engine.basic_optimizer)
 

@@ -122,7 +122,14 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
     splits_batch = True
     fits_itself = False
     resumes_on_other_ranks = True
-    offers = ("dropout", "lora_rank", "fp8", "tensor_parallel", "expert_parallel")
+    offers = (
+        "dropout",
+        "lora_rank",
+        "fp8",
+        "tensor_parallel",
+        "context_parallel",
+        "expert_parallel",
+    )
 
     def complete(self, settings: DeepSpeedSettings, given: Mapping[str, Any]) -> DeepSpeedSettings:
         if settings.offload_method != "plain" and "offload_optimizer" not in given:
@@ -145,6 +152,8 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return "ZeRO++ finds its groups by counting a node's GPUs, and a rehearsal has one"
         if settings.expert_parallel > 1:
             return _why_no_auto_ep(job, settings)
+        if settings.context_parallel > 1:
+            return _why_no_ulysses(job, settings)
         if settings.tensor_parallel > 1:
             return _why_no_auto_tp(job, settings)
         method = settings.offload_method
@@ -177,6 +186,11 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return ()
         # DeepSpeed's own hooks release the head's weight before the loss could use it.
         return ("unpad",) if _is_blockwise(settings) else ("unpad", "fuse_head")
+
+    def why_not_packed(self, settings: DeepSpeedSettings) -> str | None:
+        if settings.context_parallel > 1:
+            return "DeepSpeed's Ulysses drops the mask that keeps records apart"
+        return None
 
     def cycle(self, settings: DeepSpeedSettings) -> int:
         return ZENFLOW_CYCLE if settings.offload_method == "zenflow" else 1
@@ -224,6 +238,7 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
     def traffic(self, settings: DeepSpeedSettings, machine: Machine) -> Traffic:
         copies = traffic.offloaded(settings, machine)
         within = traffic.under_auto_tp(settings) + traffic.to_experts(settings, settings.layout)
+        within += traffic.between_heads(settings, settings.layout)
         if settings.zero_stage < 3:
             return copies._replace(
                 beside=traffic.zero(settings, settings.zero_stage), within=within
@@ -280,6 +295,16 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             shares = row["nodes"] * row["ranks_per_node"] // tensor
             share = f'{shares}, int(os.environ["RANK"]) // {tensor}'
             lines += ["import os", f"share = {share}  # for DistributedSampler(dataset, *share)"]
+        if (context := row["context_parallel"] or 1) > 1:
+            given = f'model, "sdpa", {context}, {row["micro_batch"]}'
+            lines += [
+                "from deepspeed import init_distributed",
+                "from deepspeed.runtime.sequence_parallel import ulysses_sp",
+                "init_distributed()",
+                f"mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers({given})",
+                "# ulysses_sp.UlyssesSPDataLoaderAdapter gives each rank its tokens of a batch",
+            ]
+            arguments.append("mpu=mpu")
         if row["tuned"]:
             arguments += snippets.switches(row)
             return [*lines, f"engine, *_ = tuned.initialize({', '.join(arguments)})"]
@@ -304,6 +329,22 @@ def _why_no_auto_tp(job: Job, settings: DeepSpeedSettings) -> str | None:
         return (
             "DeepSpeed's tensor parallelism is measured by the train job on the task lm, without "
             "offload, LoRA or fp8. Use engine: fsdp2"
+        )
+    return None
+
+
+def _why_no_ulysses(job: Job, settings: DeepSpeedSettings) -> str | None:
+    model = settings.model.hf
+    assert model is not None
+    if model.is_eager or settings.attention == "eager":
+        return "DeepSpeed's Ulysses takes no eager attention. Use engine: fsdp2"
+    if model.is_balanced:
+        return "under DeepSpeed's Ulysses the balancing loss would miss tokens. Use engine: fsdp2"
+    is_plain = settings.task == "lm" and not settings.dropout and settings.tensor_parallel == 1
+    if job not in ("train", "rehearsal") or not is_plain or settings.offload_method != "plain":
+        return (
+            "DeepSpeed's Ulysses is measured by the train job on the task lm, without another "
+            "axis, dropout or an offload_method. Use engine: fsdp2"
         )
     return None
 

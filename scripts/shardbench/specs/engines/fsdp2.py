@@ -19,6 +19,8 @@ from shardbench.specs.work import Rates, Traffic, Work
 from shardbench.training import unit_sizes
 
 _UNITS_IN_MEMORY = 3  # the one in use, the next one, and a gradient that is being reduced
+# Under context parallelism the head has all tokens' hidden states, and makes their gradient.
+_WHOLE_HIDDEN_STATES = 2
 
 
 class Fsdp2(EngineSpec[PipelineSettings]):
@@ -34,6 +36,7 @@ class Fsdp2(EngineSpec[PipelineSettings]):
         "lora_rank",
         "fp8",
         "tensor_parallel",
+        "context_parallel",
         "expert_parallel",
         "pipeline_parallel",
         "replicas",
@@ -115,6 +118,8 @@ def _device_bytes(settings: PipelineSettings, machine: Machine, split: Split) ->
 
 def _pass_bytes(settings: PipelineSettings, machine: Machine, split: Split) -> float:
     at_the_loss = memory.pass_bytes(settings, machine, split, keeps_logits=True)
+    if (ranks := settings.context_parallel) > 1:
+        at_the_loss += _WHOLE_HIDDEN_STATES * ranks * memory.hidden_bytes(settings)
     copies = 2 * costs.weight_bytes(settings)  # a gradient is copied to be reduced
     reducing = memory.reducing_bytes(settings, machine, split, _unit_blocks(settings), copies)
     peak = max(at_the_loss, reducing)

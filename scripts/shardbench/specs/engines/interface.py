@@ -108,6 +108,10 @@ class EngineSpec(Spec, Generic[Own]):
         """Whether all micro-batches must be equally wide, as for torch's pipeline schedules."""
         return self.layout(settings).pipeline > 1
 
+    def why_not_packed(self, settings: Own) -> str | None:
+        """If records that share a sample would see each other, whatever the model."""
+        return None
+
     def can_accumulate(self, settings: Own) -> bool:
         return True
 

@@ -132,7 +132,7 @@ def require_only_attention_to_mix(
     split_blocks: set[nn.Module] = set()
     share = -(-_TOKENS // size) | 1  # odd, so that a cut falls inside whatever is pooled
     tokens = torch.arange(share * size, device=device)[None] * 7
-    tokens %= len(decoder.get_input_embeddings().weight)
+    tokens %= structure.shape_in_passes(decoder.get_input_embeddings().weight)[0]
     # transformers adds the hooks that collect these once, and they would go with the trial's own.
     options = {f"output_{name}": False for name in decoder.can_record_outputs}
     trial = trials.TensorTrial(decoder, Call((), {}), device)

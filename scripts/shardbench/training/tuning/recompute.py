@@ -67,6 +67,8 @@ class AutoRecompute:
         """The ranks of each must follow one plan, since their blocks hold collectives."""
         self.keeps: bool | Literal["offload"] = True
         """False recomputes all and only measures. "offload" takes the leanest plan."""
+        self.token_ranks = 1
+        """So many ranks share out the tokens that the first block is given."""
         self.measures_flat_rows = False
         """For `fits`, also where no block is to be recomputed."""
         self.counts: Counter[str] = Counter()
@@ -219,6 +221,7 @@ class AutoRecompute:
             width, slots = 1, max(batch.tokens.is_real.size for batch in row.batches)
             # The length of the average token's record.
             context = sum(int((batch.tokens.lengths**2).sum()) for batch in row.batches) // tokens
+        tokens //= self.token_ranks
         self._shape = _Shape(variant, hidden.new_empty(0, hidden.shape[-1]), tokens, width, slots)
         self._at_first_block = activation_sizes.allocated(device)[0]
         if row:
