@@ -8,7 +8,7 @@ import os
 import sys
 
 from support import data, layouts, needs, plain
-from support.layouts import INTERLEAVED, PAIRS, REPLICAS, TENSOR, WITH_EXPERTS
+from support.layouts import INTERLEAVED, PAIRS, REPLICAS, TENSOR, WITH_CONTEXT, WITH_EXPERTS
 
 MODELS = ("own gpt2", "qwen3", "gemma2")
 EIGHT = {"ranks_per_node": 8}
@@ -20,6 +20,9 @@ CASES = [(name, model, settings) for name, settings in LAYOUTS.items() for model
 for name, settings in WITH_EXPERTS.items():  # DeepSeek has shared experts, and a dense block
     CASES += [(name, "qwen3_moe", settings), (name, "deepseek_v3", settings)]
     CASES += [(f"{name}, stock", "mixtral", settings | {"tuned": False})]
+for name, settings in WITH_CONTEXT.items():  # Gemma 2 has windows and capped scores
+    CASES += [(name, "qwen3", settings), (name, "gemma2", settings)]
+    CASES += [(f"{name}, stock", "mistral", settings | {"tuned": False})]
 COMPILED = {"compile": True, "optimizer": "adamw", "lr": 1e-5}
 
 

@@ -30,6 +30,7 @@ LAYOUTS = {
     "replicas-shards": ("qwen3_moe", REPLICAS | STOCK),
     "interleaved-shards": ("qwen3_moe", PIPELINE | {"pipeline_schedule": "interleaved"}),
     "tensor-replicas": ("mixtral", TENSOR | REPLICAS),
+    "context-shards": ("qwen3", {"context_parallel": 2, "recompute": True}),
     "four-stages": ("qwen3", {"engine": "pipeline"}),
     "tensor": ("llama", {"engine": "tensor"} | TWO),
     "zero3": ("qwen3_moe", DEEPSPEED),

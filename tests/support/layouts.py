@@ -30,6 +30,15 @@ WITH_EXPERTS = {
     "experts-replicas": EXPERTS | REPLICAS,
     "experts-tensor": EXPERTS | TENSOR,
     "experts-pipeline": EXPERTS | PIPELINE,
+    "experts-context": EXPERTS | CONTEXT,
+    "four-experts-context": {"expert_parallel": 4} | CONTEXT,
+}
+WITH_CONTEXT = {
+    "context": {"context_parallel": 4},
+    "context-shards": CONTEXT,
+    "context-replicas": CONTEXT | REPLICAS,
+    "context-tensor": CONTEXT | TENSOR,
+    "context-pipeline": CONTEXT | PIPELINE,
 }
 
 

@@ -343,7 +343,7 @@ class Settings(BaseModel):
     )
     context_parallel: Count = setting(
         1,
-        "ranks that share each sample's tokens; see [Layouts](layouts.md#context-parallelism)",
+        "ranks that share each sample's tokens; see [Context parallelism](context-parallelism.md)",
         engine_must_offer=True,
         label=_labelled("context \N{MULTIPLICATION SIGN}{}", unless=1),
         always_labelled=True,
