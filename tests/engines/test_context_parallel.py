@@ -3,6 +3,8 @@
 benchmarks/layouts.py has every pair of it with another axis.
 """
 
+from functools import partial
+
 import pytest
 
 from shardbench.runs import footprint
@@ -25,10 +27,15 @@ def test_stock_fsdp2_shares_out_packed_records_and_their_evaluation(here, descri
 
 
 @pytest.mark.ranks
-def test_ulysses_trains_as_one_rank_does(here, described):
-    settings = layouts.FOUR | layouts.CLIPPED | ULYSSES
+def test_ulysses_trains_on_padded_batches_as_one_rank_does(here, described, monkeypatch):
+    files = {"data": data.chats("train.jsonl", 40), "eval_data": data.chats("dev.jsonl", 6)}
+    settings = layouts.FOUR | layouts.CLIPPED | ULYSSES | files
+    settings |= {"batching": "padded", "seq_len": 64, "micro_batch": 2}
     result = ranks.measure(model=layouts.model_of("qwen3"), **settings)
-    assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
+    monkeypatch.setattr(plain, "samples", partial(plain.samples, one_per_sample=True))
+    losses, network = plain.train(run := result.folder.read_run())
+    assert result.losses == pytest.approx(losses, abs=1e-5)
+    assert result.row["eval_loss"] == pytest.approx(plain.evaluation(network, run)[0], abs=1e-5)
     assert result.row["context_parallel"] == 2
 
 
