@@ -176,9 +176,9 @@ def test_padded_batches_train_and_evaluate_as_each_record_alone(kind, settings):
     row, planned = result.row, result.folder.read_run().settings
     is_tuned = settings.get("tuned", True)
     is_unpadded = (kind, settings["engine"]) in (("gpt2", "deepspeed"), ("qwen3", "fsdp2"))
-    is_unpadded |= kind == "llama"
+    is_unpadded |= kind in ("llama", "gemma2")
     assert row["unpadded"] == planned.unpadded == is_unpadded
-    assert row["fused_head"] == planned.fused_head == (is_unpadded or kind == "gemma2")
+    assert row["fused_head"] == planned.fused_head == is_unpadded
     assert ("padding:" in (row["not_tuned"] or "")) == (is_tuned and not is_unpadded)
     policy = settings.get("recompute")
     assert (row["recompute"], row["recompute_policy"]) == (bool(policy), policy)

@@ -46,7 +46,6 @@ CASES = {
     "lfm2": Case(
         "lfm2",
         _NARROW | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-        keeps_padding="Lfm2Model keeps it",
     ),
 }
 

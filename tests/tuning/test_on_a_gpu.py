@@ -13,7 +13,7 @@ OFFLOADED = {"offload_optimizer": {"device": "cpu"}}
 CASES = [
     (1, Case("zero3", model=DEEP, uses="groups evaluation"), []),
     (2, Case("zero3", model=DEEP, uses="zero.Init frozen", zero=KEEPS_NOTHING), []),
-    (3, Case("zero3", "gemma2", uses="groups masks"), ["padding"]),
+    (3, Case("zero3", "gemma2", uses="groups masks"), ["attention"]),
     (1, Case("zero3", "gpt2", model=DROPOUT), []),
     (1, Case("zero3", uses="lengths"), ["CUDA graphs"]),
     (2, Case("zero3", uses="lengths masks checkpointing"), []),
@@ -21,7 +21,7 @@ CASES = [
     (1, Case("zero3", model=DEEP, uses="late_offload", zero=OFFLOADED), []),
     (2, Case("zero3", model=DEEP, uses="late_offload", zero=OFFLOADED), []),
     (2, Case("fsdp2", model=DEEP, uses="groups evaluation"), []),
-    (1, Case("fsdp2", "gemma2", uses="frozen masks"), ["padding"]),
+    (1, Case("fsdp2", "gemma2", uses="frozen masks"), ["attention"]),
     (2, Case("fsdp2", uses="checkpointing"), ["CUDA graphs"]),
     (3, Case("fsdp2", model=DEEP, uses="groups", options={"offload": True, "compile": False}), []),
 ]

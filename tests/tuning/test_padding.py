@@ -20,7 +20,6 @@ from support.padded import small_tiles as small_tiles
 pytestmark = pytest.mark.filterwarnings("ignore::shardbench.tuned.TuningWarning")
 BATCHES = [batch(), batch((3, 21), seed=1), batch((9, 9), seed=2), batch((0, 8, 5), width=16)]
 LEFT = [batch(left=True, seed=seed) for seed in range(2)]
-FLAT = [family for family in families.FAMILIES if family != "gemma2"]
 MUCH_PADDING = batch((40, 3, 3, 3), seed=3)
 
 
@@ -31,7 +30,7 @@ def flattened(*lengths):
     return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": False}
 
 
-@pytest.mark.parametrize("family", FLAT)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_computes_only_its_real_tokens(family):
     stock, ours = pair = twins(model_of(family))
     assert_same(pair, [*BATCHES, *LEFT, flattened(9, 1, 14)])
@@ -42,13 +41,11 @@ def test_a_family_computes_only_its_real_tokens(family):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("gemma2", {"attn_implementation": "eager"}, "softcap"),
         ("gpt2", {"attn_pdrop": 0.1}, "attention has dropout"),
         ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "other random numbers"),
-        ("lfm2", {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "carry"),
+        ("mamba", {"use_cache": False}, "carry"),
         ("bloom", {}, "needs a mask"),
         ("phimoe", {"num_key_value_heads": 1, "intermediate_size": 48}, "other random numbers"),
-        ("gpt_oss", {"num_key_value_heads": 1, "num_local_experts": 4}, "s_aux"),
     ],
 )
 def test_a_family_that_would_change_keeps_its_padding_and_says_so(family, changes, cause):

@@ -21,6 +21,7 @@ _NAMES = {
     "flash": r"_scaled_dot_product_flash_attention|pytorch_flash::flash_fwd",
     "efficient": r"_scaled_dot_product_efficient_attention|fmha_cutlassF",
     "cudnn": r"_scaled_dot_product_cudnn_attention|cudnn.*sdpa",
+    "flex": r"triton_tem_fused\w*flex_attention",
     "math": r"_scaled_dot_product_attention_math",
 }
 REFUSALS = ("no available kernel", "no viable backend")
@@ -48,7 +49,9 @@ def kernel_reported(rank: Rank, engine: Engine) -> Iterator[None]:
         kernel for kernel, pattern in _NAMES.items() if any(re.search(pattern, n) for n in names)
     }
     networks = [module for module in engine.network.modules() if isinstance(module, Network)]
-    if any(network.has_eager_attention for network in networks):
+    # The tuning's kernels stand in for a family's eager attention.
+    is_replaced = bool(seen) and rank.settings.attention == "auto"
+    if not is_replaced and any(network.has_eager_attention for network in networks):
         seen.add("eager")
     kernels = "+".join(sorted(set().union(*rank.gather(seen))))
 

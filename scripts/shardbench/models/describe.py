@@ -22,11 +22,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardbench.models import flops, from_file, hf, lora
 from shardbench.system.errors import InputError
-from shardbench.training.contract import balancing, records
+from shardbench.training.contract import balancing
 from shardbench.training.contract.structure import find_blocks, parameter_count, stacks_of
 from shardbench.training.internals import private_torch
 from shardbench.training.parallel import expert_parallel, tensor_plan
 from shardbench.training.tuning.experts import stack
+from shardbench.training.tuning.recurrent import RecurrentLayers
 
 _NO_LIMIT = 2**31 - 1
 
@@ -145,6 +146,7 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
     heads = list(filter(None, map(positive, ["num_attention_heads", "num_key_value_heads"])))
     sizes = _sizes(model, table, positive("hidden_size") or table.shape[1], heads)
     sizes["positions"] = positive("max_position_embeddings") or _NO_LIMIT
+    recurrent = RecurrentLayers(find_blocks(model))
     sizes["tied"] = head.weight is table
     sizes["hf"]["body_parameters"] -= sum(p.numel() for p in head.parameters() if p is not table)
     sizes["hf"] |= {
@@ -155,14 +157,19 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         "notes": hf.notes_on(file),
         "has_dropout": hf.has_dropout(model.config),
         "is_eager": hf.has_eager_attention(model.config, find_blocks(model)),
-        "is_recurrent": bool(records.recurrent_layers(find_blocks(model))),
+        "is_recurrent": bool(recurrent),
         "key_heads": positive("num_key_value_heads"),
         "head_size": positive("head_dim"),
         "is_balanced": hf.asks_for_router_logits(file) and balancing.is_offered(model),
     }
-    has_own_attention = any(map(values.get, ["attn_logit_softcapping", "attention_chunk_size"]))
-    is_recurrent = sizes["hf"]["is_recurrent"]
-    sizes["hf"]["keeps_padding"] = sizes["hf"]["is_eager"] or has_own_attention or is_recurrent
+    has_own_attention = sizes["hf"]["is_eager"] and not model.is_backend_compatible()
+    sizes["hf"]["keeps_padding"] = bool(
+        has_own_attention
+        or values.get("attention_chunk_size")
+        or (recurrent and not recurrent.take_records())
+    )
+    is_capped = values.get("attn_logit_softcapping")
+    sizes["hf"]["gets_kernels"] = bool(sizes["hf"]["is_eager"] or is_capped or recurrent)
     if sizes["hf"]["is_balanced"]:
         try:
             balancing.Balancing(model)

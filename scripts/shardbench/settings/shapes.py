@@ -108,6 +108,8 @@ class HfModel(BaseModel, frozen=True):
     """Whether its loss is transformers' causal one, and heeds `shift_labels` and a given count."""
     keeps_padding: bool = False
     """Whether its layers are of a kind that cannot run on a flat row. A run's trial decides."""
+    gets_kernels: bool = False
+    """Whether its attention or its recurrent layers may run kernels that save less than traced."""
     is_recurrent: bool = False
     """Whether it has state-space, linear-attention or convolutional layers."""
     key_heads: int = 0

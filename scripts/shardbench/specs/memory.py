@@ -98,6 +98,8 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
 
 def score_bytes(settings: Settings) -> int:
     """What a block's attention saves for a micro-batch, beyond what a fused kernel does."""
+    if settings.unpadded:  # it has our kernels, whatever its family has
+        return 0
     shape, size = settings.model, costs.weight_bytes(settings)
     trace = shape.hf and shape.hf.trace
     is_eager = settings.attention == "eager" or (shape.hf and shape.hf.is_eager)
@@ -325,7 +327,7 @@ def _least_activations(settings: Settings, machine: Machine, split: Split) -> fl
         return 0
     # A frozen layer does not keep its input. And on a GPU, a family with layers of its own may
     # have kernels that keep far less than the traced code. Any block keeps its own input.
-    is_unknown = model and (not model.trace or model.keeps_padding)
+    is_unknown = model and (not model.trace or model.keeps_padding or model.gets_kernels)
     if settings.lora_rank or is_unknown or settings.recompute in ("auto", "offload"):
         settings = settings.model_copy(update={"recompute": True})
     in_flight = (split.in_flight + 1) / 2  # the last stage has one

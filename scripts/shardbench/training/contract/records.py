@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.training.contract.stand_ins import StandIns
 from shardbench.training.record_groups import by_length
+from shardbench.training.tuning import passes
 from shardbench.training.tuning.compiling import never_compiled
 
 # The first is long enough for layers that pool 128 tokens at a time. The others are short.
@@ -74,8 +75,14 @@ class RecordsApart:
         self._position_ids, self._rows = position_ids, rows
         yield
 
-    @never_compiled
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # On a flat row the tuning's kernels keep them apart, inside the compiled block.
+        if passes.current.row or self._rows is None:
+            return forward(*args, **kwargs)
+        return self._by_rows(forward, *args, **kwargs)
+
+    @never_compiled
+    def _by_rows(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rows = self._rows
         if rows is None or not any(map(rows.is_by_token, (*args, *kwargs.values()))):
             return forward(*args, **kwargs)

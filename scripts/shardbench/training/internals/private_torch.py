@@ -30,6 +30,11 @@ fused_adamw_ = torch._fused_adamw_
 linear = torch._C._nn.linear
 # The matmul that mixtures of experts use, for which torch's FLOP counter has no formula.
 grouped_mm = torch.ops.aten._grouped_mm
+# The public functions hide the log-sum-exp, or give it no gradient. A sink needs both.
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 # What `Tensor.to` and `Tensor.float` come to in `__torch_dispatch__`.
 to_copy = torch.ops.aten._to_copy.default
@@ -54,14 +59,12 @@ def in_function_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
-def gradients_below_autograd(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor
-) -> tuple[Tensor, ...]:
-    """For the body of a custom operator, where the dispatcher has switched autograd off."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, gradient)
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """For the body of a custom operator, where the dispatcher has switched it off."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.AutogradFunctionality, False), excluding(keys.ADInplaceOrView, False):
+        yield
 
 
 def only_returns(operator: Any) -> bool:

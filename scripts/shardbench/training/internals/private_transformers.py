@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,26 @@ def attention_function(config: Any, eager: Any) -> Any:
     """The one that a layer with this configuration calls. Each family has its own `eager` one."""
     functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     return functions.get_interface(config._attn_implementation, eager)
+
+
+@contextmanager
+def taking_references(is_taken: bool) -> Iterator[None]:
+    """Whether recurrent layers run their plain torch code even where a package has a kernel."""
+    from transformers.integrations import hub_kernels
+
+    with ExitStack() as stack:
+        if hasattr(hub_kernels, "is_torchdynamo_exporting"):  # early releases do not ask
+            answer = _yes if is_taken else _no
+            stack.enter_context(replaced(hub_kernels, "is_torchdynamo_exporting", answer))
+        yield
+
+
+def _yes() -> bool:
+    return True
+
+
+def _no() -> bool:
+    return False
 
 
 def plain_checkpointing(block: Any) -> Callable[..., Any] | None:

@@ -1,11 +1,12 @@
 """Has a decoder of transformers compute only a batch's real tokens, as one flat row.
 
 Its outputs come back in the batch's shape, but those of padded positions are no longer the model's.
-So the padding goes only where nothing reads them.
+So the padding goes only where nothing reads them. Any other batch runs as it came, with our kernels
+in the layers that gain by them.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,10 +21,10 @@ from shardbench.training.tuning import (
     passes,
     patches,
     readers,
-    varlen,
 )
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.fallbacks import Fallbacks
+from shardbench.training.tuning.layer_kernels import ATTENTION, PARTS, LayerKernels
 from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.padding import FlatRow, Tokens
 from shardbench.training.tuning.padding_trial import BatchKind, Verdict
@@ -53,11 +54,11 @@ class FlatDecoder:
         model: nn.Module,
         decoder: Any,
         blocks: Sequence[nn.Module],
+        kernels: LayerKernels,
         fallbacks: Fallbacks,
         trusts_the_program: bool,
     ) -> None:
-        varlen.register()
-        self._decoder, self._fallbacks = decoder, fallbacks
+        self._decoder, self._kernels, self._fallbacks = decoder, kernels, fallbacks
         self._names = list(inspect.signature(decoder.forward).parameters)
         # Under ZeRO-3 an input's gradient can add a gather, which a padded rank would not make.
         self._first_parameters = [p for p in blocks[0].parameters() if not hasattr(p, "ds_id")]
@@ -66,7 +67,7 @@ class FlatDecoder:
         self._survey = Survey(decoder, model_patches)
 
         self.merger: Merger | None = None
-        self._verdicts: dict[BatchKind, Verdict] = {}
+        self._verdicts: dict[tuple[BatchKind, str | None], Verdict] = {}
         self._readers = PaddingReaders(fallbacks, trusts_the_program)
         self._regular_shape: torch.Size | None = None
         self._is_irregular = self._compiles_inference = self._in_trial = False
@@ -104,12 +105,14 @@ class FlatDecoder:
             following = merger.following(
                 arguments, tokens if may_lead else None, self._mergeable_tokens
             )
+        as_it_came = partial(forward, *args, **kwargs)
         if tokens is None:  # among flat rows such a batch is the exception
-            return self._run(partial(forward, *args, **kwargs), None, not self._is_irregular)
+            return self._run(as_it_came, None, not self._is_irregular, self._ours(arguments))
 
         if (is_read := self._readers.is_read(tokens, extra)) is not False:
             compiles = bool(is_read) and not self._is_irregular
-            output = self._run(partial(forward, *args, **kwargs), None, compiles)
+            ours = self._ours(arguments, reports=bool(is_read))
+            output = self._run(as_it_came, None, compiles, ours)
             if is_read is None:
                 self._readers.watch(output, tokens, extra, was_computed=True)
             return output
@@ -125,31 +128,54 @@ class FlatDecoder:
     def _option(self, arguments: Mapping[str, Any], name: str) -> Any:
         return arguments.get(name, getattr(self._decoder.config, name, None))
 
+    def _fills_cache(self, arguments: Mapping[str, Any]) -> bool:
+        """transformers makes none beside gradient checkpointing."""
+        decoder = self._decoder
+        is_recomputed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+        return bool(self._option(arguments, "use_cache")) and not is_recomputed
+
+    def _ours(self, arguments: Mapping[str, Any], reports: bool = True) -> list[str]:
+        """The parts that run our kernels on a batch as it came."""
+        inputs = _inputs(arguments)
+        if inputs is None or not (slow := self._kernels.slow_parts(inputs.shape[1])):
+            return []
+        if self._fills_cache(arguments) or causal_lm.holds_cache(arguments.values()):
+            return []
+        self._renew_survey()
+        parts = []
+        for part, how in slow.items():
+            why_not = (
+                self._why_not_in_rows(arguments, inputs.shape[:2]) if part == ATTENTION else None
+            )
+            if not (why_not := why_not or self._verdict(arguments, None, part).why_not):
+                parts.append(part)
+            elif reports and torch.is_grad_enabled():
+                self._kernels.report(part, f"{how}, since {why_not}")
+        return parts
+
+    def _why_not_in_rows(self, arguments: Mapping[str, Any], shape: torch.Size) -> str | None:
+        """Our attention takes no mask, and returns no weights."""
+        if reason := _why_unreadable(arguments, shape) or self._why_observed(arguments):
+            return reason
+        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        tokens = Tokens(shape, mask, positions)
+        return "the batch keeps its mask" if tokens.has_padding or tokens.is_packed else None
+
+    def _renew_survey(self) -> None:
+        if self._survey.outline.has_changed():
+            self._survey, self._verdicts = Survey(self._decoder, self._patches), {}
+
     def _tokens(self, arguments: Mapping[str, Any]) -> Tokens:
         """Raises `_KeepPaddingError` unless a flat row gives the real tokens their values."""
-        decoder = self._decoder
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-        inputs = arguments.get("input_ids", arguments.get("inputs_embeds"))
-        if (mask is None and positions is None) or not isinstance(inputs, Tensor):
+        inputs = _inputs(arguments)
+        if (mask is None and positions is None) or inputs is None or self._fills_cache(arguments):
+            raise _KeepPaddingError
+        if not (torch.is_grad_enabled() or passes.current.reader is Reader.LOSS):
             raise _KeepPaddingError
         shape = inputs.shape[:2]
-        # transformers makes no cache beside gradient checkpointing.
-        is_recomputed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
-        if self._option(arguments, "use_cache") and not is_recomputed:
-            raise _KeepPaddingError
-        if (
-            len(shape) < 2
-            or not shape.numel()
-            or not (torch.is_grad_enabled() or passes.current.reader is Reader.LOSS)
-        ):
-            raise _KeepPaddingError
-        for name, value in arguments.items():
-            if name not in _KNOWN and (value is not False or name == "is_causal"):
-                raise _KeepPaddingError(f"the decoder is given {name}")
-        if mask is not None and getattr(mask, "shape", None) != shape:
-            raise _KeepPaddingError("the attention mask is not one value for each token")
-        if positions is not None and positions.shape not in (shape, (1, shape[1])):
-            raise _KeepPaddingError("the positions are not one number for each token")
+        if reason := _why_unreadable(arguments, shape):
+            raise _KeepPaddingError(reason)
 
         tokens = Tokens(shape, mask, positions)
         gains = tokens.has_padding or tokens.is_packed
@@ -160,8 +186,7 @@ class FlatDecoder:
                 raise _KeepPaddingError
         if len(tokens) < 2:
             raise _KeepPaddingError
-        if self._survey.outline.has_changed():
-            self._survey, self._verdicts = Survey(decoder, self._patches), {}
+        self._renew_survey()
         if reason := self._why_not_flat(arguments, tokens):
             raise _KeepPaddingError(*[reason] * gains)
         return tokens
@@ -174,33 +199,42 @@ class FlatDecoder:
             return "a label is predicted from a padded position"
         if self._survey.rotates_by_length and tokens.drops_last_position:
             return "the rotary frequencies depend on the padded length"
-        if self._option(arguments, "output_attentions"):
-            return "the model returns its attention weights"
         implementation = private_transformers.attention_implementation(self._decoder.config)
         if tokens.is_packed and tokens.shape[0] > 1 and "flash" in implementation:
             return "flash attention finds packed records only in a batch of one row"
+        if reason := self._why_observed(arguments):
+            return reason
+        why_not = self._verdict(arguments, tokens).why_not
+        return why_not and f"{type(self._decoder).__name__} keeps it, since {why_not}"
+
+    def _why_observed(self, arguments: Mapping[str, Any]) -> str | None:
+        if self._option(arguments, "output_attentions"):
+            return "the model returns its attention weights"
         if self._survey.has_foreign_hooks():
             return "hooks inside the decoder would see other shapes"
         if (name := self._survey.own_code) and not self._trusts_the_program:
             return f'{name} runs your own code. If it may see a flat row, pass unpad="always"'
-        why_not = self._verdict(arguments, tokens).why_not
-        return why_not and f"{type(self._decoder).__name__} keeps it, since {why_not}"
+        return None
 
-    def _verdict(self, arguments: Mapping[str, Any], tokens: Tokens) -> Verdict:
-        has_positions = "position_ids" in arguments
-        noise = self._survey.noise()
-        kind = BatchKind(
-            self._decoder.training, noise, tokens.is_packed, tokens.pads_left, has_positions
-        )
-        if kind not in self._verdicts:
+    def _verdict(
+        self, arguments: Mapping[str, Any], tokens: Tokens | None, part: str | None = None
+    ) -> Verdict:
+        """On a flat row of those tokens, or else on whole rows with our kernels in that part."""
+        is_packed, pads_left = (tokens.is_packed, tokens.pads_left) if tokens else (False, False)
+        # Recurrent layers let packed records see each other, so a row for each is the reference.
+        is_packed &= not self._kernels.recurrent
+        noise, has_positions = self._survey.noise(), "position_ids" in arguments
+        kind = BatchKind(self._decoder.training, noise, is_packed, pads_left, has_positions)
+        if (kind, part) not in self._verdicts:
             device = arguments.get("input_ids", arguments.get("inputs_embeds")).device
+            in_force = partial(self._in_force, compiles=False, ours=[part] if part else PARTS)
             self._in_trial = True
             try:
-                in_force = partial(self._in_force, compiles=False)
-                self._verdicts[kind] = padding_trial.run(self._decoder, kind, device, in_force)
+                verdict = padding_trial.run(self._decoder, kind, device, in_force, not part)
             finally:
                 self._in_trial = False
-        return self._verdicts[kind]
+            self._verdicts[kind, part] = verdict
+        return self._verdicts[kind, part]
 
     def _mergeable_tokens(
         self, arguments: Mapping[str, Any], targets: passes.Targets | None
@@ -237,7 +271,7 @@ class FlatDecoder:
         arguments = batches[0][0]
         options = {name: arguments[name] for name in _EXTRA_OUTPUTS if name in arguments}
         options |= padding_trial.flat_arguments(row, embedded)
-        output = self._run(partial(forward, **options, return_dict=True), row, compiles)
+        output = self._run(partial(forward, **options, return_dict=True), row, compiles, PARTS)
 
         if len(batches) > 1:
             assert self.merger is not None
@@ -246,14 +280,16 @@ class FlatDecoder:
             output = private_torch.tree_map_only(Tensor, partial(_restored, row, {}), output)
         return output.to_tuple() if self._option(arguments, "return_dict") is False else output
 
-    def _run(self, call: Callable[[], Any], row: FlatRow | None, compiles: bool) -> Any:
+    def _run(
+        self, call: Callable[[], Any], row: FlatRow | None, compiles: bool, ours: Collection[str]
+    ) -> Any:
         """A block that is recomputed in the backward pass must find all as it is now."""
-        with self._in_force(row, compiles):
+        with self._in_force(row, compiles, ours):
             output = call()
 
         def resume(_gradient: Tensor) -> None:
             self._for_backward.close()
-            self._for_backward.enter_context(self._in_force(row, compiles))
+            self._for_backward.enter_context(self._in_force(row, compiles, ours))
             private_torch.call_after_backward(self._for_backward.close)
 
         if torch.is_grad_enabled():
@@ -262,14 +298,30 @@ class FlatDecoder:
         return output
 
     @contextmanager
-    def _in_force(self, row: FlatRow | None, compiles: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(passes.changed(row=row, compiles=compiles))
-            if row:
-                stack.enter_context(
-                    private_transformers.attending_with(self._decoder.config, varlen.NAME)
-                )
+    def _in_force(
+        self, row: FlatRow | None, compiles: bool, ours: Collection[str]
+    ) -> Iterator[None]:
+        with passes.changed(row=row, compiles=compiles), self._kernels.in_force(ours):
             yield
+
+
+def _inputs(arguments: Mapping[str, Any]) -> Tensor | None:
+    """If the decoder is given rows of tokens."""
+    inputs = arguments.get("input_ids", arguments.get("inputs_embeds"))
+    return inputs if isinstance(inputs, Tensor) and inputs.dim() > 1 and inputs.numel() else None
+
+
+def _why_unreadable(arguments: Mapping[str, Any], shape: torch.Size) -> str | None:
+    """Unless the mask and the positions say all about which tokens see each other."""
+    for name, value in arguments.items():
+        if name not in _KNOWN and (value is not False or name == "is_causal"):
+            return f"the decoder is given {name}"
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if mask is not None and getattr(mask, "shape", None) != shape:
+        return "the attention mask is not one value for each token"
+    if positions is not None and positions.shape not in (shape, (1, shape[1])):
+        return "the positions are not one number for each token"
+    return None
 
 
 @never_compiled

@@ -1,15 +1,18 @@
 """The tuning of a model's passes, which every engine shares."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from shardbench.system.errors import TuningError
 from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
 from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.decoder import FlatDecoder
+from shardbench.training.tuning.layer_kernels import LayerKernels
 from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.recompute import AutoRecompute
 
@@ -64,9 +67,12 @@ def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> 
         recompute.keeps = parts.auto_recompute
         recompute.groups = [own for own in (parts.group, parts.experts) if own is not None]
         merger = Merger(model, recompute) if merges else None
+    kernels = LayerKernels(decoder, blocks, model_fallbacks, parts.compile)
     if parts.unpad:
-        FlatDecoder(
-            model, decoder, blocks, model_fallbacks, parts.unpad == "always"
-        ).merger = merger
+        trusts = parts.unpad == "always"
+        FlatDecoder(model, decoder, blocks, kernels, model_fallbacks, trusts).merger = merger
+    elif torch.cuda.is_initialized():
+        for part, how in kernels.slow_parts(math.inf).items():
+            kernels.report(part, f"{how}, since the decoder runs as it is (unpad=False)")
     if parts.compile or parts.unpad:
         causal_lm.train_without_cache(model, blocks)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardbench.training.internals import private_compiler
 from shardbench.training.tuning import passes
-from shardbench.training.tuning.varlen import Records, runs_flash
+from shardbench.training.tuning.kernels.attention import Records
 
 
 class Tokens:
@@ -103,13 +103,16 @@ class FlatRow:
         bounds = passes.to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
         # The compiler takes a size of 1 for a constant.
         longest = torch.empty(max(2, int(lengths.max())), 0, device=device)
-        self.records = Records(bounds, longest, runs_flash(device))
+        self.records = Records(bounds, longest)
+        firsts = np.repeat(lengths.cumsum() - lengths, lengths)
+        self.places = passes.to_device(np.arange(self.length) - firsts, device)
+        """Each token's index in its record, which its position need not be."""
 
         # For dropout.py, which never runs on several batches at once.
         self.all_slots = torch.empty(batches[0].is_real.size, 0, device=device)
         self.slots = passes.to_device(np.append(batches[0].slots, zeros), device)
         self.order_of_draws = torch.empty(1, device=device)
-        for tensor in (bounds, longest, self.all_slots, self.slots):
+        for tensor in (bounds, longest, self.places, self.all_slots, self.slots):
             private_compiler.prefer_any_size(tensor, 0)
 
     def join(self, padded: Sequence[Tensor]) -> Tensor:

@@ -1,10 +1,10 @@
-"""Finds out whether a decoder gives the same values for a flat row as for the batch as it came.
+"""Finds out whether a decoder gives the same values with our layers, as on a flat row.
 
 It runs a few short records both ways, on random weights in fp32, so that it needs no shard of
 another rank, and no path is hidden by a weight that starts at zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
@@ -17,12 +17,15 @@ from shardbench.training.contract import chain, replay
 from shardbench.training.contract.stand_ins import StandIns, is_quantised
 from shardbench.training.internals import private_deepspeed, private_torch, private_transformers
 from shardbench.training.tuning import passes
+from shardbench.training.tuning.kernels.attention import Records
 from shardbench.training.tuning.padding import FlatRow, Tokens
-from shardbench.training.tuning.varlen import Records, UnsupportedError
+from shardbench.training.tuning.varlen import UnsupportedError
 
 # With the filler they add up to 29, which is unlikely to be any other size in a model.
 _LENGTHS, _FILLER, _WIDTH = (4, 7, 3, 5, 4), 6, 8
+_WHOLE_ROWS = torch.Size([len(_LENGTHS), _WIDTH])
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
+_InForce = Callable[[FlatRow | None], AbstractContextManager[None]]
 
 
 class BatchKind(NamedTuple):
@@ -44,7 +47,8 @@ def run(
     decoder: Any,
     kind: BatchKind,
     device: torch.device,
-    in_force: Callable[[FlatRow], AbstractContextManager[None]],
+    in_force: _InForce,
+    is_flat: bool = True,
 ) -> Verdict:
     """The decoder's `forward` must pass its arguments on as they are."""
     before = replay.random_state(device)
@@ -59,10 +63,12 @@ def run(
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             sdpa_kernel(SDPBackend.MATH),
+            private_transformers.taking_references(True),
         ):
             stack.enter_context(context)
-        if private_transformers.attention_implementation(config) != "eager":  # flash has no fp32
-            stack.enter_context(private_transformers.attending_with(config, "sdpa"))
+        # flash has no fp32. Unlike sdpa it has sinks and soft-capping, as eager attention does.
+        if private_transformers.attention_implementation(config) != "sdpa":
+            stack.enter_context(private_transformers.attending_with(config, "eager"))
         try:
             weights = StandIns(torch.float32, device, keeps_scale=True).of(
                 decoder, keeps_quantised=True
@@ -72,25 +78,27 @@ def run(
                 for name, own in chain.owned_buffers(decoder).items()
             }
             stack.enter_context(private_torch.with_tensors(decoder, weights))
-            return _compare(decoder, kind, device, in_force, before)
+            return _compare(decoder, kind, device, in_force, before, is_flat)
         except UnsupportedError as error:
             return Verdict(str(error))
         except Exception as error:  # the model's own code may raise anything
             if Records.__name__ in str(error):
                 return Verdict("its attention needs a mask")
             first_line = str(error).strip().partition("\n")[0][:120]
-            return Verdict(f"it fails on a flat row ({type(error).__name__}: {first_line})")
+            where = "on a flat row" if is_flat else "with our kernels"
+            return Verdict(f"it fails {where} ({type(error).__name__}: {first_line})")
 
 
 def _compare(
     decoder: Any,
     kind: BatchKind,
     device: torch.device,
-    in_force: Callable[[FlatRow], AbstractContextManager[None]],
+    in_force: _InForce,
     random_state: replay.RandomState,
+    is_flat: bool,
 ) -> Verdict:
-    mask, positions = _example(kind)
-    shape = next(own.shape for own in (mask, positions) if own is not None)
+    mask, positions = _example(kind) if is_flat else (None, None)
+    shape = next((own.shape for own in (mask, positions) if own is not None), _WHOLE_ROWS)
     embedding = decoder.get_input_embeddings()
     ids = (torch.arange(shape.numel(), device=device) * 7 % len(embedding.weight)).view(shape)
     given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
@@ -103,6 +111,12 @@ def _compare(
     draws = any(not generator.get_state().equal(state) for generator, state in random_state)
 
     replay.restore_random(random_state)
+    if not is_flat:
+        with in_force(None):
+            found = decoder(**arguments, use_cache=False, **options).last_hidden_state
+        differs = _differ(decoder, found, padded)
+        return Verdict("it gives other values with our kernels" if differs else None, draws)
+
     row = FlatRow([Tokens(shape, mask, positions)], device, _FILLER)
     embedded = row.join([embedding(ids)])
     # However little of the first record reaches the others, they become NaN too.
@@ -115,14 +129,19 @@ def _compare(
     )
     if found.isnan().any():
         return Verdict("its layers carry values from one record of a row to the next")
-    tolerance = _TOLERANCE
-    if replay.rounds_matmuls(device) or any(map(is_quantised, decoder.parameters())):
-        tolerance = _ROUNDED_TOLERANCE
-    differs = ~((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1))
-    # Rounding may send a token of one record to another expert.
-    if sum(bool(record.any()) for record in differs.split(_LENGTHS[1:])) > 1:
+    if _differ(decoder, found.split(_LENGTHS[1:]), expected.split(_LENGTHS[1:])):
         return Verdict("it gives other values for a flat row")
     return Verdict(None, draws)
+
+
+def _differ(decoder: nn.Module, found: Iterable[Tensor], expected: Iterable[Tensor]) -> bool:
+    """Each has a (token, width) for each record."""
+    is_rounded, differing = any(map(is_quantised, decoder.parameters())), 0
+    for ours, theirs in zip(found, expected, strict=True):
+        is_rough = is_rounded or replay.rounds_matmuls(ours.device)
+        allowed = (_ROUNDED_TOLERANCE if is_rough else _TOLERANCE) * theirs.norm(dim=-1)
+        differing += not ((ours - theirs).norm(dim=-1) <= allowed).all()
+    return differing > 1  # rounding may send a token of one record to another expert
 
 
 def flat_arguments(row: FlatRow, embedded: Tensor) -> dict[str, Any]:

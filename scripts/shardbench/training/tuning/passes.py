@@ -16,6 +16,7 @@ from torch import Tensor
 from shardbench.training.internals import private_torch
 
 if TYPE_CHECKING:
+    from shardbench.training.tuning.fallbacks import Fallbacks
     from shardbench.training.tuning.padding import FlatRow
 
 IGNORED = -100  # the label that torch and transformers leave out of the loss
@@ -36,6 +37,10 @@ class _State:
     """The real tokens that the decoder runs as one row. None if it runs the batch as it came."""
     compiles: bool = True
     """False for a rare kind of pass, which would not repay its compilation."""
+    stands_for_sdpa: bool = False
+    """Whether our attention runs in place of transformers' `sdpa`."""
+    fallbacks: "Fallbacks | None" = None
+    """Of the decoder that is running, for a kernel that has to say that it is slow."""
     replays: bool = True
     """Whether CUDA graphs may serve it."""
     is_trial: bool = False
