@@ -45,6 +45,7 @@ DEFINED_IN = {
             "distributed/*.py",
             "integrations/deepspeed.py",
             "integrations/moe.py",
+            "utils/import_utils.py",
             "utils/output_capturing.py",
         ],
     ),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import BlockMask
 
 from shardbench.training.internals import private_torch
 from shardbench.training.tuning import fallbacks, passes
@@ -54,6 +55,33 @@ def test_attention_is_a_softmax_over_what_a_query_sees(lengths, window, softcap,
             for f in (dense_attention, attention.attend)
         )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 600), min_size=1, max_size=3), st.sampled_from([0, 1, 129, 300]))
+def test_flex_is_given_just_the_blocks_that_a_query_sees(lengths, window):
+    records, total, masks = records_of(lengths, window), sum(lengths), []
+
+    def noted(query, _key, _value, _score, mask, *_, **__):
+        masks.append(mask)
+        return query
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(opaque, "compiled", lambda function: function)
+        patch.setattr(attention_kernels, "flex_attention", noted)
+        operands = [torch.zeros(1, total, 1, 1)] * 3
+        call = attention_kernels.Call(*operands, None, records.bounds, 0, window, 1.0, 0.0)
+        attention_kernels.forward("flex", call)
+    (mask,) = masks
+    tokens = torch.arange(mask.shape[-1])
+    sees = mask.mask_mod(0, 0, tokens[:, None], tokens)
+    zeros = torch.zeros(1, 1, total, 1)
+    weights = dense_attention(zeros, zeros, torch.eye(total)[None, None], records, 1.0)
+    assert sees[:total].equal(F.pad(weights[0, :, 0] > 0, (0, len(tokens) - total)))
+    blocks = sees.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    assert mask.to_dense()[0, 0].bool().equal(blocks.any((1, 3)))
+    full = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert full.to_dense()[0, 0].bool().equal(blocks.all((1, 3)))
 
 
 @pytest.fixture
