@@ -17,7 +17,9 @@ LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "intermediate_si
 LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 16}
 CONFIGS = FAMILIES | {
     "llama": FAMILIES["llama"] | {"num_key_value_heads": 2},
-    "qwen3_5_text": LINEAR | {"num_hidden_layers": 4, "num_key_value_heads": 2},
+    # With the usual epsilon, the norm of a state that is near 0 makes 1e-4 of loss of a rounding.
+    "qwen3_5_text": LINEAR
+    | {"num_hidden_layers": 4, "num_key_value_heads": 2, "rms_norm_eps": 0.01},
     "lfm2": {"layer_types": 8 * ["conv", "full_attention"], "num_hidden_layers": 16}
     | {"intermediate_size": 48, "num_key_value_heads": 2},
     "mamba": {"num_hidden_layers": 4},
@@ -113,7 +115,9 @@ def test_training_and_evaluation_are_those_of_each_record_alone(kind, settings):
     batch = {"micro_batch": 1, "global_batch": 4, "seq_len": 64}
     result = measured_and_compared(kind, batch | settings, is_packed)
     assert ("each sample holds one record" not in (result.row["not_tuned"] or "")) == is_packed
-    assert result.row["unpadded"] == result.folder.read_run().settings.unpadded == (kind == "qwen3")
+    is_unpadded = kind in ("gemma2", "qwen3", "falcon_h1")
+    is_unpadded |= (kind, settings["engine"]) == ("qwen3_5_text", "deepspeed")
+    assert result.row["unpadded"] == result.folder.read_run().settings.unpadded == is_unpadded
     assert (result.row["eval_samples"] < 13) == is_packed
     padding = 1 - result.row["eval_read_tokens"] / (64 * result.row["eval_samples"])
     assert result.row["eval_padding_share"] == pytest.approx(padding)
