@@ -165,11 +165,12 @@ def _example(need: _Need, rows: int, length: int) -> list[Tensor]:
     draw = partial(torch.randn, generator=generator, device=need.device, dtype=need.dtype)
     (heads, key_heads), (width, value_width) = need.heads, need.widths
     spread = min(max(2.0, need.softcap / 8), 8.0)
+    mean = 0.3 * need.has_sinks  # or a sink's gradient is a sum that may cancel to its rounding
     return [
-        draw(rows, length, heads, value_width),
+        draw(rows, length, heads, value_width) + mean,
         draw(rows, length, heads, width) * (spread / (need.scale * width**0.5)),
         draw(rows, length, key_heads, width),
-        draw(rows, length, key_heads, value_width),
+        draw(rows, length, key_heads, value_width) + mean,
         *[draw(heads) + 4] * need.has_sinks,
     ]
 
