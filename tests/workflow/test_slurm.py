@@ -12,6 +12,7 @@ from shardbench.experiment import plan
 from support import plain
 from support.cluster import Cluster, wait_until
 from support.experiments import ROOT, write
+from support.nightly import MODEL
 from support.workflow import SHARDBENCH, SNAKEMAKE, copy_checkout, logs, measured, table
 
 pytestmark = [pytest.mark.ranks, pytest.mark.needs("slurm")]
@@ -91,7 +92,9 @@ def test_a_script_trains_across_two_nodes(cluster, here):
 
 
 def test_the_time_limit_requeues_a_run_until_it_may_not_restart(cluster, here):
-    write("studies: {endless: {set: {steps: 1e6, max_restarts: 1, engine: fsdp2}}}")
+    write(MODEL, "model.py")  # whose steps sleep, and leave the cores to other tests
+    settings = "model: 'py:model.py:build', steps: 1e6, max_restarts: 1, engine: fsdp2"
+    write(f"studies: {{endless: {{set: {{{settings}}}}}}}")
     driver = start(cluster, "--default-resources", "runtime=1", "mem_mb=2000")
     wait_until(lambda: "Asking Slurm to requeue" in logs(), "the time limit")
     wait_until(lambda: cluster.queue("--states=PD"), "the requeue")
