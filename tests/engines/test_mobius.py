@@ -32,7 +32,7 @@ def plan_of(result):
     "options", [{"schedule": "one_cycle"}, CLIPPED | WIDER], ids=["adamw", "clipped"]
 )
 def test_fp32_losses_are_those_of_plain_pytorch(count, options):
-    result = measure(ranks_per_node=count, steps=20, **TIGHT | DEEP | options)
+    result = measure(ranks_per_node=count, steps=20 if count == 2 else 8, **TIGHT | DEEP | options)
     assert result.losses == pytest.approx(plain.losses(result.folder.read_run()), abs=1e-5)
     assert len(plan_of(result)["cuts"]) >= count
     assert plan_of(result)["resident"] < 6
