@@ -21,16 +21,34 @@ settings.load_profile("seeded")
 
 # Each worker takes whole files. These go first, so that none is left to run alone at the end.
 SLOWEST_FILES = (
-    "test_slurm",
-    "test_sites",
-    "test_library",
-    "test_local",
-    "test_install",
-    "test_resume",
-    "test_losses",
-    "test_mobius",
-    "test_layouts",
-    "test_traffic",
+    "workflow/test_slurm",
+    "workflow/test_local",
+    "workflow/test_sites",
+    "workflow/test_install",
+    "launch/test_script",
+    "engines/test_losses",
+    "jobs/test_resume",
+    "engines/test_records",
+    "engines/test_contract",
+    "executor/test_executor",
+    "engines/test_mobius",
+    "engines/test_layouts",
+    "specs/test_extending",
+    "tuning/test_library",
+    "engines/test_workloads",
+    "engines/test_mobius_fine_tuning",
+    "engines/test_mobius_weights",
+    "workflow/test_rivals",
+    "advice/test_cluster",
+    "trainers/test_trainer",
+    "models/test_hf",
+    "tuning/test_programs",
+    "engines/test_mobius_steps",
+    "checkpointing/test_direct",
+    "workflow/test_reproducing",
+    "workflow/test_software",
+    "workflow/test_nightly",
+    "release/test_release",
 )
 
 
@@ -45,7 +63,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     order = {name: place for place, name in enumerate(SLOWEST_FILES)}
-    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+    items.sort(key=lambda item: order.get(f"{item.path.parent.name}/{item.path.stem}", len(order)))
 
 
 def pytest_runtest_setup(item):
