@@ -153,6 +153,7 @@ def test_experts_train_with_the_balancing_loss_that_transformers_adds(family, co
     expected = dict(theirs.named_parameters("inner"))
     torch.testing.assert_close(layouts.saved_weights(result), expected, atol=1e-5, rtol=0)
     assert json.loads((result.folder.model / "config.json").read_text())["output_router_logits"]
+    assert 1 < result.row["expert_imbalance"] <= 4  # a token takes two of at most eight experts
 
 
 @pytest.mark.ranks

@@ -19,6 +19,7 @@ from support.ranks import measure
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("here", "described")]
 TWO = {"ranks_per_node": 2, "micro_batch": 2, "global_batch": 8, "steps": 4, "clip": 0.5}
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 OWN = "py:own_model.py:build"
 
 
@@ -27,7 +28,7 @@ OWN = "py:own_model.py:build"
     [
         ("qwen3", {"engine": "deepspeed", "recompute": True}),
         ("gpt2", {"engine": "deepspeed", "tuned": False, "zero_stage": 2}),
-        ("mixtral", {"engine": "fsdp2", "lora_targets": ["v_proj", "q_proj"], "lora_alpha": 16}),
+        ("mixtral", {"engine": "fsdp2", "lora_targets": ["v_proj", *STACKS], "lora_alpha": 16}),
         ("qwen3", {"engine": "fsdp2", "tuned": False, "pipeline_parallel": 2}),
         ("gemma2", {"engine": "mobius", "device_memory_limit": "1MiB", "micro_batch": 1}),
     ],

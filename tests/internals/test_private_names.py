@@ -47,6 +47,7 @@ DEFINED_IN = {
             "integrations/moe.py",
             "utils/import_utils.py",
             "utils/output_capturing.py",
+            "models/ergo/modeling_*.py",
         ],
     ),
     "training/internals/private_zero.py": ("deepspeed", ["runtime/zero/*.py", "runtime/*.py"]),
@@ -73,7 +74,7 @@ def defined_names(library, *patterns):
     """The functions and attributes that those files define."""
     folder = Path(importlib.util.find_spec(library).origin).parent
     text = "\n".join(path.read_text() for pattern in patterns for path in folder.glob(pattern))
-    definitions = r"def (\w+)\(|\.(\w+)(?:: [^=\n]+)? = |^ +(\w+): \S"
+    definitions = r"def (\w+)\(|\.(\w+)(?:: [^=\n]+)? = |^ +(\w+): \S|^(_\w+) = "
     return {"".join(groups) for groups in re.findall(definitions, text, re.MULTILINE)}
 
 

@@ -21,6 +21,7 @@ BY_USE = [
             {"model": DEEP, "uses": "groups masks lengths evaluation"},
             {"model": DEEP, "uses": "frozen checkpointing"},
             {"uses": "lora masks evaluation"},
+            {"family": "qwen3_moe", "uses": "lora masks"},
             {"family": "gpt2", "model": DROPOUT, "uses": "checkpointing masks sgd"},
             {"family": "mixtral", "model": {"output_router_logits": True}, "uses": "groups masks"},
         )

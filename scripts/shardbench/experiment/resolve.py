@@ -11,7 +11,7 @@ from shardbench.runs.catalog import DEFAULTS, SETTINGS, AllSettings, applies
 from shardbench.settings.common import Settings
 from shardbench.settings.declaration import Job
 from shardbench.settings.layout import Layout
-from shardbench.specs import storage
+from shardbench.specs import costs, storage
 from shardbench.specs.architectures import ARCHITECTURES
 from shardbench.specs.engines import ENGINES
 from shardbench.system.errors import InputError, unknown, why_not_installed
@@ -130,6 +130,7 @@ def _check(settings: Settings, job: Job) -> None:
         layers = ARCHITECTURES[settings.model.arch].linear_widths(settings.model)
         if not layers:
             raise InputError("lora_rank: the model's blocks have no linear layer")
+        layers |= costs.expert_widths(settings.model)
         for name in settings.lora_layers:
             if name not in layers:
                 raise InputError(f"lora_targets: {unknown('linear layer', name, layers)}")

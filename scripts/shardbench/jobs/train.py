@@ -23,6 +23,7 @@ from shardbench.records.provenance import filesystem
 from shardbench.system import disk, energy_meter
 from shardbench.training.internals import private_compiler
 from shardbench.training.step import Mark, Update
+from shardbench.training.tuning.experts import routing
 
 
 def main(rank: Rank) -> None:
@@ -64,6 +65,7 @@ class TrainingLoop:
         self._feed = Feed(rank, rank.run.corpus)
         self.engine = start_engine(rank, self._feed, saves)
         self._pass_meter = PassMeter(rank, self.engine)
+        self._loads = routing.Loads(rank.device)
         self.log = StepLog(rank)
         self._network_meter = NetworkMeter(rank)
         # In the other jobs, the power would include their saves.
@@ -100,6 +102,7 @@ class TrainingLoop:
                 if self._peaks_in_warmup is None:
                     self._peaks_in_warmup = memory_meter.end_warmup(self.rank)
                     self._pass_meter.end_warmup()
+                    self._loads.totals.zero_()
 
             # Fetch the data, run forward, backward and the optimizer, and log the step.
             self.measured_step(log)
@@ -173,6 +176,10 @@ class TrainingLoop:
             recompilations = private_compiler.compilations() - self._compiled_in_first_step
             columns["graph_breaks"] = max(rank.gather(private_compiler.graph_breaks()))
             columns["recompilations"] = max(rank.gather(recompilations))
+        if_all_were_busiest, rows = map(
+            sum, zip(*rank.gather(self._loads.totals.tolist()), strict=True)
+        )
+        columns["expert_imbalance"] = if_all_were_busiest / rows if rows else None
         rank.report("tuning", columns)
 
 

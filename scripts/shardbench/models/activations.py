@@ -62,6 +62,17 @@ class Activations(TorchDispatchMode):
             self._add_source(output)
             self._keep(self._activations([*inputs, output]))
 
+    def experts(self, module: Any, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
+        """Stacked ones. For each row, transformers' code keeps its input and its output, and the
+        fused pass neither. Compiled, that also makes the second matmul's input again."""
+        chosen = args[1] if len(args) > 1 else kwargs["top_k_index"]
+        count, *sides = module.down_proj.shape
+        inner, width = sides if module.is_transposed else sides[::-1]
+        spared = width * (1 if getattr(module, "has_post_expert_norm", False) else 2)
+        rows = chosen.numel()
+        self.totals.update(eager_spared=rows * spared, compiled_spared=rows * (spared + inner))
+        self.totals.update(chosen_experts=chosen.shape[-1], stacked_experts=count)
+
     def masked_attention(self, inputs: Sequence[Tensor], needed: int, executed: int) -> None:
         """Given a mask, the kernel keeps that too, and keys and values for each of the heads."""
         query, key, value = inputs

@@ -53,6 +53,7 @@ def _sizes(model: nn.Module, table: Tensor, hidden: int, heads: list[int]) -> di
         "block_parameters": max(map(parameter_count, blocks), default=total),
         "largest_parameter": max(parameter.numel() for parameter in model.parameters()),
         "linear_widths": list(lora.linear_widths(blocks).items()),
+        "expert_matrices": lora.expert_matrices(blocks),
     }
     uses = sum(own is table for _, own in model.named_parameters(remove_duplicate=False))
     return {
@@ -162,6 +163,11 @@ def _of_a_family(file: Path, seq_len: int | None) -> dict[str, Any]:
         "head_size": positive("head_dim"),
         "is_balanced": hf.asks_for_router_logits(file) and balancing.is_offered(model),
     }
+    if hf.has_odd_experts(model):
+        sizes["hf"]["notes"].append(
+            "a width of its experts is no multiple of 8, so untuned runs loop over the experts, "
+            "and tuned ones pad their weights in every pass"
+        )
     has_own_attention = sizes["hf"]["is_eager"] and not model.is_backend_compatible()
     sizes["hf"]["keeps_padding"] = bool(
         has_own_attention

@@ -19,6 +19,7 @@ from shardbench.training.internals import private_compiler
 from shardbench.training.selective import recompute_selectively
 from shardbench.training.tuning import fallbacks
 from shardbench.training.tuning.compiling import OPTIONS
+from shardbench.training.tuning.experts import fusing
 from shardbench.training.tuning.loss import ChunkedLoss
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -92,6 +93,8 @@ def prepare(
         in_place = not ENGINES[settings.engine].splits_batch
         model.head.loss = ChunkedLoss(compiled, fallbacks.attach(model), in_place)
         model.head.is_stock = False
+        if settings.expert_parallel == 1:  # else the engine brings its own way through them
+            fusing.fuse(model)
         model.makes_own_loss = tuned_passes.calls_with_labels(settings)
         for part, reason in tuned_passes.fallbacks(settings).items():
             fallbacks.attach(model).add(part, reason)

@@ -26,6 +26,7 @@ from shardbench.training.internals.private_torch import (
     FakeTensorMode,
     TorchDispatchMode,
 )
+from shardbench.training.tuning.experts import stack
 
 aten = torch.ops.aten
 ATTENTION = "shardbench_counted"
@@ -45,7 +46,7 @@ class Count(NamedTuple):
     total: int
     attention: int
     """The part in which no weight takes part."""
-    traced: dict[str, int]
+    traced: dict[str, float]
     """The fields of `BlockTrace`, from the same pass. `count_plain` traces no activations."""
 
 
@@ -229,13 +230,19 @@ class _Blocks:
         self._modules = sum(len(list(block.modules())) for block in blocks)
         for block in blocks:
             block.forward = partial(self._forward, repr(block), block.forward)
+            for experts in stack.experts_in(block).values():
+                experts.register_forward_pre_hook(counter.activations.experts, with_kwargs=True)
 
     def count(self, seq_len: int) -> Count:
         counter, activations = self._counter, self._counter.activations
         kinds = ["compiled", "dear", "eager", "eager_wide"]
-        kinds += ["eager_attention", "eager_attention_wide"]
+        kinds += ["eager_attention", "eager_attention_wide", "compiled_spared", "eager_spared"]
         tokens = self._layers * seq_len
-        traced = {f"{kind}_values": activations.totals[kind] // tokens for kind in kinds}
+        traced: dict[str, float] = {}
+        for kind in kinds:
+            traced[f"{kind}_values"] = activations.totals[kind] // tokens
+        if stacked := activations.totals["stacked_experts"]:
+            traced["routed_share"] = activations.totals["chosen_experts"] / stacked
         for name in ("scores", "mask_values", "windowed_flops", "masked_flops"):
             traced[name] = activations.totals[name] // tokens
         traced["widest_values"] = activations.widest // seq_len

@@ -22,6 +22,7 @@ from shardbench.training.contract.balancing import Balancing
 from shardbench.training.internals import private_transformers
 from shardbench.training.tuning.causal_loss import only_the_loss
 from shardbench.training.tuning.deferred_logits import DeferredLogits
+from shardbench.training.tuning.experts import stack
 
 _DROPOUT = re.compile(r"dropout|pdrop$")
 _OTHER_NOISE = re.compile(r"jitter|layer_?drop$|drop_(path_)?rate$")
@@ -63,6 +64,15 @@ def asks_for_router_logits(file: Path) -> bool:
 def has_eager_attention(config: Any, blocks: Iterable[nn.Module]) -> bool:
     has_any = any("Attention" in type(m).__name__ for block in blocks for m in block.modules())
     return has_any and private_transformers.attention_implementation(config) == "eager"
+
+
+def has_odd_experts(model: nn.Module) -> bool:
+    """Whether transformers' grouped matmul refuses their widths. The tuned one pads them."""
+    for experts in stack.experts_in(model).values():
+        for weight in experts.parameters(recurse=False):
+            if any(side % 8 for side in structure.shape_in_passes(weight)[1:]):
+                return True
+    return False
 
 
 def has_dropout(config: Any) -> bool:
@@ -126,6 +136,8 @@ class HfNetwork(WrappingNetwork):
         if classifies:
             self.inner.set_output_embeddings(nn.Identity())
             self.head.logits = nn.Linear(hf_model.head_width, CLASSES, bias=False)
+        if has_odd_experts(self.inner):
+            self.inner.set_experts_implementation("eager")
         for module in self.inner.modules():
             if type(module).__name__ == "PhimoeTopKRouter":  # in training it draws its experts
                 module.train = partial(lambda router, _mode=True: router, module.eval())

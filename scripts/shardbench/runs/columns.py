@@ -74,6 +74,7 @@ MEASURED = parse("""
     int: sent_bytes_per_step
     real: predicted_waiting_seconds predicted_bubble_seconds
     text: why_not_predicted prediction_caveat
+    real: expert_imbalance
 """)
 
 PROVENANCE = parse("""

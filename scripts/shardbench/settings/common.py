@@ -184,8 +184,8 @@ class Settings(BaseModel):
         Annotated[Text, AfterValidator(_sorted_names)] | None, unset("all", "all-linear")
     ] = setting(
         None,
-        "the names of the blocks' linear layers that get an adapter",
-        default_text="all",
+        "the names of the blocks' linear layers, or stacks of experts, that get an adapter",
+        default_text="all linear layers",
         used_if=itemgetter("lora_rank"),
     )
     lora_alpha: Count = setting(

@@ -35,6 +35,11 @@ class BlockTrace(BaseModel, frozen=True):
     """For each token, the model FLOPs of such attention."""
     masked_flops: int = 0
     """Those that it runs, since with a mask the kernel skips no pair of tokens."""
+    compiled_spared_values: int = 0
+    """Of `compiled_values`, those that fused experts make again or do without."""
+    eager_spared_values: int = 0
+    routed_share: float = 1.0
+    """Of a layer's stacked experts, those that a token goes through."""
 
 
 class HfModel(BaseModel, frozen=True):
@@ -69,6 +74,8 @@ class HfModel(BaseModel, frozen=True):
     """As T5 has. Such a model is only for the jobs that time its checkpoints."""
     linear_widths: tuple[tuple[str, int], ...] = ()
     """For each name of the blocks' linear layers: the inputs and outputs of all that have it."""
+    expert_matrices: tuple[tuple[str, int, int], ...] = ()
+    """The same for stacked experts, which each count, and then their parameters."""
     attention_flops: int = 0
     """The part of `block_flops` in which no weight takes part."""
     has_dropout: bool = False

@@ -95,6 +95,7 @@ def _memory_traffic(settings: Settings, rates: Rates, split: Split, recomputed: 
     compiled = settings.compiles(rates.machine.device == "cuda")
     scores = memory.score_bytes(settings) * attention_share(settings, split)
     others = memory.block_bytes(settings, rates.machine, split) - scores
+    others += memory.spared_bytes(settings, rates.machine)
     traffic = FITTED.compiled_traffic if compiled else FITTED.eager_traffic
     usual = memory.usual_share(settings)  # scores grow with its square
     in_block = (1 + recomputed / 3) * (traffic * others + FITTED.score_traffic * scores * usual)

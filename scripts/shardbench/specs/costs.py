@@ -21,11 +21,25 @@ def adapted_widths(settings: Settings) -> dict[str, int]:
     if not settings.lora_rank:
         return {}
     widths = ARCHITECTURES[settings.model.arch].linear_widths(settings.model)
-    return {name: widths[name] for name in settings.lora_layers or widths}
+    targets = widths | expert_widths(settings.model)
+    return {name: targets[name] for name in settings.lora_layers or widths}
+
+
+def expert_widths(shape: Shape) -> dict[str, int]:
+    """The same for stacks of experts, which get adapters only where they are named."""
+    return {name: width for name, width, _ in shape.hf.expert_matrices} if shape.hf else {}
 
 
 def adapter_parameters(settings: Settings) -> int:
     return settings.lora_rank * sum(adapted_widths(settings).values())
+
+
+def _adapter_parameters_met(settings: Settings) -> int:
+    """By one token, which goes through only some of the experts."""
+    shape, widths = settings.model, adapted_widths(settings)
+    share = shape.hf.trace.routed_share if shape.hf and shape.hf.trace else 1
+    in_experts = sum(widths.get(name, 0) for name in expert_widths(shape))
+    return adapter_parameters(settings) - round(settings.lora_rank * in_experts * (1 - share))
 
 
 def trained_parameters(settings: Settings) -> int:
@@ -64,7 +78,7 @@ def forward_flops(settings: Settings) -> float | None:
         return None
     lengths = settings.lengths
     spared = _spared_attention(settings, lengths.context) + _spared_head(settings, lengths.labelled)
-    return without_adapters / 3 - spared + 2 * adapter_parameters(settings)
+    return without_adapters / 3 - spared + 2 * _adapter_parameters_met(settings)
 
 
 def flops_of(settings: Settings) -> int | None:
@@ -86,7 +100,7 @@ def _training_flops(settings: Settings, context: float, with_logits: float) -> i
     spared = 3 * _spared_attention(settings, context) + matmuls * _spared_head(
         settings, with_logits
     )
-    return in_full - frozen - round(spared) + 6 * adapter_parameters(settings)
+    return in_full - frozen - round(spared) + 6 * _adapter_parameters_met(settings)
 
 
 def attention_flops(settings: Settings, context: float) -> float:
@@ -137,7 +151,7 @@ def hardware_flops(
     blocks = block_flops(settings.model, settings.seq_len)
     if once is None or blocks is None:
         return None
-    again = blocks - _spared_attention(settings, context) + 2 * adapter_parameters(settings)
+    again = blocks - _spared_attention(settings, context) + 2 * _adapter_parameters_met(settings)
     rows = settings.micro_batch * settings.seq_len * computed.positions * with_logits
     logits = rows * settings.model.vocab / settings.layout.sharing  # on one rank
     held = passes.logits_held(settings, logits, settings.tensor_parallel)

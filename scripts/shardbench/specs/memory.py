@@ -93,7 +93,27 @@ def block_bytes(settings: Settings, machine: Machine, split: Split = UNSPLIT) ->
     values *= 1 - (1 - FITTED.fp8_activations) * fp8_share(settings, machine)
     values += experts.routed_values(settings)  # the rows that have come from other ranks
     scores = score_bytes(settings) * attention_share(settings, split)
-    return hidden_bytes(settings) * values / shape.hidden + scores
+    saved = hidden_bytes(settings) * values / shape.hidden + scores
+    return saved - spared_bytes(settings, machine) + _adapted_experts_bytes(settings)
+
+
+def spared_bytes(settings: Settings, machine: Machine) -> float:
+    """What a block's fused experts write and read, but unlike transformers' own do not save."""
+    shape, compiled = settings.model, settings.compiles(machine.device == "cuda")
+    trace = shape.hf and shape.hf.trace
+    if not trace or not settings.tuned:
+        return 0
+    values = trace.compiled_spared_values if compiled else trace.eager_spared_values
+    return hidden_bytes(settings) * values / shape.hidden
+
+
+def _adapted_experts_bytes(settings: Settings) -> float:
+    """Untuned, PEFT adds the adapters to a copy of a block's experts, and that is saved."""
+    shape, adapted = settings.model, costs.adapted_widths(settings)
+    if settings.tuned or not shape.hf:
+        return 0
+    parameters = sum(size for name, _, size in shape.hf.expert_matrices if name in adapted)
+    return parameters * costs.weight_bytes(settings) / shape.layers
 
 
 def score_bytes(settings: Settings) -> int:

@@ -31,8 +31,11 @@ def changes_to_the_model(row: Mapping[str, Any]) -> list[str]:
         if row["recompute"] == "offload" and not row["tuned"]:
             lines.append("# That keeps the blocks' inputs. Only shardbench.tuned offloads them.")
     if row["lora_rank"]:
-        targets = row["adapted_layers"].split(",")
+        names = row["adapted_layers"].split(",")
+        targets = [name for name in names if "." not in name]
         arguments = f"r={row['lora_rank']}, lora_alpha={row['lora_alpha']}"
+        if stacks := [name for name in names if "." in name]:
+            arguments += f", target_parameters={stacks!r}"
         lines += [
             "import peft",
             f"adapters = peft.LoraConfig({arguments}, target_modules={targets!r})",

@@ -150,6 +150,9 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
             return QUANTISING_NEEDS
         if settings.quantises and job == "rehearsal":
             return "ZeRO++ finds its groups by counting a node's GPUs, and a rehearsal has one"
+        adapts_experts = costs.expert_widths(settings.model).keys() & settings.lora_layers
+        if adapts_experts and settings.zero_stage == 3 and not settings.tuned:
+            return "PEFT's own adapters on stacked experts fail under stock ZeRO-3's hooks"
         if settings.expert_parallel > 1:
             return _why_no_auto_ep(job, settings)
         if settings.context_parallel > 1:

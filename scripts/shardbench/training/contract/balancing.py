@@ -8,7 +8,6 @@ all routers. So each router leaves two small vectors, and the head makes the los
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +22,18 @@ _FUNCTION = "load_balancing_loss_func"
 def is_offered(model: nn.Module) -> bool:
     """Whether the family adds such a loss, once `output_router_logits` switches it on."""
     return _FUNCTION in inspect.unwrap(type(model).forward).__code__.co_names
+
+
+class _Recorder:
+    """A router's hook. It knows nothing of its place, so all blocks share their compiled code."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.logits: Tensor | None = None
+        """Since the last `collect`."""
+
+    def __call__(self, _router: object, _args: object, output: Any) -> None:
+        self.logits = output[self._index] if isinstance(output, tuple) else output
 
 
 class Balancing:
@@ -45,8 +56,7 @@ class Balancing:
         if not self._routers:
             raise NotImplementedError(f"{model.config.model_type} does not name its routers")
         self.shape = torch.Size([len(self._routers), 2, self._experts])
-        self._logits: list[Tensor | None] = [None] * len(self._routers)
-        """Of each router that has run since the last `collect`."""
+        self._recorders = {path: _Recorder(index) for path, index in self._routers.items()}
         self.carried: Tensor | None = None
         """The statistics of routers that ran in earlier stages."""
         self.of_all_tokens: Callable[[Tensor], Tensor] = lambda logits: logits
@@ -57,9 +67,9 @@ class Balancing:
     def watch_routers(self) -> None:
         """Call it again after LoRA or fp8, which replace a router that is a linear layer."""
         self.stop_watching()
-        for slot, (path, index) in enumerate(self._routers.items()):
+        for path, recorder in self._recorders.items():
             router = self._model.get_submodule(path)
-            self._hooks.append(router.register_forward_hook(partial(self._record, slot, index)))
+            self._hooks.append(router.register_forward_hook(recorder))
 
     def stop_watching(self) -> None:
         for hook in self._hooks:
@@ -77,15 +87,15 @@ class Balancing:
         if not agrees:
             raise NotImplementedError(f"{model.config.model_type} has a formula of its own")
 
-    def _record(self, slot: int, index: int, _router: object, _args: object, output: Any) -> None:
-        self._logits[slot] = output[index] if isinstance(output, tuple) else output
-
     def detach(self) -> None:
         """Cuts the recorded logits from their blocks, as carrying them to the head does."""
-        self._logits[:] = [own if own is None else own.detach() for own in self._logits]
+        for recorder in self._recorders.values():
+            if recorder.logits is not None:
+                recorder.logits = recorder.logits.detach()
 
     def forget(self, _gradient: object = None) -> None:
-        self._logits[:] = [None] * len(self._logits)
+        for recorder in self._recorders.values():
+            recorder.logits = None
 
     def _statistics(self, logits: Tensor, is_token: Tensor | None) -> Tensor:
         """(2, expert): how often a token chooses each expert, and its mean probability."""
@@ -102,7 +112,7 @@ class Balancing:
         """(router, 2, expert), with zeros for the routers that have not run."""
         nothing = torch.zeros(self.shape[1:], dtype=torch.float32, device=device)
         rows = []
-        for logits in self._logits:
+        for logits in [recorder.logits for recorder in self._recorders.values()]:
             whole = None if logits is None else self.of_all_tokens(logits)
             rows.append(nothing if whole is None else self._statistics(whole, is_token))
             if logits is not None and logits.requires_grad:

@@ -79,6 +79,30 @@ def _no() -> bool:
     return False
 
 
+@contextmanager
+def recording_apart(names: set[str]) -> Iterator[None]:
+    """Lets a block compile whole while transformers collects outputs, such as routers' logits.
+
+    Its hooks find their lists through a context variable, which cannot be traced, and a list's
+    length would be compiled in. So the block gets empty ones, in the compiler's own variable.
+    `names` gathers the outputs that have been asked for. They are recorded in every pass, since a
+    block that is recomputed must run the same graph again, and by then nothing asks.
+    """
+    module = sys.modules.get("transformers.utils.output_capturing")
+    if module is None:
+        yield
+        return
+    collector = module._active_collector
+    collected = collector.get() or {}
+    # The first of the hidden states is treated differently, and a block adds its own from outside.
+    names.update(name for name in collected if "hidden_states" not in name)
+    own: dict[str, list[Any]] = {name: [] for name in sorted(names)}
+    with replaced(collector, "compiling", True), replaced(collector, "global_var", collected | own):
+        yield
+    for name in own.keys() & collected.keys():
+        collected[name] += own[name]
+
+
 def plain_checkpointing(block: Any) -> Callable[..., Any] | None:
     """The function with which transformers would recompute the block now, unless it has a policy
     of its own, such as offloading."""

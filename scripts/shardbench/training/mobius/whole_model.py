@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from shardbench.system.patching import replaced
 from shardbench.training.contract import Call, SplitError, SplitModel
 from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
+from shardbench.training.tuning.experts import fusing
 
 _IGNORED = -100
 _COUNT = "num_items_in_batch"
 
 
 def adapt(model: nn.Module, dtype: torch.dtype) -> None:
-    """Lets the loss do without fp32 logits."""
+    """Lets the loss do without fp32 logits, and fuses the experts."""
     for inner in causal_lm.pretrained_models(model):
         if getattr(inner.config.get_text_config(), "output_router_logits", False):
             cause = "its routers' auxiliary loss needs all blocks at once"
@@ -33,6 +34,7 @@ def adapt(model: nn.Module, dtype: torch.dtype) -> None:
         )
     if not fallbacks.find(model):  # or an earlier engine has changed its loss already
         causal_loss.tune(model, compiled=False, fallbacks=fallbacks.attach(model), fuses=False)
+    fusing.fuse(model)
 
 
 @contextmanager

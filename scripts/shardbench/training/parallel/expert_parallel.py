@@ -26,10 +26,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardbench.system.errors import RunError
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_compiler
-from shardbench.training.tuning import fallbacks, passes, patches
+from shardbench.training.tuning import passes
 from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.experts import adapters as lora
-from shardbench.training.tuning.experts import fusing, routing, stack
+from shardbench.training.tuning.experts import fusing, routing, stack, trial
 
 IN_PIECES = "compiled in pieces, since expert parallelism reads its counts of tokens on the host"
 _FEWEST_ROWS = 8  # the compiler would stall the group to compile again for 0 rows, and for 1
@@ -46,10 +46,10 @@ def _why_not(model: nn.Module) -> str | None:
         return "its blocks have no experts with transformers' experts interface"
     if any(getattr(module, "has_post_expert_norm", False) for module in modules):
         return "a norm follows its experts, which may have weights for each"
-    if any("forward" in vars(module) for module in modules):
+    if any(map(fusing.is_replaced, modules)):
         return "the forward of its experts has been replaced"
     of_each_kind = {type(module): module for module in modules}.values()
-    reasons = [*map(stack.why_not, of_each_kind)]
+    reasons = [*map(trial.why_not, of_each_kind)]
     reasons += map(lora.why_not, filter(lora.is_wrapper, model.modules()))
     return next((f"of its experts, {reason}" for reason in reasons if reason), None)
 
@@ -116,7 +116,7 @@ class ExpertGroups:
             route = _Route(self.group, by_rank.flatten().argsort(), by_rank[self.index])
             vars(module).update(expert_route=route, forward=MethodType(_forward, module))
         # PEFT's wrappers then hand their adapters on, and no longer add them to all experts.
-        fusing.fuse(structure.find_blocks(model), patches.of(model), fallbacks.attach(model))
+        fusing.fuse(model)
 
 
 @dataclass

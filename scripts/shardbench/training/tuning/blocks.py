@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardbench.training.internals import private_compiler, private_torch
+from shardbench.training.internals import private_compiler, private_torch, private_transformers
 from shardbench.training.tuning import causal_lm, passes, patches
 from shardbench.training.tuning.compiling import Compiled
 from shardbench.training.tuning.cuda_graphs import CudaGraphs
@@ -56,6 +56,7 @@ class CompiledBlocks:
     ) -> None:
         """`cuda_graphs` says that each block's weights are at the same address in every pass."""
         self._fallbacks = fallbacks
+        self._recorded = {"router_logits"}
         self._compiled = Compiled(_run_block, "blocks", fallbacks)
         self._flat = Compiled(_run_flat_block, "blocks", fallbacks)
         self._graphs = CudaGraphs(_run_block, blocks, fallbacks) if cuda_graphs else None
@@ -95,7 +96,8 @@ class CompiledBlocks:
         previous_linear = F.linear
         F.linear = _traceable(previous_linear)
         try:
-            return run(forward, *args, **kwargs)
+            with private_transformers.recording_apart(self._recorded):
+                return run(forward, *args, **kwargs)
         finally:
             F.linear = previous_linear
 

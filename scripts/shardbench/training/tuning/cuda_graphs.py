@@ -16,6 +16,7 @@ from shardbench.training.internals import private_compiler, private_torch
 from shardbench.training.tuning import passes
 from shardbench.training.tuning.backward_hooks import tensors_in
 from shardbench.training.tuning.compiling import Compiled
+from shardbench.training.tuning.experts import grouped, stack
 from shardbench.training.tuning.fallbacks import Fallbacks
 from shardbench.training.unit_sizes import MOST_REPLAYED_FLOPS
 
@@ -57,6 +58,7 @@ class CudaGraphs:
         self._submodules: list[nn.Module] = []
         for block in blocks:
             self._submodules += structure.descendants(block)
+        self._has_experts = any(map(stack.is_experts, self._submodules))
         self._block_size = structure.parameter_count(blocks[0])
         self._shape: torch.Size | None = None
         """The shape of the hidden states that are replayed. None before the first replay."""
@@ -147,6 +149,8 @@ class CudaGraphs:
             return "the blocks are recomputed"
         if any(map(private_torch.has_forward_hooks, self._submodules)):
             return "hooks inside the blocks may keep activations"
+        if self._has_experts and grouped.waits_for_the_host(hidden):
+            return "on this GPU and in this dtype, the experts' matmuls wait for the host"
         if not self.is_full_graph():
             return "a block is not one graph"
         return None

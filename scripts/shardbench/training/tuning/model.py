@@ -12,6 +12,7 @@ from shardbench.system.errors import TuningError
 from shardbench.training.tuning import causal_lm, causal_loss, fallbacks
 from shardbench.training.tuning.blocks import CompiledBlocks
 from shardbench.training.tuning.decoder import FlatDecoder
+from shardbench.training.tuning.experts import fusing
 from shardbench.training.tuning.layer_kernels import LayerKernels
 from shardbench.training.tuning.merging import Merger
 from shardbench.training.tuning.recompute import AutoRecompute
@@ -57,6 +58,7 @@ def tune_head(model: nn.Module, parts: Parts) -> None:
 def tune_blocks(model: nn.Module, blocks: Sequence[nn.Module], parts: Parts) -> None:
     """Each wrapper goes around the one before."""
     model_fallbacks, decoder = fallbacks.attach(model), causal_lm.decoder_of(model, blocks)
+    fusing.fuse(model)
     if parts.compile:
         CompiledBlocks(model, blocks, model_fallbacks, parts.cuda_graphs)
     if decoder is None:

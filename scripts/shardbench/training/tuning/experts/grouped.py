@@ -95,11 +95,17 @@ _outer.register_autograd(
 
 @torch.library.custom_op("shardbench::opaque_copy", mutates_args=())
 def _opaque_copy(tensor: Tensor) -> Tensor:
-    """The compiler cannot tell that it equals the original."""
     return tensor.clone()
 
 
 _opaque_copy.register_fake(lambda tensor: torch.empty_like(tensor))  # noqa: PLW0108
+
+
+def _anew(operand: Tensor) -> Tensor:
+    """For what a backward pass computes again. Given the same operands as in the forward pass, the
+    compiler would save the first result after all."""
+    copy: Tensor = _opaque_copy(operand) if torch.compiler.is_compiling() else operand
+    return copy
 
 
 class Recipe(NamedTuple):
@@ -142,9 +148,7 @@ class _Remaking(torch.autograd.Function):
         rows: Any = None
         if ctx.needs_input_grad[1]:
             source, by_row = saved
-            if torch.compiler.is_compiling():  # or it would save the first result after all
-                by_row = _opaque_copy(by_row)
-            rows = ctx.make(source, by_row)
+            rows = ctx.make(source, _anew(by_row))
         return *_gradients(ctx, gradient, rows, weight, ends), None, None, None
 
 
@@ -169,5 +173,5 @@ class _Biases(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_bias = _outer(scales[:, None].to(gradient.dtype), gradient, ends)[:, 0]
         if ctx.needs_input_grad[3]:
-            of_scales = (gradient * bias[experts]).sum(1, dtype=scales.dtype)
+            of_scales = (gradient * bias[_anew(experts)]).sum(1, dtype=scales.dtype)
         return of_bias, None, None, of_scales

@@ -1,28 +1,21 @@
-"""The pass through a module of transformers' experts interface, and the trial that allows it.
+"""The pass through a module of transformers' experts interface.
 
 A row's routing weight scales the input of the second matmul, and not its output. Then that output
 is not needed for the weight's gradient, and the only activation that a compiled block saves for
 each row is the first matmul's output.
 """
 
-import inspect
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardbench.training.contract import chain, replay, structure
-from shardbench.training.contract.stand_ins import StandIns, is_quantised
-from shardbench.training.internals import private_deepspeed, private_torch, private_transformers
+from shardbench.training.internals import private_torch, private_transformers
 from shardbench.training.tuning.experts import grouped, routing
 from shardbench.training.tuning.experts.grouped import Recipe
 
 _INTERFACE = "transformers.integrations.moe"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_TRIAL_EXPERTS, _TRIAL_WIDTH, _TRIAL_TOKENS = 4, 8, 7
-_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 5e-2
 
 
 class Adapter(NamedTuple):
@@ -42,6 +35,11 @@ def is_experts(module: nn.Module) -> bool:
 def is_transformed() -> bool:
     """By `torch.func`, for which our operators have no rules."""
     return not torch.compiler.is_compiling() and private_torch.in_function_transform()
+
+
+def experts_in(model: nn.Module) -> dict[str, Any]:
+    """By their paths."""
+    return {path: module for path, module in model.named_modules() if is_experts(module)}
 
 
 def matrix_names(module: Any) -> tuple[str, str]:
@@ -97,79 +95,3 @@ def run(
 
 def _scaled(rows: Tensor, scales: Tensor) -> Tensor:
     return (rows * scales[:, None]).to(rows.dtype)
-
-
-def why_not(module: Any) -> str | None:
-    """Whether `run` would give other values or gradients than the family's own loop over experts.
-
-    It tries a few thin experts with random weights on the CPU, so the module's may be anywhere.
-    """
-    matrices = matrix_names(module)
-    known = {*matrices, *(f"{name}_bias" for name in matrices if module.has_bias)}
-    own = dict(module.named_parameters(recurse=False))
-    if unknown := sorted(own.keys() ^ known):
-        return f"their weights are not the interface's usual ones ({unknown[0]})"
-    for parameter in own.values():
-        if is_quantised(parameter) or type(parameter).__module__.startswith("torchao"):
-            return "their weights are quantised"
-        if parameter.dtype not in _DTYPES:
-            return f"torch has no grouped matmul in {parameter.dtype}"
-    if own[matrices[0]].is_cuda and torch.cuda.get_device_capability() < (8, 0):
-        return "torch's grouped matmul needs a newer GPU"
-
-    cpu = torch.device("cpu")
-    with ExitStack() as stack:
-        for context in (
-            cpu,
-            replay.drawing_from(replay.random_state(cpu)),
-            private_torch.without_hooks(module.modules()),
-            private_deepspeed.without_gathering(module.modules()),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            stack.enter_context(context)
-        try:
-            values, width = _thin_weights(module)
-            stack.enter_context(private_torch.with_tensors(module, values))
-            expected = _outcome(inspect.unwrap(type(module).forward), module, width)
-            found = _outcome(lambda *args: run(*args, recorded=False), module, width)
-        except Exception as error:  # the family's own code may raise anything
-            first_line = str(error).strip().partition("\n")[0][:120]
-            return f"their trial fails ({type(error).__name__}: {first_line})"
-    tolerance = _ROUNDED_TOLERANCE if replay.rounds_matmuls(cpu) else _TOLERANCE
-    for ours, theirs in zip(found, expected, strict=True):
-        if not (ours - theirs).norm() <= tolerance * theirs.norm():
-            return "their own code gives other values"
-    return None
-
-
-def _thin_weights(module: Any) -> tuple[dict[str, Tensor], int]:
-    """With the width of the hidden states, which stays, since a norm may have it too."""
-    up, down = matrix_names(module)
-    width = structure.shape_in_passes(getattr(module, down))[2 if module.is_transposed else 1]
-    sides = {up: (width, _TRIAL_WIDTH * (1 + module.has_gate)), down: (_TRIAL_WIDTH, width)}
-    generator, values = torch.Generator().manual_seed(0), dict[str, Tensor]()
-    for name, (inputs, outputs) in sides.items():
-        shape = (inputs, outputs) if module.is_transposed else (outputs, inputs)
-        matrices = torch.randn(_TRIAL_EXPERTS, *shape, generator=generator, dtype=torch.float32)
-        values[name] = matrices * inputs**-0.5
-        if module.has_bias:
-            values[f"{name}_bias"] = matrices.new_empty(_TRIAL_EXPERTS, outputs)
-            values[f"{name}_bias"].normal_(generator=generator)
-    stand_ins = StandIns(torch.float32, torch.device("cpu"), keeps_scale=True)
-    for path, child in module.named_children():
-        values |= {f"{path}.{name}": own for name, own in stand_ins.of(child).items()}
-    values |= {name: own.cpu() for name, own in chain.owned_buffers(module).items()}
-    return values, width
-
-
-def _outcome(forward: Any, module: nn.Module, width: int) -> list[Tensor]:
-    """The output, and the gradients of the hidden states and of the routing weights."""
-    generator = torch.Generator().manual_seed(1)
-    noise = torch.randn(3, _TRIAL_TOKENS, width, generator=generator, dtype=torch.float32)
-    hidden = (5 * noise[0]).requires_grad_()  # large enough to reach a gate's limits
-    scores, chosen = noise[1, :, : _TRIAL_EXPERTS - 1].sigmoid().topk(2)
-    weights = scores.requires_grad_()
-    output = forward(module, hidden, chosen, weights)
-    return [output, *torch.autograd.grad(output, [hidden, weights], noise[2])]

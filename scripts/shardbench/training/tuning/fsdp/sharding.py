@@ -21,6 +21,7 @@ from shardbench.training.parallel import agreement, layouts, sequence
 from shardbench.training.parallel.expert_parallel import IN_PIECES
 from shardbench.training.parallel.partition import Partition
 from shardbench.training.tuning import causal_lm, fallbacks
+from shardbench.training.tuning.experts import fusing
 from shardbench.training.tuning.fsdp import parameters
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.optimizer import ShardedOptimizer
@@ -137,7 +138,7 @@ def shard_checked(
         setattr(module, name, value)  # the trials need them
     start = agreement.StartingWeights(model, values)
     start.require_the_same()
-    with layouts.refusals():
+    with layouts.refusals(), fusing.fused(model):
         partition = partition_of()
     watched = start.value_of if values else None
     sharded = shard(model, optimizer, clip, partition=partition, values=watched, **options)
