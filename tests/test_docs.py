@@ -98,6 +98,7 @@ def test_the_shipped_benchmarks_can_be_planned(here, name):
         ("docs/experiments.md", 18),
         ("docs/reports.md", 16),
         ("docs/layouts.md", 12),
+        ("docs/expert-parallelism.md", 3),
         ("docs/diagnosis.md", 3),
     ],
 )

@@ -60,7 +60,9 @@ def test_a_stock_run_has_the_losses_weights_and_scores_of_one_rank():
 @pytest.mark.ranks
 def test_deepspeeds_trains_as_one_rank_does():
     options = FOUR | CLIPPED | EXPERTS | {"engine": "deepspeed", "ranks_per_node": 2, "steps": 2}
-    result = ranks.measure(model=layouts.model_of("qwen3_moe"), **options | {"global_batch": 2})
+    result = ranks.measure(
+        model=layouts.model_of("qwen3_moe"), **options | {"global_batch": 2, "zero_stage": 2}
+    )
     run = result.folder.read_run()
     assert result.losses == pytest.approx(plain.losses(run), abs=1e-5)
     assert result.row["parameters"] == costs.parameters_of(run.settings)

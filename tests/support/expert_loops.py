@@ -102,7 +102,7 @@ def experts_that_the_shards_do_not_divide():
 
 
 @case
-def lora_on_the_experts_and_a_frozen_start():
+def lora_on_the_experts():
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     options = {"target_modules": [], "target_parameters": stacks, "init_lora_weights": False}
     plain = peft.get_peft_model(model_of("qwen3_moe"), peft.LoraConfig(r=2, **options))

@@ -89,11 +89,14 @@ def has_torchs_optimizer(row: Mapping[str, Any]) -> bool:
     return bool(row["optimizer_class"] == OPTIMIZERS[row["optimizer"]].class_name)
 
 
-def optimizer(row: Mapping[str, Any]) -> str:
+def optimizer(row: Mapping[str, Any], for_auto_ep: bool = False) -> str:
     spec = OPTIMIZERS[row["optimizer"]]
     arguments = [f"{name}={value!r}" for name, value in _optimizer_arguments(row).items()]
     constructor = spec.constructor.replace(":", ".")
     given = "model" if spec.matrix_moments else "model.parameters()"
+    if for_auto_ep:  # it makes the experts anew, and wants them in groups of their own
+        constructor = f"lambda parameters: {constructor}"
+        given = "deepspeed.moe.utils.configure_moe_param_groups(list(parameters))"
     return f"optimizer = {constructor}({given}, {', '.join(arguments)})"
 
 

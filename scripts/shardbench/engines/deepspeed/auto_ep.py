@@ -1,11 +1,15 @@
 """DeepSpeed's own expert parallelism, AutoEP, for a model of transformers."""
 
+import pkgutil
 import re
+from collections.abc import Iterable
 from typing import Any
 
+from deepspeed.moe.utils import configure_moe_param_groups
 from torch import nn
 
 from shardbench.models.network import Network
+from shardbench.settings.common import Settings
 from shardbench.system.errors import RunError
 from shardbench.training.contract.structure import full_size
 from shardbench.training.tuning.experts import stack
@@ -17,6 +21,12 @@ def show_the_experts(network: Network) -> dict[str, Any]:
     paths = [path for path, module in network.named_modules() if stack.is_experts(module)]
     pattern = "|".join(re.escape(path.rpartition(".")[0]) for path in paths)
     return {"expert_parallel.moe_layer_pattern": pattern}
+
+
+def optimizer(settings: Settings, parameters: Iterable[nn.Parameter]) -> Any:
+    """DeepSpeed calls it after making the experts anew. Below ZeRO-3 it wants them in groups."""
+    constructor = pkgutil.resolve_name(settings.optimizer_spec.constructor)
+    return constructor(configure_moe_param_groups(list(parameters)), **settings.optimizer_arguments)
 
 
 def _layers(model: nn.Module) -> list[Any]:

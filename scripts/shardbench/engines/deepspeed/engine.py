@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import deepspeed
 import torch
@@ -63,9 +64,12 @@ class DeepSpeedEngine:
         initialize = deepspeed.initialize
         if settings.tuned:
             initialize = partial(tuned_initialize, **factory.switches(settings, setup.device))
-        optimizer = None  # DeepSpeed then makes the one that its configuration names
+        optimizer: Any = None  # DeepSpeed then makes the one that its configuration names
         if not config.uses_deepspeed_adam(setup):
-            optimizer = torch_optimizer(model, settings)
+            if settings.expert_parallel > 1:
+                optimizer = partial(auto_ep.optimizer, settings)
+            else:
+                optimizer = torch_optimizer(model, settings)
         self.inner, *_ = initialize(
             model=model,
             model_parameters=[p for p in model.parameters() if p.requires_grad],

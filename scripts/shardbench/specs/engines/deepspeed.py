@@ -287,7 +287,9 @@ class DeepSpeed(EngineSpec[DeepSpeedSettings]):
         lines += snippets.changes_to_the_model(row)
         arguments = ["model=model"]
         if snippets.has_torchs_optimizer(row):
-            lines.append(snippets.optimizer(row))
+            has_experts = (row["expert_parallel"] or 1) > 1
+            lines += ["import deepspeed.moe.utils"] * has_experts
+            lines.append(snippets.optimizer(row, for_auto_ep=has_experts))
             arguments.append("optimizer=optimizer")
         else:
             arguments.append("model_parameters=model.parameters()")
