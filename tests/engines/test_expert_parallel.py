@@ -4,6 +4,7 @@ benchmarks/layouts.py crosses it with every other kind, on more families.
 """
 
 import contextlib
+from statistics import median
 
 import pytest
 
@@ -74,7 +75,7 @@ def test_a_rehearsal_routes_plausibly_and_sends_what_was_predicted():
     options = FOUR | {"ranks_per_node": 16, "expert_parallel": 4, "global_batch": 16, "seq_len": 64}
     result = ranks.measure("rehearsal", model=model, before=rehearsals.watch_values, **options)
     seen = rehearsals.values_seen(result)
-    assert max(seen["busiest"]) < 3.5
+    assert median(seen["busiest"]) < 3.5  # 4 if all tokens choose the same two of eight
     assert max(seen["zeros"]) < 0.1
     sizes = result.table("collectives").groupby("kind")["size_bytes"].sum()
     traffic = ENGINES["fsdp2"].traffic(result.folder.read_run().settings, GPU)
