@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardbench.training import saved_activations
 from shardbench.training.contract import replay
 from shardbench.training.internals import private_torch
 from shardbench.training.internals.private_torch import (
@@ -87,4 +88,6 @@ class KeptAttention(TorchDispatchMode):
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         ).copy_(tensor)
         is_by_token = tensor.is_floating_point() and tensor.numel() > 0  # and not a seed
-        return self._offload(copy) if self._offload and is_by_token else copy
+        if self._offload and is_by_token:
+            return self._offload(copy)
+        return saved_activations.keep(copy)
