@@ -198,6 +198,17 @@ def test_modules_that_are_added_in_mid_run_are_noticed():
     assert "Gated" in tuned.not_tuned(ours)["padding"]
 
 
+@pytest.mark.parametrize("earlier", [0, 2], ids=["at first", "in mid-run"])
+def test_a_forward_that_is_put_on_a_librarys_class_is_the_programs_code(monkeypatch, earlier):
+    stock, _ = pair = twins(model_of("llama"))
+    assert_same(pair, BATCHES[:earlier])
+    kind = type(stock.model.layers[0].mlp)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda mlp, hidden: 2 * forward(mlp, hidden))
+    assert_same(pair, BATCHES[:2])
+    assert "LlamaMLP runs your own code" in tuned.not_tuned(pair[1])["padding"]
+
+
 def test_a_cache_that_was_not_filled_cannot_be_used():
     stock, ours = twins(model_of())
     first, rest = BATCHES[2]["input_ids"].split(5, 1)

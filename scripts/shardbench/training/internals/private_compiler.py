@@ -1,12 +1,13 @@
 """The private names of torch.compile that we rely on. It has no public ones for these."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch._dynamo
 import torch._functorch.config
 from torch import Tensor, nn
-from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables import higher_order_ops, misc
 
 CompilerError = torch._dynamo.exc.TorchDynamoException
 RecompileLimitError = torch._dynamo.exc.FailOnRecompileLimitHit
@@ -34,6 +35,20 @@ if torch.__version__ < "2.13":  # at once, since a program may compile our layer
     _mend_custom_gradients()
 
 
+def break_the_graph_at(is_left_out: Callable[[type], bool]) -> None:
+    """Those autograd functions then run as Python, between the compiled pieces."""
+    variable: Any = misc.AutogradFunctionVariable
+    stock = variable.call_apply
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_left_out(function.fn_cls):
+            cause = f"{function.fn_cls.__name__} is an autograd function of your own"
+            torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation="", hints=[])
+        return stock(function, *args, **kwargs)
+
+    variable.call_apply = apply
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Through `torch.compile(module)` or `module.compile()`."""
     wrapped = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
@@ -59,6 +74,8 @@ def configure_compiler() -> None:
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # By default a backward pass overwrites the saved tensors, and refuses `retain_graph=True`.
     torch._functorch.config.donated_buffer = False
+    # By default a backward pass runs under the forward's autocast, also where a block has left it.
+    torch._functorch.config.backward_pass_autocast = "off"
 
 
 def compiler_errors_suppressed() -> Any:

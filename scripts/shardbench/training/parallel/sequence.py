@@ -73,9 +73,7 @@ def why_not(plan: TensorPlan, trial: trials.TensorTrial, trusts_the_program: boo
     if is_watched(module for block in blocks for module in structure.descendants(block)):
         return "your hooks inside the blocks would see only some of the tokens"
     for module in _around(model, blocks).modules():
-        is_replaced = "forward" in vars(module) and not patches.is_library_code(module.forward)
-        is_own_code = is_replaced or not patches.is_of_a_library(type(module).__module__)
-        if is_own_code and not trusts_the_program:
+        if patches.is_own_code(module) and not trusts_the_program:
             return f"{type(module).__name__} runs your own code, which may keep what it sees"
     try:
         _try_half_of_the_tokens(plan, trial)

@@ -19,7 +19,7 @@ _SEEDS = 2**31  # the CPU's generator takes only 32 bits of a seed
 def may_drop(blocks: Iterable[nn.Module]) -> bool:
     """A person's own code may draw numbers without any sign of it."""
     modules = list(nn.ModuleList(blocks).modules())
-    if not all(patches.is_of_a_library(type(module).__module__) for module in modules):
+    if any(map(patches.is_own_code, modules)):
         return True
     return any(attributes[name] for attributes, name in survey.noise_rates(modules))
 

@@ -1,11 +1,13 @@
 """`torch.compile` with fallbacks, so that a failure to compile never ends a run."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 
 from shardbench.training.internals import private_compiler
+from shardbench.training.tuning import patches
 from shardbench.training.tuning.fallbacks import Fallbacks
 
 OPTIONS: dict[str, Any] = {
@@ -73,3 +75,15 @@ class Compiled:
         else:
             self.state, reason = "pieces", f"compiled in pieces, with graph breaks ({cause})"
         self._fallbacks.add(self._part, reason)
+
+
+def _is_the_programs(function: type) -> bool:
+    """The compiler traces an autograd function's `backward` once, ahead of time. Its gradients are
+    then wrong if it gets one tensor twice, writes to its input, or reads what changes later."""
+    if patches.is_of_a_library(function.__module__) or "flash_attn" in function.__module__:
+        return False
+    # What the program compiles itself stays as torch has it.
+    return any(own.f_code is Compiled.__call__.__code__ for own, _ in traceback.walk_stack(None))
+
+
+private_compiler.break_the_graph_at(_is_the_programs)

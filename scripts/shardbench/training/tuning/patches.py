@@ -134,6 +134,11 @@ def is_library_code(function: Any) -> bool:
     return True
 
 
+def is_own_code(module: nn.Module) -> bool:
+    """Whether its class is the program's, or a `forward` that was put on it or on its class."""
+    return not (is_of_a_library(type(module).__module__) and is_library_code(module.forward))
+
+
 def runs_library_code(module: nn.Module) -> bool:
     """Whether its `forward`, with every wrapper and hook around it, is none of the program's."""
     hooks = private_torch.hook_tables(module)

@@ -32,13 +32,16 @@ class Outline:
         self._tables = [private_torch.children_table(module) for module in modules]
         if with_weights:
             self._tables += map(private_fsdp.parameter_table, modules)
+        self._classes = list({type(module) for module in modules})
         self._first = self._members()
-        # So that no later one gets the same id.
-        self._held = modules, [attributes.get("forward") for attributes in self._attributes]
+        self._held = modules, self._forwards()  # so that no later one gets the same id
+
+    def _forwards(self) -> list[Any]:
+        own = [attributes.get("forward") for attributes in self._attributes]
+        return own + [vars(kind).get("forward") for kind in self._classes]
 
     def _members(self) -> list[int]:
-        forwards = [attributes.get("forward") for attributes in self._attributes]
-        return [*map(id, chain(forwards, *map(dict.values, self._tables)))]
+        return [*map(id, chain(self._forwards(), *map(dict.values, self._tables)))]
 
     def has_changed(self) -> bool:
         return self._members() != self._first
@@ -59,8 +62,7 @@ class Survey:
             self._hook_tables += private_torch.hook_tables(module)
             if type(module) is nn.Dropout and "forward" not in vars(module):
                 model_patches.set(module, "forward", MethodType(dropout.forward, module))
-            is_replaced = "forward" in vars(module) and not patches.is_library_code(module.forward)
-            if is_replaced or not patches.is_of_a_library(type(module).__module__):
+            if patches.is_own_code(module):
                 self.own_code = type(module).__name__
         kinds = " ".join(str(getattr(module, "rope_type", "")) for module in modules)
         self.rotates_by_length = "dynamic" in kinds or "longrope" in kinds
