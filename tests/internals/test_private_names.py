@@ -59,7 +59,7 @@ DEFINED_IN = {
     "watch/private_python.py": ("threading", ["threading.py"]),
 }
 # Strings of ours, and of Python's, that look like names.
-NOT_THEIRS = {"none", "cpu", "nvme", "gds", "default", "fail_on_recompile", "__name__"}
+NOT_THEIRS = {"none", "off", "cpu", "nvme", "gds", "default", "fail_on_recompile", "__name__"}
 NOT_THEIRS |= {
     "top_level_context",
     "_shared_state",
