@@ -41,6 +41,17 @@ def values(entries, key):
     return {entry[key] for entry in entries}
 
 
+def test_ranks_share_a_sample_only_if_it_is_long_or_there_are_too_few():
+    def sizes(**settings):
+        fixed = {"model": "llama3-1b", "engine": "fsdp2", "recompute": True, "micro_batch": 1}
+        fixed |= {"tensor_parallel": 1, "pipeline_parallel": 1, "replicas": 1}
+        return values(found(**fixed | settings), "context_parallel")
+
+    assert sizes() == {1}
+    assert sizes(seq_len=32768) == {1, 2, 4}
+    assert sizes(global_batch=2) == {4, 8}
+
+
 def test_all_that_fit_are_listed_fastest_first_with_days_and_cost():
     entries = found("--tokens=100e9", cluster=H100 | {"gpu_hour_price": 2})
     times = [entry["predicted_step_seconds"] for entry in entries]

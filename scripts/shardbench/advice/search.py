@@ -19,6 +19,7 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import AXES
 from shardbench.specs import costs
 from shardbench.specs.architectures import model_label
+from shardbench.specs.context import is_worth_trying
 from shardbench.specs.engines import ENGINES
 from shardbench.specs.layouts import why_it_does_not_divide
 from shardbench.specs.memory import GIB
@@ -158,6 +159,9 @@ class _Search:
     ) -> Iterator[tuple[Overlay, Run]]:
         """The choices that run and fit, each with its run. `dropped` learns of the others."""
         for engine, layout in search_space.layouts(given):
+            is_open = "context_parallel" not in given
+            if is_open and not is_worth_trying(layout, self._workload, given["global_batch"]):
+                continue
             if reason := why_it_does_not_divide(layout, self._workload):
                 dropped.unsupported[reason] += 1
                 continue

@@ -6,6 +6,8 @@ from shardbench.settings.common import Settings
 from shardbench.settings.layout import Layout
 from shardbench.specs.architectures import model_label
 
+_LEAST_SHARE = 8192  # a rank with fewer tokens would rather have a whole sample
+
 
 def why_it_does_not_divide(layout: Layout, settings: Settings) -> str | None:
     shape, size = settings.model, layout.context
@@ -35,6 +37,16 @@ def why_unsupported(settings: Settings) -> str | None:
     if settings.precision == "fp8":
         return "context_parallel is not measured in fp8"
     return None
+
+
+def is_worth_trying(layout: Layout, settings: Settings, global_batch: int) -> bool:
+    """For a search: if the samples are long, or too few for every rank to have its own."""
+    if layout.context == 1:
+        return True
+    is_long = settings.seq_len >= _LEAST_SHARE * layout.context
+    are_few = global_batch < layout.data * layout.context
+    asked = settings.model_copy(update={"context_parallel": layout.context})
+    return (is_long or are_few) and not why_unsupported(asked)
 
 
 def exchanged_values(settings: Settings, layout: Layout) -> float:
