@@ -92,7 +92,7 @@ def windows_sinks_and_the_balancing_loss():
     compare(plain, FOUR, batch=drawn_batch)
     compare(model_of("gemma2"), TWO | {"replicas": 2}, batch=drawn_batch, unpad=False)
     compare(model_of("deepseek_v3"), TWO, batch=drawn_batch, fuse_head=False)
-    compare(model_of("gpt2"), TWO, dtype=torch.bfloat16)
+    compare(model_of("gpt2", max_position_embeddings=12), TWO, dtype=torch.bfloat16)
 
 
 @case

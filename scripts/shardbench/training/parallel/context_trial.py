@@ -24,7 +24,7 @@ from shardbench.training.parallel.partition import Division
 from shardbench.training.parallel.stages import PipelineStage
 from shardbench.training.tuning import causal_lm, padding_trial, patches
 
-_TOKENS = 260  # enough for layers that pool 128 at a time
+_TOKENS = 300  # enough for layers that pool 128 at a time
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 5e-2
 
 
@@ -130,7 +130,8 @@ def require_only_attention_to_mix(
     running: list[nn.Module] = []
     """The block and its layer that are under way."""
     split_blocks: set[nn.Module] = set()
-    share = -(-_TOKENS // size) | 1  # odd, so that a cut falls inside whatever is pooled
+    most = min(_TOKENS, getattr(decoder.config, "max_position_embeddings", None) or _TOKENS)
+    share = max(1, (most // size - 1) | 1)  # odd, so that a cut falls inside whatever is pooled
     tokens = torch.arange(share * size, device=device)[None] * 7
     tokens %= structure.shape_in_passes(decoder.get_input_embeddings().weight)[0]
     # transformers adds the hooks that collect these once, and they would go with the trial's own.
