@@ -73,7 +73,7 @@ def redirect(blocks: Iterable[nn.Module], patches: Patches) -> None:
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     """From (row, head, own token, width) to (row, own token, head, width)."""
     config, split = module.config.inner, kwargs.pop(NAME, None)
     attend = private_transformers.attention_function(config, module.config.eager_attention)

@@ -231,8 +231,8 @@ def shard_model(
     if partition:
         partition.apply(is_sharded=True, optimizer=optimizer)
         if partition.splits_model:  # a replay holds one pass's activations, and no collective
-            groups = {"group": partition.sharing, "context": partition.groups.get("context")}
-            parts = replace(parts, cuda_graphs=False, merge=False, **groups)
+            parts = replace(parts, cuda_graphs=False, merge=False, group=partition.sharing)
+            parts = replace(parts, context=partition.groups.get("context"))
         if partition.experts:
             parts = replace(parts, experts=partition.experts.group)
             if compiled:
