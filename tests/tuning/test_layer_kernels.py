@@ -71,6 +71,13 @@ def test_what_our_attention_cannot_do_stays_with_the_family():
     assert_same(pair, [arguments])
 
 
+def test_a_cap_that_a_layer_keeps_to_itself_is_not_dropped():
+    changes = {"attn_implementation": "eager", "attn_logit_softcapping": 50.0}
+    _, ours = twins(model_with("gemma3_text", **changes))
+    gradients(ours, PADDED)
+    assert "a cap" in tuned.not_tuned(ours)["padding"]
+
+
 def test_generation_and_other_models_keep_transformers_own_functions():
     from transformers.models.qwen3_5 import modeling_qwen3_5 as home
 

@@ -38,7 +38,7 @@ def _records(
 
 
 def attention(
-    _module: nn.Module,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -63,4 +63,7 @@ def attention(
             raise UnsupportedError(f"its attention takes {name}")
     if passes.current.stands_for_sdpa:  # which ignores both, so the model as it came has neither
         softcap, s_aux = None, None
+    elif not softcap and getattr(module, "attn_logit_softcapping", None):
+        # The trial's scores are too small to show whether the family's own code applies it.
+        raise UnsupportedError("its attention has a cap that it does not pass on")
     return attend(query, key, value, attention_mask, scaling, softcap or 0.0, s_aux), None
