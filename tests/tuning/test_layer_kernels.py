@@ -28,13 +28,14 @@ def test_a_family_gives_the_stock_results_on_whole_rows_and_on_records(family):
     for arguments in (whole_rows(2, 70), PADDED, PADDED):
         expected = gradients(stock, arguments)
         assert distance(gradients(ours, arguments), expected) < 1e-4
-    # transformers itself lets the records of a row see each other in recurrent layers.
-    assert distance(gradients(ours, packed(PADDED)), expected) < 1e-4
     assert work(ours, PADDED) < 0.4 * work(stock, PADDED)
     reasons = tuned.not_tuned(ours)
     if family in RECURRENT and family != "lfm2":  # which has only the convolution
         assert "shardbench[recurrent]" in reasons.pop("recurrent layers")
     assert reasons.keys() <= ({"attention"} if DEVICE == "cuda" else set())
+    if family in ATTENDING:  # in recurrent layers transformers lets packed records see each other
+        expected = gradients(stock, packed(PADDED))
+    assert distance(gradients(ours, packed(PADDED)), expected) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])

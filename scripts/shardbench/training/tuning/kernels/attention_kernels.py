@@ -160,7 +160,7 @@ def _flex(call: Call) -> Tensor:
     for own in blocks:
         private_compiler.prefer_any_size(own, 0)
     output: Tensor = opaque.compiled(_flex_on_blocks)(*blocks, call.scale, call.softcap)
-    return output[:tokens].unflatten(0, call.query.shape[:2])
+    return torch.unflatten(output[:tokens], 0, call.query.shape[:2])
 
 
 def _flex_on_blocks(
@@ -184,7 +184,8 @@ def _flex_on_blocks(
     ) -> Tensor:
         return torch.tanh(score / softcap) * softcap
 
-    mask = BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_BLOCK, mask_mod=sees)
+    counts, indices, full_counts, full_indices = tables
+    mask = BlockMask.from_kv_blocks(counts, indices, full_counts, full_indices, _BLOCK, sees)
     q, k, v = (own.flatten(0, 1).transpose(0, 1)[None] for own in (query, key, value))
     output = flex_attention(q, k, v, capped if softcap else None, mask, scale, enable_gqa=True)
     assert isinstance(output, Tensor)

@@ -90,7 +90,7 @@ def _on_rows(*operands: Tensor, terms: Callable[..., Any] = _terms) -> Tensor:
         operands = tuple(F.pad(own, (0, 0, 0, 0, 0, missing)) for own in operands)
     transition, inflow, readers, output = terms(*(o.unflatten(1, (-1, _CHUNK)) for o in operands))
     output = output + readers @ _States.apply(transition, inflow, False)
-    return output.unflatten(1, (rows, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+    return torch.unflatten(output, 1, (rows, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
 
 
 class _States(torch.autograd.Function):
