@@ -55,8 +55,8 @@ def _save_pdf(figure: Figure, title: str, path: str) -> None:
     """Draws in memory, since matplotlib turns a full disk into an error about something else."""
     metadata = {"CreationDate": None, "Title": title}  # a date would change the bytes
     content = io.BytesIO()
-    # A PDF says where each glyph goes. To cut a font's rules for that down to the figure's glyphs,
-    # fontTools would take longer than the drawing does.
+    # A PDF says where each glyph goes, so it needs none of the font's layout tables. They are the
+    # slowest to subset.
     unused = [*subset.Options().drop_tables, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
     with replaced(subset, "Options", partial(subset.Options, drop_tables=unused)):
         figure.savefig(content, format="pdf", metadata=metadata)
