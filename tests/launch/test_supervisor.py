@@ -82,7 +82,7 @@ def test_a_rank_that_exits_by_itself(here, monkeypatch, fault, outcome):
             train.main = main
     """
     write(hook, "sitecustomize.py")
-    monkeypatch.setenv("PYTHONPATH", str(here))
+    monkeypatch.setenv("PYTHONPATH", str(here), prepend=os.pathsep)
     folder = run_folder(one_run(**TINY | {"engine": "fsdp2", "steps": 12, "ranks_per_node": 2}))
     subprocess.run([sys.executable, "-m", "shardbench.launch", folder.settings, "2"], check=True)
     (row,) = parquet.read(folder.record, "runs").to_pylist()

@@ -190,7 +190,8 @@ def test_a_large_model_asks_for_what_plan_predicts(cluster, here):
           ceilings: {job: probe}
     """)
     predicted = json.loads(cluster.run(SHARDBENCH, "plan", path, "--json").stdout)
-    options = ("--submitit-partition=large", "--resources", "timed_storage=9")
+    # Slurm forgets an array's cancelled tasks, whose results the driver then awaits for that long.
+    options = ("--submitit-partition=large", "--latency-wait=1", "--resources", "timed_storage=9")
     driver = cluster.start(SHARDBENCH, "run", path, "--profile=slurm", *options)
     wait_until(lambda: len(cluster.queue()) == len(predicted), "all of its jobs")
     sizes = [humanfriendly.parse_size(size, binary=True) for size in cluster.queue("-o%m")]
