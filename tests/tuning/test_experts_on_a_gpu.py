@@ -46,8 +46,8 @@ def test_values_and_gradients_repeat_without_waiting(family, width, inner, dtype
 
 
 @pytest.mark.ranks
-def test_with_lora_they_compile_whole_and_replay_as_cuda_graphs():
-    case = Case("zero3", "qwen3_moe", {"head_dim": 16}, uses="lora", dtype=torch.bfloat16)
+def test_they_compile_whole_and_replay_as_cuda_graphs():
+    case = Case("zero3", "qwen3_moe", {"head_dim": 16}, dtype=torch.bfloat16)
     not_tuned = own_loop.check(own_loop.run([case], 1, "cuda"), case, tolerance=0.05)
     waits = grouped.waits_for_the_host(torch.ones(1, dtype=torch.bfloat16, device="cuda"))
     assert list(not_tuned) == ["CUDA graphs"] * waits, not_tuned

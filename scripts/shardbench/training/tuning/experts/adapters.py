@@ -5,7 +5,7 @@ them, and in the backward pass their whole gradient.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -32,15 +32,12 @@ def forward(
     """In place of the wrapper's own. Under this name, a pickled model gets its class's back."""
     if adapters:  # of the wrappers around this one
         kwargs["adapters"] = adapters
-    output: Tensor
     is_special = wrapper.disable_adapters or wrapper.merged or "adapter_names" in kwargs
     if is_special or stack.is_transformed():
-        output = type(wrapper).forward(wrapper, *args, **kwargs)
-        return output
+        return cast(Tensor, type(wrapper).forward(wrapper, *args, **kwargs))
     own = [
         stack.Adapter(wrapper.parameter_name, *wrapper.get_delta_factors(name))
         for name in wrapper.active_adapters
         if name in wrapper.lora_A
     ]
-    output = wrapper.base_layer(*args, **kwargs | {"adapters": [*adapters, *own]})
-    return output
+    return cast(Tensor, wrapper.base_layer(*args, **kwargs | {"adapters": [*adapters, *own]}))
