@@ -182,5 +182,6 @@ def compiled():
     plain = model_of("qwen3_moe", hidden_size=64)
     dtype = torch.bfloat16 if device() == "cuda" else None
     model, _ = compare(plain, TWO, compile=True, dtype=dtype)
-    assert tuned.not_tuned(model).keys() <= {"blocks", "update"}, tuned.not_tuned(model)
-    assert "counts of tokens" in tuned.not_tuned(model)["blocks"]
+    reasons = tuned.not_tuned(model)
+    assert reasons.keys() == {"expert parallelism", "blocks", "update"}, reasons
+    assert "in pieces" in reasons["blocks"]

@@ -81,7 +81,7 @@ def _watch_experts(model: nn.Module, seq_len: int) -> Counter[str]:
     found: Counter[str] = Counter()
 
     def add(_module: nn.Module, args: Any, kwargs: Any) -> None:
-        hidden, chosen, *_ = *args, *kwargs.values()
+        hidden, chosen = [*args, *kwargs.values()][:2]
         found["routed_values"] += chosen.numel() * hidden.shape[-1] // seq_len
 
     for module in filter(stack.is_experts, model.modules()):

@@ -31,7 +31,7 @@ from shardbench.training.tuning.compiling import never_compiled
 from shardbench.training.tuning.experts import adapters as lora
 from shardbench.training.tuning.experts import fusing, routing, stack, trial
 
-IN_PIECES = "compiled in pieces, since expert parallelism reads its counts of tokens on the host"
+IN_PIECES = "it reads its counts of tokens on the host, so the blocks are compiled in pieces"
 _FEWEST_ROWS = 8  # the compiler would stall the group to compile again for 0 rows, and for 1
 
 

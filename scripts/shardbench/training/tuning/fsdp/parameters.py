@@ -11,7 +11,6 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardbench.system.errors import TuningError
-from shardbench.training import unit_sizes
 from shardbench.training.checkpointing.state import chunk
 from shardbench.training.contract import structure
 from shardbench.training.internals import private_fsdp, private_torch, private_transformers
@@ -24,6 +23,7 @@ from shardbench.training.tuning.fsdp.optimizer import (
     leave_for_other_optimizers,
 )
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
+from shardbench.training.unit_sizes import is_sharded_by_rows
 
 Values = Callable[[nn.Parameter], Tensor]
 
@@ -84,7 +84,7 @@ def shard_parameters(
         filled = nn.Parameter(value, parameter.requires_grad)
         if is_placed:
             placed.add(filled)
-        elif parameter in stacks and unit_sizes.is_sharded_by_rows(*value.shape[:2], ranks.shards):
+        elif parameter in stacks and is_sharded_by_rows(len(value), value.shape[1], ranks.shards):
             by_rows.add(filled)
         for module, name in places[parameter]:
             setattr(module, name, filled)

@@ -236,7 +236,7 @@ def shard_model(
         if partition.experts:
             parts = replace(parts, experts=partition.experts.group)
             if compiled:
-                model_fallbacks.add("blocks", IN_PIECES)
+                model_fallbacks.add("expert parallelism", IN_PIECES)
         if partition.stages:  # they run many micro-batches in a row, and so stay gathered
             reshard_after_forward = False
     for root, blocks in roots.items():
