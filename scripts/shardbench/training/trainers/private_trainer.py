@@ -53,6 +53,7 @@ class Trainer(TuningTrainer):
     checkpoint_memory: int | str | None = None
     """Bounds each rank's host buffers, as `memory` does for `attach`."""
 
+    optimizer: Any
     _writer: Checkpointer | None = None
     _has_tried_saver = _has_spent_muon = False
     _said_why_stock: str | None = None
