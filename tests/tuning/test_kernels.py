@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
 from shardbench.training.internals import private_torch
@@ -121,11 +122,19 @@ def test_sinks_rescale_a_flash_kernel_unless_it_would_change_the_result(window, 
         )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     (chosen,) = attention._choices.values()
-    assert chosen.for_that_shape == chosen.for_any_shape == kernel
+    assert chosen.for_those_shapes == chosen.for_any_shape == kernel
     if window:
         assert "off the reference; the kernel cudnn fails" in reasons.reasons["attention"]
     else:
         assert not reasons.reasons
+
+
+@pytest.mark.usefixtures("flash_on_the_cpu")
+def test_kernels_are_checked_also_where_the_program_allows_no_other():
+    given = *operands(2, 30, False), attention.Records()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        found = attention.attend(*given, 0.4)
+    torch.testing.assert_close(found, dense_attention(*given, 0.4, 0.0, None))
 
 
 def token_by_token(bounds, query, key, value, decay, beta=None):

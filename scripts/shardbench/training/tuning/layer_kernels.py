@@ -45,7 +45,9 @@ class LayerKernels:
 
     def slow_parts(self, length: float) -> dict[str, str]:
         """How transformers runs each part that ours would run faster, on rows of that length."""
-        found = {RECURRENT: "they run transformers' own scan"} if self.recurrent else {}
+        found = {}
+        if self.recurrent and not self.recurrent.have_their_kernel:
+            found[RECURRENT] = "they run transformers' own scan"
         stock = private_transformers.attention_implementation(self._config)
         if not self._has_attention or stock not in ("eager", "sdpa", "flex_attention"):
             return found

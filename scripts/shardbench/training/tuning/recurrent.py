@@ -48,6 +48,11 @@ class RecurrentLayers:
         return self._calls("causal_conv1d_fn") and not self._calls("mamba_selective_scan")
 
     @cached_property
+    def have_their_kernel(self) -> bool:
+        """transformers gives Mamba 2 to its authors' package, where that is installed."""
+        return self._calls("mamba2_chunk_scan") and find_spec("mamba_ssm") is not None
+
+    @cached_property
     def why_slow(self) -> str | None:
         """Of those that keep their own scan."""
         names = " and ".join(sorted(kind.__name__ for kind in self._kinds))

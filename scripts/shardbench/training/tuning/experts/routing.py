@@ -93,7 +93,7 @@ def _sum_by_token(values: Tensor, rows: Tensor) -> Tensor:
     if rows.shape[1] == 1:
         return gather(values, rows[:, 0])
     if not torch.compiler.is_compiling():
-        return values[rows].sum(1)
+        return values[rows].sum(1, dtype=values.dtype)  # also under autocast
     # Written out, it is one pointwise kernel that takes in its neighbours, and no reduction.
     total = gather(values, rows[:, 0]).float()
     for column in range(1, rows.shape[1]):

@@ -22,6 +22,7 @@ LARGEST_FLASH_HEAD = 256
 _CHECKED_SHAPE, _LARGEST_CHECKED_WINDOW = (2, 384), 100
 # Kernels rank alike on longer rows, which would take much time and memory to try.
 _MOST_TIMED_LENGTH, _MOST_TIMED_TOKENS = 4096, 8192
+_PLANNED_SHAPES, _CUDNN_TILE = 3, 64
 
 
 class Records(NamedTuple):
@@ -81,8 +82,9 @@ class _Need(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    shape: tuple[int, ...]
-    for_that_shape: str
+    shapes: set[tuple[int, int]]
+    """The first few, since an evaluation with another shape may come before the training."""
+    for_those_shapes: str
     for_any_shape: str
     """cuDNN builds a plan for each new shape, which would stall a run."""
     why_slow: str | None
@@ -113,7 +115,9 @@ def _choose(call: Call, may_compile: bool) -> str:
         _choices[need] = _first_choice(need, rows, length)
     chosen = _choices[need]
     opaque.report(PART, chosen.why_slow)
-    return chosen.for_that_shape if (rows, length) == chosen.shape else chosen.for_any_shape
+    if len(chosen.shapes) < _PLANNED_SHAPES and length % _CUDNN_TILE == 0:
+        chosen.shapes.add((rows, length))
+    return chosen.for_those_shapes if (rows, length) in chosen.shapes else chosen.for_any_shape
 
 
 def _first_choice(need: _Need, rows: int, length: int) -> _Choice:
@@ -138,7 +142,7 @@ def _first_choice(need: _Need, rows: int, length: int) -> _Choice:
             "soft-capping needs 16 bits and compiled blocks, and no kernel has both"
         )
     names = [*passed, "sdpa"]
-    return _Choice((rows, length), names[0], next(n for n in names if n != "cudnn"), why_slow)
+    return _Choice(set(), names[0], next(n for n in names if n != "cudnn"), why_slow)
 
 
 def _ready_kernels(need: _Need, rows: int, length: int) -> list[str]:
@@ -150,7 +154,7 @@ def _ready_kernels(need: _Need, rows: int, length: int) -> list[str]:
         return []
     if torch.cuda.get_device_capability(need.device) < (8, 0):
         return []
-    if need.is_flat or need.window or need.is_deterministic or length % 64:
+    if need.is_flat or need.window or need.is_deterministic or length % _CUDNN_TILE:
         return ["flash"]
     one = torch.empty(width, device=need.device, dtype=need.dtype, requires_grad=True)
     with private_torch.with_autograd(), torch.enable_grad():  # its backward pass takes fewer cases

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardbench.system.files import cached_json, digest_value
 from shardbench.training.internals import private_torch
@@ -68,7 +69,8 @@ def _rank(problem: Problem, names: Sequence[str]) -> Ranking:
         torch.no_grad(),
     ):
         inputs = problem.to_check()
-        expected = problem.run(REFERENCE, [own.float() for own in inputs])
+        with sdpa_kernel(SDPBackend.MATH):  # the program may allow only kernels without fp32
+            expected = problem.run(REFERENCE, [own.float() for own in inputs])
         faults = {name: _fault(partial(problem.run, name, inputs), expected) for name in names}
         passed = [name for name in names if not faults[name]]
         # A run that is to repeat bit for bit cannot let a clock decide.
