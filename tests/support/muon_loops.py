@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -86,10 +87,6 @@ class Loop:
                 model, self.optimizers, clip=CLIP, compile=False, **options
             )
             self.optimizers = [optimizer]
-        elif engine == "fsdp2 with one":  # and the other is left as it was made
-            self.run, self.optimizers[0] = tuned.fully_shard(
-                model, self.optimizers[0], compile=False
-            )
         else:
             self.run = model
 
@@ -195,6 +192,17 @@ def under_trainer(folder):
         made.train()
         found[engine] = [entry["loss"] for entry in made.state.log_history if "loss" in entry]
     return found
+
+
+def left_out():
+    model = build("dense", 3)
+    given, other = torch_s_pair(model)
+    model, given = tuned.fully_shard(model, given, compile=False)
+    model(0).backward()
+    given.step()
+    with pytest.raises(tuned.TuningError) as caught:
+        other.step()
+    return str(caught.value)
 
 
 def trained_and_resumed(cases, resumed_cases, folder, saves):

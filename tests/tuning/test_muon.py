@@ -75,6 +75,26 @@ def test_the_pieces_of_any_ranges_cover_a_stack_once_and_lie_in_order():
         assert sorted(seen) == list(range(stack.numel()))
 
 
+def test_members_keep_their_schedules_when_an_engine_steps_one_group_at_a_time():
+    """As ZeRO-1 and ZeRO-2 do."""
+    members = torch_s_pair(model_of())
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(own, lambda step: 0.5**step) for own in members]
+    combined = tuned.Combined(members)
+    groups = combined.param_groups
+    for group in groups:
+        combined.param_groups = [group]
+        combined.step()
+    for scheduler in schedulers:
+        scheduler.step()
+    assert [group["lr"] for group in groups] == [0.01, 5e-4]
+
+
+@pytest.mark.ranks
+def test_an_optimizer_that_is_left_out_of_the_sharding_raises():
+    (message,) = ranks.call(muon_loops.left_out, ranks=1)
+    assert "this AdamW has parameters from before the sharding" in message
+
+
 def test_a_parameter_in_both_optimizers_is_refused():
     model = model_of()
     with pytest.raises(tuned.TuningError, match="updated twice"):
@@ -115,7 +135,6 @@ RESUMED = {
 CASES = RESUMED | {
     "zero0": ("experts", 3, ours, "zero", {"zero": {"stage": 0}}),
     "zero2": ("dense", 16, torch_s_pair, "zero", {"zero": {"stage": 2}, "bf16": {"enabled": True}}),
-    "apart": ("dense", 3, torch_s_pair, "fsdp2 with one", {}),
     "replicas": ("dense", 16, torch_s_pair, "fsdp2", {"replicas": 3}),
 }
 

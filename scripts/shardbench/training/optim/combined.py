@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardbench.system.errors import TuningError
+from shardbench.system.patching import replaced
 from shardbench.training.contract import structure
 from shardbench.training.optim import adam, muon
 
@@ -59,6 +60,9 @@ class Combined(torch.optim.Optimizer):
         for name, value in self.members[param_group[_MEMBER]].defaults.items():
             param_group.setdefault(name, value)
         super().add_param_group(param_group)
+        of_member = self.members[param_group[_MEMBER]].param_groups
+        if not any(own is param_group for own in of_member):
+            of_member.append(param_group)
 
     def _hand_out(self) -> None:
         for index, member in enumerate(self.members):
@@ -74,15 +78,16 @@ class Combined(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._hand_out()
-        for member in self.members:
-            groups = member.param_groups
+        for index, member in enumerate(self.members):
+            groups = [own for own in self.param_groups if own[_MEMBER] == index]
             has_shards = any(isinstance(p, DTensor) for group in groups for p in group["params"])
-            if has_shards and adam.can_step_shards(member):
-                adam.step_shards(member, None)
-                member.param_groups = []  # a scheduler must still see its step called
-            member.step()
-            member.param_groups = groups
+            member.state = self.state
+            # ZeRO-1 and ZeRO-2 step one group at a time, and a member's scheduler needs all.
+            with replaced(member, "param_groups", groups):
+                if has_shards and adam.can_step_shards(member):
+                    adam.step_shards(member, None)
+                    member.param_groups = []  # a scheduler must still see its step called
+                member.step()
         return loss
 
 

@@ -11,16 +11,16 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardbench.system.errors import CheckpointError
+from shardbench.system.errors import CheckpointError, TuningError
 from shardbench.training.internals import private_fsdp, private_torch
-from shardbench.training.optim import adam, muon
+from shardbench.training.optim import adam
 from shardbench.training.optim.master import MasterOptimizer, local
 from shardbench.training.parallel import placement
 from shardbench.training.tuning.fsdp.flat_state import FlatState
 from shardbench.training.tuning.fsdp.units import FsdpScheduler, StockHooks
 from shardbench.training.tuning.fsdp.weight import Ranks, shard_gradient, shard_like
 
-_SHARDED_AS: Any = WeakIdKeyDictionary()
+_FORMER: Any = WeakIdKeyDictionary()
 
 
 class ShardedOptimizer(MasterOptimizer):
@@ -238,22 +238,23 @@ def follow_parameters(
     _replace_within(optimizer, replacements, set())
 
 
-def leave_for_other_optimizers(replacements: Mapping[Tensor, nn.Parameter]) -> None:
+def refuse_other_optimizers(replacements: Mapping[Tensor, nn.Parameter]) -> None:
     """A second optimizer that was made before the sharding, as AdamW beside Muon may be, has the
-    former parameters and would train nothing. It gets the sharded ones at its first step."""
-    for former, sharded in replacements.items():
-        _SHARDED_AS[former] = sharded
+    former parameters, and would silently train nothing."""
     if not replacements:
         return
+    _FORMER.update(dict.fromkeys(replacements))
     seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def before_step(optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
-        if optimizer not in seen:
-            seen.add(optimizer)
-            own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            if found := {p: _SHARDED_AS[p] for p in own if p in _SHARDED_AS}:
-                follow_parameters(optimizer, found)
-                muon.shard(optimizer)
+        if optimizer in seen:
+            return
+        if any(own in _FORMER for group in optimizer.param_groups for own in group["params"]):
+            raise TuningError(
+                f"this {type(optimizer).__name__} has parameters from before the sharding. Pass "
+                "all your optimizers to fully_shard, as a list, and step the one that it returns"
+            )
+        seen.add(optimizer)
 
     hook = register_optimizer_step_pre_hook(before_step)
     weakref.finalize(next(iter(replacements.values())), hook.remove)

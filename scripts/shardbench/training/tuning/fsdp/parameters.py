@@ -20,7 +20,7 @@ from shardbench.training.tuning import causal_lm, checks
 from shardbench.training.tuning.fsdp.optimizer import (
     follow_parameters,
     is_per_weight,
-    leave_for_other_optimizers,
+    refuse_other_optimizers,
 )
 from shardbench.training.tuning.fsdp.weight import GIVEN_DTYPE, KEEPS_DTYPE, Place, Ranks, places_of
 from shardbench.training.unit_sizes import is_sharded_by_rows
@@ -105,7 +105,7 @@ def shard_parameters(
     if optimizer:
         follow_parameters(optimizer, replacements)
         given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        leave_for_other_optimizers(
+        refuse_other_optimizers(
             {
                 old: new
                 for old, new in replacements.items()
