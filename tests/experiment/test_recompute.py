@@ -44,5 +44,9 @@ def test_auto_is_predicted_to_take_what_there_is_between_the_two_ends():
         return [footprint.device_bytes(r.settings, Machine("cuda", size, None)) for r in runs]
 
     none, selective, auto, every = predicted(1000 * GIB)
-    assert none == auto > selective > every == predicted(GIB)[2]
+    (offloaded,) = load(
+        "studies: {a: {set: {model: gpt2, seq_len: 1024, micro_batch: 32, recompute: offload}}}"
+    ).runs.values()
+    least = footprint.device_bytes(offloaded.settings, Machine("cuda", GIB, None))
+    assert none == auto > selective > every > least == predicted(GIB)[2]
     assert predicted(selective)[2] == pytest.approx(0.9 * selective)

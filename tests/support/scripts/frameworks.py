@@ -84,14 +84,13 @@ def trl_with_our_trainer():
         tokenizer_object=words, pad_token="_", eos_token="."
     )
     model, widths = llama(), Path("widths.txt").open("w", buffering=1)  # noqa: SIM115
-    feed_forward = transformers.models.llama.modeling_llama.LlamaMLP
-    stock = feed_forward.forward
+    stock = torch.nn.functional.silu
 
-    def noting(self, hidden):
+    def noting(hidden, **options):  # a hook, or another `forward`, would keep the padding
         print(hidden.shape[:-1].numel(), file=widths)
-        return stock(self, hidden)
+        return stock(hidden, **options)
 
-    feed_forward.forward = noting
+    torch.nn.functional.silu = noting
     Both(
         model=model,
         args=trl.SFTConfig(bf16=False, **TRAINING),
