@@ -80,16 +80,11 @@ class SplitContext:
         if inputs.shape[1] < self.ranks.size or causal_lm.holds_cache(given.values()):
             return None  # it generates
 
-        def is_on(name: str) -> bool:
-            return bool(given.get(name, getattr(decoder.config, name, False)))
-
-        # transformers makes no cache beside gradient checkpointing.
-        is_recomputed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
         others = {name for name, own in given.items() if own is not False}
         others -= {*sequence.PLAIN_ARGUMENTS, "output_hidden_states"}
-        if is_on("use_cache") and not is_recomputed:
+        if causal_lm.fills_cache(decoder, given):
             cause = "a pass that fills a key-value cache. Pass use_cache=False"
-        elif is_on("output_attentions"):
+        elif causal_lm.option(decoder, given, "output_attentions"):
             cause = "a pass that returns its attention weights"
         elif others:
             cause = f"a pass whose decoder is given {min(others)}"

@@ -1,7 +1,7 @@
 """What the tuning must know of transformers. It never imports transformers by itself."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -21,6 +21,17 @@ def pretrained_models(model: nn.Module) -> list[Any]:
     from transformers import PreTrainedModel
 
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def option(decoder: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """From a call's arguments that are not None, or else from the configuration."""
+    return arguments.get(name, getattr(decoder.config, name, None))
+
+
+def fills_cache(decoder: Any, arguments: Mapping[str, Any]) -> bool:
+    """transformers makes none beside gradient checkpointing."""
+    is_recomputed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+    return bool(option(decoder, arguments, "use_cache")) and not is_recomputed
 
 
 def holds_cache(arguments: Iterable[object]) -> bool:

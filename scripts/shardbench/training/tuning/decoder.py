@@ -98,7 +98,9 @@ class FlatDecoder:
         except _KeepPaddingError as cause:
             if cause.args:
                 self._fallbacks.add("padding", cause.args[0])
-        extra = [name for name in _EXTRA_OUTPUTS if self._option(arguments, name)]
+        extra = [
+            name for name in _EXTRA_OUTPUTS if causal_lm.option(self._decoder, arguments, name)
+        ]
         following: list[tuple[Mapping[str, Any], Tokens]] = []
         if merger:  # on every rank, whatever its batch
             may_lead = not extra and passes.current.reader is Reader.LOSS
@@ -125,21 +127,14 @@ class FlatDecoder:
         self._readers.watch(output, tokens, extra, was_computed=False)
         return output
 
-    def _option(self, arguments: Mapping[str, Any], name: str) -> Any:
-        return arguments.get(name, getattr(self._decoder.config, name, None))
-
-    def _fills_cache(self, arguments: Mapping[str, Any]) -> bool:
-        """transformers makes none beside gradient checkpointing."""
-        decoder = self._decoder
-        is_recomputed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
-        return bool(self._option(arguments, "use_cache")) and not is_recomputed
-
     def _ours(self, arguments: Mapping[str, Any], reports: bool = True) -> list[str]:
         """The parts that run our kernels on a batch as it came."""
         inputs = _inputs(arguments)
         if inputs is None or not (slow := self._kernels.slow_parts(inputs.shape[1])):
             return []
-        if self._fills_cache(arguments) or causal_lm.holds_cache(arguments.values()):
+        if causal_lm.fills_cache(self._decoder, arguments) or causal_lm.holds_cache(
+            arguments.values()
+        ):
             return []
         self._renew_survey()
         parts = []
@@ -169,7 +164,11 @@ class FlatDecoder:
         """Raises `_KeepPaddingError` unless a flat row gives the real tokens their values."""
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         inputs = _inputs(arguments)
-        if (mask is None and positions is None) or inputs is None or self._fills_cache(arguments):
+        if (
+            (mask is None and positions is None)
+            or inputs is None
+            or causal_lm.fills_cache(self._decoder, arguments)
+        ):
             raise _KeepPaddingError
         if not (torch.is_grad_enabled() or passes.current.reader is Reader.LOSS):
             raise _KeepPaddingError
@@ -208,7 +207,7 @@ class FlatDecoder:
         return why_not and f"{type(self._decoder).__name__} keeps it, since {why_not}"
 
     def _why_observed(self, arguments: Mapping[str, Any]) -> str | None:
-        if self._option(arguments, "output_attentions"):
+        if causal_lm.option(self._decoder, arguments, "output_attentions"):
             return "the model returns its attention weights"
         if self._survey.has_foreign_hooks():
             return "hooks inside the decoder would see other shapes"
@@ -278,7 +277,11 @@ class FlatDecoder:
             output = self.merger.share_out(output, row)
         else:
             output = private_torch.tree_map_only(Tensor, partial(_restored, row, {}), output)
-        return output.to_tuple() if self._option(arguments, "return_dict") is False else output
+        return (
+            output.to_tuple()
+            if causal_lm.option(self._decoder, arguments, "return_dict") is False
+            else output
+        )
 
     def _run(
         self, call: Callable[[], Any], row: FlatRow | None, compiles: bool, ours: Collection[str]
