@@ -209,6 +209,15 @@ def test_a_forward_that_is_put_on_a_librarys_class_is_the_programs_code(monkeypa
     assert "LlamaMLP runs your own code" in tuned.not_tuned(pair[1])["padding"]
 
 
+def test_so_is_a_function_that_is_put_into_a_librarys_module(monkeypatch):
+    home = transformers.models.llama.modeling_llama
+    rotate = home.apply_rotary_pos_emb
+    monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda *given: rotate(*given[:4]))
+    pair = twins(model_of("llama"))
+    assert_same(pair, BATCHES[:2])
+    assert "LlamaAttention runs your own code" in tuned.not_tuned(pair[1])["padding"]
+
+
 def test_a_cache_that_was_not_filled_cannot_be_used():
     stock, ours = twins(model_of())
     first, rest = BATCHES[2]["input_ids"].split(5, 1)

@@ -1,5 +1,7 @@
 """What the tuning has put into a model, so that it can leave with its engine."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial, update_wrapper, wraps
@@ -135,8 +137,18 @@ def is_library_code(function: Any) -> bool:
 
 
 def is_own_code(module: nn.Module) -> bool:
-    """Whether its class is the program's, or a `forward` that was put on it or on its class."""
-    return not (is_of_a_library(type(module).__module__) and is_library_code(module.forward))
+    """Whether the program has written its class, its `forward`, or a function that this calls."""
+    if not (is_of_a_library(type(module).__module__) and is_library_code(module.forward)):
+        return True
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
+    for called in (forward.__globals__.get(name) for name in names):
+        if isinstance(called, FunctionType) and not is_library_code(called):
+            # A family may call Python's own functions, or those of any package of kernels.
+            is_pythons = called.__globals__["__name__"].partition(".")[0] in sys.stdlib_module_names
+            if not is_pythons and "-packages" not in called.__code__.co_filename:
+                return True
+    return False
 
 
 def runs_library_code(module: nn.Module) -> bool:
